@@ -1,0 +1,47 @@
+"""The grading process: a JSON pair of answers in, a verdict out, one a line."""
+
+import json
+import logging
+import signal
+import sys
+from typing import Any
+
+from math_verify import LatexExtractionConfig, parse, verify
+from sympy import Expr, Float
+
+_ORPHAN_SECONDS = 30
+
+
+def _read(answer: str) -> list[Any]:
+    # Boxed, because bare LaTeX is misread without a word: 2\sqrt{2} as 2.
+    return list(parse(f"$\\boxed{{{answer.strip('$')}}}$", [LatexExtractionConfig()], parsing_timeout=None))
+
+
+def _same(gold: str, answer: str) -> bool:
+    first, second = _read(gold), _read(answer)
+    if not verify(first, second, timeout_seconds=None):
+        return False
+    # math-verify's tolerance is absolute, which makes all tiny numbers equal.
+    exact = [x for x in (first[0], second[0]) if isinstance(x, Expr) and x.is_number and not x.has(Float)]
+    if len(exact) == 2 and abs(exact[0].evalf()) < 1e-6:
+        return bool((exact[0] - exact[1]).equals(0))
+    return True
+
+
+def main() -> None:
+    logging.disable(logging.CRITICAL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when this process ends
+    _same("1", "x")  # builds the parser before any deadline runs
+    print("ready", flush=True)
+    for line in sys.stdin:
+        signal.alarm(_ORPHAN_SECONDS)  # ends an endless comparison even if the parent was killed
+        try:
+            verdict = _same(*json.loads(line))
+        except Exception:  # SymPy fails in many ways on what models write
+            verdict = False
+        signal.alarm(0)
+        print(json.dumps(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""The names that `branchwise.engine` offers."""
+
+from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN, Greedy
+from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.prompt import Example, Prompt
+from branchwise.engine.search.result import Result, Step, Usage
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import Tree
+from branchwise.engine.search.verifier import Confidence, Verifier
+
+__all__ = [
+    "MCTS",
+    "Beam",
+    "BestOfN",
+    "Confidence",
+    "Engine",
+    "Example",
+    "Greedy",
+    "InputError",
+    "KVConfig",
+    "ModelConfig",
+    "Node",
+    "Prompt",
+    "Result",
+    "Sampling",
+    "Step",
+    "Stop",
+    "Strategy",
+    "TooLongError",
+    "Tree",
+    "Usage",
+    "Verifier",
+]

@@ -1,0 +1,93 @@
+"""A generator and a prompt, ready to solve problems."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.loading import ModelConfig, load_generator
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.result import Result, conclude
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import Tree
+
+T = TypeVar("T")
+
+_MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokenizing it
+
+
+class Engine:
+    """Use it from one thread at a time. Searches that are awaited together share batches and prefix pages."""
+
+    def __init__(self, generator: Generator, prompt: Prompt) -> None:
+        self.generator, self.prompt = generator, prompt
+
+    @classmethod
+    def load(cls, model: str | ModelConfig, prompt: str | Prompt = "small", kv: KVConfig | None = None) -> "Engine":
+        """`model` is a Hugging Face id or a folder, and `prompt` the name of a preset, unless given in full."""
+        prompt = Prompt.preset(prompt) if isinstance(prompt, str) else prompt
+        return cls(load_generator(ModelConfig(model) if isinstance(model, str) else model, kv or KVConfig()), prompt)
+
+    def solve(self, question: str, strategy: Strategy) -> Result:
+        return run_to_end(self.search(question, strategy))
+
+    async def search(self, question: str, strategy: Strategy) -> Result:
+        """`solve`, for an event loop. Cancelling it frees its pages."""
+        async with self.tree(question, strategy) as tree:
+            await strategy.search(tree)
+            return await conclude(tree, strategy, self.generator)
+
+    def tree(self, question: str, strategy: Strategy) -> Tree:
+        """A tree to grow by hand, inside `async with`."""
+        if strategy.verifier:
+            strategy.verifier.check(self.generator)
+        tokens = self._encode(question)
+        self._admit(len(tokens), strategy)
+        return Tree(self.generator, self.prompt, strategy, question, tokens)
+
+    def check(self, questions: Iterable[str], strategy: Strategy) -> None:
+        """Raises now what would stop a run later. A single question that is too long for the context would not."""
+        if strategy.verifier:
+            strategy.verifier.check(self.generator)
+        longest = 0
+        for question in questions:
+            with suppress(TooLongError):
+                longest = max(longest, len(self._encode(question)))
+        if longest:
+            self._admit(longest, strategy)
+
+    def _encode(self, question: str) -> list[int]:
+        if not question.strip():
+            raise InputError("The question is empty.")
+        context = self.generator.context
+        remedy = f"the context of {context} tokens has no room left. Shorten it, or choose another prompt or model."
+        if len(question) > context * _MAX_CHARACTERS_PER_TOKEN:
+            raise TooLongError(f"The question is too long: it has {len(question)} characters, and {remedy}")
+        try:
+            question.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
+        tokens = self.generator.codec.encode_chat(self.prompt.messages(question))
+        if len(tokens) >= context:
+            raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
+        return tokens
+
+    def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
+        longest = min(prompt_tokens + min(self.prompt.max_tokens, strategy.budget), self.generator.context)
+        self.generator.runtime.cache.admit(longest - 1)  # a solution's last token is never fed
+
+
+def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`, which also works where a loop is already running, as in a notebook."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, coroutine).result()
+    return asyncio.run(coroutine)

@@ -1,0 +1,21 @@
+"""Mistakes that a user can mend. Each message names the cause and the remedy."""
+
+
+class InputError(ValueError):
+    """A setting, file or model that cannot be used. The command line prints it with no traceback."""
+
+
+class TooLongError(InputError):
+    """One problem does not fit a model's context. A run records it and goes on."""
+
+
+def require_positive(section: str, **values: float | None) -> None:
+    """Refuses settings that are zero, negative or NaN. None stands for "not set"."""
+    for name, value in values.items():
+        if value is not None and not value > 0:
+            raise InputError(f"{section}{'.' if section else ''}{name} must be above 0, not {value}.")
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut to fit in one of our messages."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

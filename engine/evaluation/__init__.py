@@ -1,0 +1,1 @@
+"""Problems, runs over them, and the statistics of the results."""

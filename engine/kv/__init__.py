@@ -1,0 +1,5 @@
+"""The paged tree KV cache. The bookkeeping exported here imports no torch; the tensors are in `kv.store`."""
+
+from branchwise.engine.kv.cache import Branch, TreeCache, Write
+
+__all__ = ["Branch", "TreeCache", "Write"]

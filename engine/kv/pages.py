@@ -1,0 +1,56 @@
+"""Reference counts for a fixed set of pages, and an index of full pages by the tokens that lead to them."""
+
+from collections import OrderedDict
+
+
+class PagePool:
+    """A page with no references is free. It stays in the index, and can be revived, until it is handed out again."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.references = [0] * size
+        self._blank = list(reversed(range(size)))  # free and not indexed: handed out first
+        self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
+        self._digests: dict[int, bytes] = {}
+        self._index: dict[bytes, dict[int, None]] = {}  # identical siblings each fill a page with the same tokens
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._stale)
+
+    def allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._stale.popitem(last=False)
+            digest = self._digests.pop(page)
+            del self._index[digest][page]
+            if not self._index[digest]:
+                del self._index[digest]
+        self.references[page] = 1
+        return page
+
+    def retain(self, page: int) -> None:
+        if self.references[page] == 0:
+            del self._stale[page]
+        self.references[page] += 1
+
+    def release(self, page: int) -> None:
+        assert self.references[page] > 0
+        self.references[page] -= 1
+        if self.references[page] == 0:
+            if page in self._digests:
+                self._stale[page] = None
+            else:
+                self._blank.append(page)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        self._digests[page] = digest
+        self._index.setdefault(digest, {})[page] = None
+
+    def digest(self, page: int) -> bytes:
+        return self._digests[page]
+
+    def find(self, digest: bytes) -> int | None:
+        """A page with this digest. One that is in use comes first, since sharing it takes no free page."""
+        return max(self._index.get(digest, ()), key=self.references.__getitem__, default=None)

@@ -1,0 +1,32 @@
+"""A question with its gold answer, and which questions count as variants of one another."""
+
+import re
+from dataclasses import dataclass
+from hashlib import blake2b
+
+# Pronouns follow the name and number words are numbers. The rest often start a sentence, where their capital makes
+# them look like names, so they are left out in either case.
+_IGNORED = frozenset(
+    """he she they him her them his their hers theirs it its i you we my your our a an the how what if there then
+    now and but so in on at each after when this is are was were has have does do mr mrs ms dr zero one two three
+    four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen
+    twenty thirty forty fifty sixty seventy eighty ninety hundred thousand""".split()  # noqa: SIM905
+)
+_PIECE = re.compile(r"[^\W\d_]+(?:['\u2019]s)?|(?<=[\w)\s])[-+](?=\s)|(?<=\d)[-+](?=\d)|[*^=<>]")
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    question: str
+    answer: str
+
+
+def family(question: str) -> str:
+    """A digest that questions share when they differ only in names and numbers.
+
+    Splits and stored verifiers depend on its exact value.
+    """
+    pieces = _PIECE.findall(question)
+    kept = [piece.removesuffix("s") for piece in pieces if not piece[0].isupper() and piece not in _IGNORED]
+    return blake2b(" ".join(kept).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,1 @@
+"""Runs a model over many branches at once: scheduling, execution and sampling."""

@@ -1,0 +1,80 @@
+"""Text to tokens and back. Users' text never becomes a control token, and generated tokens are never encoded again."""
+
+import re
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+
+from branchwise.engine.errors import InputError, first_line
+
+Message = Mapping[str, str]
+
+# Byte-level BPE shows a printable byte as itself, and the other bytes, in order, as the characters from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
+}
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, end_tokens: frozenset[int] = frozenset()) -> None:
+        self.tokenizer, self.end_tokens = tokenizer, end_tokens
+        controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+        self._anchor = self.encode("a")
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, text: str) -> list[int]:
+        """The tokens of plain text, with nothing added."""
+        return self._tokenize(text, plain=True)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """The tokens of a conversation, up to where the assistant's next turn begins."""
+        # Text that spells a control token goes through the template in hex between two marks, and is encoded apart.
+        mark = uuid.uuid4().hex
+
+        def hide(text: str) -> str:
+            return self._control.sub(lambda found: f"{mark}{found[0].encode().hex()}{mark}", text)
+
+        rendered = self._render([{**message, "content": hide(message["content"])} for message in messages])
+        tokens = []
+        for index, part in enumerate(rendered.split(mark)):
+            tokens += self.encode(bytes.fromhex(part).decode()) if index % 2 else self._tokenize(part, plain=False)
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text: nothing for a control token, and possibly just part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = b"" if token in self.end_tokens else self._spell(token)
+        return self._bytes[token]
+
+    def _tokenize(self, text: str, plain: bool) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False))
+
+    def _render(self, messages: Sequence[Message]) -> str:
+        if not self.tokenizer.chat_template:
+            forms = {"system": "{}\n\n", "user": "Question: {}\nAnswer:\n", "assistant": "{}\n\n"}
+            turns = [forms[message["role"]].format(message["content"]) for message in messages]
+            return "".join([self.tokenizer.bos_token or "", *turns])
+        try:
+            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+            return str(self.tokenizer.apply_chat_template(messages, **options))
+        except TemplateError as error:
+            raise InputError(
+                f"The model's chat template refuses the prompt ({first_line(error)}). "
+                "If it has no system turn, set prompt.system=null."
+            ) from None
+
+    def _spell(self, token: int) -> bytes:
+        # Decoded after another token, since SentencePiece drops the space that starts a text.
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        before, after = (self.tokenizer.decode(ids, **options) for ids in (self._anchor, [*self._anchor, token]))
+        text: str = after[len(before) :]
+        if "\ufffd" not in text:
+            return text.encode()
+        name = self.tokenizer.convert_ids_to_tokens(token)
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(fallback[1])
+        return bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else text.encode()

@@ -1,0 +1,18 @@
+"""A loaded language model, as searches see it."""
+
+from dataclasses import dataclass
+
+from branchwise.engine.runtime.codec import Codec
+from branchwise.engine.runtime.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Generator:
+    name: str
+    fingerprint: str  # of the weights
+    runtime: Runtime
+    codec: Codec
+    context: int
+    parameters: int
+    layers: int
+    kv_heads: int

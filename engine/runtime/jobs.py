@@ -1,0 +1,110 @@
+"""The records that pass between searches, the scheduler and an executor."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.kv import Branch, Write
+
+State = Any  # a token's final hidden state, which only the executor looks into
+Features = NDArray[np.float32]  # [taps, width]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature, then top-k, then top-p. Temperature 0 is greedy."""
+
+    temperature: float = 0.7
+    top_k: int | None = 40
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        require_positive("sampling", top_k=self.top_k)
+        if not (self.temperature == 0 or 1e-4 <= self.temperature <= 100):
+            raise InputError(f"sampling.temperature must be 0, or from 0.0001 to 100, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"sampling.top_p must be above 0 and at most 1, not {self.top_p}.")
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """A request for the token that follows `state`. `key` fixes its noise."""
+
+    state: State
+    sampling: Sampling
+    key: int
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One job's rows in a forward pass. The last `observed` of them go into its features."""
+
+    write: Write
+    observed: int
+    taps: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The state after some tokens, and the sum over them of the outputs of the tapped layers."""
+
+    state: State
+    features: Features | None
+
+
+class Executor(Protocol):
+    def forward(self, spans: Sequence[Span]) -> Sequence[Reading]:
+        """Makes the spans' copies, then computes and stores their KV in one pass."""
+
+    def sample(self, draws: Sequence[Draw]) -> Sequence[tuple[int, float]]:
+        """A token and its log-probability for each draw."""
+
+
+class Then(Enum):
+    """What becomes of a job after a sampled token."""
+
+    CONTINUE = auto()
+    PAUSE = auto()  # feed the token, and return the state that children will draw from
+    END = auto()  # nothing will follow, so the token is not fed
+
+
+class Writer(Protocol):
+    """Receives a job's tokens, and says when there are enough."""
+
+    @property
+    def sampling(self) -> Sampling: ...
+
+    def next_key(self) -> int: ...
+
+    def accept(self, token: int, logprob: float) -> Then: ...
+
+
+@dataclass(eq=False)
+class Account:
+    """One tree's use of a model. The jobs of older accounts go first, so that trees finish and free their pages."""
+
+    taps: tuple[int, ...] = ()  # layers to pool, counted from 1
+    computed: int = 0
+    cached: int = 0  # taken from the prefix index instead
+    recomputed: int = 0
+    arrival: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A branch whose computed tokens are catching up with its known ones, to which a writer may add."""
+
+    branch: Branch
+    account: Account
+    observe_from: int  # outputs are wanted from this position on, so the prefix index cannot stand in for them
+    done: "asyncio.Future[Reading]"
+    writer: Writer | None = None
+    state: State = None
+    features: Features | None = None

@@ -1,0 +1,98 @@
+"""Continuous batching: callers await jobs, and one loop advances all of them together."""
+
+import asyncio
+
+from branchwise.engine.errors import require_positive
+from branchwise.engine.kv import Branch, TreeCache
+from branchwise.engine.runtime.jobs import Account, Draw, Executor, Job, Reading, State, Then, Writer
+from branchwise.engine.runtime.scheduler import schedule
+
+# A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
+# those keeps batches full. No result depends on it.
+_TURNS_TO_SETTLE = 12
+
+
+class PrunedError(Exception):
+    """The job's branch was pruned before the job ended."""
+
+
+class Runtime:
+    """One model and its cache. Cancelling an awaiting task withdraws its job.
+
+    Passes run on the event loop's own thread: a second thread would get a second OpenMP team on the same cores.
+    """
+
+    def __init__(self, executor: Executor, cache: TreeCache, batch_tokens: int = 384) -> None:
+        require_positive("model", batch_tokens=batch_tokens)
+        self.executor, self.cache, self.batch_tokens = executor, cache, batch_tokens
+        self._jobs: dict[Branch, Job] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    async def read(self, branch: Branch, account: Account, observe: int = 1) -> Reading:
+        """Computes the branch's pending tokens, and pools features over the last `observe` of them."""
+        if not 0 < observe <= branch.pending:
+            raise ValueError(f"Cannot observe {observe} tokens of a branch with {branch.pending} pending.")
+        self.cache.admit(len(branch.tokens))
+        return await self._run(Job(branch, account, len(branch.tokens) - observe, asyncio.Future()))
+
+    async def write(self, branch: Branch, account: Account, state: State, writer: Writer) -> Reading:
+        """Samples onto the branch, from the `state` of its last token, until `writer` stops it."""
+        return await self._run(Job(branch, account, len(branch.tokens), asyncio.Future(), writer, state))
+
+    async def _run(self, job: Job) -> Reading:
+        if job.branch in self._jobs:
+            raise ValueError("The branch already has a job. Fork it first.")
+        self._jobs[job.branch] = job
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        try:
+            return await job.done
+        finally:
+            del self._jobs[job.branch]
+
+    async def _drive(self) -> None:
+        while self._jobs:
+            try:
+                self._tick()
+            except BaseException as error:
+                self.cache.clear()  # pages were promised KV that they never got
+                if not isinstance(error, Exception):
+                    raise
+                for job in self._live():
+                    job.done.set_exception(error)
+            for _ in range(_TURNS_TO_SETTLE if len(self._live()) < len(self._jobs) else 1):
+                await asyncio.sleep(0)
+
+    def _live(self) -> list[Job]:
+        return [job for job in self._jobs.values() if not job.done.done()]
+
+    def _tick(self) -> None:
+        for job in self._live():
+            if job.branch.pruned:
+                job.done.set_exception(PrunedError())
+        self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
+        if batch := schedule(self.cache, self._live(), self.batch_tokens):
+            readings = self.executor.forward([span for _, span in batch])
+            for (job, _), reading in zip(batch, readings, strict=True):
+                self._absorb(job, reading)
+
+    def _sample(self, ready: list[tuple[Job, Writer]]) -> None:
+        draws = [Draw(job.state, writer.sampling, writer.next_key()) for job, writer in ready]
+        for (job, writer), (token, logprob) in zip(ready, self.executor.sample(draws), strict=True):
+            self.cache.append(job.branch, [token])
+            job.state = None
+            then = writer.accept(token, logprob)
+            if then is Then.END:
+                job.done.set_result(Reading(None, job.features))
+                continue
+            self.cache.admit(len(job.branch.tokens))
+            if then is Then.PAUSE:
+                job.writer = None
+
+    def _absorb(self, job: Job, reading: Reading) -> None:
+        if reading.features is not None:
+            job.features = reading.features.copy() if job.features is None else job.features + reading.features
+        if job.branch.pending == 0:
+            job.state = reading.state
+            if job.writer is None:
+                job.done.set_result(Reading(job.state, job.features))

@@ -1,0 +1,1 @@
+"""Trees of reasoning steps: the API that algorithms use, the algorithms, and voting."""

@@ -1,0 +1,56 @@
+"""Beam search over steps."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import ClassVar
+
+from branchwise.engine.errors import require_positive
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.tree import Tree
+
+
+@dataclass(frozen=True)
+class Beam:
+    """Keeps the `width` best open paths at each depth, and samples `children` next steps for each.
+
+    The beam narrows as the budget runs low, so that it reaches an answer. While enough is left, it starts again.
+    """
+
+    width: int = 4
+    children: int = 2
+    needs_verifier: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_positive("search", width=self.width, children=self.children)
+
+    async def __call__(self, tree: Tree) -> None:
+        await self._descend(tree)
+        while tree.remaining >= tree.prompt.max_step_tokens:
+            await self._descend(tree)
+
+    async def _descend(self, tree: Tree) -> None:
+        beam = [tree.root]
+        while beam and tree.remaining:
+            shares = _deal(self._affordable(tree), len(beam))
+            if beam != [tree.root]:
+                shares = [min(share, self.children) for share in shares]
+            broods = await asyncio.gather(*map(tree.expand, beam, shares))
+            candidates = [child for brood in broods for child in brood if not child.terminal]
+            beam = self._select(tree, candidates)
+
+    def _affordable(self, tree: Tree) -> int:
+        """How many steps to sample at this depth."""
+        return max(1, min(self.width * self.children, tree.remaining // tree.prompt.max_step_tokens))
+
+    def _select(self, tree: Tree, candidates: list[Node]) -> list[Node]:
+        """Keeps the best distinct paths, best first, and prunes the rest."""
+        width = -(-self._affordable(tree) // self.children)
+        kept: dict[str, Node] = {}
+        for node in sorted(candidates, key=tree.score, reverse=True):
+            if len(kept) == width or kept.setdefault(node.response, node) is not node:
+                tree.prune(node)
+        return list(kept.values())
+
+
+def _deal(total: int, hands: int) -> list[int]:
+    return [total // hands + (hand < total % hands) for hand in range(hands)]

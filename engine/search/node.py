@@ -1,0 +1,99 @@
+"""One step of reasoning, and its place in a tree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from branchwise.engine.kv import Branch
+from branchwise.engine.runtime.jobs import Features, State
+
+
+class Stop(StrEnum):
+    """Why a step ended."""
+
+    # The solution can go on.
+    SEPARATOR = "separator"
+    STEP_LIMIT = "step_limit"
+    # It is finished.
+    ANSWER = "answer"
+    END_OF_TEXT = "end_of_text"
+    # It is over, and not finished.
+    EMPTY = "empty"
+    DEPTH_LIMIT = "depth_limit"
+    LENGTH_LIMIT = "length_limit"
+    BUDGET = "budget"
+
+    @property
+    def terminal(self) -> bool:
+        return self not in (Stop.SEPARATOR, Stop.STEP_LIMIT)
+
+    @property
+    def finished(self) -> bool:
+        return self in (Stop.ANSWER, Stop.END_OF_TEXT)
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Node:
+    """The root holds the question as its text. Every other node holds one step. Only the tree changes a node."""
+
+    parent: "Node | None"
+    path: tuple[int, ...]  # child indices from the root
+    data: bytes
+    branch: Branch
+    state: State
+    tokens: tuple[int, ...] = ()
+    logprob: float = 0.0  # of all its tokens
+    stop: Stop = Stop.SEPARATOR
+    features: Features | None = None  # summed over its tokens that were fed
+    score: float | None = None  # the verifier's, for this step
+    children: "list[Node]" = field(default_factory=list)  # in path order
+    requested: int = 0  # children asked for so far
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+    @property
+    def depth(self) -> int:
+        return len(self.path)
+
+    @property
+    def terminal(self) -> bool:
+        return self.stop.terminal
+
+    @property
+    def finished(self) -> bool:
+        return self.stop.finished
+
+    @property
+    def pruned(self) -> bool:
+        return self.branch.pruned
+
+    @property
+    def is_step(self) -> bool:
+        """False for the root, and for a node that only ends the text after the last step."""
+        return self.parent is not None and bool(self.data.strip())
+
+    @property
+    def response(self) -> str:
+        """The solution so far. Joined as bytes, since a step that hits its limit may end inside a character."""
+        return b"".join(node.data for node in self.lineage()).decode(errors="replace").strip()
+
+    def lineage(self) -> "list[Node]":
+        """The nodes from just below the root down to this one."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+    def steps(self) -> "list[Node]":
+        return [node for node in self.lineage() if node.is_step]
+
+    def walk(self) -> "Iterator[Node]":
+        """This node and its descendants, pruned or not, in path order."""
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            yield node
+            stack += reversed(node.children)

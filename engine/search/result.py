@@ -1,0 +1,89 @@
+"""What a search returns: plain data, which outlives the tree's pages."""
+
+import asyncio
+from dataclasses import astuple, dataclass
+
+from branchwise.engine.answers import final_answer
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import Tree
+from branchwise.engine.search.voting import Ballot, vote
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # taken from the prefix index, and so not run
+    generated_tokens: int = 0
+    recomputed_tokens: int = 0
+    scored_tokens: int = 0  # read by a separate verifier
+    flops: int = 0  # 2 x parameters x tokens run, over both models; cached and recomputed tokens do not count
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+
+@dataclass(frozen=True)
+class Step:
+    path: tuple[int, ...]  # child indices from the root
+    text: str
+    tokens: int
+    score: float | None
+    stop: Stop
+    pruned: bool
+
+    @classmethod
+    def of(cls, node: Node) -> "Step":
+        return cls(node.path, node.text, len(node.tokens), node.score, node.stop, node.pruned)
+
+
+@dataclass(frozen=True)
+class Result:
+    """If no solution was finished, this holds the best partial path, and no answer."""
+
+    answer: str | None
+    response: str
+    finished: bool
+    stop: Stop
+    score: float | None
+    steps: tuple[Step, ...]  # of the chosen path
+    solutions: int  # that voted
+    tree: tuple[Step, ...]  # every node but the root, in path order
+    usage: Usage
+
+
+async def conclude(tree: Tree, strategy: Strategy, generator: Generator) -> Result:
+    nodes = list(tree.root.walk())[1:]
+
+    def score(node: Node) -> float:
+        return tree.score(node) if strategy.verifier else 1.0
+
+    finished = [node for node in nodes if node.finished and not node.pruned]
+    answers = {node: answer for node in finished if (answer := final_answer(node.response)) is not None}
+    if answers:
+        ballots = [Ballot(answer, score(node)) for node, answer in answers.items()]
+        # On a thread, since comparing LaTeX answers waits for another process.
+        chosen = list(answers)[await asyncio.to_thread(vote, ballots, strategy.vote)]
+    else:
+        leaves = finished or [node for node in nodes if not node.children]
+        chosen = max(leaves, key=lambda n: (not n.pruned, bool(n.response), score(n), n.depth), default=tree.root)
+    scored_tokens, verifier_flops = strategy.verifier.cost(tree.root) if strategy.verifier else (0, 0)
+    return Result(
+        answer=answers.get(chosen),
+        response=chosen.response,
+        finished=chosen.finished,
+        stop=chosen.stop if nodes else Stop.EMPTY,
+        score=score(chosen) if strategy.verifier else None,
+        steps=tuple(map(Step.of, chosen.steps())),
+        solutions=len(answers),
+        tree=tuple(map(Step.of, nodes)),
+        usage=Usage(
+            prompt_tokens=len(tree.root.branch.tokens),
+            cached_tokens=tree.account.cached,
+            generated_tokens=tree.budget.spent,
+            recomputed_tokens=tree.account.recomputed,
+            scored_tokens=scored_tokens,
+            flops=2 * generator.parameters * tree.account.computed + verifier_flops,
+        ),
+    )

@@ -1,0 +1,66 @@
+"""Decides, token by token, where a step ends and why."""
+
+import re
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+from branchwise.engine.runtime.codec import Codec
+from branchwise.engine.runtime.jobs import Sampling, Then
+from branchwise.engine.search.budget import Claim
+from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.prompt import Prompt
+
+
+def noise_key(stream: bytes, index: int) -> int:
+    """The int64 that fixes the noise of token `index` in a stream."""
+    return int.from_bytes(blake2b(stream + index.to_bytes(8), digest_size=8).digest(), signed=True)
+
+
+@dataclass(slots=True)
+class StepWriter:
+    """Collects one child of `parent`. The cut falls after the whole token that completes the separator."""
+
+    parent: Node
+    prompt: Prompt
+    codec: Codec
+    sampling: Sampling
+    stream: bytes
+    claim: Claim
+    room: int  # tokens that the solution may still grow by
+    tokens: list[int] = field(default_factory=list)
+    data: bytes = b""
+    logprob: float = 0.0
+    stop: Stop | None = None
+
+    def next_key(self) -> int:
+        return noise_key(self.stream, len(self.tokens))
+
+    def accept(self, token: int, logprob: float) -> Then:
+        self.tokens.append(token)
+        self.data += self.codec.token_bytes(token)
+        self.logprob += logprob
+        self.claim.used += 1
+        self.stop = self._stop(token)
+        if self.stop is None:
+            return Then.CONTINUE
+        return Then.END if self.stop.terminal else Then.PAUSE
+
+    def _stop(self, token: int) -> Stop | None:
+        prompt, data = self.prompt, self.data.lstrip()
+        if token in self.codec.end_tokens:
+            return Stop.END_OF_TEXT if data or self.parent.response else Stop.EMPTY
+        # A separator counts only after some text, so that no step is empty.
+        separated = data.find(prompt.step_separator.encode(), 1) > 0
+        if separated and prompt.final_step and re.search(prompt.final_step, data.decode(errors="replace")):
+            return Stop.ANSWER
+        if len(self.tokens) == self.room:
+            return Stop.LENGTH_LIMIT
+        if self.claim.used == self.claim.granted:
+            return Stop.BUDGET
+        if not separated and len(self.tokens) < prompt.max_step_tokens:
+            return None
+        if not data:
+            return Stop.EMPTY
+        if self.parent.depth + 1 == prompt.max_steps:
+            return Stop.DEPTH_LIMIT
+        return Stop.SEPARATOR if separated else Stop.STEP_LIMIT

@@ -1,0 +1,39 @@
+"""Everything that decides how one problem is searched."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
+from branchwise.engine.search.voting import VOTES
+
+if TYPE_CHECKING:
+    from branchwise.engine.search.tree import Tree
+
+Algorithm = Callable[["Tree"], Awaitable[None]]
+
+MAX_BUDGET = 2**24
+
+
+@dataclass(frozen=True)
+class Strategy:
+    search: Algorithm
+    verifier: Verifier | None = field(default_factory=Confidence)
+    budget: int = 512  # the most tokens that the generator may sample for one problem
+    vote: str = "weighted"
+    aggregation: str | None = None  # by default, the verifier's own
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_positive("", budget=self.budget)
+        if self.budget > MAX_BUDGET:
+            raise InputError(f"budget can be at most {MAX_BUDGET} tokens, not {self.budget}.")
+        if self.vote not in VOTES:
+            raise InputError(f"vote must be one of {', '.join(VOTES)}, not {self.vote!r}.")
+        if self.aggregation is not None and self.aggregation not in AGGREGATIONS:
+            raise InputError(f"aggregation must be one of {', '.join(AGGREGATIONS)}, not {self.aggregation!r}.")
+        if self.verifier is None and (self.vote == "best" or getattr(self.search, "needs_verifier", False)):
+            raise InputError("This search or vote ranks by score, and there is no verifier. Set verifier=confidence.")

@@ -1,0 +1,140 @@
+"""The API of search algorithms. They know no pages and no batches: batching comes from awaiting together."""
+
+import asyncio
+import bisect
+from collections.abc import Sequence
+from dataclasses import replace
+from hashlib import blake2b
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.jobs import Account, Sampling
+from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.steps import StepWriter
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.verifier import AGGREGATIONS
+
+
+class Tree:
+    """One problem's search, open inside `async with`.
+
+    The tree is a pure function of the seed and of the order of the calls. An algorithm keeps it so by acting on
+    results in a fixed order, as `asyncio.gather` returns them, and not as they arrive.
+    """
+
+    def __init__(
+        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
+    ) -> None:
+        self.prompt = prompt
+        self.account = Account(strategy.verifier.taps if strategy.verifier else ())
+        self.budget = Budget(strategy.budget)
+        self._generator, self._strategy, self._cache = generator, strategy, generator.runtime.cache
+        self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
+        self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
+        self._growing: set[asyncio.Task[Node | None]] = set()
+        self.root = Node(None, (), question.encode(), self._cache.add(tokens), state=None)
+
+    async def __aenter__(self) -> "Tree":
+        try:
+            self.root.state = (await self._generator.runtime.read(self.root.branch, self.account)).state
+        except BaseException:
+            self.prune(self.root)
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._growing:
+            task.cancel()
+        self.prune(self.root)
+        await asyncio.gather(*self._growing, return_exceptions=True)
+
+    @property
+    def remaining(self) -> int:
+        """Tokens left in the budget. Read it while nothing is being written."""
+        return self.budget.remaining
+
+    async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
+        """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
+        tasks = [self._start(node, temperature, to_end=False) for _ in range(k)]
+        return [child for child in await asyncio.gather(*tasks) if child is not None]
+
+    async def rollout(self, node: Node, *, temperature: float | None = None) -> Node | None:
+        """Samples one way from `node` to a terminal node, and returns that. None if nothing could be sampled."""
+        return await self._start(node, temperature, to_end=True)
+
+    def score(self, node: Node) -> float:
+        """The score of the path to `node`, from 0 to 1."""
+        verifier = self._strategy.verifier
+        if verifier is None:
+            raise InputError("This search ranks by score, and there is no verifier. Set verifier=confidence.")
+        scores = [step.score for step in node.lineage() if step.score is not None]
+        return AGGREGATIONS[self._strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
+
+    def prune(self, node: Node) -> None:
+        """Frees the node's subtree at once. Nothing in it can grow or vote any more."""
+        self._cache.prune(node.branch)
+        if self._strategy.verifier:
+            self._strategy.verifier.release(node)
+
+    def _start(self, parent: Node, temperature: float | None, to_end: bool) -> "asyncio.Task[Node | None]":
+        """Takes the child's index and its place in the budget's queue now, before timing can have a say."""
+        sampling = self._strategy.sampling
+        if temperature is not None:
+            sampling = replace(sampling, temperature=temperature)
+        room = 0 if parent.terminal else self._room(parent)
+        # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
+        claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1))
+        task = asyncio.create_task(self._grow(parent, self._next_path(parent), sampling, claim, to_end))
+        self._growing.add(task)
+        task.add_done_callback(self._growing.discard)
+        task.add_done_callback(lambda _: self.budget.settle(claim))
+        return task
+
+    async def _grow(
+        self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim, to_end: bool
+    ) -> Node | None:
+        await claim.served.wait()
+        if not claim.granted:
+            return None
+        try:
+            node = await self._step(parent, path, sampling, claim)
+            while to_end and not node.terminal:
+                passed, node = node, await self._step(node, self._next_path(node), sampling, claim)
+                self._cache.evict(passed.branch)  # seldom wanted again, and its full pages stay in the index
+        except PrunedError:
+            return None
+        return node
+
+    async def _step(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> Node:
+        if parent.pruned:
+            raise PrunedError
+        stream = self._stream + repr(path).encode()
+        writer = StepWriter(parent, self.prompt, self._generator.codec, sampling, stream, claim, self._room(parent))
+        branch = self._cache.fork(parent.branch)
+        try:
+            reading = await self._generator.runtime.write(branch, self.account, parent.state, writer)
+            if branch.pruned:
+                raise PrunedError
+            assert writer.stop is not None
+            node = Node(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob)
+            node.stop, node.features = writer.stop, reading.features
+            if node.terminal:
+                self._cache.evict(branch)
+            if verifier := self._strategy.verifier:
+                node.score = await verifier.score(node)
+        except BaseException:
+            self._cache.prune(branch)
+            raise
+        bisect.insort(parent.children, node, key=lambda child: child.path)
+        return node
+
+    def _room(self, node: Node) -> int:
+        return self._longest - len(node.branch.tokens)
+
+    @staticmethod
+    def _next_path(parent: Node) -> tuple[int, ...]:
+        parent.requested += 1
+        return (*parent.path, parent.requested - 1)

@@ -1,0 +1,47 @@
+"""The operations of a decoder layer, and the choice of their implementation.
+
+One layer's pool is `keys` [pages, kv_heads, head_dim, page_size] and `values` [pages, kv_heads, page_size, head_dim].
+Keys are stored transposed so that both products of attention run along contiguous memory.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from branchwise.kernels import reference
+from branchwise.kernels.plan import AttentionPlan
+
+Linear = Callable[[Tensor], Tensor]
+
+
+class Backend(Protocol):
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepares `weight` [out, in] for repeated products with [rows, in]."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalizes each row of `x` [rows, width]."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """silu(gate) * up, for the two halves of each row."""
+
+    def rope_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan
+    ) -> Tensor:
+        """Rotates queries and keys, writes keys and values into their pages, and returns the queries.
+
+        `qkv` is [rows, heads + 2 * kv_heads, head_dim]; `cos` and `sin` are [rows, head_dim / 2].
+        """
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+        """Causal attention of `queries` [rows, heads, head_dim] over each row's branch."""
+
+
+def select(device: torch.device, dtype: torch.dtype) -> Backend:
+    """The fastest backend that computes in `dtype` on `device`."""
+    if device.type == "cpu" and dtype == torch.float32:
+        from branchwise.kernels import cpu  # Numba is slow to import, and absent from some GPU images
+
+        return cpu
+    return reference

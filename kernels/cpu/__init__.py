@@ -1,0 +1,11 @@
+"""The fp32 backend for CPUs, compiled by Numba for the processor at hand.
+
+Every kernel adds up a row's numbers in an order that the rest of the batch cannot change, so a row's result is the
+same to the last bit however it is batched, chunked or recomputed.
+"""
+
+from branchwise.kernels.cpu.attention import attend
+from branchwise.kernels.cpu.matmul import linear
+from branchwise.kernels.cpu.rowwise import rms_norm, rope_store, silu_mul
+
+__all__ = ["attend", "linear", "rms_norm", "rope_store", "silu_mul"]

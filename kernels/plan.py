@@ -1,0 +1,72 @@
+"""Where each row of a packed batch sits in the paged KV pool."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Run(NamedTuple):
+    """`size` consecutive tokens of one branch, from position `start`, and the pages of that branch."""
+
+    pages: Sequence[int]
+    start: int
+    size: int
+
+
+class Group(NamedTuple):
+    """Adjacent rows whose page tables agree on the columns from `first_column`, which hold `pages`."""
+
+    rows: slice
+    first_column: int
+    pages: Tensor
+
+
+@dataclass(frozen=True)
+class AttentionPlan:
+    """One row a token. A row attends to its branch's positions up to its own.
+
+    Adjacent rows read the pages that they share once, so callers sort branches by page table. Any order is correct.
+    """
+
+    tables: Tensor  # [branches, columns], padded with -1
+    branches: Tensor  # [rows], the row's index into `tables`
+    positions: Tensor  # [rows]
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], device: torch.device) -> "AttentionPlan":
+        tables = np.full((len(runs), max(len(run.pages) for run in runs)), -1)
+        for table, run in zip(tables, runs, strict=True):
+            table[: len(run.pages)] = run.pages
+        branches = np.repeat(np.arange(len(runs)), [run.size for run in runs])
+        positions = np.array([p for run in runs for p in range(run.start, run.start + run.size)])
+        return cls(*(torch.from_numpy(array).to(device) for array in (tables, branches, positions)))
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The edges of the forest that the page tables spell out, each after its parent."""
+        tables = self.tables.cpu().numpy()
+        first_row = np.searchsorted(self.branches.cpu().numpy(), np.arange(len(tables) + 1)).tolist()
+        return [
+            Group(slice(first_row[low], first_row[high]), start, self.tables[low, start:end])
+            for low, high, start, end in _edges(tables)
+        ]
+
+
+def _edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+    """Yields (first branch, end branch, first column, end column) for each run of pages that branches share."""
+    lengths = (tables >= 0).sum(1)
+    common = ((tables[1:] == tables[:-1]) & (tables[1:] >= 0)).cumprod(1).sum(1)  # with the next branch
+    stack = [(0, len(tables), 0)]
+    while stack:
+        low, high, start = stack.pop()
+        end = int(common[low : high - 1].min() if high - low > 1 else lengths[low])
+        if end > start:
+            yield low, high, start, end
+        if high - low > 1:
+            cuts = [low, *(low + 1 + np.flatnonzero(common[low : high - 1] == end)).tolist(), high]
+            stack += [(cuts[i], cuts[i + 1], end) for i in range(len(cuts) - 1)]

@@ -1,0 +1,52 @@
+"""The backend in plain PyTorch: it runs on any device, and is what faster backends are tested against."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from branchwise.kernels.plan import AttentionPlan
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    return lambda x: functional.linear(x, weight, bias)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
+
+
+def silu_mul(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def rope_store(qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+    _, kv_heads, page_size, _ = values.shape
+    low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    pages, offsets = plan.tables[plan.branches, plan.positions // page_size], plan.positions % page_size
+    keys[pages, :, :, offsets] = rotated[:, -kv_heads:]
+    values[pages, :, offsets] = qkv[:, -kv_heads:]
+    return rotated[:, :-kv_heads]
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+    """Reads each run of pages once for the rows that share it, and merges the parts by log-sum-exp."""
+    _, kv_heads, page_size, head_dim = values.shape
+    scaled = queries.float().unflatten(1, (kv_heads, -1)) * head_dim**-0.5  # [rows, kv_heads, group, head_dim]
+    out = torch.zeros_like(scaled)
+    log_mass = torch.full_like(scaled[..., :1], -torch.inf)
+    for rows, first_column, pages in plan.groups:
+        scores = torch.einsum("rhgd,phdt->rhgpt", scaled[rows], keys[pages].float()).flatten(3)
+        key_positions = first_column * page_size + torch.arange(scores.shape[-1], device=scores.device)
+        scores.masked_fill_(key_positions > plan.positions[rows, None, None, None], -torch.inf)
+        # Finite even where a row sees none of this run: the group that holds position 0 came first.
+        merged = torch.logaddexp(log_mass[rows], scores.logsumexp(-1, keepdim=True))
+        weights = (scores - merged).exp().unflatten(3, (-1, page_size))
+        part = torch.einsum("rhgpt,phtd->rhgd", weights, values[pages].float())
+        out[rows] = out[rows] * (log_mass[rows] - merged).exp() + part
+        log_mass[rows] = merged
+    return out.flatten(1, 2).to(queries.dtype)
