@@ -3,6 +3,7 @@
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.prm.loading import VerifierConfig, load_verifier
 from branchwise.engine.runtime.jobs import Sampling
 from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN, Greedy
@@ -35,4 +36,6 @@ __all__ = [
     "Tree",
     "Usage",
     "Verifier",
+    "VerifierConfig",
+    "load_verifier",
 ]

@@ -1,11 +1,9 @@
 """A generator and a prompt, ready to solve problems."""
 
-import asyncio
-from collections.abc import Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
 
+from branchwise.engine.concurrency import run_to_end
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.generator import Generator
@@ -14,8 +12,6 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result, conclude
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
-
-T = TypeVar("T")
 
 _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokenizing it
 
@@ -45,7 +41,7 @@ class Engine:
         """A tree to grow by hand, inside `async with`."""
         if strategy.verifier:
             strategy.verifier.check(self.generator)
-        tokens = self._encode(question)
+        tokens = self.encode(question)
         self._admit(len(tokens), strategy)
         return Tree(self.generator, self.prompt, strategy, question, tokens)
 
@@ -56,11 +52,12 @@ class Engine:
         longest = 0
         for question in questions:
             with suppress(TooLongError):
-                longest = max(longest, len(self._encode(question)))
+                longest = max(longest, len(self.encode(question)))
         if longest:
             self._admit(longest, strategy)
 
-    def _encode(self, question: str) -> list[int]:
+    def encode(self, question: str) -> list[int]:
+        """The tokens of the whole prompt."""
         if not question.strip():
             raise InputError("The question is empty.")
         context = self.generator.context
@@ -79,15 +76,3 @@ class Engine:
     def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
         longest = min(prompt_tokens + min(self.prompt.max_tokens, strategy.budget), self.generator.context)
         self.generator.runtime.cache.admit(longest - 1)  # a solution's last token is never fed
-
-
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, which also works where a loop is already running, as in a notebook."""
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(asyncio.run, coroutine).result()
-    return asyncio.run(coroutine)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,13 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def writing_lines(path: Path) -> Iterator[Callable[[Any], None]]:
+    """Yields a function that adds one value to a JSONL file."""
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield lambda value: print(json.dumps(value, allow_nan=False), file=file)
 
 
 def write_document(path: Path, version: int, fields: Mapping[str, Any]) -> None:

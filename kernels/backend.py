@@ -4,7 +4,6 @@ One layer's pool is `keys` [pages, kv_heads, head_dim, page_size] and `values` [
 Keys are stored transposed so that both products of attention run along contiguous memory.
 """
 
-from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -13,12 +12,21 @@ from torch import Tensor
 from branchwise.kernels import reference
 from branchwise.kernels.plan import AttentionPlan
 
-Linear = Callable[[Tensor], Tensor]
+
+class Linear(Protocol):
+    @property
+    def nbytes(self) -> int:
+        """The memory that its weights and scales take."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
 
 
 class Backend(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepares `weight` [out, in] for repeated products with [rows, in]."""
+
+    def fp8_linear(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Linear:
+        """The same for e4m3 weights with a `scale` [out, 1]. They stay 8-bit, and each row of input is rounded too."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each row of `x` [rows, width]."""

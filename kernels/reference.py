@@ -1,16 +1,34 @@
 """The backend in plain PyTorch: it runs on any device, and is what faster backends are tested against."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from branchwise.kernels.fp8 import FP8Linear, has_fp8_products
 from branchwise.kernels.plan import AttentionPlan
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    return lambda x: functional.linear(x, weight, bias)
+@dataclass(frozen=True)
+class _Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
+    return _Linear(weight, bias)
+
+
+def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> FP8Linear:
+    return FP8Linear(weight, scale, bias, native=has_fp8_products(weight))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,11 +1,20 @@
-"""Reads a checkpoint with transformers, and refuses by name what the decoder does not implement."""
+"""Reads a transformers checkpoint, and refuses by name what the decoder does not implement.
 
+Only JSON, tokenizer files and safetensors are read: no pickle, and no code from the checkpoint.
+"""
+
+import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils.hub import cached_file
 
 from branchwise.engine.errors import InputError, first_line
 
@@ -17,23 +26,21 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 def read_config(name: str) -> Any:
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise InputError(f"The model folder {name} does not exist. Give a folder or a Hugging Face id.")
-    with _loading(name):
-        fields, _ = transformers.PretrainedConfig.get_config_dict(name)
+    with loading(name):
+        fields = _read_json(name, "config.json")
         kind = fields.get("model_type")
-        if kind is None:
-            raise InputError(f"{name} has no config.json with a model_type. Give a transformers checkpoint.")
         if kind not in ARCHITECTURES:
             raise InputError(
                 f"{name} has the unsupported architecture {kind!r}. Choose a model of type {', '.join(ARCHITECTURES)}."
             )
-        config = transformers.AutoConfig.for_model(kind).from_dict(fields)
-    rope = config.rope_parameters
+        config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    rope, quantization = config.rope_parameters, fields.get("quantization_config")
     unsupported = {
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         f"{rope['rope_type']} RoPE scaling": rope["rope_type"] not in _ROPE_TYPES,
         "partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
         "soft-capping": fields.get("attn_logit_softcapping") or fields.get("final_logit_softcapping"),
-        "quantized weights": fields.get("quantization_config"),
+        "quantization other than per-channel FP8": quantization and quantization.get("format") != "float-quantized",
     }
     for feature, present in unsupported.items():
         if present:
@@ -55,39 +62,83 @@ def context_length(name: str, config: Any, wanted: int | None, setting: str = "m
 
 
 def read_tokenizer(name: str, config: Any) -> Any:
-    with _loading(name):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    with loading(name):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=config, trust_remote_code=False)
     if not tokenizer.encode("a 1", add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
-    if len(tokenizer) > config.vocab_size:
-        raise InputError(
-            f"The tokenizer of {name} has {len(tokenizer)} tokens, and its model {config.vocab_size}. "
-            "Save the model with its own tokenizer."
-        )
     return tokenizer
 
 
-def read_model(name: str, config: Any, auto_class: Any) -> Any:
-    """The model on the CPU, in the dtype that it was saved in. Only safetensors are read: no pickle, no remote code."""
-    with _loading(name):
-        model, report = auto_class.from_pretrained(
-            name, config=config, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} has no weights for {', '.join(missing[:3])}. It is not a {type(model).__name__}.")
-    return model
+def read_end_tokens(name: str, config: Any, tokenizer: Any) -> frozenset[int]:
+    with loading(name):
+        ends = _read_json(name, "generation_config.json", optional=True).get("eos_token_id", config.eos_token_id)
+    return frozenset({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+
+
+class Weights:
+    """A checkpoint's tensors, read one at a time, so that loading never holds two copies of a model."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with loading(name):
+            index = _read_json(name, "model.safetensors.index.json", optional=True)
+            shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
+            files = [safe_open(str(cached_file(name, shard)), "pt") for shard in shards]
+        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._files))
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        if key not in self:
+            raise InputError(f"{self.name} has no tensor {key}. It is damaged, or another kind of model.")
+        return tuple(self._files[key].get_slice(key).get_shape())
+
+    def get(self, key: str, *shape: int) -> Tensor:
+        """The kernels trust their shapes, so any `shape` given here is checked."""
+        if (found := self.shape(key)) != shape and shape:
+            raise InputError(f"{self.name} does not match its config.json: {key} has shape {found}, not {shape}.")
+        tensor: Tensor = self._files[key].get_tensor(key)
+        return tensor
+
+    def parameters(self, *prefixes: str) -> int:
+        keys = [key for key in self if key.startswith(prefixes) and key.endswith((".weight", ".bias"))]
+        return sum(math.prod(self.shape(key)) for key in keys)
+
+    def fingerprint(self) -> str:
+        """Tells backbones apart by a sample of each weight, whatever their name, folder or stored precision."""
+        digest = blake2b(digest_size=8)
+        for weight in (self.get(key).flatten() for key in self if key.startswith("model.")):
+            digest.update(weight[:: max(1, len(weight) // 1021)].bfloat16().float().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def read_model(name: str, auto_class: Any, **options: Any) -> Any:
+    """The stock transformers model, for training and as a peer."""
+    with loading(name):
+        return auto_class.from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def loading(name: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
     except Exception as error:  # transformers, the hub client and safetensors share no narrower class
         remedy = (
-            "Check that the folder holds a whole checkpoint with safetensors weights."
+            "Check that the folder holds a whole checkpoint, with safetensors weights."
             if Path(name).is_dir()
             else "Check the id, the network and HF_TOKEN, or give a local folder."
         )
-        raise InputError(f"Cannot load the model {name}: {first_line(error)} {remedy}") from error
+        raise InputError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}. {remedy}") from error
+
+
+def _read_json(name: str, file: str, optional: bool = False) -> dict[str, Any]:
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=not optional)
+    if path is None and not optional:
+        raise FileNotFoundError(f"it has no {file}")
+    return dict(json.loads(Path(path).read_bytes())) if path else {}

@@ -19,16 +19,20 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, end_tokens: frozenset[int] = frozenset()) -> None:
-        self.tokenizer, self.end_tokens = tokenizer, end_tokens
+    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int] = frozenset()) -> None:
+        self.tokenizer, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._anchor = self.encode("a")
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, with nothing added."""
         return self._tokenize(text, plain=True)
+
+    def encode_start(self, text: str) -> list[int]:
+        """The tokens of plain text that starts a sequence, after the start token if there is one."""
+        start = self.tokenizer.bos_token_id
+        return ([] if start is None else [start]) + self.encode(text)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The tokens of a conversation, up to where the assistant's next turn begins."""
@@ -51,7 +55,13 @@ class Codec:
         return self._bytes[token]
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False))
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False)
+        if max(tokens, default=0) >= self._vocabulary:
+            raise InputError(
+                f"The tokenizer gives token {max(tokens)}, and the model has only {self._vocabulary}. "
+                "Save the model with its own tokenizer."
+            )
+        return list(tokens)
 
     def _render(self, messages: Sequence[Message]) -> str:
         if not self.tokenizer.chat_template:
@@ -69,8 +79,9 @@ class Codec:
 
     def _spell(self, token: int) -> bytes:
         # Decoded after another token, since SentencePiece drops the space that starts a text.
+        anchor = self.encode("a")
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, after = (self.tokenizer.decode(ids, **options) for ids in (self._anchor, [*self._anchor, token]))
+        before, after = (self.tokenizer.decode(ids, **options) for ids in (anchor, [*anchor, token]))
         text: str = after[len(before) :]
         if "\ufffd" not in text:
             return text.encode()

@@ -1,17 +1,23 @@
 """The forward pass of a Llama-shaped backbone, over packed rows and paged KV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVShape, KVStore
-from branchwise.kernels.backend import Backend, Linear, select
+from branchwise.engine.runtime.checkpoint import Weights
+from branchwise.kernels.backend import Linear, select
+from branchwise.kernels.fp8 import E4M3
 from branchwise.kernels.plan import AttentionPlan
 
 Norm = Callable[[Tensor], Tensor]
+
+EMBEDDINGS = "model.embed_tokens"
 
 
 @dataclass(frozen=True)
@@ -26,25 +32,29 @@ class Layer:
 
 
 class Decoder:
-    """Takes the weights of a transformers backbone, fuses its projections and packs them for `device`."""
+    """Reads a checkpoint's backbone, fuses its projections and packs them for `device`."""
 
-    def __init__(self, backbone: Any, device: torch.device, dtype: torch.dtype) -> None:
-        config, attention = backbone.config, backbone.layers[0].self_attn
-        self.device, self.dtype = device, dtype
-        self.backend: Backend = select(device, dtype)
+    def __init__(self, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.backend = device, dtype, select(device, dtype)
+        self._config, self._weights = config, weights
         self.width: int = config.hidden_size
-        self.kv_shape = KVShape(len(backbone.layers), config.num_key_value_heads, attention.head_dim, dtype)
-        self._embeddings = backbone.embed_tokens.weight.detach().to(device)
-        self._layers = [self._layer(layer) for layer in backbone.layers]
-        self._final_norm = self._norm(backbone.norm)
-        # In fp32 whatever the model's dtype: in bf16 the angle at position 1,000 is off by more than a radian.
-        self._frequencies = backbone.rotary_emb.inv_freq.to(device, torch.float32)
-        self._rope_scale: float = backbone.rotary_emb.attention_scaling
+        head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
+        self.kv_shape = KVShape(config.num_hidden_layers, config.num_key_value_heads, head_dim, dtype)
+        self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)
+        self._layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
+        self._final_norm = self._norm("model.norm", self.width)
+        frequencies, self._rope_scale = _rope(config, head_dim)
+        self._frequencies = frequencies.to(device)  # in fp32: in bf16 the angle at position 1,000 is off by a radian
+
+    @property
+    def projection_bytes(self) -> int:
+        """The memory that the layers' matrices take."""
+        return sum(part.nbytes for layer in self._layers for part in (layer.qkv, layer.out, layer.gate_up, layer.down))
 
     def forward(
         self, tokens: Tensor, plan: AttentionPlan, store: KVStore, taps: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """Stores the rows' KV. Returns their final hidden states, and their residual stream after each layer in `taps`."""
+        """Stores the rows' KV. Returns their final hidden states, and their residual stream after each tapped layer."""
         backend, kv_heads = self.backend, self.kv_shape.kv_heads
         angles = plan.positions[:, None] * self._frequencies
         cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
@@ -63,29 +73,50 @@ class Decoder:
                 tapped[number] = x.clone()
         return self._final_norm(x), [tapped[number] for number in taps]
 
-    def fuse(self, *projections: Any) -> Linear:
-        """One product that gives the outputs of all the projections, side by side."""
-        weight = torch.cat([projection.weight.detach() for projection in projections])
-        biases = [projection.bias for projection in projections]
-        bias = None if biases[0] is None else self._place(torch.cat(biases))
+    def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        """One product that gives the outputs of all the named projections, side by side."""
+        weights = self._weights
+        weight = torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        bias = None
+        if any(f"{name}.bias" in weights for name in outputs):
+            bias = self._place(torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]))
+        if weight.dtype == E4M3:
+            scale = torch.cat([weights.get(f"{name}.weight_scale", size, 1) for name, size in outputs.items()])
+            return self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
+        if weight.itemsize < 2 or not weight.is_floating_point():
+            raise InputError(f"{weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
         return self.backend.linear(self._place(weight), bias)
 
-    def _layer(self, layer: Any) -> Layer:
-        attention, mlp = layer.self_attn, layer.mlp
-        has_head_norms = hasattr(attention, "q_norm")
+    def _layer(self, name: str) -> Layer:
+        attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
+        queries, keys = self._config.num_attention_heads * head_dim, self.kv_shape.kv_heads * head_dim
+        inner = self._config.intermediate_size
+        head_norms = None
+        if self._config.model_type == "qwen3":
+            head_norms = self._norm(f"{attention}.q_norm", head_dim), self._norm(f"{attention}.k_norm", head_dim)
+        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         return Layer(
-            attention_norm=self._norm(layer.input_layernorm),
-            qkv=self.fuse(attention.q_proj, attention.k_proj, attention.v_proj),
-            head_norms=(self._norm(attention.q_norm), self._norm(attention.k_norm)) if has_head_norms else None,
-            out=self.fuse(attention.o_proj),
-            mlp_norm=self._norm(layer.post_attention_layernorm),
-            gate_up=self.fuse(mlp.gate_proj, mlp.up_proj),
-            down=self.fuse(mlp.down_proj),
+            attention_norm=self._norm(f"{name}.input_layernorm", self.width),
+            qkv=self.linear(self.width, qkv),
+            head_norms=head_norms,
+            out=self.linear(queries, {f"{attention}.o_proj": self.width}),
+            mlp_norm=self._norm(f"{name}.post_attention_layernorm", self.width),
+            gate_up=self.linear(self.width, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
+            down=self.linear(inner, {f"{mlp}.down_proj": self.width}),
         )
 
-    def _norm(self, module: Any) -> Norm:
-        weight, eps, backend = self._place(module.weight), module.variance_epsilon, self.backend
+    def _norm(self, name: str, width: int) -> Norm:
+        weight = self._place(self._weights.get(f"{name}.weight", width))
+        backend, eps = self.backend, self._config.rms_norm_eps
         return lambda x: backend.rms_norm(x, weight, eps)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self.device, self.dtype)
+        return tensor.to(self.device, self.dtype, copy=True)  # a copy, so that the file can change under a running model
+
+
+def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
+    """The frequency of each pair of dimensions, and the factor on cos and sin."""
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)

@@ -1,7 +1,7 @@
 """Carries out the scheduler's plans on a real model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -11,9 +11,10 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVStore
 from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.jobs import Draw, Features, Reading, Sampling, Span
-from branchwise.kernels.backend import Linear
 from branchwise.kernels.plan import AttentionPlan, Run
 from branchwise.kernels.sampling import sample
+
+Head = Callable[[Tensor], Tensor]
 
 _SAMPLE_ROWS = 96  # bounds the memory that logits take
 
@@ -21,7 +22,7 @@ _SAMPLE_ROWS = 96  # bounds the memory that logits take
 class ModelExecutor:
     """`head` turns states into logits: over the vocabulary for a generator, over classes for a reward model."""
 
-    def __init__(self, decoder: Decoder, head: Linear, store: KVStore) -> None:
+    def __init__(self, decoder: Decoder, head: Head, store: KVStore) -> None:
         self.decoder, self.head, self.store = decoder, head, store
 
     @torch.inference_mode()

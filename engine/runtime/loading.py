@@ -1,19 +1,16 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
 from dataclasses import dataclass
-from hashlib import blake2b
-from typing import Any
 
 import torch
-import transformers
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVConfig, KVStore
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.codec import Codec
-from branchwise.engine.runtime.decoder import Decoder
-from branchwise.engine.runtime.executor import ModelExecutor
+from branchwise.engine.runtime.decoder import EMBEDDINGS, Decoder
+from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.runtime import Runtime
 
@@ -45,37 +42,26 @@ class ModelConfig:
 
 
 def load_generator(model: ModelConfig, kv: KVConfig) -> Generator:
-    device, dtype = model.placement()
     config = checkpoint.read_config(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
-    stock = checkpoint.read_model(model.name, config, transformers.AutoModelForCausalLM)
-    decoder = Decoder(stock.model, device, dtype)
-    ends = stock.generation_config.eos_token_id
-    end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+    weights = checkpoint.Weights(model.name)
+    decoder = Decoder(config, weights, *model.placement())
+    head = EMBEDDINGS if config.tie_word_embeddings else "lm_head"
+    logits = decoder.linear(decoder.width, {head: config.vocab_size})
     return Generator(
         name=model.name,
-        fingerprint=fingerprint(stock),
-        runtime=build_runtime(decoder, stock.lm_head, kv, model.batch_tokens),
-        codec=Codec(tokenizer, frozenset(end_tokens)),
+        fingerprint=weights.fingerprint(),
+        runtime=build_runtime(decoder, logits, kv, model.batch_tokens),
+        codec=Codec(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
         context=context,
-        parameters=stock.num_parameters(),
+        parameters=weights.parameters("model.", head),
         layers=decoder.kv_shape.layers,
         kv_heads=decoder.kv_shape.kv_heads,
     )
 
 
-def build_runtime(decoder: Decoder, head: Any, kv: KVConfig, batch_tokens: int) -> Runtime:
-    logits = decoder.fuse(head)  # before the pool is sized from the memory that is left
+def build_runtime(decoder: Decoder, head: Head, kv: KVConfig, batch_tokens: int) -> Runtime:
     pages = kv.pool_pages(decoder.kv_shape, decoder.device)
     store = KVStore(decoder.kv_shape, pages, kv.page_size, decoder.device)
-    return Runtime(ModelExecutor(decoder, logits, store), TreeCache(pages, kv.page_size), batch_tokens)
-
-
-def fingerprint(model: Any) -> str:
-    """Tells checkpoints apart by a sample of each weight, whatever their name, folder or stored precision."""
-    digest = blake2b(digest_size=8)
-    for _, weight in sorted(model.named_parameters()):
-        sample = weight.detach().flatten()[:: max(1, weight.numel() // 1021)]
-        digest.update(sample.bfloat16().float().numpy().tobytes())
-    return digest.hexdigest()
+    return Runtime(ModelExecutor(decoder, head, store), TreeCache(pages, kv.page_size), batch_tokens)

@@ -44,8 +44,9 @@ class Node:
     tokens: tuple[int, ...] = ()
     logprob: float = 0.0  # of all its tokens
     stop: Stop = Stop.SEPARATOR
-    features: Features | None = None  # summed over its tokens that were fed
-    score: float | None = None  # the verifier's, for this step
+    features: Features | None = None  # a sum over its tokens
+    pooled: int = 0  # how many: a terminal node's last token is never fed
+    score: float | None = None  # the verifier's, if it gave this node one
     children: "list[Node]" = field(default_factory=list)  # in path order
     requested: int = 0  # children asked for so far
 

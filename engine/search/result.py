@@ -49,6 +49,7 @@ class Result:
     score: float | None
     steps: tuple[Step, ...]  # of the chosen path
     solutions: int  # that voted
+    unscored_steps: int  # beyond the verifier's context, and so left out of their paths' scores
     tree: tuple[Step, ...]  # every node but the root, in path order
     usage: Usage
 
@@ -77,6 +78,7 @@ async def conclude(tree: Tree, strategy: Strategy, generator: Generator) -> Resu
         score=score(chosen) if strategy.verifier else None,
         steps=tuple(map(Step.of, chosen.steps())),
         solutions=len(answers),
+        unscored_steps=tree.unscored,
         tree=tuple(map(Step.of, nodes)),
         usage=Usage(
             prompt_tokens=len(tree.root.branch.tokens),

@@ -35,5 +35,8 @@ class Strategy:
             raise InputError(f"vote must be one of {', '.join(VOTES)}, not {self.vote!r}.")
         if self.aggregation is not None and self.aggregation not in AGGREGATIONS:
             raise InputError(f"aggregation must be one of {', '.join(AGGREGATIONS)}, not {self.aggregation!r}.")
-        if self.verifier is None and (self.vote == "best" or getattr(self.search, "needs_verifier", False)):
+        guided = getattr(self.search, "needs_verifier", False)
+        if guided and self.verifier and not self.verifier.scores_steps:
+            raise InputError("This search ranks steps, and the verifier scores whole solutions. Set search=best_of_n.")
+        if self.verifier is None and (self.vote == "best" or guided):
             raise InputError("This search or vote ranks by score, and there is no verifier. Set verifier=confidence.")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.jobs import Account, Sampling
 from branchwise.engine.runtime.runtime import PrunedError
@@ -31,6 +31,7 @@ class Tree:
         self.prompt = prompt
         self.account = Account(strategy.verifier.taps if strategy.verifier else ())
         self.budget = Budget(strategy.budget)
+        self.unscored = 0  # nodes that lay beyond the verifier's context
         self._generator, self._strategy, self._cache = generator, strategy, generator.runtime.cache
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
@@ -121,15 +122,22 @@ class Tree:
             assert writer.stop is not None
             node = Node(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob)
             node.stop, node.features = writer.stop, reading.features
+            node.pooled = len(node.tokens) - node.terminal
             if node.terminal:
                 self._cache.evict(branch)
-            if verifier := self._strategy.verifier:
-                node.score = await verifier.score(node)
+            await self._verify(node)
         except BaseException:
             self._cache.prune(branch)
             raise
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
+
+    async def _verify(self, node: Node) -> None:
+        if verifier := self._strategy.verifier:
+            try:
+                node.score = await verifier.score(node)
+            except TooLongError:
+                self.unscored += 1
 
     def _room(self, node: Node) -> int:
         return self._longest - len(node.branch.tokens)

@@ -21,17 +21,25 @@ class Verifier(ABC):
     """One verifier serves any number of trees at once."""
 
     aggregation: str = "last"  # the rule that suits its scores
+    scores_steps: bool = True  # False if it scores whole solutions only
     taps: tuple[int, ...] = ()  # generator layers whose outputs it reads from `Node.features`
+    trained_on: frozenset[str] = frozenset()  # the families of its training problems
 
     @abstractmethod
-    async def score(self, node: Node) -> float:
-        """From 0 to 1. Called once for each node as soon as it is written, and after its parent."""
+    async def score(self, node: Node) -> float | None:
+        """From 0 to 1, or None to pass. Called once for each node as soon as it is written, and after its parent.
+
+        Raising `TooLongError` leaves the node without a score, and flags the result.
+        """
 
     def check(self, generator: Generator) -> None:  # noqa: B027
         """Raises `InputError` if it cannot score this generator's steps."""
 
     def release(self, node: Node) -> None:  # noqa: B027
         """Frees what it holds for the node and its descendants. The root is released when the search ends."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drops what it has cached, so that the cost of the next run is its own."""
 
     def cost(self, root: Node) -> tuple[int, int]:
         """The tokens that it has read for this tree, and their FLOPs."""

@@ -1,4 +1,4 @@
-"""Picks the answer from finished solutions. Equivalent answers count together, and ties go to the earliest."""
+"""Picks the answer from finished solutions. Equivalent answers count together, and ties go to the more frequent."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,5 +28,5 @@ def vote(ballots: Sequence[Ballot], rule: str) -> int:
             if not group_of[answer]:
                 groups.append(group_of[answer])
         group_of[answer].append(index)
-    winners = max(groups, key=lambda group: VOTES[rule]([ballots[index].score for index in group]))
+    winners = max(groups, key=lambda group: (VOTES[rule]([ballots[index].score for index in group]), len(group)))
     return max(winners, key=lambda index: ballots[index].score)

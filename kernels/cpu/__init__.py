@@ -5,7 +5,7 @@ same to the last bit however it is batched, chunked or recomputed.
 """
 
 from branchwise.kernels.cpu.attention import attend
-from branchwise.kernels.cpu.matmul import linear
+from branchwise.kernels.cpu.matmul import fp8_linear, linear
 from branchwise.kernels.cpu.rowwise import rms_norm, rope_store, silu_mul
 
-__all__ = ["attend", "linear", "rms_norm", "rope_store", "silu_mul"]
+__all__ = ["attend", "fp8_linear", "linear", "rms_norm", "rope_store", "silu_mul"]

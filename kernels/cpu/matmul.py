@@ -1,6 +1,4 @@
-"""Matrix products on prepacked weights, stored in 16 bits where that loses nothing and computed in fp32."""
-
-from collections.abc import Callable
+"""Matrix products on prepacked weights, stored as narrow as they were saved and widened to fp32 in registers."""
 
 import numpy as np
 import torch
@@ -9,26 +7,44 @@ from torch import Tensor
 from torch.nn import functional
 
 from branchwise.kernels.cpu.jit import Array, follow_torch_threads, kernel
-from branchwise.kernels.cpu.simd import TILE_COLUMNS, TILE_ROWS, wide_tile
+from branchwise.kernels.cpu.simd import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, wide_tile
+from branchwise.kernels.fp8 import quantize_rows
 
 _ROW_BLOCK = 16 * TILE_ROWS  # activations that stay in L2 while every panel passes over them
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    follow_torch_threads()
-    width, depth = weight.shape
-    padded = functional.pad(_narrowest(weight), (0, 0, 0, -width % TILE_COLUMNS))
-    panels = padded.view(-1, TILE_COLUMNS, depth).transpose(1, 2).contiguous().numpy()
-    padded_width = len(panels) * TILE_COLUMNS
+class _Packed:
+    """Panels of TILE_COLUMNS outputs, each contiguous in the order in which a tile reads it."""
 
-    def apply(x: Tensor) -> Tensor:
-        out = torch.empty(len(x), padded_width)
-        _matmul(x.contiguous().numpy(), panels, out.numpy())
-        if padded_width != width:
-            out = out[:, :width].contiguous()
-        return out if bias is None else out.add_(bias)
+    def __init__(self, bits: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+        follow_torch_threads()
+        self._width, depth = bits.shape
+        padded = functional.pad(bits, (0, 0, 0, -self._width % TILE_COLUMNS))
+        self._panels = padded.view(-1, TILE_COLUMNS, depth).transpose(1, 2).contiguous().numpy()
+        self._scale, self._bias = scale, bias
+        self.nbytes = self._panels.nbytes + (0 if scale is None else scale.nbytes)
 
-    return apply
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._scale is None:
+            out = self._product(x)
+        else:
+            rounded, row_scale = quantize_rows(x)
+            out = self._product(rounded.float()).mul_(row_scale).mul_(self._scale)
+        return out if self._bias is None else out.add_(self._bias)
+
+    def _product(self, x: Tensor) -> Tensor:
+        assert x.shape[1] == self._panels.shape[1]
+        out = torch.empty(x.shape[0], len(self._panels) * TILE_COLUMNS)
+        _matmul(x.contiguous().numpy(), self._panels, out.numpy())
+        return out if out.shape[1] == self._width else out[:, : self._width].contiguous()
+
+
+def linear(weight: Tensor, bias: Tensor | None) -> _Packed:
+    return _Packed(_narrowest(weight), None, bias)
+
+
+def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
+    return _Packed(weight.view(torch.uint8), scale.T * E4M3_SHRINKAGE, bias)
 
 
 def _narrowest(weight: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ TILE_ROWS = 6
 _features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # 6 x 64 sums fill 24 of AVX-512's 32 registers, and 6 x 16 fill 12 of AVX2's 16.
 TILE_COLUMNS = 64 if "+avx512f" in _features else LANES
+E4M3_SHRINKAGE = 256  # e4m3 is widened by moving its bits into an fp16, whose exponent's bias is greater by 8
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _VECTOR = ir.VectorType(_F32, LANES)
@@ -34,7 +35,7 @@ def _splat(builder: Any, scalar: Any) -> Any:
 
 
 class _Matrix:
-    """An (array, offset, row stride) operand. int16 holds fp16 bits, and uint16 holds bf16 bits."""
+    """An (array, offset, row stride) operand. int16 holds fp16 bits, uint16 bf16 bits and uint8 e4m3 bits."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, operand: Any) -> None:
         array, offset, stride = cgutils.unpack_tuple(builder, operand)
@@ -53,6 +54,11 @@ class _Matrix:
         builder = self.builder
         if self.dtype == types.int16:
             return builder.fpext(builder.load(self._vector_at(row, vector, ir.HalfType()), align=2), _VECTOR)
+        if self.dtype == types.uint8:
+            halves = ir.VectorType(ir.IntType(16), LANES)
+            bits = builder.sext(builder.load(self._vector_at(row, vector, ir.IntType(8)), align=1), halves)
+            bits = builder.and_(builder.shl(bits, halves([7] * LANES)), halves([0xBF80] * LANES))
+            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _VECTOR)
         if self.dtype == types.uint16:
             words = ir.VectorType(_I32, LANES)
             bits = builder.zext(builder.load(self._vector_at(row, vector, ir.IntType(16)), align=2), words)

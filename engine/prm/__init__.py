@@ -1,0 +1,1 @@
+"""Trained verifiers: their labels, training, storage, scoring, quantization and gate."""

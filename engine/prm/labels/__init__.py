@@ -1,0 +1,1 @@
+"""Step labels: made by the engine, or read from files."""

@@ -1,0 +1,105 @@
+"""How well step scores agree with labels. A position with no label, or with no score, counts in nothing."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from sklearn.metrics import roc_auc_score
+
+from branchwise.engine.answers import final_answer
+from branchwise.engine.prm.labels.labelled import Labelled
+from branchwise.engine.search.verifier import AGGREGATIONS
+from branchwise.engine.search.voting import Ballot, vote
+from branchwise.engine.statistics import mean, proportion
+
+Scores = Sequence[Sequence[float | None]]  # for each solution, for each step
+
+_BINS = 10
+
+
+@dataclass(frozen=True)
+class Report:
+    metrics: dict[str, float]  # only those that the labels define
+    auroc_by_problem: dict[str, float]  # for the problems with both right and wrong solutions
+    reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
+
+
+def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Report:
+    reliability, metrics = _step_metrics(rows, scores)
+    problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
+    for row, step_scores in zip(rows, scores, strict=True):
+        # An unfinished sample never votes, and would be too easy to tell from a right one.
+        if row.correct is not None and (row.finished or row.kind == "step"):
+            known = [score for score in step_scores if score is not None]
+            problems[row.question].append((row, AGGREGATIONS[aggregation](known) if known else 0.0))
+    auroc = {
+        question: float(roc_auc_score([row.correct for row, _ in solutions], [score for _, score in solutions]))
+        for question, solutions in problems.items()
+        if len({row.correct for row, _ in solutions}) == 2
+    }
+    metrics |= {"problems": len(problems), "mixed_problems": len(auroc)}
+    if auroc:
+        metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
+        metrics |= _voting_metrics(list(problems.values()))
+    return Report(metrics | _first_error_metrics(rows, scores), auroc, reliability)
+
+
+def _with_interval(name: str, estimate: Sequence[float]) -> dict[str, float]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
+
+
+def _step_metrics(rows: Sequence[Labelled], scores: Scores) -> tuple[list[tuple[float, float, int]], dict[str, float]]:
+    steps = [
+        (score, label, target)
+        for row, step_scores in zip(rows, scores, strict=True)
+        for score, label, target in zip(step_scores, row.labels, row.targets(soft=True), strict=True)
+        if None not in (score, label, target)
+    ]
+    if not steps:
+        return [], {}
+    predicted, labels, targets = np.array(steps, float).T
+    bins = np.minimum(predicted * _BINS, _BINS - 1).astype(int)
+    masks = [bins == index for index in np.unique(bins)]
+    reliability = [(float(predicted[mask].mean()), float(targets[mask].mean()), int(mask.sum())) for mask in masks]
+    error = sum(abs(score - target) * count for score, target, count in reliability) / len(steps)
+    metrics = {"steps": len(steps), "calibration_error": error}
+    if np.ptp(labels):
+        metrics["step_auroc"] = float(roc_auc_score(labels, predicted))
+    return reliability, metrics
+
+
+def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]]) -> dict[str, float]:
+    wins: dict[str, list[bool]] = {"majority": [], "weighted": []}
+    for solutions in problems:
+        answered = [(row, final_answer("\n".join(row.steps)), score) for row, score in solutions if row.finished]
+        voters = [(row, Ballot(answer, score)) for row, answer, score in answered if answer is not None]
+        for rule, outcomes in wins.items():
+            ballots = [ballot if rule == "weighted" else ballot._replace(score=1) for _, ballot in voters]
+            outcomes.append(bool(voters and voters[vote(ballots, rule)][0].correct))
+    lift = mean([float(ours) - theirs for ours, theirs in zip(wins["weighted"], wins["majority"], strict=True)])
+    metrics = _with_interval("lift", lift)
+    for rule, outcomes in wins.items():
+        metrics |= _with_interval(f"{rule}_accuracy", proportion(sum(outcomes), len(outcomes)))
+    return metrics
+
+
+def _first_error_metrics(rows: Sequence[Labelled], scores: Scores) -> dict[str, float]:
+    """ProcessBench's F1: the harmonic mean of the accuracy on faulty solutions and on clean ones.
+
+    The first step that scores under the threshold is the predicted error.
+    """
+    thresholds = np.arange(1, 100) / 100
+    hits: dict[bool, list[np.ndarray]] = {True: [], False: []}
+    for row, step_scores in zip(rows, scores, strict=True):
+        if row.kind == "step" and None not in step_scores:
+            faulty = False in row.labels
+            error = row.labels.index(False) if faulty else len(row.labels)
+            known = np.array(step_scores, float)
+            hit = known[:error].min(initial=1) >= thresholds
+            hits[faulty].append(hit & (known[error] < thresholds) if faulty else hit)
+    if not (hits[True] and hits[False]):
+        return {}
+    on_faulty, on_clean = np.mean(hits[True], 0), np.mean(hits[False], 0)
+    f1 = 2 * on_faulty * on_clean / np.maximum(on_faulty + on_clean, 1e-12)
+    return {"first_error_f1": float(f1[thresholds == 0.5][0]), "first_error_f1_best_threshold": float(f1.max())}

@@ -1,0 +1,1 @@
+"""Trains a separate reward model with DeepSpeed ZeRO."""

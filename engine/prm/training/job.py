@@ -1,0 +1,35 @@
+"""What the launcher tells the ranks, and the files through which they answer."""
+
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from branchwise.engine.files import read_document, write_document
+from branchwise.engine.prm.training.config import TrainConfig
+
+_FORMAT_VERSION = 1
+JOB, PACKS, CURVE, ERROR, CHECKPOINTS, EXPORT = "job.json", "packs.db", "curve.jsonl", "error.txt", "checkpoints", "export"
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """In the journal of packs, the training packs come first and the validation packs follow."""
+
+    config: TrainConfig
+    backbone: str
+    seed: int
+    training_packs: int
+    validation_packs: int
+
+    @property
+    def steps(self) -> int:
+        steps = math.ceil(self.config.epochs * self.training_packs / self.config.batch_packs)
+        return min(steps, self.config.max_steps or steps)
+
+    def save(self, folder: Path) -> None:
+        write_document(folder / JOB, _FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def load(cls, folder: Path) -> "TrainingJob":
+        fields = read_document(folder / JOB, _FORMAT_VERSION)
+        return cls(**{**fields, "config": TrainConfig(**fields["config"])})
