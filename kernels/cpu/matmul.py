@@ -1,14 +1,11 @@
 """Matrix products on prepacked weights, stored as narrow as they were saved and widened to fp32 in registers."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 from torch.nn import functional
 
-from branchwise.kernels.cpu import amx
 from branchwise.kernels.cpu.jit import Array, follow_torch_threads, kernel
 from branchwise.kernels.cpu.simd import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, wide_tile
 from branchwise.kernels.fp8 import quantize_rows
@@ -16,55 +13,38 @@ from branchwise.kernels.fp8 import quantize_rows
 _ROW_BLOCK = 16 * TILE_ROWS  # activations that stay in L2 while every panel passes over them
 
 
-class _VectorProduct:
+class _Packed:
     """Panels of TILE_COLUMNS outputs, each contiguous in the order in which a tile reads it."""
 
-    def __init__(self, bits: Tensor) -> None:
+    def __init__(self, bits: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         follow_torch_threads()
-        padded = functional.pad(bits, (0, 0, 0, -len(bits) % TILE_COLUMNS))
-        self._panels = padded.view(-1, TILE_COLUMNS, bits.shape[1]).transpose(1, 2).contiguous().numpy()
-        self.nbytes: int = self._panels.nbytes
+        self._width, depth = bits.shape
+        padded = functional.pad(bits, (0, 0, 0, -self._width % TILE_COLUMNS))
+        self._panels = padded.view(-1, TILE_COLUMNS, depth).transpose(1, 2).contiguous().numpy()
+        self._scale, self._bias = scale, bias
+        self.nbytes = self._panels.nbytes + (0 if scale is None else scale.nbytes)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self._scale is None:
+            out = self._product(x)
+        else:
+            rounded, row_scale = quantize_rows(x)
+            out = self._product(rounded.float()).mul_(row_scale).mul_(self._scale)
+        return out if self._bias is None else out.add_(self._bias)
+
+    def _product(self, x: Tensor) -> Tensor:
         assert x.shape[1] == self._panels.shape[1]
         out = torch.empty(x.shape[0], len(self._panels) * TILE_COLUMNS)
         _matmul(x.contiguous().numpy(), self._panels, out.numpy())
-        return out
+        return out if out.shape[1] == self._width else out[:, : self._width].contiguous()
 
 
-@dataclass(frozen=True)
-class _Linear:
-    product: _VectorProduct | amx.TiledProduct
-    width: int
-    scale: Tensor | None
-    bias: Tensor | None
-
-    @property
-    def nbytes(self) -> int:
-        return self.product.nbytes + (0 if self.scale is None else self.scale.nbytes)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.scale is None:
-            out = self._unpadded(x)
-        else:
-            rounded, row_scale = quantize_rows(x)
-            out = self._unpadded(rounded.float()).mul_(row_scale).mul_(self.scale)
-        return out if self.bias is None else out.add_(self.bias)
-
-    def _unpadded(self, x: Tensor) -> Tensor:
-        out = self.product(x)
-        return out if out.shape[1] == self.width else out[:, : self.width].contiguous()
+def linear(weight: Tensor, bias: Tensor | None) -> _Packed:
+    return _Packed(_narrowest(weight), None, bias)
 
 
-def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
-    bits = _narrowest(weight)
-    if bits.dtype == torch.uint16 and weight.shape[1] % amx.DEPTH == 0 and amx.available():
-        return _Linear(amx.TiledProduct(bits), len(weight), None, bias)
-    return _Linear(_VectorProduct(bits), len(weight), None, bias)
-
-
-def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> _Linear:
-    return _Linear(_VectorProduct(weight.view(torch.uint8)), len(weight), scale.T * E4M3_SHRINKAGE, bias)
+def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
+    return _Packed(weight.view(torch.uint8), scale.T * E4M3_SHRINKAGE, bias)
 
 
 def _narrowest(weight: Tensor) -> Tensor:

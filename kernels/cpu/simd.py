@@ -14,9 +14,9 @@ from numba.extending import intrinsic
 
 LANES = 16
 TILE_ROWS = 6
-FEATURES = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # 6 x 64 sums fill 24 of AVX-512's 32 registers, and 6 x 16 fill 12 of AVX2's 16.
-TILE_COLUMNS = 64 if "+avx512f" in FEATURES else LANES
+TILE_COLUMNS = 64 if "+avx512f" in _features else LANES
 E4M3_SHRINKAGE = 256  # e4m3 is widened by moving its bits into an fp16, whose exponent's bias is greater by 8
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
