@@ -1,0 +1,1 @@
+"""The command line and its Prefect flows. Only this package imports Prefect, MLflow and Hydra."""

@@ -59,7 +59,12 @@ class DataConfig:
     def has_own_split(self) -> bool:
         return bool(self.train_path if self.path else self.hub.train if self.hub.id else True)
 
-    def load(self, split: Split, limit: int | None = None) -> list[Problem]:
+    @property
+    def evaluation_split(self) -> Split:
+        """A file with no training file beside it is evaluated whole."""
+        return self.split or ("test" if self.has_own_split else "all")
+
+    def load(self, split: Split, limit: int | None = None, *, allow_none: bool = False) -> list[Problem]:
         limit = limit or self.limit
         if not (self.path or self.hub.id):
             return self._builtin(split, limit or _BUILTIN_SIZES[split])
@@ -69,7 +74,7 @@ class DataConfig:
         elif split == "train":
             tested = {family(problem.question) for problem in problems}
             problems = [problem for problem in self._read(training=True) if family(problem.question) not in tested]
-        if not problems:
+        if not (problems or allow_none):
             raise InputError(
                 f"No problem of {self.name} falls on the {split} side, since those that differ only in names and "
                 "numbers stay together. Add other kinds of problem, or change data.test_fraction."

@@ -33,15 +33,23 @@ def parse_problems(rows: Iterable[Row], columns: Columns) -> list[Problem]:
         if number == MAX_PROBLEMS:
             raise InputError(f"{row.where}: a file can hold at most {MAX_PROBLEMS} problems. Split it.")
         question = _field(row, "question", columns.question)
-        answer = _gold(_field(row, "answer", columns.answer))
-        if not answer:
-            raise InputError(f"{row.where}: nothing follows the #### of the answer. Fill it in, or remove the row.")
+        answer = gold_answer(row, columns.answer)
         has_id = columns.id or any(name in row.fields for name in _USUAL_NAMES["id"])
         key = _field(row, "id", columns.id) if has_id else str(number)
         if key in problems:
             raise InputError(f"{row.where}: the id {key!r} is used twice. Give each problem its own.")
         problems[key] = Problem(key, question, answer)
     return list(problems.values())
+
+
+def gold_answer(row: Row, column: str | None = None) -> str:
+    """Only the final answer, where the column holds a worked solution."""
+    answer = _field(row, "answer", column)
+    if "####" not in answer:
+        return last_boxed(answer) or answer
+    if final := answer.rpartition("####")[2].strip():
+        return final
+    raise InputError(f"{row.where}: nothing follows the #### of the answer. Fill it in, or remove the row.")
 
 
 def _field(row: Row, role: str, chosen: str | None) -> str:
@@ -66,8 +74,3 @@ def _text(value: Any) -> str:
     return str(value) if isinstance(value, int) else ""
 
 
-def _gold(answer: str) -> str:
-    """The final answer, where the column holds a worked solution."""
-    if "####" in answer:
-        return answer.rpartition("####")[2].strip()
-    return last_boxed(answer) or answer

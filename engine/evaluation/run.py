@@ -19,7 +19,7 @@ from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.strategy import Strategy
-from branchwise.engine.statistics import proportion
+from branchwise.engine.statistics import Estimate, mean, proportion
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"
@@ -115,6 +115,12 @@ def seen_in_training(problems: Sequence[Problem], strategy: Strategy) -> int:
     """How many problems the verifier was trained on, up to names and numbers."""
     families = strategy.verifier.trained_on if strategy.verifier else frozenset()
     return sum(family(problem.question) in families for problem in problems) if families else 0
+
+
+def difference(folder: Path, baseline: Path) -> Estimate:
+    """How much more accurate one run is than another on the same problems, paired by problem."""
+    pairs = zip(read_predictions(folder), read_predictions(baseline), strict=True)
+    return mean([float(ours["correct"]) - theirs["correct"] for ours, theirs in pairs])
 
 
 def read_predictions(folder: Path) -> Iterator[dict[str, Any]]:

@@ -32,14 +32,18 @@ _LAYOUT = {
 }
 
 
-def quantize(source: str, target: Path) -> dict[str, int]:
-    """Returns the projections' bytes in FP8, scales included, and what they take in bf16. The head is left alone."""
+def check_quantizable(source: str) -> None:
     card = Card.find(Path(source))
     if card and card.kind == "head":
         raise InputError("A head is never quantized: it is a few kilobytes. Choose verifier=prm or verifier=orm.")
-    config, weights = checkpoint.read_config(source), checkpoint.Weights(source)
-    if getattr(config, "quantization_config", None):
+    if checkpoint.is_quantized(source):
         raise InputError(f"{source} is quantized already. Give the original.")
+
+
+def quantize(source: str, target: Path) -> dict[str, int]:
+    """Returns the projections' bytes in FP8, scales included, and what they take in bf16. The head is left alone."""
+    check_quantizable(source)
+    card, config, weights = Card.find(Path(source)), checkpoint.read_config(source), checkpoint.Weights(source)
     tensors, sizes = {}, {"fp8_bytes": 0, "bf16_bytes": 0}
     for key in weights:
         tensors[key] = original = weights.get(key)

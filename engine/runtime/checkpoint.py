@@ -48,6 +48,10 @@ def read_config(name: str) -> Any:
     return config
 
 
+def is_quantized(name: str) -> bool:
+    return bool(getattr(read_config(name), "quantization_config", None))
+
+
 def context_length(name: str, config: Any, wanted: int | None, setting: str = "model.context") -> int:
     """The longest path to allow. Within its window, sliding attention is plain attention."""
     context: int = min(wanted or config.max_position_embeddings, config.max_position_embeddings)

@@ -21,7 +21,7 @@ MAX_BUDGET = 2**24
 class Strategy:
     search: Algorithm
     verifier: Verifier | None = field(default_factory=Confidence)
-    budget: int = 512  # the most tokens that the generator may sample for one problem
+    budget: int = 384  # the most tokens that the generator may sample for one problem
     vote: str = "weighted"
     aggregation: str | None = None  # by default, the verifier's own
     sampling: Sampling = field(default_factory=Sampling)

@@ -25,9 +25,12 @@ def read_labels(path: Path) -> Iterator[Labelled]:
         yield from parse_labels(row)
 
 
+def label_format(row: Row) -> str | None:
+    return next((name for name, (columns, _) in _FORMATS.items() if columns <= row.fields.keys()), None)
+
+
 def parse_labels(row: Row) -> list[Labelled]:
-    name = next((name for name, (columns, _) in _FORMATS.items() if columns <= row.fields.keys()), None)
-    if name is None:
+    if (name := label_format(row)) is None:
         known = "; ".join(f"{name}: {', '.join(sorted(columns))}" for name, (columns, _) in _FORMATS.items())
         raise InputError(f"{row.where} has the fields {', '.join(row.fields)}, which fit no label format ({known}).")
     try:

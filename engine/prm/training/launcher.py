@@ -43,7 +43,7 @@ def check_trainable(backbone: str, config: TrainConfig) -> None:
             raise InputError(f'Training a separate model needs {package}: pip install ".[train]".')
     if 0 < (gpus := torch.cuda.device_count()) < config.ranks:
         raise InputError(f"train.ranks={config.ranks} needs as many GPUs, and this machine has {gpus}.")
-    if getattr(checkpoint.read_config(backbone), "quantization_config", None):
+    if checkpoint.is_quantized(backbone):
         raise InputError(f"{backbone} is quantized, and cannot be trained. Give the original.")
 
 

@@ -1,0 +1,99 @@
+defaults:
+  - _self_
+  - model: smollm2-360m
+  - prompt: small
+  - data: builtin
+  - search: best_of_n
+  - verifier: confidence
+  - pipeline: default
+
+budget: 384 # the most tokens that the generator may sample for one problem
+seed: 0
+vote: weighted # majority, best or weighted
+aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
+concurrency: 32 # problems searched at once
+
+output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is resumed
+experiment: null # null: branchwise-COMMAND
+run_name: null # null: a name that says what ran
+tags: {}
+
+model:
+  name: ??? # a Hugging Face id or a folder
+  dtype: auto # of the arithmetic and the KV: float32 on a CPU, bfloat16 on a GPU
+  devices: auto # cpu, cuda or cuda:N
+  context: null # null: the model's own
+  batch_tokens: 384 # rows in one forward pass
+
+kv:
+  pages: null # null: what fits in memory_gb
+  memory_gb: null # null: 4 on a CPU, half of the free memory on a GPU
+  page_size: 16
+
+sampling:
+  temperature: 0.7
+  top_k: 40
+  top_p: 1.0
+
+data:
+  path: null # JSONL, JSON or Parquet
+  train_path: null # null: training problems are a share of `path`
+  hub: { id: null, subset: null, test: test, train: null }
+  columns: { question: null, answer: null, id: null } # null: the usual names
+  split: null # train, test or all. null: what the command needs
+  test_fraction: 0.25
+  limit: null
+  seed: 0 # of the built-in problems
+
+verifier:
+  kind: ???
+  uri: null # a folder, a Hugging Face id or models:/NAME@ALIAS. null: the champion
+  format: null # of a public model: trl, qwen, math_shepherd, rlhflow or skywork
+  step_separator: null
+  context: null
+  dtype: auto
+  devices: auto
+  kv: { pages: null, memory_gb: null, page_size: 16 }
+
+labels:
+  path: null # null: sample and label solutions to the training problems
+  test: [] # label files to measure the trained verifier on
+  method: outcome # outcome, monte_carlo or first_error
+  solutions: 8 # for each problem
+  rollouts: 4 # from each step that monte_carlo or first_error probes
+
+train:
+  problems: null # to sample labels for. null: data.limit
+  soft: true # learn soft labels where there are any
+  layers: null # that a head pools. null: the one 70% of the way up
+  # The rest is for a separate model.
+  backbone: null # null: the generator
+  init: null # a verifier to start from
+  lora_rank: null # null: train every weight
+  ranks: 1
+  precision: auto # float32 on a CPU, bfloat16 on a GPU
+  learning_rate: null # null: 5e-5, or 3e-4 with LoRA
+  epochs: 2
+  max_steps: null
+  pack_tokens: 512
+  batch_packs: 4 # in one step, over all the ranks
+  validation_fraction: 0.1
+  validate_every: 25 # steps; a checkpoint is saved each time
+  patience: 4 # validations with no gain before it stops
+
+gate:
+  path: null # labels to judge on. null: the champion's, or a share of the training labels
+  fraction: 0.2
+  min_spearman: 0.98 # between an FP8 version's step scores and its parent's
+  max_drift: 0.05 # their mean absolute difference
+
+registry:
+  name: null # null: GENERATOR-KIND
+
+workload: decode
+bench:
+  branches: [1, 16, 64]
+  prompt_tokens: 256
+  new_tokens: 32
+  repeats: 3
+  peer_dtype: same # or float32, bfloat16

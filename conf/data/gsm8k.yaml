@@ -1,0 +1,1 @@
+hub: { id: openai/gsm8k, subset: main, test: test, train: train }

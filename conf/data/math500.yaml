@@ -1,0 +1,1 @@
+hub: { id: HuggingFaceH4/MATH-500, test: test }

@@ -1,0 +1,25 @@
+# @package _global_
+# Every stage at toy size. It shows that the parts work together; its accuracies mean nothing.
+defaults:
+  - override /model: smollm2-135m
+
+pipeline:
+  verifiers: [head, prm]
+  quantize: true
+budget: 96
+data:
+  limit: 4
+prompt:
+  max_tokens: 96
+labels:
+  solutions: 6
+train:
+  problems: 24
+  lora_rank: 4
+  max_steps: 3
+  pack_tokens: 128
+  batch_packs: 2
+gate:
+  fraction: 0.1
+registry:
+  name: smoke

@@ -1,0 +1,3 @@
+_target_: branchwise.engine.Beam
+width: 4 # open paths kept at each depth
+children: 2 # steps sampled from each

@@ -1,0 +1,2 @@
+_target_: branchwise.engine.BestOfN
+n: null # null: as many as the budget pays for

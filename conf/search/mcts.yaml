@@ -1,0 +1,4 @@
+_target_: branchwise.engine.MCTS
+children: 3 # steps sampled from a leaf
+exploration: 0.5
+parallel: 2 # leaves expanded at once

@@ -1,0 +1,2 @@
+# The generator's own token probabilities.
+kind: confidence

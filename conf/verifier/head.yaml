@@ -1,0 +1,2 @@
+# A linear head on the generator's hidden states.
+kind: head

@@ -1,0 +1,2 @@
+# Every finished solution has one vote.
+kind: none

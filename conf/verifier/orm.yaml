@@ -1,0 +1,2 @@
+# A separate model that scores finished solutions.
+kind: orm

@@ -1,0 +1,2 @@
+# A separate model that scores each step.
+kind: prm

@@ -1,0 +1,3 @@
+from branchwise.flows.cli import main
+
+main()

@@ -1,0 +1,120 @@
+"""The `branchwise` command. Each subcommand imports what it needs only when it runs, so that help is instant."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+from branchwise.engine.errors import InputError
+from branchwise.flows.home import prepare_environment
+
+
+class _Command(NamedTuple):
+    purpose: str
+    example: str
+    defaults: tuple[str, ...] = ()  # overrides that come before the user's
+
+
+# Each is the `main` of the module of the same name.
+_CONFIGURED = {
+    "solve": _Command("answer one question", '"Ann has 3 bags of 4 pears. How many pears?" search=beam'),
+    "pipeline": _Command(
+        "train a verifier, then evaluate it beside greedy decoding and majority voting",
+        "data.path=problems.jsonl data.limit=200",
+        ("verifier=head", "search=beam"),
+    ),
+    "evaluate": _Command("measure the accuracy and cost of a search", "data=gsm8k data.limit=100 search=mcts"),
+    "train-prm": _Command(
+        "train a verifier, register it, and promote it if it is no worse than the champion",
+        "verifier=prm labels.path=labels.jsonl train.ranks=2",
+        ("verifier=head",),
+    ),
+    "quantize": _Command(
+        "make and register an FP8 version of a separate verifier",
+        "verifier.uri=models:/my-prm@champion",
+        ("verifier=prm",),
+    ),
+    "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
+    "bench": _Command("measure decoding speed beside transformers", "bench.branches=[64]", ("model=smollm2-135m",)),
+}
+# Each is the function of the same name in `inspection`.
+_ON_FILES = {
+    "inspect": _Command("print a problem or label file as it is understood", "problems.jsonl"),
+    "grade": _Command("print rows that have `answer` and `response` again, with `correct`", "responses.jsonl"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    prepare_environment()
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    _log_to_stderr()
+    try:
+        _run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    name = arguments.command
+    if name in _ON_FILES:
+        getattr(import_module("branchwise.flows.inspection"), name)(arguments.file)
+        return
+    from branchwise.flows.composition import compose_all, to_yaml
+
+    defaults = () if arguments.config_name else _CONFIGURED[name].defaults
+    overrides = [*defaults, *arguments.overrides]
+    configs = compose_all(overrides, arguments.multirun, arguments.config_dir, arguments.config_name)
+    if arguments.cfg:
+        print("---\n".join(map(to_yaml, configs)), end="")
+        return
+    from branchwise.flows.settings import Settings
+
+    for settings in [Settings.parse(config) for config in configs]:  # a mistake in any job stops them all now
+        command = import_module(f"branchwise.flows.{name.replace('-', '_')}").main
+        command(settings, arguments.question) if name == "solve" else command(settings)
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="branchwise", description="Verifier-guided tree search for language models.")
+    parser.add_argument("--version", action="version", version=version("branchwise"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (purpose, example, _) in (_CONFIGURED | _ON_FILES).items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.epilog = f"example: branchwise {name} {example}"
+        command.set_defaults(command=name)
+        if name in _ON_FILES:
+            command.add_argument("file", type=Path)
+            continue
+        if name == "solve":
+            command.add_argument("question")
+        command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+        command.add_argument("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B in turn")
+        command.add_argument("-c", "--cfg", choices=["job"], help="print the config, and run nothing")
+        command.add_argument("-cd", "--config-dir", type=Path, help="a folder of your own configs")
+        command.add_argument("-cn", "--config-name", help="a whole config in that folder, such as a run's `config`")
+    if argv and argv[0] in commands.choices:  # only a parser with no subcommands lets flags stand between overrides
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because a progress bar replaces it in order to keep lines above itself.
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _log_to_stderr() -> None:
+    logger = logging.getLogger("branchwise")
+    logger.setLevel(logging.INFO)
+    logger.handlers, logger.propagate = [_Stderr()], False

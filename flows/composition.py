@@ -1,0 +1,105 @@
+"""From Hydra overrides to plain, resolved configs."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from branchwise.engine.errors import InputError, first_line
+
+Config = dict[str, Any]
+
+MAX_JOBS = 1000
+_PACKAGE = "branchwise.conf"
+
+
+def compose_all(
+    overrides: Sequence[str], multirun: bool = False, folder: Path | None = None, name: str | None = None
+) -> list[Config]:
+    """One config for each job. `folder` holds the user's own config groups, and the primary config `name`."""
+    if folder and not folder.is_dir():
+        raise InputError(f"The config folder {folder} does not exist. Check --config-dir.")
+    try:
+        choices = [_choices(_parse(override), multirun) for override in overrides]
+        jobs = list(itertools.islice(itertools.product(*choices), MAX_JOBS + 1))
+        if len(jobs) > MAX_JOBS:
+            raise InputError(f"A multirun can have at most {MAX_JOBS} jobs. Sweep fewer values.")
+        configs = [_compose(job, folder, name) for job in jobs]
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise InputError(_explain(error)) from None
+    for number, config in enumerate(configs):
+        if multirun and config.get("output") and not any("output=" in options[0] for options in choices if options[1:]):
+            config["output"] = str(Path(str(config["output"]), str(number)))
+    return configs
+
+
+def to_yaml(config: Config) -> str:
+    """Composes to the same values again: text that looks like an interpolation stays text."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [escape(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escape(config))
+
+
+def _parse(text: str) -> Override:
+    """A value that Hydra's grammar refuses, such as a path with brackets or accents, is taken as plain text."""
+    key, equals, value = text.partition("=")
+    parser = OverridesParser.create()
+    try:
+        return parser.parse_overrides([text])[0]
+    except OverrideParseException:
+        if not equals or value.startswith(("[", "{", "'", '"')):
+            raise InputError(f"Cannot read the override {text!r}. Write KEY=VALUE, and close any bracket.") from None
+        return parser.parse_overrides([f"{key}={_quoted(value)}"])[0]
+
+
+def _choices(override: Override, multirun: bool) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    key = override.get_key_element()
+    if not multirun:
+        raise InputError(f"{override.input_line} has several values. Add --multirun, or write \"{key}='A, B'\".")
+    return [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)]
+
+
+def _compose(overrides: Sequence[str], folder: Path | None, name: str | None) -> Config:
+    place = str((folder or Path()).absolute())
+    if name:
+        context: Any = initialize_config_dir(place, version_base="1.3")
+        also = [f"pkg://{_PACKAGE}"]
+    else:
+        context = initialize_config_module(_PACKAGE, version_base="1.3")
+        also = [f"file://{place}"] if folder else []
+    with context:
+        config = compose(name or "config", [f"hydra.searchpath=[{','.join(map(_quoted, also))}]", *overrides])
+    resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    assert isinstance(resolved, dict)
+    return {str(key): value for key, value in resolved.items()}
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _explain(error: Exception) -> str:
+    cause = first_line(error).rstrip(".")
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"There is no config {error.missing_cfg_file}. Choose from {', '.join(error.options)}."
+    if unknown := re.match(r"Could not override '(.+?)'", cause):
+        remedy = f"Write +{unknown[1]}=VALUE" if unknown[1].startswith("tags.") else "`--cfg job` lists the settings"
+        return f"There is no setting {unknown[1]}. {remedy}."
+    return f"The config cannot be composed: {cause}. Check the overrides and any files of your own."

@@ -1,0 +1,96 @@
+"""`evaluate`: the accuracy and cost of one strategy on a set of problems."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from prefect import flow
+
+from branchwise.engine.engine import Engine
+from branchwise.engine.evaluation.data import digest
+from branchwise.engine.evaluation.run import PREDICTIONS, TREES, Summary, evaluate, seen_in_training
+from branchwise.engine.problem import Problem
+from branchwise.engine.search.strategy import Strategy
+from branchwise.flows.console import print_table, showing_progress
+from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.runs import Run, open_run
+from branchwise.flows.settings import Settings
+
+log = logging.getLogger(__name__)
+
+HEADER = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    connect()
+    run = evaluate_flow(settings)
+    print_table(HEADER, [cells(run.summary)])
+    run.print_whereabouts()
+
+
+@flow(name="evaluate", validate_parameters=False)
+def evaluate_flow(settings: Settings) -> Run:
+    problems, engine, strategy, stored = stage(prepare)(settings)
+    label = _describe(settings, stored)
+    name = f"{label}, budget {settings.budget}, {settings.model_name} on {settings.data.name}"
+    inputs = {"data_digest": digest(problems), "generator_fingerprint": engine.generator.fingerprint}
+    with open_run("evaluate", name, settings, **inputs, verifier_id=stored and stored.identity) as run:
+        if not run.finished:
+            summary = search(run, engine, problems, strategy, settings.concurrency, label)
+            publish(run, {"strategy": label, "verifier": stored and stored.uri, **asdict(summary)})
+    return run
+
+
+def prepare(settings: Settings) -> tuple[list[Problem], Engine, Strategy, Stored | None]:
+    """Raises whatever the settings would make the search raise. The quickest checks come first."""
+    problems = settings.data.load(settings.data.evaluation_split)
+    stored = locate_verifier(settings)
+    strategy = settings.strategy(open_verifier(settings, stored))
+    engine = load_engine(settings)
+    engine.check((problem.question for problem in problems), strategy)
+    return problems, engine, strategy, stored
+
+
+@stage
+def search(
+    run: Run, engine: Engine, problems: Sequence[Problem], strategy: Strategy, concurrency: int, label: str
+) -> Summary:
+    if seen := seen_in_training(problems, strategy):
+        log.warning("The verifier was trained on %d of these %d problems. Try data.split=test.", seen, len(problems))
+    with showing_progress(label) as progress:
+        summary = evaluate(engine, problems, strategy, run.folder, concurrency, progress)
+    if failed := summary.failed_problems:
+        log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
+    if partly := summary.partly_scored_problems:
+        log.warning("In %d problems, some steps lay beyond the verifier's context and have no score.", partly)
+    return summary
+
+
+@stage
+def publish(run: Run, summary: Mapping[str, Any]) -> None:
+    run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES)
+    run.finish(summary)
+
+
+def cells(summary: Mapping[str, Any]) -> list[str]:
+    return [
+        summary["strategy"],
+        str(summary["problems"]),
+        f"{summary['accuracy']:.1%}",
+        f"{summary['accuracy_low']:.1%} to {summary['accuracy_high']:.1%}",
+        f"{summary['generated_tokens'] / summary['problems']:.0f}",
+        f"{summary['flops'] / 1e12:.1f}",
+        f"{summary['seconds']:.0f}",
+    ]
+
+
+def _describe(settings: Settings, stored: Stored | None) -> str:
+    kind = stored.card.kind if stored and stored.card else settings.verifier.kind
+    if settings.search_name == "greedy":
+        return "greedy"
+    if kind == "none":
+        return "majority" if settings.search_name == "best_of_n" else settings.search_name
+    return f"{settings.search_name} + {kind}{'-fp8' if stored and stored.quantized else ''}"

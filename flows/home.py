@@ -1,0 +1,35 @@
+"""Where state lives, and the environment that Prefect and MLflow read when they are imported."""
+
+import os
+from pathlib import Path
+
+_DEFAULTS = {
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    # MLflow's own default blocks for four minutes when its server is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_LOGGING_LEVEL": "WARNING",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
+    "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
+    # The command line reports a failure once. Prefect's own account of it goes to its UI, along with our log.
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_EXTRA_LOGGERS": "branchwise",
+    "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def home() -> Path:
+    return Path(os.environ.get("BRANCHWISE_HOME") or ".branchwise").expanduser().absolute()
+
+
+def prepare_environment() -> None:
+    """What the user has set stays as it is."""
+    for name, value in {**_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,68 @@
+"""The labels that a verifier is trained on: from the user's file, or sampled by the generator."""
+
+import hashlib
+import logging
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from branchwise.engine.evaluation.data import digest
+from branchwise.engine.prm.head import choose_layers
+from branchwise.engine.prm.labels.labelled import LabelSource, write_labels
+from branchwise.engine.prm.labels.reading import read_labels
+from branchwise.engine.prm.labels.sampling import labelling_strategy, sample_labels
+from branchwise.engine.problem import Problem, family
+from branchwise.engine.search.strategy import Strategy
+from branchwise.flows.console import showing_progress
+from branchwise.flows.loading import load_engine
+from branchwise.flows.orchestration import stage
+from branchwise.flows.runs import Run
+from branchwise.flows.settings import Settings
+
+log = logging.getLogger(__name__)
+
+LABELS = "labels.jsonl"
+
+
+def check_labels(settings: Settings) -> str:
+    """Refuses a source that cannot give labels, and returns its digest."""
+    if settings.labels.path:
+        path = Path(settings.labels.path).expanduser()
+        next(read_labels(path), None)
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    problems = _problems(settings)
+    load_engine(settings).check((problem.question for problem in problems), _strategy(settings))
+    return digest(problems)
+
+
+@stage
+def collect_labels(run: Run, settings: Settings) -> LabelSource:
+    if settings.labels.path:
+        return partial(read_labels, Path(settings.labels.path).expanduser())
+    job = load_engine(settings), _problems(settings), settings.labels, _strategy(settings)
+    with showing_progress("Labelling problems") as progress:
+        labels = sample_labels(*job, run.folder / "labels.db", settings.concurrency, progress)
+    write_labels(run.folder / LABELS, labels())
+    run.tracker.log_files(run.folder / LABELS)
+    return labels
+
+
+def count_overlap(settings: Settings, trained_on: frozenset[str]) -> int:
+    """Warns of the problems that would be both trained and evaluated on."""
+    data = replace(settings.data, limit=None)
+    was_split = data.split == "train" or not (data.split or settings.labels.path)
+    problems = data.load("test" if was_split else data.evaluation_split, allow_none=True)
+    if overlap := sum(family(problem.question) in trained_on for problem in problems):
+        log.warning("%d of the %d evaluation problems of %s are also trained on.", overlap, len(problems), data.name)
+    return overlap
+
+
+def _problems(settings: Settings) -> list[Problem]:
+    return settings.data.load(settings.data.split or "train", settings.train.problems)
+
+
+def _strategy(settings: Settings) -> Strategy:
+    head = settings.verifier.kind == "head"
+    layers = choose_layers(load_engine(settings).generator, settings.train.layers) if head else ()
+    return labelling_strategy(settings.sampling, settings.seed, layers)

@@ -1,0 +1,91 @@
+"""Loads what the settings name. The last generator and verifier stay loaded, so checks and stages share them."""
+
+import gc
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from branchwise.engine.engine import Engine
+from branchwise.engine.prm.card import Card
+from branchwise.engine.prm.loading import load_verifier
+from branchwise.engine.runtime.checkpoint import is_quantized
+from branchwise.engine.runtime.loading import load_generator
+from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.flows.settings import Settings, VerifierSettings
+
+if TYPE_CHECKING:
+    from branchwise.flows.registry import Version
+
+_generator = lru_cache(maxsize=1)(load_generator)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A verifier, with any alias resolved, so that one run uses one version."""
+
+    source: str  # a folder or a Hugging Face id
+    card: Card | None
+    version: "Version | None"
+
+    @classmethod
+    def at(cls, uri: str) -> "Stored":
+        if not uri.startswith("models:"):
+            source = str(Path(uri).expanduser()) if uri.startswith("~") else uri
+            return cls(source, Card.find(Path(source)), None)
+        from branchwise.flows.registry import resolve  # `solve` runs without MLflow unless it is asked for
+
+        version = resolve(uri)
+        folder = version.folder()
+        return cls(str(folder), Card.find(folder), version)
+
+    @property
+    def uri(self) -> str:
+        return self.version.uri if self.version else self.source
+
+    @property
+    def identity(self) -> str:
+        return self.card.id if self.card else self.uri
+
+    @property
+    def trained_on(self) -> frozenset[str]:
+        return frozenset(self.card.trained_on if self.card else ())
+
+    @property
+    def quantized(self) -> bool:
+        return not (self.card and self.card.kind == "head") and is_quantized(self.source)
+
+
+def load_engine(settings: Settings) -> Engine:
+    return Engine(_generator(settings.model, settings.kv), settings.prompt)
+
+
+def locate_verifier(settings: Settings) -> Stored | None:
+    if not settings.verifier.stored:
+        return None
+    return Stored.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
+
+
+def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
+    if stored is None:
+        return Confidence() if settings.verifier.kind == "confidence" else None
+    return open_stored(stored, settings.verifier)
+
+
+def open_stored(stored: Stored, options: VerifierSettings) -> Verifier:
+    return _verifier(stored.source, stored.identity, options)
+
+
+@lru_cache(maxsize=1)
+def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier:
+    return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
+
+
+def unload() -> None:
+    """Leaves the memory to other processes."""
+    _generator.cache_clear()
+    _verifier.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()

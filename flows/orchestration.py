@@ -1,0 +1,52 @@
+"""How flows use Prefect."""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+from filelock import FileLock
+from prefect import get_client, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
+from prefect.utilities.annotations import quote
+
+from branchwise.engine.errors import InputError, first_line
+from branchwise.flows.home import home
+from branchwise.flows.tracking import client, redact
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def stage(function: Callable[P, T]) -> Callable[P, T]:
+    """A Prefect task whose arguments Prefect neither walks nor hashes: they are models and whole data sets."""
+    tracked: Any = task(function, name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = tracked(*map(quote, args), **{name: quote(value) for name, value in kwargs.items()})
+        return result
+
+    return call
+
+
+def connect() -> None:
+    """Reaches MLflow and Prefect, whose temporary server starts here if no other is set."""
+    client()
+    try:
+        with FileLock(home() / "prefect.lock"), get_client(sync_client=True) as prefect:  # first starts race to migrate
+            prefect.hello()
+    except Exception as error:  # Prefect wraps transport errors in several ways
+        if not (url := os.environ.get("PREFECT_API_URL")):
+            raise
+        cause = redact(f"Cannot reach Prefect at {url}: {first_line(error).rstrip('.')}")
+        raise InputError(f"{cause}. Check PREFECT_API_URL, or unset it for a temporary server.") from None
+
+
+def name_flow_run(name: str) -> str:
+    """Gives the current flow run the name of its MLflow run, and returns its id."""
+    identifier: Any = flow_run.id
+    with get_client(sync_client=True) as prefect:
+        prefect.set_flow_run_name(identifier, name)
+    return str(identifier)

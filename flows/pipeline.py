@@ -1,0 +1,128 @@
+"""`pipeline`: train verifiers, then evaluate a search with each, beside greedy decoding and majority voting."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from prefect import flow
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.run import difference
+from branchwise.flows import evaluate, quantize, train_prm
+from branchwise.flows.console import print_table
+from branchwise.flows.labelling import LABELS
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.runs import Run, open_run
+from branchwise.flows.settings import RegistrySettings, Settings, VerifierKind, VerifierSettings
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    connect()
+    run = pipeline_flow(settings)
+    summary = run.summary
+    rows = [[*evaluate.cells(row), _gain(row)] for row in summary["evaluations"].values()]
+    print_table([*evaluate.HEADER, "over majority (95%)"], rows)
+    for verifier in summary["verifiers"].values():
+        print(f"\n{train_prm.describe(verifier)}")
+    run.print_whereabouts()
+
+
+@flow(name="pipeline", validate_parameters=False)
+def pipeline_flow(settings: Settings) -> Run:
+    settings = replace(settings, experiment=settings.experiment or "branchwise-pipeline")
+    with open_run("pipeline", f"pipeline, {settings.model_name} on {settings.data.name}", settings) as run:
+        if not run.finished:
+            made, searches = _make_verifiers(run, settings)
+            evaluations = {
+                name: evaluate.evaluate_flow(_within(run, f"evaluate-{name}", _testing(search)))
+                for name, search in (_baselines(settings) | searches).items()
+            }
+            compare(run, made, evaluations)
+    return run
+
+
+def prepare(settings: Settings) -> None:
+    """Checks the late stages before the first one starts."""
+    if settings.data.split:
+        raise InputError("The pipeline trains on one split and tests on the other. Leave data.split unset.")
+    evaluate.prepare(_testing(_baselines(settings)["majority"]))
+    for own in _each_verifier(settings):
+        if _is_trained(own):
+            train_prm.prepare(_training(own))
+        else:
+            evaluate.prepare(_testing(own))
+        if own.verifier.kind == "orm" and getattr(own.algorithm, "needs_verifier", False):
+            raise InputError("This search ranks steps, and an ORM scores whole solutions. Set search=best_of_n.")
+
+
+def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[str, Settings]]:
+    """Returns the runs that made them, and a search with each: a version that the gate refused is evaluated too."""
+    made: dict[str, Run] = {}
+    searches: dict[str, Settings] = {}
+    labels = settings.labels
+    for own in _each_verifier(settings):
+        kind = own.verifier.kind
+        if _is_trained(own):
+            made[kind] = train_prm.train_prm_flow(_within(run, f"train-{kind}", _training(replace(own, labels=labels))))
+            labels = replace(labels, path=labels.path or str(made[kind].folder / LABELS))  # sampled once for all
+            own = _using(own, made[kind])
+        searches[kind] = own
+        if settings.pipeline.quantize and kind in ("prm", "orm"):
+            made[f"{kind}-fp8"] = quantize.quantize_flow(_within(run, f"quantize-{kind}", own))
+            searches[f"{kind}-fp8"] = _using(own, made[f"{kind}-fp8"])
+    return made, searches
+
+
+@stage
+def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None:
+    rows = {}
+    for name, evaluation in evaluations.items():
+        rows[name] = evaluation.summary
+        if name != "majority":
+            gain = difference(evaluation.folder, evaluations["majority"].folder)
+            rows[name] |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
+        headline = {key: value for key, value in rows[name].items() if key.startswith(("accuracy", "gain", "flops"))}
+        run.tracker.log_metrics(headline, prefix=f"{name}/")
+    run.finish({"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}})
+
+
+def _each_verifier(settings: Settings) -> Iterator[Settings]:
+    """`verifier.uri` stands in for the training of its own kind. Each kind has a registered model of its own."""
+    kinds: list[VerifierKind] = list(dict.fromkeys(settings.pipeline.verifiers))
+    for kind in kinds:
+        uri, name = settings.verifier.uri if kind == settings.verifier.kind else None, settings.registry.name
+        registry = RegistrySettings(f"{name}-{kind}" if name and len(kinds) > 1 else name)
+        yield replace(settings, verifier=replace(settings.verifier, kind=kind, uri=uri), registry=registry)
+
+
+def _baselines(settings: Settings) -> dict[str, Settings]:
+    plain = replace(settings, verifier=VerifierSettings(kind="none"), vote="majority", aggregation=None)
+    return {
+        "greedy": replace(plain, search={"_target_": "branchwise.engine.Greedy"}),
+        "majority": replace(plain, search={"_target_": "branchwise.engine.BestOfN", "n": None}),
+    }
+
+
+def _is_trained(settings: Settings) -> bool:
+    return settings.verifier.stored and not settings.verifier.uri
+
+
+def _training(settings: Settings) -> Settings:
+    return replace(settings, data=replace(settings.data, split="train"))
+
+
+def _testing(settings: Settings) -> Settings:
+    return replace(settings, data=replace(settings.data, split="test"))
+
+
+def _using(settings: Settings, maker: Run) -> Settings:
+    return replace(settings, verifier=replace(settings.verifier, uri=maker.summary["uri"]))
+
+
+def _within(run: Run, name: str, settings: Settings) -> Settings:
+    return replace(settings, output=str(run.folder / name), run_name=None)
+
+
+def _gain(row: dict[str, Any]) -> str:
+    return f"{row['gain']:+.1%} ({row['gain_low']:+.1%} to {row['gain_high']:+.1%})" if "gain" in row else ""

@@ -1,0 +1,106 @@
+"""`quantize`: an FP8 child of a separate verifier, which takes @champion-fp8 if it scores as its parent does."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.prm.gate import Verdict, agreement, judge_quantized
+from branchwise.engine.prm.holdout import GATE_FILE, unseen
+from branchwise.engine.prm.labels.labelled import Labelled
+from branchwise.engine.prm.labels.reading import read_labels
+from branchwise.engine.prm.quantization import check_quantizable, quantize
+from branchwise.flows.console import print_table
+from branchwise.flows.judging import score_labels
+from branchwise.flows.loading import Stored, locate_verifier
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.registry import Registry, Version
+from branchwise.flows.runs import Run, open_run
+from branchwise.flows.settings import Settings
+from branchwise.flows.train_prm import describe
+
+_SHOWN = ("size_ratio", "spearman", "mean_drift", "max_drift", "weighted_accuracy_change")
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    connect()
+    run = quantize_flow(settings)
+    summary = run.summary
+    print_table(["FP8 against its parent", ""], [[key, f"{summary[key]:.4f}"] for key in _SHOWN if key in summary])
+    print(f"\n{describe(summary)}")
+    run.print_whereabouts()
+
+
+@flow(name="quantize", validate_parameters=False)
+def quantize_flow(settings: Settings) -> Run:
+    parent, gate = stage(prepare)(settings)
+    with open_run("quantize", f"quantize {parent.uri}", settings, parent_id=parent.identity) as run:
+        if not run.finished:
+            child, sizes = write_fp8(run, parent)
+            found = compare(run, settings, parent, child, gate)
+            outcome = register(run, settings, parent, child, judge_quantized(found, settings.gate))
+            run.finish({**outcome, **sizes, **found})
+    return run
+
+
+def prepare(settings: Settings) -> tuple[Stored, list[Labelled]]:
+    if (parent := locate_verifier(settings)) is None:
+        raise InputError(f"verifier={settings.verifier.kind} has no weights. Choose verifier=prm or verifier=orm.")
+    check_quantizable(parent.source)
+    path = Path(settings.gate.path or Path(parent.source, GATE_FILE)).expanduser()
+    if not (settings.gate.path or path.exists()):
+        raise InputError(f"{parent.uri} comes with no solutions to judge it on. Set gate.path to a label file.")
+    return parent, unseen(read_labels(path), parent.trained_on, str(path))
+
+
+@stage
+def write_fp8(run: Run, parent: Stored) -> tuple[Stored, dict[str, float]]:
+    model = run.folder / "model"
+    sizes = quantize(parent.source, model)
+    if (gate := Path(parent.source, GATE_FILE)).exists():
+        shutil.copyfile(gate, model / GATE_FILE)
+    return Stored.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
+
+
+@stage
+def compare(run: Run, settings: Settings, parent: Stored, child: Stored, gate: list[Labelled]) -> dict[str, float]:
+    before, original = score_labels(settings, parent, gate, "the gate with the original")
+    after, quantized = score_labels(settings, child, gate, "the gate in FP8")
+    run.tracker.log_metrics(original.metrics, prefix="parent/")
+    run.tracker.log_metrics(quantized.metrics, prefix="gate/")
+    changes = {
+        f"{key}_change": quantized.metrics[key] - original.metrics[key]
+        for key in ("auroc_within", "weighted_accuracy")
+        if key in original.metrics
+    }
+    return agreement(before, after) | changes
+
+
+@stage
+def register(run: Run, settings: Settings, parent: Stored, child: Stored, verdict: Verdict) -> dict[str, Any]:
+    source = parent.version or _registered(settings, parent)
+    registry = Registry(source.name if source else settings.registered_name)
+    lineage = {key: value for key, value in (source.tags if source else {}).items() if key != "replaces"} | {
+        "verifier_id": child.identity,
+        "precision": "fp8",
+        "parent": source.uri if source else parent.uri,
+        "gate": "passed" if verdict.passed else "refused",
+    }
+    version, reason = registry.add(run.folder / "model", run.tracker, lineage, verdict.reason), verdict.reason
+    holder = registry.align_fp8()
+    promoted = holder is not None and holder.number == version.number
+    if verdict.passed and not promoted:
+        reason += " Its parent is not the champion."
+    return {"name": version.name, "version": version.number, "uri": version.uri, "promoted": promoted, "reason": reason}
+
+
+def _registered(settings: Settings, folder: Stored) -> Version | None:
+    """The version that a folder was registered as."""
+    if folder.card:
+        settings = replace(settings, verifier=replace(settings.verifier, kind=folder.card.kind))
+    versions = Registry(settings.registered_name).versions()
+    return next((version for version in versions if version.tags.get("verifier_id") == folder.identity), None)

@@ -1,0 +1,143 @@
+"""A flow's run: its folder, which lets it resume, and the MLflow run that goes with it."""
+
+import json
+import logging
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.files import read_document, replacing, write_document
+from branchwise.flows.composition import to_yaml
+from branchwise.flows.home import home
+from branchwise.flows.orchestration import name_flow_run
+from branchwise.flows.settings import Settings
+from branchwise.flows.tracking import Tracker
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_STATE, _SUMMARY, _CONFIG = "run.json", "summary.json", "config.yaml"
+# What flows write. A folder of the user's that has any of these is refused, so that nothing of theirs is replaced.
+_OURS = (_SUMMARY, _CONFIG, "model", "training", "bench.json", "calibration.png", "progress.db", "labels.db")
+_OUR_LINES = ("predictions", "trees", "labels", "gate")
+# These change no result, so they may differ when a run is resumed.
+_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv")
+
+_enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    tracker: Tracker
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / _SUMMARY).exists()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return read_document(self.folder / _SUMMARY, FORMAT_VERSION)
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        """The summary appears last, once everything is in MLflow: it marks the folder as finished."""
+        self.tracker.log_metrics(summary)
+        pending = self.folder / ".pending" / _SUMMARY
+        write_document(pending, FORMAT_VERSION, {"mlflow_run_id": self.tracker.run_id, **summary})
+        self.tracker.log_files(pending)
+        pending.replace(self.folder / _SUMMARY)
+        pending.parent.rmdir()
+
+    def print_whereabouts(self) -> None:
+        print(f"\nFiles: {self.folder}\nMLflow: {self.tracker.how_to_open}")
+
+
+@contextmanager
+def open_run(command: str, name: str, settings: Settings, **inputs: str | None) -> Iterator[Run]:
+    """Starts a run, or goes on with the one in `settings.output`. `inputs` identify what the config only points to."""
+    name, config = settings.run_name or name, json.loads(json.dumps(asdict(settings)))
+    new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
+    folder = Path(settings.output or new_folder).expanduser().absolute()
+    identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
+    with _exclusive(folder):
+        earlier = _earlier_run(folder, identity)
+        tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
+        tags["prefect_flow_run_id"] = name_flow_run(name)
+        if parent := _enclosing.get():
+            tags["mlflow.parentRunId"] = parent.run_id
+        tracker = (earlier and Tracker.find(earlier)) or Tracker.start(
+            settings.experiment or f"branchwise-{command}",
+            name,
+            {key: str(value) for key, value in tags.items() if value is not None},
+            {key: value for key, value in config.items() if key != "tags"},
+        )
+        run, token = Run(name, folder, tracker), _enclosing.set(tracker)
+        try:
+            write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": tracker.run_id, "identity": identity})
+            if run.finished:
+                log.info("%s has finished already, in %s.", name, folder)
+            else:
+                log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
+                tracker.set_status("RUNNING")
+                _save_config(run, config)
+            yield run
+        except BaseException as error:
+            tracker.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        finally:
+            _enclosing.reset(token)
+        tracker.set_status("FINISHED")
+
+
+def _save_config(run: Run, config: Mapping[str, Any]) -> None:
+    with replacing(run.folder / _CONFIG) as scratch:
+        scratch.write_text(to_yaml({**config, "output": None}), encoding="utf-8")  # a repeat gets a folder of its own
+    run.tracker.log_files(run.folder / _CONFIG)
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it, or choose another output.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another output.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> str | None:
+    """The MLflow id of the run that the folder holds, which must be this very one."""
+    if not (folder / _STATE).exists():
+        for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
+            if (folder / name).exists():
+                raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
+        return None
+    state = read_document(folder / _STATE, FORMAT_VERSION)
+    if changed := next(_changes(state["identity"], identity), None):
+        raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")
+    return str(state["mlflow_run_id"])
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Only what the earlier run had counts, so that a release with new settings can resume it."""
+    for key, value in before.items():
+        if isinstance(value, dict) and isinstance(now.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _changes(value, now[key]))
+        elif now.get(key) != value:
+            yield key

@@ -1,0 +1,156 @@
+"""The whole config as frozen dataclasses. It is checked here, at the flows' door."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from hydra.utils import get_class
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.evaluation.benchmark import BenchConfig
+from branchwise.engine.evaluation.data import DataConfig
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.prm.gate import GateConfig
+from branchwise.engine.prm.labels.sampling import Labelling
+from branchwise.engine.prm.loading import VerifierConfig
+from branchwise.engine.prm.training.config import TrainConfig
+from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.strategy import Algorithm, Strategy
+from branchwise.engine.search.verifier import Confidence, Verifier
+
+T = TypeVar("T")
+VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
+
+MAX_CONCURRENCY = 4096
+_RULES = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class VerifierSettings(VerifierConfig):
+    kind: VerifierKind = "confidence"
+    uri: str | None = None
+
+    @property
+    def stored(self) -> bool:
+        """A `uri` is enough to choose a stored verifier, whose own card then gives the kind."""
+        return bool(self.uri) or self.kind not in ("none", "confidence")
+
+
+@dataclass(frozen=True)
+class LabelSettings(Labelling):
+    path: str | None = None
+    test: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RegistrySettings:
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(r"\w[\w .-]{0,199}", self.name):
+            raise InputError(f"registry.name takes letters, digits, spaces, '.', '_' and '-', not {self.name!r}.")
+
+
+@dataclass(frozen=True)
+class PipelineSettings:
+    verifiers: tuple[VerifierKind, ...]
+    quantize: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`conf/config.yaml` says what each field means."""
+
+    budget: int
+    seed: int
+    vote: str
+    aggregation: str | None
+    concurrency: int
+    output: str | None
+    experiment: str | None
+    run_name: str | None
+    tags: dict[str, str | bool]
+    model: ModelConfig
+    kv: KVConfig
+    sampling: Sampling
+    prompt: Prompt
+    data: DataConfig
+    search: dict[str, Any]
+    verifier: VerifierSettings
+    labels: LabelSettings
+    train: TrainConfig
+    gate: GateConfig
+    registry: RegistrySettings
+    pipeline: PipelineSettings
+    workload: Literal["decode"]
+    bench: BenchConfig
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> "Settings":
+        settings = _validate(cls, config)
+        require_positive("", concurrency=settings.concurrency)
+        if settings.concurrency > MAX_CONCURRENCY:
+            raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
+        prompt, verifier = settings.prompt, settings.verifier
+        if verifier.kind == "none" and verifier.uri:
+            raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
+        settings.strategy(None if verifier.kind == "none" else Confidence())
+        separator = verifier.step_separator and _unescape(verifier.step_separator)
+        return replace(
+            settings,
+            prompt=replace(prompt, step_separator=_unescape(prompt.step_separator)),
+            verifier=replace(verifier, step_separator=separator),
+        )
+
+    @property
+    def algorithm(self) -> Algorithm:
+        options = dict(self.search)
+        target = options.pop("_target_", None)
+        try:
+            kind = get_class(str(target))
+        except (ImportError, ValueError):
+            raise InputError(f"search._target_ must name a class that can be imported, not {target!r}.") from None
+        algorithm: Algorithm = _validate(kind, options, "search")
+        return algorithm
+
+    @property
+    def search_name(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self.algorithm).__name__).lower()
+
+    @property
+    def model_name(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", Path(self.model.name).absolute().name.lower()).removesuffix("-instruct")
+
+    @property
+    def registered_name(self) -> str:
+        return self.registry.name or f"{self.model_name}-{self.verifier.kind}"
+
+    def strategy(self, verifier: Verifier | None) -> Strategy:
+        return Strategy(self.algorithm, verifier, self.budget, self.vote, self.aggregation, self.sampling, self.seed)
+
+
+def _validate(kind: type[T], fields: Mapping[str, Any], *section: str) -> T:
+    try:
+        # Inside a list, because pydantic takes no config for a dataclass at the top.
+        return TypeAdapter(list[kind], config=_RULES).validate_python([fields])[0]  # type: ignore[valid-type]
+    except ValidationError as error:
+        fault = error.errors()[0]
+    if isinstance(own := fault.get("ctx", {}).get("error"), InputError):
+        raise own
+    key = ".".join(map(str, [*section, *fault["loc"][1:]]))
+    if fault["type"] == "unexpected_keyword_argument":
+        raise InputError(f"There is no setting {key}. `--cfg job` lists the settings.")
+    if fault["type"] == "missing":
+        raise InputError(f"The setting {key} is missing from the config. Add it.")
+    wanted = "Input should be a list, as in [A,B]" if fault["type"] == "tuple_type" else fault["msg"]
+    raise InputError(f"{key} cannot be {fault['input']!r:.80}. {wanted}.")
+
+
+def _unescape(separator: str) -> str:
+    """A shell hands over `\\n` as two characters."""
+    return re.sub(r"\\n(?![a-z])", "\n", separator)

@@ -1,0 +1,186 @@
+"""`train-prm`: label, train, judge, register, and promote the new verifier only if the gate lets it through."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+from prefect import flow
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.files import replacing
+from branchwise.engine.prm.card import Card, Kind
+from branchwise.engine.prm.gate import Verdict, judge
+from branchwise.engine.prm.head import choose_layers
+from branchwise.engine.prm.head_training import train_head
+from branchwise.engine.prm.holdout import GATE_FILE, choose_gate, training_families, unseen
+from branchwise.engine.prm.labels.labelled import Labelled, LabelSource, write_labels
+from branchwise.engine.prm.labels.reading import read_labels
+from branchwise.engine.prm.labels.survey import Survey, survey, within
+from branchwise.engine.prm.training.launcher import check_trainable, train_reward_model
+from branchwise.flows.console import print_table, showing_progress
+from branchwise.flows.judging import plot_calibration, score_labels
+from branchwise.flows.labelling import check_labels, collect_labels, count_overlap
+from branchwise.flows.loading import Stored, load_engine, open_stored, unload
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.registry import CHAMPION, Registry
+from branchwise.flows.runs import Run, open_run
+from branchwise.flows.settings import Settings
+
+_SHOWN = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_error_f1")
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    digest: str
+    champion: Stored | None
+    parent: Stored | None  # to start from
+    backbone: str
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    connect()
+    run = train_prm_flow(settings)
+    summary = run.summary
+    rows = [[name, *(_cell(found, key) for key in _SHOWN)] for name, found in summary["metrics"].items()]
+    print_table(["held-out labels", *_SHOWN], rows)
+    print(f"\n{describe(summary)}")
+    run.print_whereabouts()
+
+
+@flow(name="train-prm", validate_parameters=False)
+def train_prm_flow(settings: Settings) -> Run:
+    inputs = stage(prepare)(settings)
+    source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
+    name, parent = f"train {settings.registered_name} on {source}", inputs.parent and inputs.parent.identity
+    with open_run("train-prm", name, settings, data_digest=inputs.digest, parent_id=parent) as run:
+        if not run.finished:
+            labels = collect_labels(run, settings)
+            gate, trained = set_gate_aside(run, settings, inputs, labels)
+            overlap = count_overlap(settings, trained.families)
+            candidate = train(run, settings, inputs, labels, trained)
+            verdict, metrics = measure_and_judge(run, settings, candidate, inputs.champion, gate)
+            outcome = register(run, settings, inputs, trained, verdict)
+            counts = {"training_solutions": trained.solutions, "evaluation_problems_trained_on": overlap}
+            run.finish({**outcome, **counts, "metrics": metrics})
+            shutil.rmtree(run.folder / "training", ignore_errors=True)  # optimizer state, several times the model
+    return run
+
+
+def prepare(settings: Settings) -> _Inputs:
+    """Raises now what the settings would raise after hours of training."""
+    kind, config = settings.verifier.kind, settings.train
+    if kind not in get_args(Kind):
+        raise InputError(f"verifier={kind} has nothing to train. Choose verifier=head, prm or orm.")
+    if settings.verifier.uri:
+        raise InputError("train-prm makes a new verifier. To start from another, set train.init, not verifier.uri.")
+    if kind == "head" and config.init:
+        raise InputError("A head is fitted afresh in seconds, and takes no train.init. Did you mean verifier=prm?")
+    for path in filter(None, (settings.gate.path, *settings.labels.test)):
+        sum(1 for _ in read_labels(Path(path).expanduser()))
+    parent = Stored.at(config.init) if config.init else None
+    if parent and parent.card and parent.card.kind == "head":
+        raise InputError(f"train.init={config.init} is a head, and a separate model cannot start from one.")
+    backbone = parent.source if parent else config.backbone or settings.model.name
+    if kind != "head":
+        check_trainable(backbone, config)
+    digest = check_labels(settings)
+    version = Registry(settings.registered_name).aliased(CHAMPION)
+    champion = Stored.at(version.uri) if version else None
+    if champion and (champion.card is None or champion.card.kind != kind):
+        raise InputError(f"The champion {champion.uri} is not a {kind}. Choose another registry.name for this one.")
+    if kind == "head":
+        generator = load_engine(settings).generator
+        choose_layers(generator, config.layers)
+        if champion:
+            open_stored(champion, settings.verifier).check(generator)
+    return _Inputs(digest, champion, parent, backbone)
+
+
+@stage
+def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource) -> tuple[list[Labelled], Survey]:
+    """Returns the gate's solutions, and what is left to train on. A champion hands its gate on to the next."""
+    families, path = survey(labels()).families, run.folder / GATE_FILE
+    if not path.exists():  # a resumed run keeps its gate, whatever has been promoted since
+        inherited = Path(inputs.champion.source, GATE_FILE) if inputs.champion else None
+        given = Path(settings.gate.path).expanduser() if settings.gate.path else inherited
+        spoiled = {key for other in (inputs.champion, inputs.parent) if other for key in other.trained_on}
+        write_labels(path, choose_gate(labels, families, settings.gate.fraction, given, spoiled))
+    gate = list(read_labels(path))
+    return gate, survey(within(labels, training_families(families, gate))(), "labels outside the gate")
+
+
+@stage
+def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> Stored:
+    kind, model = cast(Kind, settings.verifier.kind), run.folder / "model"
+    card = Card(kind, trained.kind, settings.prompt.step_separator, tuple(sorted(trained.families)))
+    with showing_progress(f"Training the {kind}") as progress:
+        if kind == "head":
+            engine = load_engine(settings)
+            generator, layers = engine.generator, choose_layers(engine.generator, settings.train.layers)
+            card = replace(card, generator=generator.name, generator_fingerprint=generator.fingerprint, layers=layers)
+            train_head(labels, card, engine, settings.train.soft, progress).save(model)
+        else:
+
+            def on_step(step: int, steps: int, losses: dict[str, float]) -> None:
+                run.tracker.log_metrics(losses, step)
+                progress(step, steps)
+
+            unload()
+            card, work = replace(card, format="trl"), run.folder / "training"
+            exported = train_reward_model(labels, card, inputs.backbone, settings.train, settings.seed, work, on_step)
+            if parent := inputs.parent:  # it has seen whatever its parent has
+                seen = tuple(sorted(trained.families | parent.trained_on))
+                replace(card, parent=parent.identity, trained_on=seen).save(exported)
+            with replacing(model) as scratch:
+                exported.rename(scratch)
+    shutil.copyfile(run.folder / GATE_FILE, model / GATE_FILE)
+    return Stored.at(str(model))
+
+
+@stage
+def measure_and_judge(
+    run: Run, settings: Settings, candidate: Stored, champion: Stored | None, gate: Sequence[Labelled]
+) -> tuple[Verdict, dict[str, dict[str, float]]]:
+    bar = score_labels(settings, champion, gate, "the gate with the champion")[1] if champion else None
+    reports = {"gate": score_labels(settings, candidate, gate, "the gate")[1]}
+    for path in (Path(path).expanduser().absolute() for path in settings.labels.test):
+        rows, name = unseen(read_labels(path), candidate.trained_on, str(path)), f"{path.parent.name}-{path.stem}"
+        reports[name] = score_labels(settings, candidate, rows, name)[1]
+    metrics = {name: report.metrics for name, report in reports.items()} | ({"champion": bar.metrics} if bar else {})
+    for name, found in metrics.items():
+        run.tracker.log_metrics(found, prefix=f"{name}/")
+    plot_calibration(reports["gate"], run.folder / "calibration.png")
+    run.tracker.log_files(run.folder / "calibration.png")
+    return judge(reports["gate"], bar), metrics
+
+
+@stage
+def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, verdict: Verdict) -> dict[str, Any]:
+    lineage = {
+        "kind": settings.verifier.kind,
+        "verifier_id": Stored.at(str(run.folder / "model")).identity,
+        "data_digest": trained.digest,
+        "label_kind": trained.kind,
+        "generator": ", ".join(trained.generators),
+        "backbone": settings.model.name if settings.verifier.kind == "head" else inputs.backbone,
+        "parent": inputs.parent.uri if inputs.parent else "",
+        "gate": "passed" if verdict.passed else "refused",
+    }
+    registry, reason = Registry(settings.registered_name), verdict.reason
+    version = registry.add(run.folder / "model", run.tracker, lineage, reason)
+    promoted = verdict.passed and registry.promote(version, inputs.champion.version if inputs.champion else None)
+    if verdict.passed and not promoted:
+        reason = "The champion changed while this version was being trained, so the two were never compared."
+    return {"name": version.name, "version": version.number, "uri": version.uri, "promoted": promoted, "reason": reason}
+
+
+def describe(summary: dict[str, Any]) -> str:
+    return f"{summary['uri']} is {'promoted' if summary['promoted'] else 'not promoted'}. {summary['reason']}"
+
+
+def _cell(metrics: dict[str, float], key: str) -> str:
+    interval = f" ({metrics[f'{key}_low']:.3f} to {metrics[f'{key}_high']:.3f})" if f"{key}_low" in metrics else ""
+    return f"{metrics[key]:.3f}{interval}" if key in metrics else "-"
