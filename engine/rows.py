@@ -1,4 +1,4 @@
-"""Streams the rows of a user's file: JSONL, a JSON list, objects one after another, or Parquet, told apart by content."""
+"""Streams the rows of a user's file: JSONL, a JSON list, objects in a row, or Parquet, told apart by content."""
 
 import json
 import re
@@ -17,6 +17,7 @@ _DECODER = json.JSONDecoder(strict=False)  # allows a raw tab or line break insi
 class Row(NamedTuple):
     where: str  # the file and the line, for messages
     fields: dict[str, Any]  # names are trimmed and in lower case
+    original: dict[str, Any]
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -41,7 +42,7 @@ def make_row(where: str, value: Any) -> Row:
     fields = {name.strip().lower(): field for name, field in value.items()}
     if len(fields) < len(value):
         raise InputError(f"{where}: two of the fields {', '.join(value)} differ only in case. Rename one.")
-    return Row(where, fields)
+    return Row(where, fields, value)
 
 
 def clean_text(text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from branchwise.engine.errors import InputError
-from branchwise.flows.home import prepare_environment
+from branchwise.flows.home import home, prepare_environment
 
 
 class _Command(NamedTuple):
@@ -80,8 +80,11 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     from branchwise.flows.settings import Settings
 
-    for settings in [Settings.parse(config) for config in configs]:  # a mistake in any job stops them all now
-        command = import_module(f"branchwise.flows.{name.replace('-', '_')}").main
+    jobs = [Settings.parse(config) for config in configs]  # a mistake in any of them stops them all now
+    if name != "solve":
+        home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
+    command = import_module(f"branchwise.flows.{name.replace('-', '_')}").main
+    for settings in jobs:
         command(settings, arguments.question) if name == "solve" else command(settings)
 
 

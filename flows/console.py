@@ -55,12 +55,15 @@ def showing_progress(what: str) -> Iterator[Progress]:
 class _Lines:
     def __init__(self, what: str) -> None:
         self._what = what
-        self._first: tuple[float, int] | None = None  # resumed work does not count towards the pace
+        # The pace counts from the second report: the first has resumed work in it, and then the batch has to fill.
+        self._reports: list[tuple[float, int]] = []
         self._shown = -float("inf")
 
     def __call__(self, done: int, total: int) -> None:
         now = time.monotonic()
-        start, before = self._first = self._first or (now, done)
+        if len(self._reports) < 2:
+            self._reports.append((now, done))
+        start, before = self._reports[-1]
         if now - self._shown >= _SECONDS_BETWEEN_LINES or done == total:
             left = timedelta(seconds=round((now - start) * (total - done) / max(1, done - before)))
             log.info("%s: %d of %d%s", self._what, done, total, f", {left} left" if before < done < total else "")

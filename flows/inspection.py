@@ -31,4 +31,4 @@ def grade(path: Path) -> None:
             raise InputError(f"{row.where} has no response column: found {', '.join(row.fields)}. Add one.")
         response = row.fields["response"]
         correct = is_correct(gold_answer(row), "" if response is None else str(response))
-        print(json.dumps({**row.fields, "correct": correct}, default=str))
+        print(json.dumps({**row.original, "correct": correct}, default=str))

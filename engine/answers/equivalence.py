@@ -51,7 +51,8 @@ class _Algebra:
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._start()
-            assert self._process and self._process.stdin
+            assert self._process
+            assert self._process.stdin
             print(json.dumps([gold, answer]), file=self._process.stdin, flush=True)
             verdict = self._reply(_TIMEOUT_SECONDS)
             if not verdict:
@@ -73,7 +74,8 @@ class _Algebra:
             raise RuntimeError("The grading process did not start. Is math-verify installed?")
 
     def _reply(self, seconds: float) -> str:
-        assert self._process and self._process.stdout
+        assert self._process
+        assert self._process.stdout
         readable, _, _ = select.select([self._process.stdout], [], [], seconds)
         return self._process.stdout.readline().strip() if readable else ""
 

@@ -1,6 +1,7 @@
 """Decoding speed beside transformers, with the systems taking turns in one run."""
 
 import asyncio
+import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -118,8 +119,10 @@ def _theirs(model: Any, prompt: list[int], sampling: Sampling, branches: int, to
     """Prefills once, repeats the cache for each branch before the clock starts, and lets `generate` decode."""
     ids = torch.tensor([prompt], device=model.device)
     cache = transformers.DynamicCache()
+    renamed = "cache" in inspect.signature(model.forward).parameters  # the keyword changed within transformers 5
+    cached = {"cache" if renamed else "past_key_values": cache}
     if len(prompt) > 1:
-        model(ids[:, :-1], past_key_values=cache, logits_to_keep=1)
+        model(ids[:, :-1], logits_to_keep=1, **cached)
         cache.batch_repeat_interleave(branches)
     ids = ids.repeat(branches, 1)
     options: dict[str, Any] = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None, "pad_token_id": 0}
@@ -127,7 +130,7 @@ def _theirs(model: Any, prompt: list[int], sampling: Sampling, branches: int, to
         options |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p}
         options["top_k"] = sampling.top_k or 0
     start = _now()
-    output = model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **options)
+    output = model.generate(ids, attention_mask=torch.ones_like(ids), **cached, **options)
     seconds = _now() - start
     assert output.shape == (branches, len(prompt) + tokens)
     return _Timing(seconds, branches * cache.get_seq_length())

@@ -72,5 +72,3 @@ def _text(value: Any) -> str:
     if isinstance(value, float) and math.isfinite(value):
         return str(value).removesuffix(".0")
     return str(value) if isinstance(value, int) else ""
-
-

@@ -25,7 +25,9 @@ def _trl(codec: Codec, question: str, steps: Sequence[str], separator: str) -> l
 def _qwen(codec: Codec, question: str, steps: Sequence[str], separator: str) -> list[int]:
     tag = codec.tokenizer.get_added_vocab().get("<extra_0>")
     if tag is None:
-        raise InputError("The format qwen marks steps with <extra_0>, which this tokenizer lacks. Check verifier.format.")
+        raise InputError(
+            "The format qwen marks steps with <extra_0>, which this tokenizer lacks. Check verifier.format."
+        )
     opening = codec.encode_chat([{"role": "system", "content": _QWEN_SYSTEM}, {"role": "user", "content": question}])
     return opening + [token for step in steps for token in (*codec.encode(step), tag)]
 

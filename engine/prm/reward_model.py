@@ -82,7 +82,12 @@ class RewardModel(Verifier):
         """Forks the nearest branch that `tokens` continue. A tokenizer may merge across a step's start."""
         cache, wanted = self.runtime.cache, array("i", tokens)
         for base in candidates:
-            if base and not base.pruned and len(base.tokens) < len(wanted) and wanted[: len(base.tokens)] == base.tokens:
+            if (
+                base
+                and not base.pruned
+                and len(base.tokens) < len(wanted)
+                and wanted[: len(base.tokens)] == base.tokens
+            ):
                 branch = cache.fork(base)
                 cache.append(branch, wanted[len(base.tokens) :])
                 return branch

@@ -111,7 +111,9 @@ class Decoder:
         return lambda x: backend.rms_norm(x, weight, eps)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype, copy=True)  # a copy, so that the file can change under a running model
+        return tensor.to(
+            self.device, self.dtype, copy=True
+        )  # a copy, so that the file can change under a running model
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

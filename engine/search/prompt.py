@@ -39,7 +39,9 @@ class Prompt:
     @classmethod
     def preset(cls, name: str) -> "Prompt":
         """One of the prompts that the command line offers as `prompt=NAME`."""
-        files = {file.name.removesuffix(".yaml"): file for file in (resources.files("branchwise.conf") / "prompt").iterdir()}
+        files = {
+            file.name.removesuffix(".yaml"): file for file in (resources.files("branchwise.conf") / "prompt").iterdir()
+        }
         if name not in files:
             raise InputError(f"There is no prompt called {name!r}. Choose from {', '.join(sorted(files))}.")
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))

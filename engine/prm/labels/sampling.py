@@ -19,7 +19,7 @@ from branchwise.engine.prm.head import Tap, encode
 from branchwise.engine.prm.labels.labelled import Labelled, LabelSource
 from branchwise.engine.prm.labels.reading import parse_labels
 from branchwise.engine.problem import Problem
-from branchwise.engine.rows import Row
+from branchwise.engine.rows import make_row
 from branchwise.engine.runtime.jobs import Sampling
 from branchwise.engine.search.algorithms import BestOfN
 from branchwise.engine.search.node import Node
@@ -83,7 +83,7 @@ def _read_journal(path: Path) -> Iterator[Labelled]:
         for rows, data in journal.entries():
             arrays = np.load(io.BytesIO(data or b""), allow_pickle=False)
             for index, fields in enumerate(rows):
-                yield replace(parse_labels(Row(str(path), fields))[0], encodings=arrays.get(f"arr_{index}"))
+                yield replace(parse_labels(make_row(str(path), fields))[0], encodings=arrays.get(f"arr_{index}"))
 
 
 async def label_problem(engine: Engine, problem: Problem, labelling: Labelling, strategy: Strategy) -> list[Labelled]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hashlib import blake2b, sha256
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.prm.labels.labelled import Labelled, LabelKind, LabelSource
+from branchwise.engine.prm.labels.labelled import LabelKind, Labelled, LabelSource
 from branchwise.engine.problem import family
 
 

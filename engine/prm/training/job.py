@@ -8,7 +8,14 @@ from branchwise.engine.files import read_document, write_document
 from branchwise.engine.prm.training.config import TrainConfig
 
 _FORMAT_VERSION = 1
-JOB, PACKS, CURVE, ERROR, CHECKPOINTS, EXPORT = "job.json", "packs.db", "curve.jsonl", "error.txt", "checkpoints", "export"
+JOB, PACKS, CURVE, ERROR, CHECKPOINTS, EXPORT = (
+    "job.json",
+    "packs.db",
+    "curve.jsonl",
+    "error.txt",
+    "checkpoints",
+    "export",
+)
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,9 @@ def _write_packs(packer: Packer, sides: tuple[LabelSource, LabelSource], path: P
                     f"{packer.context} tokens). Use labels for more kinds of problem."
                 )
     if packer.steps_beyond_context:
-        log.warning("%d labelled steps lie beyond %d tokens, and are left out.", packer.steps_beyond_context, packer.context)
+        log.warning(
+            "%d labelled steps lie beyond %d tokens, and are left out.", packer.steps_beyond_context, packer.context
+        )
     return counts
 
 

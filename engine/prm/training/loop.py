@@ -62,7 +62,9 @@ class Loop:
         total = torch.zeros(1, device=self._engine.device)
         for pack in batch[self._rank :: config.ranks]:
             log_odds = self._engine(pack)
-            loss = binary_cross_entropy_with_logits(log_odds, log_odds.new_tensor(pack.targets), reduction="sum") / labels
+            loss = (
+                binary_cross_entropy_with_logits(log_odds, log_odds.new_tensor(pack.targets), reduction="sum") / labels
+            )
             self._engine.backward(loss * len(batch))  # DeepSpeed averages over the batch's packs
             self._engine.step()
             total += loss.detach()

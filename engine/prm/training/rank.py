@@ -27,7 +27,9 @@ def train(folder: Path, rendezvous: str) -> None:
     deepspeed.init_distributed(backend)
 
     torch.manual_seed(job.seed % 2**32)
-    scorer = Scorer(job.backbone, config.lora_rank, gpu if config.precision == "auto" else config.precision == "bfloat16")
+    scorer = Scorer(
+        job.backbone, config.lora_rank, gpu if config.precision == "auto" else config.precision == "bfloat16"
+    )
     weights = [weight for weight in scorer.parameters() if weight.requires_grad]
     engine, *_ = deepspeed.initialize(
         model=scorer,

@@ -1,0 +1,79 @@
+import pytest
+
+from branchwise.engine import Beam, BestOfN, Greedy, InputError, KVConfig, Strategy, VerifierConfig, load_verifier
+from branchwise.engine.prm.formats import FORMATS
+from branchwise.engine.prm.labels.labelled import Labelled
+from branchwise.engine.prm.replay import score_solutions
+from support.fakes import scripted_engine
+from support.reward_models import save_format, save_trl
+
+QUESTION = "Ann has 3 bags with 4 pears in each, and eats 5 of them. How many pears has she left?"
+SOLUTIONS = ["She has 12.\nThen 7 are left.\nSo 7", "She has 12.\nThen 17.\nSo 17", "Take 3.\nSo 3"]
+
+
+def load(folder, kind=None, pages=512, **options):
+    return load_verifier(folder, VerifierConfig(devices="cpu", kv=KVConfig(pages), **options), kind)
+
+
+def solution(steps):
+    return Labelled(QUESTION, tuple(steps), (None,) * len(steps))
+
+
+def paths(result):
+    """The steps that lead to each node."""
+    texts = {step.path: step.text.strip() for step in result.tree}
+    return {step: [texts[step.path[: at + 1]] for at in range(len(step.path))] for step in result.tree}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_incremental_scores_equal_a_whole_pass_and_each_token_is_read_once(tmp_path, name):
+    whole_pass = save_format(tmp_path, name)
+    verifier = load(tmp_path, format=None if name in ("trl", "qwen") else name)
+    result = scripted_engine(SOLUTIONS).solve(QUESTION, Strategy(BestOfN(5), verifier))
+    for step, steps in paths(result).items():
+        assert step.score == pytest.approx(whole_pass(QUESTION, steps)[-1], abs=1e-4)
+    assert len({round(step.score, 3) for step in result.tree}) > 3
+    assert verifier.runtime.cache.used_pages == 0
+
+    verifier.forget()
+    path = scripted_engine(SOLUTIONS).solve(QUESTION, Strategy(Greedy(), verifier))
+    assert path.usage.scored_tokens == len(verifier.encode(QUESTION, SOLUTIONS[0].split("\n")))
+
+
+def test_a_depth_8_beam_reads_the_tokens_of_its_tree_which_is_5_times_fewer_than_rereading(tmp_path):
+    verifier, names = load(save_trl(tmp_path)), [f"{letter}{digit}" for letter in "abcd" for digit in "12"]
+    engine = scripted_engine(["\n".join(f"{name} step {depth}" for depth in range(8)) for name in names])
+    result = engine.solve(QUESTION, Strategy(Beam(), verifier, budget=700))
+    assert len(result.steps) == 8
+    in_tree = len(verifier.encode(QUESTION, [])) + sum(len(step.text.strip()) + 1 for step in result.tree)
+    assert result.usage.scored_tokens == in_tree
+    assert sum(len(verifier.encode(QUESTION, steps)) for steps in paths(result).values()) >= 5 * in_tree
+
+
+def test_a_trace_scores_the_same_alone_beside_a_long_one_and_in_a_tight_pool(tmp_path):
+    short, long = solution(["a", "b"]), solution(["c" * 50] * 9)
+    alone = score_solutions(load(save_trl(tmp_path)), None, [short])
+    for pages in (512, 35):
+        assert score_solutions(load(tmp_path, pages=pages), None, [long, short, long])[1] == alone[0]
+
+
+def test_steps_beyond_the_verifiers_context_are_flagged(tmp_path):
+    verifier = load(save_trl(tmp_path), context=len(QUESTION) + 20)
+    result = scripted_engine(SOLUTIONS).solve(QUESTION, Strategy(Greedy(), verifier))
+    assert [step.score is None for step in result.steps] == [False, True, True]
+    assert (result.answer, result.unscored_steps) == ("7", 2)
+
+
+def test_an_orm_scores_finished_solutions_only(tmp_path):
+    verifier = load(save_trl(tmp_path), "orm")
+    result = scripted_engine(SOLUTIONS).solve(QUESTION, Strategy(Greedy(), verifier))
+    assert [step.score is None for step in result.steps] == [True, True, False]
+    with pytest.raises(InputError, match="search=best_of_n"):
+        Strategy(Beam(), verifier)
+
+
+@pytest.mark.parametrize(("stored", "named"), [("trl", "qwen"), ("trl", "rlhflow"), ("rlhflow", "skywork")])
+def test_a_head_that_does_not_fit_the_named_format_is_refused(tmp_path, stored, named):
+    save_format(tmp_path, stored)
+    with pytest.raises(InputError, match=f"does not fit the format {named}"):
+        load(tmp_path, format=named)

@@ -1,0 +1,137 @@
+"""Real DeepSpeed ranks, on a tiny backbone."""
+
+import shutil
+import tracemalloc
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from branchwise.engine import InputError, load_verifier
+from branchwise.engine.prm.card import Card
+from branchwise.engine.prm.labels.reading import read_labels
+from branchwise.engine.prm.labels.survey import survey
+from branchwise.engine.prm.metrics import measure
+from branchwise.engine.prm.replay import score_solutions
+from branchwise.engine.prm.training import launcher
+from branchwise.engine.prm.training.config import TrainConfig
+from branchwise.engine.prm.training.packing import Packer
+from branchwise.engine.prm.training.scorer import Scorer
+from support.fakes import ByteCodec
+from support.labels import learnable, write_rows
+from support.models import save_tiny
+from support.reward_models import save_trl, trl_scores
+
+ROWS = learnable(40)
+CONFIG = TrainConfig(learning_rate=2e-3, epochs=20, max_steps=60, pack_tokens=64, batch_packs=2, validate_every=10)
+
+
+def train(backbone, work, on_step=None, kind="prm", labels=ROWS.__iter__, **changes):
+    losses = {}
+
+    def record(step, steps, found):
+        losses[step] = found["loss"]
+        if on_step:
+            on_step(step)
+
+    card = Card(kind, "step", "\n", tuple(sorted(survey(labels()).families)), "trl")
+    return launcher.train_reward_model(labels, card, backbone, replace(CONFIG, **changes), 0, work, record), losses
+
+
+def held_out_auroc(folder):
+    rows = learnable(20, seed=1, start=100)
+    return measure(rows, score_solutions(load_verifier(folder), None, rows), "last").metrics["auroc_within"]
+
+
+def packer(encode=None, **options):
+    encode = encode or (lambda question, steps: ByteCodec().encode(question + "".join(f"{step}\n" for step in steps)))
+    return Packer(encode, **{"size": 999, "context": 999, "soft": True, "outcome_only": False, **options})
+
+
+@pytest.fixture(scope="module")
+def one_rank(tiny, tmp_path_factory):
+    return train(tiny, tmp_path_factory.mktemp("training"))
+
+
+def test_only_labelled_positions_have_targets_and_an_orm_has_the_last():
+    row = replace(ROWS[1], labels=(True, None, False))
+    (steps,), (outcome,) = packer().pack([row]), packer(outcome_only=True).pack([row])
+    assert (steps.targets, outcome.targets, outcome.labelled) == ([1, 0], [0], steps.labelled[-1:])
+
+
+def test_a_pack_scores_each_step_as_serving_does(tmp_path):
+    verifier = load_verifier(save_trl(tmp_path))
+    (pack,) = packer(verifier.encode).pack(ROWS[:12])
+    served = [score for row in score_solutions(verifier, None, ROWS[:12]) for score in row]
+    assert Scorer(str(tmp_path), None, False)(pack).sigmoid().tolist() == pytest.approx(served, abs=1e-4)
+    assert len(pack.tokens) < sum(len(verifier.encode(row.question, row.steps)) for row in ROWS[:12]) * 0.7
+
+
+def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "_run_ranks", lambda *arguments: None)  # a rank reads one batch of packs at a time
+
+    def peak(copies):
+        path = write_rows(
+            tmp_path / f"{copies}.jsonl", [replace(row, labels=(None, None, row.correct)) for row in ROWS] * copies
+        )
+        tracemalloc.start()
+        train(tiny, tmp_path / f"work-{copies}", labels=lambda: read_labels(path))
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(32)[0] < 1.2 * peak(8)[0]
+
+
+@pytest.mark.process
+def test_the_trained_model_learns_and_scores_the_same_in_plain_transformers(one_rank):
+    folder, row = one_rank[0], ROWS[1]
+    assert held_out_auroc(folder) > 0.95
+    served = score_solutions(load_verifier(folder), None, [row])[0]
+    assert served == pytest.approx(trl_scores(folder, row.question, row.steps), abs=1e-4)
+
+
+@pytest.mark.process
+def test_two_ranks_give_the_loss_of_one(tiny, tmp_path, one_rank):
+    assert train(tiny, tmp_path, ranks=2)[1] == pytest.approx(one_rank[1], abs=1e-4)
+
+
+@pytest.mark.process
+def test_killed_training_resumes_to_the_same_weights_unless_its_checkpoint_is_damaged(tiny, tmp_path, one_rank):
+    def kill(step):
+        if step == 11:
+            for child in psutil.Process().children():
+                if child.status() != psutil.STATUS_ZOMBIE and str(tmp_path / "work") in child.cmdline():
+                    child.kill()
+
+    with pytest.raises(RuntimeError, match="same command resumes"):
+        train(tiny, tmp_path / "work", kill)
+    shutil.copytree(tmp_path / "work", tmp_path / "damaged")
+    folder, losses = train(tiny, tmp_path / "work")
+    assert 10 < min(losses) < 60
+    resumed, whole = (load_file(path / "model.safetensors") for path in (folder, one_rank[0]))
+    torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
+
+    for file in (tmp_path / "damaged").rglob("*optim_states.pt"):
+        file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(InputError, match=r"checkpoint.*is damaged"):
+        train(tiny, tmp_path / "damaged")
+
+
+@pytest.mark.process
+def test_an_orm_trained_with_lora_leaves_other_weights_alone_and_stops_early(tiny, tmp_path):
+    options = {"lora_rank": 4, "learning_rate": 2e-2, "max_steps": 400, "validate_every": 2, "patience": 3}
+    folder, losses = train(tiny, tmp_path, kind="orm", **options)
+    before, after = load_file(f"{tiny}/model.safetensors"), load_file(folder / "model.safetensors")
+    changed = {key for key in before.keys() & after.keys() if not torch.equal(before[key], after[key])}
+    assert changed == {key for key in before if "_proj" in key}
+    assert held_out_auroc(folder) > 0.9
+    assert max(losses) < 300
+
+
+@pytest.mark.process
+def test_a_loss_that_turns_nan_is_reported(tmp_path):
+    weights = load_file(path := f"{save_tiny(tmp_path / 'backbone')}/model.safetensors")
+    save_file(weights | {"model.norm.weight": torch.full((64,), torch.nan)}, path)
+    with pytest.raises(InputError, match="NaN at step 1"):
+        train(str(tmp_path / "backbone"), tmp_path / "work")

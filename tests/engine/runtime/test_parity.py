@@ -1,0 +1,114 @@
+"""The engine against stock transformers."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+from branchwise.engine import MCTS, Beam, BestOfN, Greedy, Strategy
+from branchwise.engine.runtime.jobs import Account
+from branchwise.kernels import reference
+from support.models import PROMPT, SMOL, save_tiny, tiny_engine, tiny_model
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MODELS = {
+    "llama": {"tie_word_embeddings": True},
+    "llama3": {"rope_parameters": {**LLAMA3, "rope_theta": 5e5, "original_max_position_embeddings": 64}},
+    "mistral": {"architecture": "mistral", "sliding_window": None},
+    "qwen2": {"architecture": "qwen2"},
+    "qwen2-yarn": {"architecture": "qwen2", "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
+    "qwen3": {"architecture": "qwen3", "head_dim": 32},
+}
+
+
+def assert_logits(engine, model, tokens, state, tolerance=1e-4):
+    with torch.no_grad():
+        expected = model(torch.tensor([list(tokens)])).logits[0, -1]
+    found = engine.generator.runtime.executor.logits([state])[0].float()
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+
+
+async def grow_and_compare(engine, model, tolerance=1e-4):
+    async with engine.tree("What is 2 + 3?", Strategy(BestOfN(), budget=10_000)) as tree:
+        level = [tree.root]
+        for _ in range(3):
+            broods = await asyncio.gather(*(tree.expand(node, 2) for node in level))
+            level = [child for brood in broods for child in brood]
+        nodes = [node for node in tree.root.walk() if not node.terminal]
+        assert len(nodes) > 10
+        for node in nodes:
+            assert_logits(engine, model, node.branch.tokens, node.state, tolerance)
+        return tree.account
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("smallest", [False, True], ids=["ample", "smallest"])
+def test_every_nodes_logits_equal_transformers_on_its_flat_path(tmp_path, name, smallest):
+    model, prompt = tiny_model(**MODELS[name]), replace(PROMPT, max_steps=4, max_tokens=22)
+    engine = tiny_engine(folder := save_tiny(tmp_path, model), prompt=prompt, batch_tokens=13)
+    if smallest:
+        pages = engine.generator.runtime.cache.pages_for(len(engine.encode("What is 2 + 3?")) + prompt.max_tokens - 1)
+        with pytest.raises(ValueError, match=f"kv.pages={pages}"):
+            tiny_engine(folder, pages - 1, prompt=prompt).check(["What is 2 + 3?"], Strategy(BestOfN()))
+        engine = tiny_engine(folder, pages, prompt=prompt, batch_tokens=13)
+    account = asyncio.run(grow_and_compare(engine, model))
+    assert (account.recomputed > 0) == smallest
+    assert engine.generator.runtime.cache.used_pages == 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
+def test_the_backend_that_a_gpu_uses_equals_transformers(tiny, monkeypatch, dtype, tolerance):
+    monkeypatch.setattr("branchwise.engine.runtime.decoder.select", lambda device, dtype: reference)
+    engine = tiny_engine(tiny, prompt=replace(PROMPT, max_steps=4, max_tokens=22), dtype=dtype)
+    asyncio.run(grow_and_compare(engine, tiny_model(), tolerance))
+
+
+def test_pruning_a_sibling_that_shared_a_partial_page_harms_nothing(tiny):
+    engine = tiny_engine(tiny, page_size=16)
+    runtime, cache, account = engine.generator.runtime, engine.generator.runtime.cache, Account()
+
+    async def scenario():
+        await runtime.read(root := cache.add(range(10)), account)
+        kept, dropped = cache.fork(root), cache.fork(root)
+        cache.append(kept, [20, 21, 22])
+        cache.append(dropped, [30, 31, 32])
+        await asyncio.gather(runtime.read(kept, account), runtime.read(dropped, account))
+        cache.prune(dropped)
+        cache.append(kept, [23])
+        return kept.tokens, (await runtime.read(kept, account)).state
+
+    assert_logits(engine, tiny_model(), *asyncio.run(scenario()))
+
+
+@pytest.mark.parametrize("search", [BestOfN(), Beam(), MCTS()], ids=repr)
+def test_the_tree_is_the_same_cold_warm_batched_and_on_a_quarter_of_the_pool(tiny, search):
+    strategy, questions = Strategy(search, budget=160), [f"{number} and one more?" for number in range(6)]
+
+    async def together(engine):
+        return await asyncio.gather(*(engine.search(question, strategy) for question in questions))
+
+    engine = tiny_engine(tiny)
+    cold, warm = (engine.solve(questions[0], strategy) for _ in range(2))
+    ample = asyncio.run(together(engine))
+    tight = asyncio.run(together(tiny_engine(tiny, engine.generator.runtime.cache.peak_pages // 4)))
+    assert cold.tree == warm.tree == ample[0].tree != engine.solve(questions[0], replace(strategy, seed=1)).tree
+    assert cold.usage.cached_tokens == 0 < warm.usage.cached_tokens
+    assert [(result.answer, result.tree) for result in tight] == [(result.answer, result.tree) for result in ample]
+    assert sum(result.usage.recomputed_tokens for result in tight) > 0
+
+
+@pytest.mark.model
+def test_greedy_text_of_a_real_model_equals_generate(smol):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    engine = type(smol)(smol.generator, replace(smol.prompt, final_step=None))
+    for question in ("Ann has 3 bags with 4 pears in each. How many pears has she?", "What is 17 plus 25?"):
+        inputs = tokenizer.apply_chat_template(
+            engine.prompt.messages(question), add_generation_prompt=True, return_tensors="pt"
+        )
+        output = model.generate(**inputs, do_sample=False, max_new_tokens=60)[0, inputs["input_ids"].shape[1] :]
+        result = engine.solve(question, Strategy(Greedy(), budget=60))
+        assert result.response == tokenizer.decode(output, skip_special_tokens=True).strip()
+        assert result.usage.generated_tokens == len(output)

@@ -1,0 +1,146 @@
+"""The cache and the scheduler under any order of forks, appends, prunes, evictions and cancellations."""
+
+import asyncio
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.jobs import Account, Sampling, Then
+from branchwise.engine.runtime.runtime import PrunedError, Runtime
+from support.fakes import CheckingExecutor
+
+TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=7)  # so few kinds that prefixes often agree
+ANY = st.integers(0, 1000)
+
+
+@dataclass
+class Countdown:
+    left: int
+    sampling: Sampling = field(default_factory=Sampling)
+
+    def next_key(self):
+        return self.left
+
+    def accept(self, token, logprob):
+        self.left -= 1
+        return Then.CONTINUE if self.left else Then.PAUSE
+
+
+def fake_runtime(pages, page_size=4, rows=64):
+    return Runtime(
+        CheckingExecutor(page_size, lambda state, key: (sum(state) + key) % 2), TreeCache(pages, page_size), rows
+    )
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(pages=st.integers(3, 10), page_size=st.integers(1, 4), rows=st.integers(1, 12))
+    def start(self, pages, page_size, rows):
+        self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
+        self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
+        self.branches, self.jobs, self.states, self.accounts = [], {}, {}, {}
+
+    @rule(tokens=TOKENS)
+    def add(self, tokens):
+        branch = self.cache.add(tokens[: self.room])
+        self.submit(branch, Account(), self.runtime.read)
+
+    @precondition(lambda self: self.states)
+    @rule(pick=ANY, tokens=TOKENS, sampled=st.booleans(), children=st.integers(1, 3))
+    def fork_and_append(self, pick, tokens, sampled, children):
+        parent = list(self.states)[pick % len(self.states)]
+        tokens, state = tokens[: self.room - len(parent.tokens)], self.states[parent]
+        for _ in range(children if tokens and not parent.pruned else 0):
+            child, account = self.cache.fork(parent), self.accounts[parent]
+            if sampled:
+                self.submit(child, account, self.runtime.write, state, Countdown(len(tokens)))
+            else:
+                self.cache.append(child, tokens)
+                self.submit(child, account, self.runtime.read)
+
+    @precondition(lambda self: self.branches)
+    @rule(pick=ANY, action=st.sampled_from(["prune", "evict", "evict"]))
+    def free(self, pick, action):
+        getattr(self.cache, action)(self.branches[pick % len(self.branches)])
+
+    @precondition(lambda self: self.jobs)
+    @rule(pick=ANY)
+    def cancel(self, pick):
+        list(self.jobs.values())[pick % len(self.jobs)].cancel()
+
+    @rule(turns=st.integers(1, 20))
+    def run(self, turns):
+        for _ in range(turns):
+            self.loop.call_soon(self.loop.stop)
+            self.loop.run_forever()
+        for branch in [branch for branch, job in self.jobs.items() if job.done()]:
+            job = self.jobs.pop(branch)
+            if not (job.cancelled() or (branch.pruned and isinstance(job.exception(), PrunedError))):
+                self.states[branch] = job.result().state
+                assert self.states[branch] == tuple(branch.tokens)
+
+    @invariant()
+    def pages_hold_the_right_kv_and_are_all_accounted_for(self):
+        for branch in self.branches:
+            assert self.runtime.executor.read(branch.pages, branch.length) == tuple(branch.tokens[: branch.length])
+        held = Counter(page for branch in self.branches for page in branch.pages)
+        assert self.cache.pool.references == [held[page] for page in range(self.cache.pool.size)]
+        assert self.cache.used_pages == len(held)
+
+    def submit(self, branch, account, method, *arguments):
+        self.branches.append(branch)
+        self.accounts[branch] = account
+        self.jobs[branch] = self.loop.create_task(method(branch, account, *arguments))
+
+    def teardown(self):
+        if not hasattr(self, "loop"):
+            return
+        for _ in range(len(self.jobs) * self.room):
+            self.run(20 * bool(self.jobs))
+        assert not self.jobs, "stalled"
+        self.run(20)
+        for branch in self.branches:
+            self.cache.prune(branch)
+        assert self.cache.used_pages == 0
+        self.loop.close()
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=250, stateful_step_count=40)
+
+
+def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed():
+    runtime = fake_runtime(8)
+    forward, runtime.executor.forward = runtime.executor.forward, lambda spans: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(runtime.read(runtime.cache.add(range(10)), Account()))
+    runtime.executor.forward = forward
+    assert asyncio.run(runtime.read(runtime.cache.add(range(10)), Account())).state == tuple(range(10))
+
+
+def test_a_parked_tree_adds_no_work_to_an_active_one():
+    async def lines_run(parked):
+        runtime, account, lines = fake_runtime(4000), Account(), 0
+        await runtime.read(idle := runtime.cache.add([9] * 6), account)
+        for number in range(parked):
+            runtime.cache.append(child := runtime.cache.fork(idle), [number] * 3)
+            await runtime.read(child, account)
+        state = (await runtime.read(root := runtime.cache.add([1] * 6), account)).state
+
+        def count(frame, event, argument):
+            nonlocal lines
+            lines += event == "line"
+            return count if "engine" in frame.f_globals["__name__"].split(".") else None
+
+        before = sys.gettrace()
+        sys.settrace(count)
+        await runtime.write(runtime.cache.fork(root), account, state, Countdown(30))
+        sys.settrace(before)
+        return lines
+
+    assert 0 < asyncio.run(lines_run(parked=1000)) <= asyncio.run(lines_run(parked=0)) * 1.01

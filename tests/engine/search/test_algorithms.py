@@ -1,0 +1,118 @@
+import asyncio
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from branchwise.engine import MCTS, Beam, BestOfN, Greedy, InputError, Stop, Strategy
+from support.fakes import Rule, scripted_engine
+
+SEARCHES = [Greedy(), BestOfN(), Beam(), MCTS()]
+RAGGED = ["so 1", "a\nso 2", "a\nb\nso 3", "c\nd\ne\nf\ng\nso 4", "h" * 200]
+# One way in 32 is right, and the verifier knows each step of it.
+MAZE = ["\n".join([*turns, "so 7" if set(turns) == {"r"} else "so 0"]) for turns in product("lr", repeat=5)]
+GUIDE = Rule(lambda node: 0.05 if "l" in node.response else 0.9)
+
+
+@given(st.sampled_from(SEARCHES), st.integers(1, 300), st.integers(0, 9))
+def test_the_budget_holds_and_reported_tokens_equal_sampled_ones(search, budget, seed):
+    engine = scripted_engine(RAGGED)
+    result = engine.solve("?", Strategy(search, budget=budget, seed=seed))
+    runtime = engine.generator.runtime
+    assert result.usage.generated_tokens == runtime.executor.sampled == sum(step.tokens for step in result.tree)
+    assert 0 < result.usage.generated_tokens <= budget
+    assert runtime.cache.used_pages == 0
+
+
+@given(st.sampled_from(SEARCHES), st.integers(1, 300), st.integers(1, 5))
+def test_timing_does_not_decide_who_gets_the_last_tokens(search, budget, rows):
+    strategy = Strategy(search, budget=budget)
+    slow = scripted_engine(RAGGED, pages=25, batch_tokens=rows)
+    assert slow.solve("?", strategy).tree == scripted_engine(RAGGED).solve("?", strategy).tree
+
+
+def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
+    engine = scripted_engine(RAGGED)
+    assert engine.solve("?", Strategy(BestOfN(), budget=500)).usage.generated_tokens == 500
+    few, many = (engine.solve("?", Strategy(BestOfN(n), budget=9999)).tree for n in (4, 16))
+    assert few == tuple(step for step in many if step.path[0] < 4)
+
+
+@pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
+def test_guided_search_finds_what_sampling_misses(search):
+    def solved(search):
+        engine = scripted_engine(MAZE, max_step_tokens=5)
+        return sum(engine.solve("?", Strategy(search, GUIDE, 110, seed=seed)).answer == "7" for seed in range(30))
+
+    assert solved(search) >= solved(BestOfN()) + 5
+
+
+def test_mcts_expands_the_best_child_first():
+    expanded = {}
+    watcher = Rule(lambda node: expanded.setdefault(node.parent.response) or GUIDE.rule(node))
+    scripted_engine(MAZE, max_step_tokens=5).solve("?", Strategy(MCTS(children=8, parallel=1), watcher))
+    assert list(expanded)[:4] == ["", "r", "r\nr", "r\nr\nr"]
+
+
+def test_mcts_ends_when_every_child_is_terminal():
+    result = scripted_engine(["so 1", "so 2"]).solve("?", Strategy(MCTS(children=3), budget=100_000))
+    assert (result.solutions, result.usage.generated_tokens) == (3, 15)
+
+
+def test_only_finished_solutions_vote_each_once():
+    async def one_level(tree):
+        await tree.expand(tree.root, 4)
+
+    for seed in range(8):
+        result = scripted_engine(["so 1", "9\nso 9", "9\nso 9"]).solve("?", Strategy(one_level, None, seed=seed))
+        finished = sum(step.stop.finished for step in result.tree)
+        assert (result.solutions, result.answer) == (finished, "1" if finished else None)
+
+
+@pytest.mark.parametrize("search", SEARCHES, ids=repr)
+def test_an_answer_at_the_depth_limit_is_returned_and_a_later_one_is_unfinished(search):
+    reached, missed = (scripted_engine(["a\nb\nso 3"], max_steps=n).solve("?", Strategy(search)) for n in (3, 2))
+    assert (reached.answer, reached.finished) == ("3", True)
+    assert (missed.answer, missed.finished, missed.response, missed.stop) == (None, False, "a\nb", Stop.DEPTH_LIMIT)
+
+
+def test_a_finished_long_path_beats_an_unfinished_short_one_under_product_scoring():
+    async def both(tree):
+        await tree.expand(tree.root, 1)
+        await tree.rollout(tree.root)
+
+    result = scripted_engine(["1\n2\n3\n4\nso 5"]).solve("?", Strategy(both, Rule(lambda node: 0.5, "product")))
+    assert (result.answer, result.score) == ("5", 0.5**5)
+
+
+def test_a_step_is_scored_while_its_siblings_decode():
+    engine, sampled_when_scored = scripted_engine(["a\nso 1", "b" * 20 + "\nso 1"]), []
+    executor = engine.generator.runtime.executor
+
+    async def one_level(tree):
+        await tree.expand(tree.root, 6)
+
+    engine.solve("?", Strategy(one_level, Rule(lambda node: sampled_when_scored.append(executor.sampled) or 0.5)))
+    assert sampled_when_scored[0] < executor.sampled / 2
+
+
+def test_problems_share_batches_and_a_cancelled_one_frees_its_pages():
+    engine, strategy = scripted_engine(["x" * 90]), Strategy(Greedy())
+
+    async def scenario():
+        doomed, other = (asyncio.create_task(engine.search(question, strategy)) for question in "?!")
+        while engine.generator.runtime.executor.sampled < 20:
+            await asyncio.sleep(0)
+        doomed.cancel()
+        return await other
+
+    assert asyncio.run(scenario()).response == "x" * 90
+    runtime = engine.generator.runtime
+    assert (max(runtime.executor.batches), runtime.cache.used_pages) == (2, 0)
+    assert runtime.executor.sampled < 120
+
+
+def test_a_guided_search_without_a_verifier_is_refused():
+    with pytest.raises(InputError, match="verifier=confidence"):
+        Strategy(Beam(), None)

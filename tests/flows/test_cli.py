@@ -1,0 +1,79 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from branchwise.flows.cli import main
+from branchwise.flows.console import plain
+from support.labels import write_rows
+
+
+def printed_rows(capsys):
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_inspect_shows_problems_and_labels_as_they_are_understood(tmp_path, capsys):
+    main(["inspect", str(write_rows(tmp_path / "a", [{"input": "Two?", "target": 2.0}]))])
+    assert printed_rows(capsys) == [{"id": "0", "question": "Two?", "answer": "2"}]
+    main(["inspect", str(write_rows(tmp_path / "b", [{"problem": "Two?", "steps": ["3"], "label": 0}]))])
+    assert printed_rows(capsys)[0]["labels"] == [False]
+
+
+def test_grade_prints_each_row_again_with_its_verdict(tmp_path, capsys):
+    rows = [{"ID": 5, "answer": "So 2.\n#### 2", "response": "It is 2."}, {"answer": 2, "response": None}]
+    main(["grade", str(write_rows(tmp_path / "a", rows))])
+    assert printed_rows(capsys) == [rows[0] | {"correct": True}, rows[1] | {"correct": False}]
+
+
+def test_flags_may_stand_between_overrides(capsys):
+    main(["evaluate", "budget=77", "--cfg", "job", "seed=5"])
+    assert "budget: 77\nseed: 5\n" in capsys.readouterr().out
+
+
+def test_a_models_text_cannot_drive_the_terminal():
+    assert plain("a\x1b[2J\rb\n") == "a\\x1b[2J\\rb\n"
+
+
+def test_help_and_the_engine_import_no_orchestration(tiny):
+    program = f"""
+import sys
+import branchwise.flows.cli
+assert not {{"torch", "hydra"}} & set(sys.modules)
+from branchwise.engine import Engine, Greedy, Prompt, Strategy
+assert Engine.load({tiny!r}, Prompt()).solve("Why?", Strategy(Greedy(), budget=5)).usage.generated_tokens == 5
+assert not {{"prefect", "mlflow", "hydra", "deepspeed"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["evaluate", "data.path=nothing.jsonl"], "nothing.jsonl does not exist"),
+        (["evaluate", "kv.pages=2"], "Set kv.pages="),
+        (["evaluate", "verifier=head"], "Run `branchwise train-prm`"),
+        (["evaluate", "verifier.uri=models:/a/b"], "Write models:/NAME@ALIAS"),
+        (["pipeline", "kv.pages=2"], "Set kv.pages="),
+        (["pipeline", "verifier=orm"], "search=best_of_n"),
+        (["train-prm", "verifier=confidence"], "nothing to train"),
+        (["train-prm", "labels.test=[nothing.jsonl]"], "nothing.jsonl does not exist"),
+        (["train-prm", "train.layers=[9]"], "train.layers must be from 1 to 2"),
+        (["bench", "model.name=./nothing"], "does not exist"),
+        (["rollback"], "No verifier is registered"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_mistake_ends_the_command_before_any_run_starts(small, tmp_path, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main([arguments[0], *small, f"output={tmp_path / 'out'}", *arguments[1:]])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.model
+def test_solve_prints_scored_steps_the_answer_and_the_usage(capsys):
+    main(["solve", "Ann has 3 pears and buys 4 more for ${5}. How many pears?", "model=smollm2-135m", "search=greedy"])
+    *steps, _, answer, usage = capsys.readouterr().out.splitlines()
+    assert 0 < float(steps[0].split()[0]) < 1
+    assert answer.removeprefix("Answer: ") in steps[-1]
+    assert "generated" in usage

@@ -1,0 +1,83 @@
+from dataclasses import asdict
+from importlib import resources
+
+import pytest
+
+from branchwise.engine import MCTS, Beam, BestOfN, InputError, ModelConfig, Prompt, Strategy
+from branchwise.flows.composition import compose_all, to_yaml
+from branchwise.flows.settings import Settings
+
+CHOICES = [
+    f"{group.name}={file.name.removesuffix('.yaml')}"
+    for group in resources.files("branchwise.conf").iterdir()
+    if group.is_dir() and not group.name.startswith("_")
+    for file in group.iterdir()
+]
+
+
+def settings(*overrides, **options):
+    (config,) = compose_all(overrides, **options)
+    return Settings.parse(config)
+
+
+@pytest.mark.parametrize("choice", sorted(CHOICES))
+def test_every_preset_composes(choice):
+    assert callable(settings(choice).algorithm)
+
+
+def test_the_command_line_and_python_have_the_same_defaults():
+    found = settings()
+    for section in ("kv", "sampling", "data", "verifier", "labels", "train", "gate", "registry", "bench"):
+        assert getattr(found, section) == type(getattr(found, section))()
+    assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
+    assert found.strategy(None) == Strategy(BestOfN(), None)
+    assert [settings(f"search={name}").algorithm for name in ("beam", "mcts")] == [Beam(), MCTS()]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("budgte=9", "no setting budgte"),
+        ("+kv.pagse=9", "no setting kv.pagse"),
+        ("+search.m=9", "no setting search.m"),
+        ("tags.team=a", r"\+tags.team=VALUE"),
+        ("search=beem", "Choose from beam"),
+        ("budget=lots", "budget cannot be 'lots'"),
+        ("budget=0", "budget must be above 0"),
+        ("search.n=2.5", "search.n cannot be 2.5"),
+        ("labels.test=a.jsonl", r"as in \[A,B\]"),
+        ("seed=1,2", "--multirun"),
+        ("budget", "KEY=VALUE"),
+        ("run_name=${nothing}", "nothing"),
+        ("search._target_=os.getcwd", "must name a class"),
+        ("registry.name=\"a' OR 'b\"", "registry.name takes"),
+    ],
+)
+def test_a_mistake_gets_one_message(override, message):
+    with pytest.raises(InputError, match=message) as raised:
+        settings(override)
+    assert "\n" not in str(raised.value)
+
+
+def test_values_are_read_as_people_type_them():
+    found = settings("data.path=données (1).jsonl", r"prompt.step_separator=\n\n", "run_name=7", "+tags.week=52")
+    assert (found.data.path, found.prompt.step_separator) == ("données (1).jsonl", "\n\n")
+    assert (found.run_name, found.tags) == ("7", {"week": "52"})
+
+
+def test_a_multirun_gives_each_combination_a_folder():
+    configs = compose_all(["seed=range(2)", "search=beam,mcts", "output=out"], multirun=True)
+    assert [(config["seed"], config["output"]) for config in configs] == [(n // 2, f"out/{n}") for n in range(4)]
+
+
+def test_a_users_own_group_is_found(tmp_path):
+    (tmp_path / "prompt").mkdir()
+    (tmp_path / "prompt/mine.yaml").write_text("system: Be brief.")
+    assert settings("prompt=mine", folder=tmp_path).prompt.system == "Be brief."
+
+
+def test_a_saved_config_composes_to_itself_and_its_text_stays_text(tmp_path):
+    config = asdict(settings("search=mcts"))
+    config["prompt"]["system"] = r"Pay ${oc.env:HOME} or \${5}."
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert asdict(settings(folder=tmp_path, name="config")) == config

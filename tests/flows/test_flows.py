@@ -1,0 +1,134 @@
+"""Whole flows on a tiny model, with a real Prefect server and a real MLflow store."""
+
+import json
+
+import pytest
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+
+from branchwise.flows import evaluate, train_prm
+from branchwise.flows.cli import main
+from branchwise.flows.registry import Registry, resolve
+from branchwise.flows.tracking import client
+from support.labels import learnable, shuffled, write_rows
+
+pytestmark = pytest.mark.process
+
+PRM = ["verifier=prm", "train.learning_rate=2e-3", "train.pack_tokens=64", "train.batch_packs=2"]
+
+
+@pytest.fixture
+def labels(tmp_path):
+    return f"labels.path={write_rows(tmp_path / 'labels.jsonl', learnable())}"
+
+
+def aliases(summary):
+    return {alias: int(number) for alias, number in client().get_registered_model(summary["name"]).aliases.items()}
+
+
+def test_evaluate_logs_its_config_metrics_and_files_and_repeats_from_them(run, tmp_path, capsys):
+    summary = run("evaluate", "first", "search=beam", "seed=3", "experiment=it's mine", "+tags.team=a")
+    logged = client().get_run(summary["mlflow_run_id"])
+    assert (logged.info.status, logged.info.run_name) == ("FINISHED", "beam + confidence, budget 48, tiny on builtin")
+    assert client().get_experiment(logged.info.experiment_id).name == "it's mine"
+    assert (logged.data.params["search.width"], logged.data.tags["team"]) == ("4", "a")
+    assert logged.data.metrics["generated_tokens"] == summary["generated_tokens"] > 0
+    assert summary["mlflow_run_id"] in capsys.readouterr().out
+    with get_client(sync_client=True) as prefect:
+        (flow_run,) = prefect.read_flow_runs(
+            flow_run_filter=FlowRunFilter(id={"any_": [logged.data.tags["prefect_flow_run_id"]]})
+        )
+    assert (flow_run.name, flow_run.state.is_completed()) == (logged.info.run_name, True)
+
+    (tmp_path / "logged").mkdir()
+    client().download_artifacts(summary["mlflow_run_id"], "", str(tmp_path / "logged"))
+    main(["evaluate", "-cd", str(tmp_path / "logged"), "-cn", "config", f"output={tmp_path / 'again'}"])
+    assert (tmp_path / "again/predictions.jsonl").read_text() == (tmp_path / "logged/predictions.jsonl").read_text()
+
+
+def test_a_failed_run_is_resumed_as_the_same_mlflow_run_but_not_under_other_settings(run, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluate, "publish", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("evaluate", "out")
+    run_id = json.loads((tmp_path / "out/run.json").read_text())["mlflow_run_id"]
+    assert client().get_run(run_id).info.status == "FAILED"
+    with pytest.raises(SystemExit, match=r"another sampling\.top_k"):
+        run("evaluate", "out", "sampling.top_k=5")
+    summary = run("evaluate", "out", "concurrency=2")
+    assert (summary["mlflow_run_id"], summary["resumed_problems"]) == (run_id, 4)
+    assert client().get_run(run_id).info.status == "FINISHED"
+
+
+def test_a_users_own_files_are_not_replaced(run, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(SystemExit, match=r"holds a config\.yaml"):
+        run("evaluate", ".")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, labels, tmp_path, monkeypatch):
+    first = run("train-prm", "first", labels)
+    assert (first["version"], first["promoted"], first["training_solutions"]) == (1, True, 48 * 6)
+    assert run("train-prm", "first", labels) == first
+    assert {"data_digest", "verifier_id", "backbone"} <= resolve(first["uri"]).tags.keys()
+    assert run("evaluate", "search", "verifier=head", "search=mcts")["verifier"] == first["uri"]
+
+    noise = write_rows(tmp_path / "noise.jsonl", shuffled(learnable(start=10)))
+    refused = run("train-prm", "noise", f"labels.path={noise}")
+    assert (refused["version"], refused["promoted"], aliases(first)) == (2, False, {"champion": 1})
+    assert (tmp_path / "noise/model/gate.jsonl").read_text() == (tmp_path / "first/model/gate.jsonl").read_text()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(train_prm, "judge", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("train-prm", "again", labels)
+    assert aliases(first) == {"champion": 1}
+    assert run("train-prm", "again", labels)["promoted"]
+    assert aliases(first) == {"champion": 3}
+    assert not Registry(first["name"]).promote(resolve(refused["uri"]), beaten=resolve(first["uri"]))
+
+    main(["rollback", *small])
+    assert aliases(first) == {"champion": 1}
+    with pytest.raises(SystemExit, match="none to go back to"):
+        main(["rollback", *small])
+
+
+def test_training_on_evaluation_problems_is_counted(run, labels, tmp_path, capsys):
+    problems = write_rows(
+        tmp_path / "test.jsonl", [{"question": row.question, "answer": 7} for row in learnable(70, 1)]
+    )
+    assert run("train-prm", "out", labels, f"data.path={problems}")["evaluation_problems_trained_on"] == 48
+    assert "48 of the 70 evaluation problems" in capsys.readouterr().err
+
+
+def test_a_prm_is_trained_quantized_warm_started_and_rolled_back_with_its_fp8_child(run, small, labels, tmp_path):
+    first = run("train-prm", "first", labels, *PRM)
+    assert len(client().get_metric_history(first["mlflow_run_id"], "loss")) > 20
+    fp8 = run("quantize", "fp8", "gate.min_spearman=0.9")
+    assert (fp8["promoted"], aliases(first)) == (True, {"champion": 1, "champion-fp8": 2})
+    searched = run("evaluate", "search", f"verifier.uri=models:/{first['name']}@champion-fp8", "search=beam")
+    assert (searched["strategy"], searched["scored_tokens"] > 0) == ("beam + prm-fp8", True)
+    assert not run("quantize", "strict", f"verifier.uri={tmp_path / 'first/model'}", "gate.max_drift=0")["promoted"]
+
+    second = run("train-prm", "second", labels, *PRM, f"train.init={first['uri']}", "train.max_steps=2")
+    assert client().get_metric_history(second["mlflow_run_id"], "loss")[0].value < 0.3
+    assert (resolve(second["uri"]).tags["parent"], aliases(first)) == (first["uri"], {"champion": 4})
+    main(["rollback", *small])
+    assert aliases(first) == {"champion": 1, "champion-fp8": 2}
+
+
+def test_a_first_prm_trained_on_shuffled_labels_is_refused(run, tmp_path):
+    summary = run("train-prm", "out", f"labels.path={write_rows(tmp_path / 'noise', shuffled(learnable(100)))}", *PRM)
+    assert (summary["promoted"], aliases(summary)) == (False, {})
+    assert "not significantly above chance" in summary["reason"]
+    assert (tmp_path / "out/model/model.safetensors").exists()
+
+
+def test_bench_leaves_a_row_for_each_system(run, tmp_path):
+    run("bench", "out", "bench.branches=[2]", "bench.new_tokens=3", "bench.repeats=1")
+    rows = json.loads((tmp_path / "out/bench.json").read_text())
+    assert [(row["workload"], row["system"], row["branches"]) for row in rows] == [
+        ("decode", "branchwise", 2),
+        ("decode", "transformers", 2),
+    ]

@@ -1,0 +1,78 @@
+from random import Random
+
+import pytest
+import torch
+
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.kv.store import KVShape, KVStore
+from branchwise.kernels import cpu, reference
+from branchwise.kernels.plan import AttentionPlan, Run
+
+CPU = torch.device("cpu")
+
+
+def random_forest(seed, page_size):
+    """Runs on the page tables of two random trees."""
+    rng, cache, branches = Random(seed), TreeCache(400, page_size), []
+    for number in range(12):
+        branch = cache.add([]) if number < 2 else cache.fork(rng.choice(branches))
+        cache.append(branch, rng.choices(range(1000), k=rng.randint(1, 40)))
+        cache.reserve(branch, branch.pending)
+        branches.append(branch)
+    sizes = [min(branch.length, rng.choice([1, 1, 9])) for branch in branches]
+    return [Run(branch.pages, branch.length - size, size) for branch, size in zip(branches, sizes, strict=True)]
+
+
+def random_pool(kv_heads, head_dim, page_size):
+    torch.manual_seed(0)
+    store = KVStore(KVShape(1, kv_heads, head_dim, torch.float32), 400, page_size)
+    return store.keys[0].normal_(), store.values[0].normal_()
+
+
+def flat_attention(queries, keys, values, runs):
+    rows = [(run.pages, position) for run in runs for position in range(run.start, run.start + run.size)]
+    out = []
+    for query, (pages, position) in zip(queries, rows, strict=True):
+        k = keys[pages].permute(1, 0, 3, 2).flatten(1, 2)[:, : position + 1]
+        v = values[pages].transpose(0, 1).flatten(1, 2)[:, : position + 1]
+        out.append(torch.nn.functional.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
+    return torch.stack(out)
+
+
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (2, 2, 128, 32), (4, 1, 24, 5)]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_tree_attention_equals_attention_on_each_flat_path(backend, heads, kv_heads, head_dim, page_size, seed):
+    runs = random_forest(seed, page_size)
+    runs = sorted(runs) if seed else runs  # any order is correct
+    keys, values = random_pool(kv_heads, head_dim, page_size)
+    queries = torch.randn(sum(run.size for run in runs), heads, head_dim)
+    found = backend.attend(queries, keys, values, AttentionPlan.of(runs, CPU))
+    torch.testing.assert_close(found, flat_attention(queries, keys, values, runs), atol=2e-5, rtol=0)
+
+
+def test_a_shared_run_of_pages_belongs_to_one_group():
+    plan = AttentionPlan.of([Run([0, 1, 2], 40, 1), Run([0, 1, 3], 40, 1), Run([0, 4], 20, 2)], CPU)
+    groups = {tuple(group.pages.tolist()): (group.rows.start, group.rows.stop) for group in plan.groups}
+    assert groups == {(0,): (0, 4), (1,): (0, 2), (2,): (0, 1), (3,): (1, 2), (4,): (2, 4)}
+
+
+def test_the_cpu_gives_a_row_the_same_bits_alone_and_in_a_batch():
+    runs = sorted(random_forest(1, 16))
+    keys, values = random_pool(3, 64, 16)
+    queries = torch.randn(sum(run.size for run in runs), 9, 64)
+    parts = zip(queries.split([run.size for run in runs]), runs, strict=True)
+    alone = [cpu.attend(rows, keys, values, AttentionPlan.of([run], CPU)) for rows, run in parts]
+    assert torch.equal(cpu.attend(queries, keys, values, AttentionPlan.of(runs, CPU)), torch.cat(alone))
+
+
+def test_the_fused_rotation_and_write_equals_the_reference():
+    plan = AttentionPlan.of([Run([3, 1], 14, 5), Run([2], 0, 3)], CPU)
+    qkv, angles = torch.randn(8, 6 + 2 * 2, 32), torch.randn(8, 16)
+    results = []
+    for backend in (reference, cpu):
+        keys, values = random_pool(2, 32, 16)
+        results.append((backend.rope_store(qkv.clone(), angles.cos(), angles.sin(), keys, values, plan), keys, values))
+    torch.testing.assert_close(*results)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from branchwise.kernels import cpu, reference
+from branchwise.kernels.fp8 import E4M3, quantize_rows
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("rows", [1, 7, 131])
+def test_packed_products_are_exact_and_keep_the_stored_width(stored, rows):
+    weight, bias, x = torch.randn(200, 77).to(stored).float(), torch.randn(200), torch.randn(rows, 77)
+    packed = cpu.linear(weight, bias)
+    torch.testing.assert_close(packed(x), x @ weight.T + bias, atol=1e-4, rtol=0)
+    assert torch.equal(packed(x)[:1], packed(x[:1]))
+    assert 1 <= packed.nbytes / (weight.numel() * stored.itemsize) < 1.5  # the last panel is padded
+
+
+def test_row_operations_equal_the_reference():
+    x, weight = torch.randn(5, 90) * 30, torch.randn(90)
+    torch.testing.assert_close(cpu.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    torch.testing.assert_close(cpu.silu_mul(x), reference.silu_mul(x), atol=1e-4, rtol=1e-5)
+
+
+def test_each_row_is_quantized_on_its_own_scale():
+    x = torch.randn(3, 64) * torch.tensor([[1e-4], [1e4], [0]])
+    rounded, scale = quantize_rows(x)
+    assert rounded.dtype == E4M3
+    assert ((rounded.float() * scale - x).abs() <= x.abs() / 16 + scale / 512).all()
+
+
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
+def test_fp8_products_equal_torchs_scaled_product(backend):
+    (weight, scale), x = quantize_rows(torch.randn(128, 64) ** 5), torch.randn(9, 64)  # with subnormal weights
+    rounded, row_scale = quantize_rows(x)
+    one = torch.ones(())
+    expected = torch._scaled_mm(rounded, weight.T, one, one, out_dtype=torch.float32) * row_scale * scale.T
+    product = backend.fp8_linear(weight, scale, None)
+    torch.testing.assert_close(product(x), expected, atol=1e-3, rtol=1e-4)
+    assert product.nbytes == 128 * 64 + 128 * 4

@@ -1,0 +1,1 @@
+"""Fakes, tiny models and sample data that the tests share."""

@@ -1,0 +1,86 @@
+"""An executor with no tensors, which checks every slot that it reads, and an engine that writes given solutions."""
+
+from random import Random
+
+from branchwise.engine.engine import Engine
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.jobs import Reading
+from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.verifier import Verifier
+
+END, TURN = 256, 257
+
+
+class CheckingExecutor:
+    """A slot holds the whole prefix that it was computed from, and so does a state."""
+
+    def __init__(self, page_size, choose):
+        self.page_size, self.choose = page_size, choose
+        self.slots, self.sampled, self.batches = {}, 0, []
+
+    def forward(self, spans):
+        writes = [span.write for span in spans]
+        self.batches.append(len(writes))
+        for source, target in (write.copy for write in writes if write.copy):
+            for offset in range(self.page_size):
+                self.slots[target, offset] = self.slots.get((source, offset))
+        written = {}
+        for write in writes:
+            for position, token in enumerate(write.tokens, write.start):
+                assert self._slot(write, position) not in written, "two rows write one slot"
+                written[self._slot(write, position)] = (write, position, token)
+        for slot, (write, position, token) in sorted(written.items(), key=lambda item: item[1][1]):
+            self.slots[slot] = (*(self.slots[self._slot(write, position - 1)] if position else ()), token)
+        return [Reading(self.read(write.pages, write.start + len(write.tokens)), None) for write in writes]
+
+    def read(self, pages, length):
+        prefixes = [self.slots[pages[at // self.page_size], at % self.page_size] for at in range(length)]
+        whole = prefixes[-1] if prefixes else ()
+        assert prefixes == [whole[: at + 1] for at in range(length)], "a slot holds another branch's KV"
+        return whole
+
+    def sample(self, draws):
+        self.sampled += len(draws)
+        return [(self.choose(draw.state, draw.key if draw.sampling.temperature else None), -0.5) for draw in draws]
+
+    def _slot(self, write, position):
+        return write.pages[position // self.page_size], position % self.page_size
+
+
+class ByteCodec:
+    end_tokens = frozenset({END})
+
+    def encode(self, text):
+        return list(text.encode())
+
+    def encode_chat(self, messages):
+        return [*"".join(message["content"] for message in messages).encode(), TURN]
+
+    def token_bytes(self, token):
+        return bytes([token]) if token < END else b""
+
+
+def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, **prompt):
+    """Its model writes one of `solutions`, a byte at a time. At temperature 0 it writes the first."""
+    scripts = [(*text.encode(), END) for text in solutions]
+
+    def choose(state, key):
+        so_far = state[state.index(TURN) + 1 :]
+        options = [script[len(so_far)] for script in scripts if script[: len(so_far)] == so_far]
+        return options[0] if key is None else Random(key).choice(options)
+
+    runtime = Runtime(CheckingExecutor(4, choose), TreeCache(pages, 4), batch_tokens)
+    generator = Generator("scripted", "scripted", runtime, ByteCodec(), context, parameters=1000, layers=1, kv_heads=1)
+    return Engine(generator, Prompt(**{"max_step_tokens": 24, "max_tokens": 96, **prompt}))
+
+
+class Rule(Verifier):
+    """Scores a step by a function of its node."""
+
+    def __init__(self, rule, aggregation="last"):
+        self.rule, self.aggregation = rule, aggregation
+
+    async def score(self, node):
+        return self.rule(node) if node.is_step else None

@@ -1,0 +1,31 @@
+"""Made-up labels that a tiny model can learn: a wrong step is full of z's."""
+
+import json
+from dataclasses import replace
+from itertools import product
+from random import Random
+
+from branchwise.engine.prm.labels.labelled import Labelled
+
+
+def learnable(problems=60, solutions=6, seed=0, start=0):
+    rng, rows = Random(seed), []
+    words = ["".join(letters) for letters in product("bcdfghklmnprt", "aeiou", "bcdfghklmnprt", "aeiou")]
+    for word in words[start : start + problems]:
+        for number in range(solutions):
+            right = number % 2 == 0
+            middle = "".join(rng.choices("abcd" if right else "zzzy", k=8))
+            steps = ("take " + "".join(rng.choices("abcd", k=3)), middle, f"{middle[:3]} {7 if right else number}")
+            rows.append(Labelled(f"count the {word}", steps, (True, right, right), correct=right))
+    return rows
+
+
+def shuffled(rows, seed=0):
+    donors = Random(seed).sample(rows, len(rows))
+    return [replace(row, labels=donor.labels, correct=donor.correct) for row, donor in zip(rows, donors, strict=True)]
+
+
+def write_rows(path, rows):
+    lines = [json.dumps(row.to_row() if isinstance(row, Labelled) else row) + "\n" for row in rows]
+    path.write_text("".join(lines))
+    return path
