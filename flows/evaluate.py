@@ -37,7 +37,7 @@ def evaluate_flow(settings: Settings) -> Run:
     label = _describe(settings, stored)
     name = f"{label}, budget {settings.budget}, {settings.model_name} on {settings.data.name}"
     inputs = {"data_digest": digest(problems), "generator_fingerprint": engine.generator.fingerprint}
-    with open_run("evaluate", name, settings, **inputs, verifier_id=stored and stored.identity) as run:
+    with open_run("evaluate", name, settings, **inputs, verifier_id=stored.identity if stored else None) as run:
         if not run.finished:
             summary = search(run, engine, problems, strategy, settings.concurrency, label)
             publish(run, {"strategy": label, "verifier": stored and stored.uri, **asdict(summary)})

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 def stage(function: Callable[P, T]) -> Callable[P, T]:
     """A Prefect task whose arguments Prefect neither walks nor hashes: they are models and whole data sets."""
-    tracked: Any = task(function, name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)
+    tracked: Any = task(name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -93,7 +94,7 @@ class Registry:
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        details = {"tags": dict(tags), "description": description, "model_id": model.model_id}
+        details: dict[str, Any] = {"tags": dict(tags), "description": description, "model_id": model.model_id}
         return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run.run_id, **details))
 
     def promote(self, version: Version, beaten: Version | None) -> bool:

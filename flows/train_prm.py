@@ -54,7 +54,7 @@ def main(settings: Settings) -> None:
 def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
-    name, parent = f"train {settings.registered_name} on {source}", inputs.parent and inputs.parent.identity
+    name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
     with open_run("train-prm", name, settings, data_digest=inputs.digest, parent_id=parent) as run:
         if not run.finished:
             labels = collect_labels(run, settings)

@@ -8,6 +8,7 @@ import select
 import subprocess
 import sys
 import threading
+from fractions import Fraction
 from functools import lru_cache
 
 from branchwise.engine.answers.extraction import final_answer
@@ -32,7 +33,7 @@ def equivalent(gold: str, answer: str) -> bool:
     first, second = map(parse_number, plain)
     if first is not None and second is not None:
         rounded = is_rounded(gold) or is_rounded(answer)
-        return first == second or (rounded and abs(first - second) <= min(abs(first) / 10**5, 1e-6))
+        return first == second or (rounded and abs(first - second) <= min(abs(first) * 10, Fraction(1)) / 10**6)
     if plain[0].casefold() == plain[1].casefold():
         return True
     if all(re.fullmatch(r"[^\W\d_]{3,}(?: [^\W\d_]+)*", text) for text in plain):

@@ -84,7 +84,7 @@ def _moments(table: Array) -> Array:
     weights, values = table[:, 0].astype(float), table[:, 1:].astype(float)
     values -= _CENTERING * np.average(values, axis=0, weights=weights)
     rows = np.column_stack([np.ones(len(table)), values]) * np.sqrt(weights)[:, None]
-    return rows.T @ rows
+    return np.asarray(rows.T @ rows)
 
 
 def _fits(moments: Array) -> Array:

@@ -61,7 +61,7 @@ def _visits(tables: Array, branches: Array, positions: Array, page_size: int) ->
 
 @kernel()
 def _attend_block(
-    queries: Array, keys: Array, values: Array, head: int, visits: Array, positions: Array, out: Array
+    queries: Array, keys: Array, values: Array, head: np.int64, visits: Array, positions: Array, out: Array
 ) -> None:
     rows, heads, head_dim = queries.shape
     _, kv_heads, page_size, _ = values.shape
@@ -109,7 +109,7 @@ def _attend_block(
 
 
 @kernel()
-def _page_offsets(pool: Array, head: int, visits: Array, visit: int) -> tuple[int, int]:
+def _page_offsets(pool: Array, head: np.int64, visits: Array, visit: int) -> tuple[int, int]:
     """Where `head` starts in this visit's page, and in a later one that is worth prefetching."""
     size, kv_heads = pool.shape[2] * pool.shape[3], pool.shape[1]
     ahead = min(visit + 2, len(visits) - 1)

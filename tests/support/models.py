@@ -44,5 +44,5 @@ def save_tiny(folder, model=None, **options):
     return str(folder)
 
 
-def tiny_engine(folder, pages=512, page_size=4, prompt=PROMPT, **options):
-    return Engine.load(ModelConfig(folder, devices="cpu", **options), prompt, KVConfig(pages, page_size=page_size))
+def tiny_engine(folder, pages=512, prompt=PROMPT, **options):
+    return Engine.load(ModelConfig(folder, devices="cpu", **options), prompt, KVConfig(pages))

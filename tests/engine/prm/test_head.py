@@ -29,7 +29,7 @@ def judged(engine, rows):
 
 
 def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_eviction(tiny):
-    engine = tiny_engine(tiny, pages=10, batch_tokens=5)
+    engine = tiny_engine(tiny, pages=3, batch_tokens=5)
 
     async def grow():
         async with engine.tree("Why?", Strategy(BestOfN(), Tap((1,)))) as tree:

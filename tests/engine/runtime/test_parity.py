@@ -66,7 +66,7 @@ def test_the_backend_that_a_gpu_uses_equals_transformers(tiny, monkeypatch, dtyp
 
 
 def test_pruning_a_sibling_that_shared_a_partial_page_harms_nothing(tiny):
-    engine = tiny_engine(tiny, page_size=16)
+    engine = tiny_engine(tiny)
     runtime, cache, account = engine.generator.runtime, engine.generator.runtime.cache, Account()
 
     async def scenario():
