@@ -43,8 +43,8 @@ class Write:
 class TreeCache:
     """Decides which page holds what, and touches no tensor.
 
-    Reserve any number of writes, then carry them out together: all the copies, then each layer's writes before its
-    reads. Pages are handed out only by `reserve`, so those of a pass in flight are safe from everything else.
+    Reserve any number of writes, then carry them out together: all the copies at once, then each layer's writes before
+    its reads. Pages are handed out only by `reserve`, so those of a pass in flight are safe from everything else.
     """
 
     def __init__(self, pages: int, page_size: int = 16) -> None:

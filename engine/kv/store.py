@@ -68,9 +68,10 @@ class KVStore:
         self.values = values.view(-1, pages, shape.kv_heads, page_size, shape.head_dim).unbind()
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
-        """Copies (source, target) pages in every layer, in order."""
-        for source, target in pairs:
-            self._pool[:, target] = self._pool[:, source]
+        """Copies (source, target) pages in every layer, all at once: a freed source may be another's target."""
+        if pairs:
+            sources, targets = zip(*pairs, strict=True)
+            self._pool[:, list(targets)] = self._pool[:, list(sources)]
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:

@@ -50,7 +50,7 @@ def train_head(
     best = min(range(len(_PENALTIES)), key=lambda index: calibrations[index].loss)
     slope, shift, _ = calibrations[best]
     fit = _fits(total)[:, best] * slope
-    return Head(card, fit[1:].astype(np.float32), float(fit[0] + shift))
+    return Head(card, fit[1:].astype(np.float32), float(np.float32(fit[0] + shift)))
 
 
 def _encoded(

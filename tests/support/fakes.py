@@ -23,9 +23,8 @@ class CheckingExecutor:
     def forward(self, spans):
         writes = [span.write for span in spans]
         self.batches.append(len(writes))
-        for source, target in (write.copy for write in writes if write.copy):
-            for offset in range(self.page_size):
-                self.slots[target, offset] = self.slots.get((source, offset))
+        copies = [(*write.copy, offset) for write in writes if write.copy for offset in range(self.page_size)]
+        self.slots |= {(target, offset): self.slots.get((source, offset)) for source, target, offset in copies}
         written = {}
         for write in writes:
             for position, token in enumerate(write.tokens, write.start):

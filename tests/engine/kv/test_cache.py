@@ -3,7 +3,7 @@ import torch
 
 from branchwise.engine import InputError, KVConfig
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.kv.store import KVShape
+from branchwise.engine.kv.store import KVShape, KVStore
 
 
 def grow(cache, branch, tokens):
@@ -85,6 +85,14 @@ def test_a_pool_too_small_for_one_path_names_the_size_needed():
     TreeCache(3).admit(48)
     with pytest.raises(InputError, match=r"kv\.pages=4"):
         TreeCache(3).admit(49)
+
+
+def test_a_page_can_be_the_target_of_one_copy_and_the_source_of_another():
+    store = KVStore(KVShape(2, 1, 4, torch.float32), pages=3)
+    for page in range(3):
+        store.keys[1][page] = store.values[0][page] = page
+    store.copy([(0, 1), (1, 2)])
+    assert [pages.flatten(1).mean(1).tolist() for pages in (store.keys[1], store.values[0])] == [[0, 0, 1]] * 2
 
 
 def test_the_pool_is_sized_by_kv_heads_and_dtype():

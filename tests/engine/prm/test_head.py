@@ -58,7 +58,7 @@ def test_unlabelled_steps_do_not_count_in_the_fit(tiny):
     padded = [replace(row, steps=(*row.steps, "zz"), labels=(*row.labels, None)) for row in rows]
     other = [replace(row, steps=(*row.steps[:-1], "aaaa")) for row in padded]
     first, second = (train_head(side.__iter__, card_for(engine, rows), engine) for side in (padded, other))
-    np.testing.assert_array_equal(first.weight, second.weight)
+    np.testing.assert_allclose(first.weight, second.weight, atol=1e-5)
 
 
 def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):

@@ -7,10 +7,11 @@ from branchwise.engine import InputError, Sampling, Strategy
 from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.prm.holdout import choose_gate, training_families
 from branchwise.engine.prm.labels.labelled import write_labels
-from branchwise.engine.prm.labels.reading import read_labels
+from branchwise.engine.prm.labels.reading import parse_labels, read_labels
 from branchwise.engine.prm.labels.sampling import Labelling, label_problem, labelling_strategy, sample_labels
 from branchwise.engine.prm.labels.survey import survey
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.rows import read_rows
 from support.fakes import scripted_engine
 from support.labels import learnable, write_rows
 
@@ -132,14 +133,16 @@ def test_the_gate_holds_nothing_that_is_or_was_trained_on(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "problems"),
+    "name",
     [
-        ("processbench/gsm8k.json", 375),
-        ("prm800k/phase1_test.jsonl", 100),
-        ("prm800k/samples_prm800k.jsonl", 3),
-        ("prm800k/prm800k-phase2-train-example.jsonl", 5),
-        ("math_shepherd/samples_math-shepherd.jsonl", 5),
+        "processbench/gsm8k.json",
+        "prm800k/phase1_test.jsonl",
+        "prm800k/samples_prm800k.jsonl",
+        "prm800k/prm800k-phase2-train-example.jsonl",
+        "math_shepherd/samples_math-shepherd.jsonl",
     ],
 )
-def test_public_label_files_load_as_they_are(public_data, name, problems):
-    assert len(survey(read_labels(public_data / name)).families) >= problems
+def test_public_label_files_load_as_they_are(public_data, name):
+    rows = list(read_rows(public_data / name))
+    assert sum(bool(parse_labels(row)) for row in rows) >= 0.95 * len(rows)  # a labeller may give up before step 1
+    assert survey(read_labels(public_data / name)).kind == "step"

@@ -8,11 +8,13 @@ from support.fakes import scripted_engine
 from support.reward_models import save_format, save_trl
 
 QUESTION = "Ann has 3 bags with 4 pears in each, and eats 5 of them. How many pears has she left?"
-SOLUTIONS = ["She has 12.\nThen 7 are left.\nSo 7", "She has 12.\nThen 17.\nSo 17", "Take 3.\nSo 3"]
+SOLUTIONS = ["She has 12.\nThen 7 are left.\nSo 7", "She has 12.\nThen 17.\nSo 17", "Add 3.\nSo 3"]
 
 
-def load(folder, kind=None, pages=512, **options):
-    return load_verifier(folder, VerifierConfig(devices="cpu", kv=KVConfig(pages), **options), kind)
+def load(folder, kind=None, pages=512, page_size=16, **options):
+    return load_verifier(
+        folder, VerifierConfig(devices="cpu", kv=KVConfig(pages, page_size=page_size), **options), kind
+    )
 
 
 def solution(steps):
@@ -41,7 +43,11 @@ def test_incremental_scores_equal_a_whole_pass_and_each_token_is_read_once(tmp_p
 
 
 def test_a_depth_8_beam_reads_the_tokens_of_its_tree_which_is_5_times_fewer_than_rereading(tmp_path):
-    verifier, names = load(save_trl(tmp_path)), [f"{letter}{digit}" for letter in "abcd" for digit in "12"]
+    # On pages so large that none fills. With small ones, identical siblings share theirs and still less is read.
+    verifier, names = (
+        load(save_trl(tmp_path), page_size=256),
+        [f"{letter}{digit}" for letter in "abcd" for digit in "12"],
+    )
     engine = scripted_engine(["\n".join(f"{name} step {depth}" for depth in range(8)) for name in names])
     result = engine.solve(QUESTION, Strategy(Beam(), verifier, budget=700))
     assert len(result.steps) == 8

@@ -71,6 +71,7 @@ def test_a_pack_scores_each_step_as_serving_does(tmp_path):
 
 def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(launcher, "_run_ranks", lambda *arguments: None)  # a rank reads one batch of packs at a time
+    monkeypatch.setattr("branchwise.engine.rows._CHUNK", 4096)  # so that small files already fill the read buffer
 
     def peak(copies):
         path = write_rows(
@@ -80,7 +81,7 @@ def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, 
         train(tiny, tmp_path / f"work-{copies}", labels=lambda: read_labels(path))
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(32)[0] < 1.2 * peak(8)[0]
+    assert peak(1)[0] * 1.2 > peak(8)[0]
 
 
 @pytest.mark.process

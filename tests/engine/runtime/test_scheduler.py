@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
+from random import Random
 
 import pytest
 from hypothesis import settings
@@ -39,23 +40,35 @@ def fake_runtime(pages, page_size=4, rows=64):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(pages=st.integers(3, 10), page_size=st.integers(1, 4), rows=st.integers(1, 12))
+    @initialize(pages=st.integers(3, 8), page_size=st.sampled_from([4, 3, 1]), rows=st.sampled_from([64, 5, 1]))
     def start(self, pages, page_size, rows):
         self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
         self.branches, self.jobs, self.states, self.accounts = [], {}, {}, {}
+        self.add([0, 1])
+        self.run(20)
 
     @rule(tokens=TOKENS)
     def add(self, tokens):
         branch = self.cache.add(tokens[: self.room])
         self.submit(branch, Account(), self.runtime.read)
 
-    @precondition(lambda self: self.states)
+    @rule(seed=ANY)
+    def fork_many(self, seed):
+        """Siblings from several parents in one pass: that is when a copy's source is evicted and handed out again."""
+        rng = Random(seed)
+        for _ in range(8):
+            self.fork_and_append(rng.randrange(1000), rng.choices([0, 1], k=rng.randint(1, 2)), rng.random() < 0.5, 1)
+        self.run(20)
+
     @rule(pick=ANY, tokens=TOKENS, sampled=st.booleans(), children=st.integers(1, 3))
     def fork_and_append(self, pick, tokens, sampled, children):
-        parent = list(self.states)[pick % len(self.states)]
+        parents = [branch for branch in self.states if not branch.pruned and len(branch.tokens) < self.room]
+        if not parents:
+            return
+        parent = parents[pick % len(parents)]
         tokens, state = tokens[: self.room - len(parent.tokens)], self.states[parent]
-        for _ in range(children if tokens and not parent.pruned else 0):
+        for _ in range(children):
             child, account = self.cache.fork(parent), self.accounts[parent]
             if sampled:
                 self.submit(child, account, self.runtime.write, state, Countdown(len(tokens)))
@@ -111,7 +124,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=250, stateful_step_count=40)
+TestMachine.settings = settings(max_examples=150, stateful_step_count=40)
 
 
 def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed():

@@ -32,6 +32,18 @@ def test_timing_does_not_decide_who_gets_the_last_tokens(search, budget, rows):
     assert slow.solve("?", strategy).tree == scripted_engine(RAGGED).solve("?", strategy).tree
 
 
+@given(st.sampled_from(SEARCHES), st.integers(8, 16), st.integers(0, 99))
+def test_trees_that_compete_for_a_small_pool_are_those_of_an_ample_one(search, pages, seed):
+    solutions = ["\n".join([*steps, "so 7"]) for steps in product(["a", "bb", "ccc"], repeat=3)]
+    strategy = Strategy(search, budget=100, seed=seed)
+
+    async def trees(pages):
+        engine = scripted_engine(solutions, pages, max_tokens=24, max_step_tokens=6)
+        return [result.tree for result in await asyncio.gather(*(engine.search("?" * n, strategy) for n in (1, 2, 3)))]
+
+    assert asyncio.run(trees(pages)) == asyncio.run(trees(4096))
+
+
 def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
     engine = scripted_engine(RAGGED)
     assert engine.solve("?", Strategy(BestOfN(), budget=500)).usage.generated_tokens == 500
@@ -102,7 +114,7 @@ def test_problems_share_batches_and_a_cancelled_one_frees_its_pages():
 
     async def scenario():
         doomed, other = (asyncio.create_task(engine.search(question, strategy)) for question in "?!")
-        while engine.generator.runtime.executor.sampled < 20:
+        for _ in range(40):
             await asyncio.sleep(0)
         doomed.cancel()
         return await other
