@@ -55,7 +55,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule(seed=ANY)
     def fork_many(self, seed):
-        """Siblings from several parents in one pass: that is when a copy's source is evicted and handed out again."""
+        """Children of several parents, which compete for pages in one pass."""
         rng = Random(seed)
         for _ in range(8):
             self.fork_and_append(rng.randrange(1000), rng.choices([0, 1], k=rng.randint(1, 2)), rng.random() < 0.5, 1)
