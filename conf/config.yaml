@@ -68,7 +68,7 @@ train:
   layers: null # that a head pools. null: the one 70% of the way up
   # The rest is for a separate model.
   backbone: null # null: the generator
-  init: null # a verifier to start from
+  init: null # a verifier to start from, in place of the backbone
   lora_rank: null # null: train every weight
   ranks: 1
   precision: auto # float32 on a CPU, bfloat16 on a GPU

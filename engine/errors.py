@@ -9,6 +9,10 @@ class TooLongError(InputError):
     """One problem does not fit a model's context. A run records it and goes on."""
 
 
+class WorkerError(RuntimeError):
+    """A process that we started has died. The command line prints it with no traceback."""
+
+
 def require_positive(section: str, **values: float | None) -> None:
     """Refuses settings that are zero, negative or NaN. None stands for "not set"."""
     for name, value in values.items():

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.home import home, prepare_environment
 
 
@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, OSError) as error:
+    except (InputError, WorkerError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -120,4 +120,5 @@ class _Stderr(logging.Handler):
 def _log_to_stderr() -> None:
     logger = logging.getLogger("branchwise")
     logger.setLevel(logging.INFO)
+    logging.getLogger("hydra").addHandler(logging.NullHandler())  # it logs the errors that it raises
     logger.handlers, logger.propagate = [_Stderr()], False

@@ -13,7 +13,7 @@ from branchwise.engine.evaluation.run import PREDICTIONS, TREES, Summary, evalua
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.strategy import Strategy
 from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier
+from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier, warn_of_other_steps
 from branchwise.flows.orchestration import connect, stage
 from branchwise.flows.runs import Run, open_run
 from branchwise.flows.settings import Settings
@@ -34,6 +34,9 @@ def main(settings: Settings) -> None:
 @flow(name="evaluate", validate_parameters=False)
 def evaluate_flow(settings: Settings) -> Run:
     problems, engine, strategy, stored = stage(prepare)(settings)
+    if stored:  # the logged config names the version, since an alias moves on
+        settings = settings.with_verifier(uri=stored.uri)
+    warn_of_other_steps(settings, stored)
     label = _describe(settings, stored)
     name = f"{label}, budget {settings.budget}, {settings.model_name} on {settings.data.name}"
     inputs = {"data_digest": digest(problems), "generator_fingerprint": engine.generator.fingerprint}
@@ -60,10 +63,14 @@ def search(
 ) -> Summary:
     if seen := seen_in_training(problems, strategy):
         log.warning("The verifier was trained on %d of these %d problems. Try data.split=test.", seen, len(problems))
+    if getattr(strategy.search, "needs_verifier", False) and strategy.budget < 2 * engine.prompt.max_step_tokens:
+        log.warning("The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from.")
     with showing_progress(label) as progress:
         summary = evaluate(engine, problems, strategy, run.folder, concurrency, progress)
     if failed := summary.failed_problems:
         log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
+    if (unfinished := summary.unfinished_problems) > len(problems) / 10:
+        log.warning("%d problems got no finished solution. Raise budget or prompt.max_tokens.", unfinished)
     if partly := summary.partly_scored_problems:
         log.warning("In %d problems, some steps lay beyond the verifier's context and have no score.", partly)
     return summary

@@ -1,6 +1,7 @@
 """Loads what the settings name. The last generator and verifier stay loaded, so checks and stages share them."""
 
 import gc
+import logging
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,8 @@ from branchwise.flows.settings import Settings, VerifierSettings
 
 if TYPE_CHECKING:
     from branchwise.flows.registry import Version
+
+log = logging.getLogger(__name__)
 
 _generator = lru_cache(maxsize=1)(load_generator)
 
@@ -72,6 +75,16 @@ def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
     if stored is None:
         return Confidence() if settings.verifier.kind == "confidence" else None
     return open_stored(stored, settings.verifier)
+
+
+def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
+    if (
+        stored
+        and (card := stored.card)
+        and card.kind == "head"
+        and card.step_separator != settings.prompt.step_separator
+    ):
+        log.warning("This head was trained on steps that end in %r, under another prompt.", card.step_separator)
 
 
 def open_stored(stored: Stored, options: VerifierSettings) -> Verifier:

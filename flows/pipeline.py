@@ -18,6 +18,7 @@ from branchwise.flows.settings import RegistrySettings, Settings, VerifierKind, 
 
 def main(settings: Settings) -> None:
     prepare(settings)
+    train_prm.warn_of_unused(settings.train, settings.pipeline.verifiers)
     connect()
     run = pipeline_flow(settings)
     summary = run.summary
@@ -93,7 +94,7 @@ def _each_verifier(settings: Settings) -> Iterator[Settings]:
     for kind in kinds:
         uri, name = settings.verifier.uri if kind == settings.verifier.kind else None, settings.registry.name
         registry = RegistrySettings(f"{name}-{kind}" if name and len(kinds) > 1 else name)
-        yield replace(settings, verifier=replace(settings.verifier, kind=kind, uri=uri), registry=registry)
+        yield replace(settings.with_verifier(kind=kind, uri=uri), registry=registry)
 
 
 def _baselines(settings: Settings) -> dict[str, Settings]:
@@ -117,7 +118,7 @@ def _testing(settings: Settings) -> Settings:
 
 
 def _using(settings: Settings, maker: Run) -> Settings:
-    return replace(settings, verifier=replace(settings.verifier, uri=maker.summary["uri"]))
+    return settings.with_verifier(uri=maker.summary["uri"])
 
 
 def _within(run: Run, name: str, settings: Settings) -> Settings:

@@ -1,7 +1,6 @@
 """`quantize`: an FP8 child of a separate verifier, which takes @champion-fp8 if it scores as its parent does."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from branchwise.flows.console import print_table
 from branchwise.flows.judging import score_labels
 from branchwise.flows.loading import Stored, locate_verifier
 from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.registry import Registry, Version
+from branchwise.flows.registry import Registry, find
 from branchwise.flows.runs import Run, open_run
 from branchwise.flows.settings import Settings
 from branchwise.flows.train_prm import describe
@@ -38,11 +37,12 @@ def main(settings: Settings) -> None:
 @flow(name="quantize", validate_parameters=False)
 def quantize_flow(settings: Settings) -> Run:
     parent, gate = stage(prepare)(settings)
+    settings = settings.with_verifier(uri=parent.uri)
     with open_run("quantize", f"quantize {parent.uri}", settings, parent_id=parent.identity) as run:
         if not run.finished:
             child, sizes = write_fp8(run, parent)
             found = compare(run, settings, parent, child, gate)
-            outcome = register(run, settings, parent, child, judge_quantized(found, settings.gate))
+            outcome = register(run, settings, parent, judge_quantized(found, settings.gate))
             run.finish({**outcome, **sizes, **found})
     return run
 
@@ -60,7 +60,7 @@ def prepare(settings: Settings) -> tuple[Stored, list[Labelled]]:
 @stage
 def write_fp8(run: Run, parent: Stored) -> tuple[Stored, dict[str, float]]:
     model = run.folder / "model"
-    sizes = quantize(parent.source, model)
+    sizes = quantize(parent.source, model, run.tracker.run_id)
     if (gate := Path(parent.source, GATE_FILE)).exists():
         shutil.copyfile(gate, model / GATE_FILE)
     return Stored.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
@@ -81,11 +81,11 @@ def compare(run: Run, settings: Settings, parent: Stored, child: Stored, gate: l
 
 
 @stage
-def register(run: Run, settings: Settings, parent: Stored, child: Stored, verdict: Verdict) -> dict[str, Any]:
-    source = parent.version or _registered(settings, parent)
+def register(run: Run, settings: Settings, parent: Stored, verdict: Verdict) -> dict[str, Any]:
+    source = parent.version or find(parent.identity)
     registry = Registry(source.name if source else settings.registered_name)
     lineage = {key: value for key, value in (source.tags if source else {}).items() if key != "replaces"} | {
-        "verifier_id": child.identity,
+        "verifier_id": run.tracker.run_id,
         "precision": "fp8",
         "parent": source.uri if source else parent.uri,
         "gate": "passed" if verdict.passed else "refused",
@@ -94,13 +94,5 @@ def register(run: Run, settings: Settings, parent: Stored, child: Stored, verdic
     holder = registry.align_fp8()
     promoted = holder is not None and holder.number == version.number
     if verdict.passed and not promoted:
-        reason += " Its parent is not the champion."
+        reason += " Its parent is not the champion." if source else " Its parent is not registered."
     return {"name": version.name, "version": version.number, "uri": version.uri, "promoted": promoted, "reason": reason}
-
-
-def _registered(settings: Settings, folder: Stored) -> Version | None:
-    """The version that a folder was registered as."""
-    if folder.card:
-        settings = replace(settings, verifier=replace(settings.verifier, kind=folder.card.kind))
-    versions = Registry(settings.registered_name).versions()
-    return next((version for version in versions if version.tags.get("verifier_id") == folder.identity), None)

@@ -63,6 +63,12 @@ def resolve(uri: str) -> Version:
     raise InputError(f"{uri} names no version. {remedy}, or choose one such as {versions[0].uri}.")
 
 
+def find(verifier_id: str) -> Version | None:
+    """The version that a stored verifier was registered as, under whatever name."""
+    found = verifier_id.isalnum() and client().search_model_versions(f"tags.verifier_id = '{verifier_id}'")
+    return Version.of(found[0]) if found else None
+
+
 @dataclass(frozen=True)
 class Registry:
     name: str
@@ -86,6 +92,8 @@ class Registry:
 
     def add(self, folder: Path, run: Tracker, tags: Mapping[str, str], description: str) -> Version:
         """A new version, with no alias. `run` has its config and its metrics."""
+        if earlier := find(tags["verifier_id"]):  # by this very run, before it was interrupted
+            return earlier
         model = client().create_logged_model(run.experiment_id, re.sub(r"\W", "-", self.name), run.run_id)
         client().log_model_artifacts(model.model_id, str(folder))
         client().finalize_logged_model(model.model_id, LoggedModelStatus.READY)
@@ -102,7 +110,7 @@ class Registry:
         current = self.aliased(CHAMPION)
         if (current and current.number) != (beaten and beaten.number):
             return False
-        if current:
+        if current and current.number != version.number:
             client().set_model_version_tag(self.name, str(version.number), "replaces", str(current.number))
         self._crown(version)
         return True

@@ -1,11 +1,12 @@
 """`rollback`: gives @champion back to the version that held it before."""
 
-from branchwise.flows.registry import CHAMPION_FP8, Registry
+from branchwise.flows.registry import CHAMPION_FP8, Registry, resolve
 from branchwise.flows.settings import Settings
 
 
 def main(settings: Settings) -> None:
-    registry = Registry(settings.registered_name)
+    uri = settings.verifier.uri
+    registry = Registry(resolve(uri).name if uri else settings.registered_name)
     old, new = registry.roll_back()
     print(f"@champion is now {new.uri}, in place of version {old.number}.")
     if child := registry.aliased(CHAMPION_FP8):

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -69,6 +70,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
     folder = Path(settings.output or new_folder).expanduser().absolute()
     identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
+    identity["labels"] = {**config["labels"], "test": None}  # they are read after training, and can be mended
     with _exclusive(folder):
         earlier = _earlier_run(folder, identity)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
@@ -92,6 +94,8 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
                 _save_config(run, config)
             yield run
         except BaseException as error:
+            if not (parent or isinstance(error, InputError)):
+                log.info("To resume, repeat the command with %s", shlex.quote(f"output={folder}"))
             tracker.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         finally:

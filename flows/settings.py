@@ -1,15 +1,18 @@
 """The whole config as frozen dataclasses. It is checked here, at the flows' door."""
 
+import inspect
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-from hydra.utils import get_class
+from hydra.utils import get_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.evaluation.benchmark import BenchConfig
 from branchwise.engine.evaluation.data import DataConfig
 from branchwise.engine.kv.store import KVConfig
@@ -96,13 +99,15 @@ class Settings:
         require_positive("", concurrency=settings.concurrency)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
-        prompt, verifier = settings.prompt, settings.verifier
+        prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
         if verifier.kind == "none" and verifier.uri:
             raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
         settings.strategy(None if verifier.kind == "none" else Confidence())
         separator = verifier.step_separator and _unescape(verifier.step_separator)
         return replace(
             settings,
+            model=replace(settings.model, name=os.path.expanduser(settings.model.name)),  # noqa: PTH111 (keeps "./")
+            train=replace(settings.train, backbone=backbone and os.path.expanduser(backbone)),  # noqa: PTH111
             prompt=replace(prompt, step_separator=_unescape(prompt.step_separator)),
             verifier=replace(verifier, step_separator=separator),
         )
@@ -112,15 +117,22 @@ class Settings:
         options = dict(self.search)
         target = options.pop("_target_", None)
         try:
-            kind = get_class(str(target))
-        except (ImportError, ValueError):
-            raise InputError(f"search._target_ must name a class that can be imported, not {target!r}.") from None
-        algorithm: Algorithm = _validate(kind, options, "search")
-        return algorithm
+            found = get_object(str(target))
+        except (ImportError, ValueError) as error:
+            raise InputError(f"search._target_={target} cannot be imported: {first_line(error)}") from None
+        if not (isinstance(found, type) or inspect.iscoroutinefunction(found)):
+            raise InputError(f"search._target_ must name a class or an async function, not {target}.")
+        try:
+            if not isinstance(found, type):
+                inspect.signature(found).bind("tree", **options)
+                return partial(found, **options)
+            return cast(Algorithm, _validate(found, options, "search") if is_dataclass(found) else found(**options))
+        except TypeError as error:
+            raise InputError(f"The search settings do not fit {target}: {error}.") from None
 
     @property
     def search_name(self) -> str:
-        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(self.algorithm).__name__).lower()
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.search["_target_"].rpartition(".")[2]).lower()
 
     @property
     def model_name(self) -> str:
@@ -129,6 +141,9 @@ class Settings:
     @property
     def registered_name(self) -> str:
         return self.registry.name or f"{self.model_name}-{self.verifier.kind}"
+
+    def with_verifier(self, **changes: Any) -> "Settings":
+        return replace(self, verifier=replace(self.verifier, **changes))
 
     def strategy(self, verifier: Verifier | None) -> Strategy:
         return Strategy(self.algorithm, verifier, self.budget, self.vote, self.aggregation, self.sampling, self.seed)

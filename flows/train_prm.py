@@ -1,8 +1,9 @@
 """`train-prm`: label, train, judge, register, and promote the new verifier only if the gate lets it through."""
 
+import logging
 import shutil
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -11,23 +12,27 @@ from prefect import flow
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import replacing
 from branchwise.engine.prm.card import Card, Kind
-from branchwise.engine.prm.gate import Verdict, judge
+from branchwise.engine.prm.gate import MIN_MIXED_PROBLEMS, Verdict, judge
 from branchwise.engine.prm.head import choose_layers
 from branchwise.engine.prm.head_training import train_head
-from branchwise.engine.prm.holdout import GATE_FILE, choose_gate, training_families, unseen
+from branchwise.engine.prm.holdout import GATE_FILE, choose_gate, mixed_problems, training_families, unseen
 from branchwise.engine.prm.labels.labelled import Labelled, LabelSource, write_labels
 from branchwise.engine.prm.labels.reading import read_labels
 from branchwise.engine.prm.labels.survey import Survey, survey, within
+from branchwise.engine.prm.training.config import TrainConfig
 from branchwise.engine.prm.training.launcher import check_trainable, train_reward_model
 from branchwise.flows.console import print_table, showing_progress
 from branchwise.flows.judging import plot_calibration, score_labels
 from branchwise.flows.labelling import check_labels, collect_labels, count_overlap
-from branchwise.flows.loading import Stored, load_engine, open_stored, unload
+from branchwise.flows.loading import Stored, load_engine, unload
 from branchwise.flows.orchestration import connect, stage
 from branchwise.flows.registry import CHAMPION, Registry
 from branchwise.flows.runs import Run, open_run
 from branchwise.flows.settings import Settings
 
+log = logging.getLogger(__name__)
+
+_HEAD_SETTINGS = ("problems", "soft", "layers")
 _SHOWN = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_error_f1")
 
 
@@ -41,6 +46,7 @@ class _Inputs:
 
 def main(settings: Settings) -> None:
     prepare(settings)
+    warn_of_unused(settings.train, [settings.verifier.kind])
     connect()
     run = train_prm_flow(settings)
     summary = run.summary
@@ -60,8 +66,9 @@ def train_prm_flow(settings: Settings) -> Run:
             labels = collect_labels(run, settings)
             gate, trained = set_gate_aside(run, settings, inputs, labels)
             overlap = count_overlap(settings, trained.families)
+            tests = _test_sets(settings, trained.families | (inputs.parent.trained_on if inputs.parent else set()))
             candidate = train(run, settings, inputs, labels, trained)
-            verdict, metrics = measure_and_judge(run, settings, candidate, inputs.champion, gate)
+            verdict, metrics = measure_and_judge(run, settings, candidate, inputs.champion, {"gate": gate, **tests})
             outcome = register(run, settings, inputs, trained, verdict)
             counts = {"training_solutions": trained.solutions, "evaluation_problems_trained_on": overlap}
             run.finish({**outcome, **counts, "metrics": metrics})
@@ -94,9 +101,18 @@ def prepare(settings: Settings) -> _Inputs:
     if kind == "head":
         generator = load_engine(settings).generator
         choose_layers(generator, config.layers)
-        if champion:
-            open_stored(champion, settings.verifier).check(generator)
+        if champion and champion.card and champion.card.generator_fingerprint != generator.fingerprint:
+            raise InputError(f"The champion {champion.uri} reads another generator. Choose another registry.name.")
     return _Inputs(digest, champion, parent, backbone)
+
+
+def warn_of_unused(config: TrainConfig, kinds: Collection[str]) -> None:
+    defaults = asdict(TrainConfig())
+    unused = [
+        f"train.{key}" for key, value in asdict(config).items() if value != defaults[key] and key not in _HEAD_SETTINGS
+    ]
+    if unused and not {"prm", "orm"} & set(kinds):
+        log.warning("Only verifier=prm and verifier=orm use %s.", ", ".join(unused))
 
 
 @stage
@@ -108,14 +124,20 @@ def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelS
         given = Path(settings.gate.path).expanduser() if settings.gate.path else inherited
         spoiled = {key for other in (inputs.champion, inputs.parent) if other for key in other.trained_on}
         write_labels(path, choose_gate(labels, families, settings.gate.fraction, given, spoiled))
+        if inputs.champion and not settings.gate.path:
+            log.info("The gate is that of %s. For another task, set registry.name or gate.path.", inputs.champion.uri)
     gate = list(read_labels(path))
+    if (mixed := mixed_problems(gate)) < MIN_MIXED_PROBLEMS:
+        log.warning("Only %d of the gate's problems have right and wrong solutions, so nothing can pass it.", mixed)
     return gate, survey(within(labels, training_families(families, gate))(), "labels outside the gate")
 
 
 @stage
 def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> Stored:
     kind, model = cast(Kind, settings.verifier.kind), run.folder / "model"
-    card = Card(kind, trained.kind, settings.prompt.step_separator, tuple(sorted(trained.families)))
+    separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
+    # The run's id, so that a resumed run finds the version that it may have registered already.
+    card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.run_id)
     with showing_progress(f"Training the {kind}") as progress:
         if kind == "head":
             engine = load_engine(settings)
@@ -142,13 +164,11 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
 
 @stage
 def measure_and_judge(
-    run: Run, settings: Settings, candidate: Stored, champion: Stored | None, gate: Sequence[Labelled]
+    run: Run, settings: Settings, candidate: Stored, champion: Stored | None, held_out: Mapping[str, Sequence[Labelled]]
 ) -> tuple[Verdict, dict[str, dict[str, float]]]:
-    bar = score_labels(settings, champion, gate, "the gate with the champion")[1] if champion else None
-    reports = {"gate": score_labels(settings, candidate, gate, "the gate")[1]}
-    for path in (Path(path).expanduser().absolute() for path in settings.labels.test):
-        rows, name = unseen(read_labels(path), candidate.trained_on, str(path)), f"{path.parent.name}-{path.stem}"
-        reports[name] = score_labels(settings, candidate, rows, name)[1]
+    settings = settings.with_verifier(step_separator=None)  # each is served with the one that it was trained on
+    bar = score_labels(settings, champion, held_out["gate"], "gate with the champion")[1] if champion else None
+    reports = {name: score_labels(settings, candidate, rows, name)[1] for name, rows in held_out.items()}
     metrics = {name: report.metrics for name, report in reports.items()} | ({"champion": bar.metrics} if bar else {})
     for name, found in metrics.items():
         run.tracker.log_metrics(found, prefix=f"{name}/")
@@ -161,7 +181,7 @@ def measure_and_judge(
 def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, verdict: Verdict) -> dict[str, Any]:
     lineage = {
         "kind": settings.verifier.kind,
-        "verifier_id": Stored.at(str(run.folder / "model")).identity,
+        "verifier_id": run.tracker.run_id,
         "data_digest": trained.digest,
         "label_kind": trained.kind,
         "generator": ", ".join(trained.generators),
@@ -179,6 +199,11 @@ def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, ver
 
 def describe(summary: dict[str, Any]) -> str:
     return f"{summary['uri']} is {'promoted' if summary['promoted'] else 'not promoted'}. {summary['reason']}"
+
+
+def _test_sets(settings: Settings, trained_on: Collection[str]) -> dict[str, list[Labelled]]:
+    paths = [Path(path).expanduser().absolute() for path in settings.labels.test]
+    return {f"{path.parent.name}-{path.stem}": unseen(read_labels(path), trained_on, str(path)) for path in paths}
 
 
 def _cell(metrics: dict[str, float], key: str) -> str:

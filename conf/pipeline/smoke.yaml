@@ -6,7 +6,7 @@ defaults:
 pipeline:
   verifiers: [head, prm]
   quantize: true
-budget: 96
+budget: 128
 data:
   limit: 4
 prompt:

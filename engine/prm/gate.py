@@ -10,7 +10,7 @@ from scipy import stats
 from branchwise.engine.errors import InputError
 from branchwise.engine.prm.metrics import Report, Scores
 
-_MIN_MIXED_PROBLEMS = 8  # with fewer, a bootstrap interval means little
+MIN_MIXED_PROBLEMS = 8  # with fewer, a bootstrap interval means little
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Verdict(NamedTuple):
 
 def judge(candidate: Report, champion: Report | None) -> Verdict:
     """Both reports are on the gate's solutions."""
-    if (mixed := len(candidate.auroc_by_problem)) < _MIN_MIXED_PROBLEMS:
+    if (mixed := len(candidate.auroc_by_problem)) < MIN_MIXED_PROBLEMS:
         return Verdict(
             False,
-            f"Only {mixed} of the gate's problems have both right and wrong solutions, and {_MIN_MIXED_PROBLEMS} are "
+            f"Only {mixed} of the gate's problems have both right and wrong solutions, and {MIN_MIXED_PROBLEMS} are "
             "needed. Label more problems, or set gate.path to labels with several solutions a problem.",
         )
     auroc, low, high = (candidate.metrics[f"auroc_within{suffix}"] for suffix in ("", "_low", "_high"))

@@ -30,6 +30,12 @@ def choose_gate(
     return [replace(row, encodings=None) for row in within(labels, chosen)()]
 
 
+def mixed_problems(rows: Iterable[Labelled]) -> int:
+    """How many problems have both right and wrong solutions. Only those can show a verifier's worth."""
+    verdicts = {(row.question, row.correct) for row in rows}
+    return sum((question, False) in verdicts for question, correct in verdicts if correct)
+
+
 def training_families(families: Collection[str], gate: Iterable[Labelled]) -> set[str]:
     left = set(families) - {family(row.question) for row in gate}
     if not left:

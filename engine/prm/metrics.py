@@ -29,9 +29,9 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Repor
     reliability, metrics = _step_metrics(rows, scores)
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
     for row, step_scores in zip(rows, scores, strict=True):
-        # An unfinished sample never votes, and would be too easy to tell from a right one.
-        if row.correct is not None and (row.finished or row.kind == "step"):
-            known = [score for score in step_scores if score is not None]
+        known = [score for score in step_scores if score is not None]
+        # An unfinished sample never votes, and is too easy to tell from a right one unless its steps are the point.
+        if row.correct is not None and (row.finished or (row.kind == "step" and known)):
             problems[row.question].append((row, AGGREGATIONS[aggregation](known) if known else 0.0))
     auroc = {
         question: float(roc_auc_score([row.correct for row, _ in solutions], [score for _, score in solutions]))

@@ -40,7 +40,7 @@ def check_quantizable(source: str) -> None:
         raise InputError(f"{source} is quantized already. Give the original.")
 
 
-def quantize(source: str, target: Path) -> dict[str, int]:
+def quantize(source: str, target: Path, card_id: str | None = None) -> dict[str, int]:
     """Returns the projections' bytes in FP8, scales included, and what they take in bf16. The head is left alone."""
     check_quantizable(source)
     card, config, weights = Card.find(Path(source)), checkpoint.read_config(source), checkpoint.Weights(source)
@@ -57,5 +57,5 @@ def quantize(source: str, target: Path) -> dict[str, int]:
         config.save_pretrained(scratch)
         save_file(tensors, scratch / "model.safetensors", metadata={"format": "pt"})
         if card:
-            replace(card, parent=card.id, id=uuid.uuid4().hex).save(scratch)
+            replace(card, parent=card.id, id=card_id or uuid.uuid4().hex).save(scratch)
     return sizes

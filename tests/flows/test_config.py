@@ -6,6 +6,7 @@ import pytest
 from branchwise.engine import MCTS, Beam, BestOfN, InputError, ModelConfig, Prompt, Strategy
 from branchwise.flows.composition import compose_all, to_yaml
 from branchwise.flows.settings import Settings
+from support.fakes import scripted_engine
 
 CHOICES = [
     f"{group.name}={file.name.removesuffix('.yaml')}"
@@ -63,6 +64,21 @@ def test_values_are_read_as_people_type_them():
     found = settings("data.path=données (1).jsonl", r"prompt.step_separator=\n\n", "run_name=7", "+tags.week=52")
     assert (found.data.path, found.prompt.step_separator) == ("données (1).jsonl", "\n\n")
     assert (found.run_name, found.tags) == ("7", {"week": "52"})
+
+
+def test_a_users_own_async_function_is_a_search(tmp_path, monkeypatch):
+    (tmp_path / "own_search.py").write_text("async def climb(tree, k):\n    await tree.expand(tree.root, k)")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = settings("search=greedy", "search._target_=own_search.climb", "+search.k=3")
+    assert (found.search_name, scripted_engine(["so 1"]).solve("?", found.strategy(None)).solutions) == ("climb", 3)
+    with pytest.raises(InputError, match="do not fit"):
+        settings("search=greedy", "search._target_=own_search.climb")
+
+
+def test_a_model_folder_may_start_with_a_tilde(monkeypatch):
+    monkeypatch.setenv("HOME", "/somewhere")
+    found = settings("model.name=~/a", "train.backbone=~/b")
+    assert (found.model.name, found.train.backbone) == ("/somewhere/a", "/somewhere/b")
 
 
 def test_a_multirun_gives_each_combination_a_folder():

@@ -9,6 +9,7 @@ from prefect.client.schemas.filters import FlowRunFilter
 from branchwise.flows import evaluate, train_prm
 from branchwise.flows.cli import main
 from branchwise.flows.registry import Registry, resolve
+from branchwise.flows.runs import Run
 from branchwise.flows.tracking import client
 from support.labels import learnable, shuffled, write_rows
 
@@ -73,6 +74,7 @@ def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, la
     assert run("train-prm", "first", labels) == first
     assert {"data_digest", "verifier_id", "backbone"} <= resolve(first["uri"]).tags.keys()
     assert run("evaluate", "search", "verifier=head", "search=mcts")["verifier"] == first["uri"]
+    assert f"uri: {first['uri']}" in (tmp_path / "search/config.yaml").read_text()
 
     noise = write_rows(tmp_path / "noise.jsonl", shuffled(learnable(start=10)))
     refused = run("train-prm", "noise", f"labels.path={noise}")
@@ -84,6 +86,10 @@ def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, la
         with pytest.raises(ZeroDivisionError):
             run("train-prm", "again", labels)
     assert aliases(first) == {"champion": 1}
+    with monkeypatch.context() as patch:  # cut off once it is registered: resuming must not register a twin
+        patch.setattr(Run, "finish", lambda *arguments: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run("train-prm", "again", labels)
     assert run("train-prm", "again", labels)["promoted"]
     assert aliases(first) == {"champion": 3}
     assert not Registry(first["name"]).promote(resolve(refused["uri"]), beaten=resolve(first["uri"]))
@@ -102,19 +108,22 @@ def test_training_on_evaluation_problems_is_counted(run, labels, tmp_path, capsy
     assert "48 of the 70 evaluation problems" in capsys.readouterr().err
 
 
-def test_a_prm_is_trained_quantized_warm_started_and_rolled_back_with_its_fp8_child(run, small, labels, tmp_path):
+def test_a_prm_is_trained_quantized_warm_started_and_rolled_back_with_its_fp8_child(run, labels, tmp_path):
     first = run("train-prm", "first", labels, *PRM)
     assert len(client().get_metric_history(first["mlflow_run_id"], "loss")) > 20
     fp8 = run("quantize", "fp8", "gate.min_spearman=0.9")
     assert (fp8["promoted"], aliases(first)) == (True, {"champion": 1, "champion-fp8": 2})
     searched = run("evaluate", "search", f"verifier.uri=models:/{first['name']}@champion-fp8", "search=beam")
     assert (searched["strategy"], searched["scored_tokens"] > 0) == ("beam + prm-fp8", True)
-    assert not run("quantize", "strict", f"verifier.uri={tmp_path / 'first/model'}", "gate.max_drift=0")["promoted"]
+    strict = run(
+        "quantize", "strict", f"verifier.uri={tmp_path / 'first/model'}", "registry.name=x", "gate.max_drift=0"
+    )
+    assert (strict["name"], strict["promoted"]) == (first["name"], False)
 
     second = run("train-prm", "second", labels, *PRM, f"train.init={first['uri']}", "train.max_steps=2")
     assert client().get_metric_history(second["mlflow_run_id"], "loss")[0].value < 0.3
     assert (resolve(second["uri"]).tags["parent"], aliases(first)) == (first["uri"], {"champion": 4})
-    main(["rollback", *small])
+    main(["rollback", f"verifier.uri=models:/{first['name']}@champion"])
     assert aliases(first) == {"champion": 1, "champion-fp8": 2}
 
 

@@ -126,16 +126,16 @@ class _Labeller:
             encodings=np.stack([encode(step) for step in steps]) if self.tree.account.taps else None,
         )
 
-    async def _value(self, step: Node, own_outcome: bool) -> float:
-        """The solution's own continuation is one of the rollouts."""
-        ends = await asyncio.gather(*(self.tree.rollout(step) for _ in range(self.labelling.rollouts - 1)))
-        return (own_outcome + sum([await self._grade(end) for end in ends])) / self.labelling.rollouts
+    async def _value(self, step: Node, *known: bool) -> float:
+        """`known` outcomes, such as that of the solution's own continuation, count among the rollouts."""
+        ends = await asyncio.gather(*(self.tree.rollout(step) for _ in range(self.labelling.rollouts - len(known))))
+        return (sum(known) + sum([await self._grade(end) for end in ends])) / self.labelling.rollouts
 
     async def _first_error(self, steps: Sequence[Node]) -> int:
         low, high = 0, len(steps) - 1
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if await self._value(steps[middle], False) > 0 else (low, middle)
+            low, high = (middle + 1, high) if await self._value(steps[middle]) > 0 else (low, middle)
         return low
 
     async def _grade(self, end: Node | None) -> bool:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import replacing
 from branchwise.engine.journal import Journal
 from branchwise.engine.prm.card import Card
@@ -113,7 +113,7 @@ def _run_ranks(job: TrainingJob, work: Path, on_step: OnStep) -> None:
     for rank, code in enumerate(codes):
         if code:
             tail = (work / f"rank-{rank}.log").read_text(errors="replace")[-1500:]
-            raise RuntimeError(f"Rank {rank} ended with status {code}. The same command resumes. Its log ends:\n{tail}")
+            raise WorkerError(f"Rank {rank} ended with status {code}. Its log ends:\n{tail}")
 
 
 @contextmanager

@@ -39,6 +39,11 @@ def test_bisection_finds_the_first_wrong_step_for_fewer_tokens():
     assert tokens < labelled("monte_carlo")[1] / 2
 
 
+def test_bisection_with_one_rollout_runs_it():
+    rows = asyncio.run(label_problem(scripted_engine(FORK), PROBLEM, Labelling("first_error", 30, 1), STRATEGY))
+    assert any(row.labels[0] for row in rows if not row.correct)
+
+
 def test_labelling_resumes_and_its_file_says_where_the_labels_came_from(tmp_path):
     problems = [replace(PROBLEM, question=f"q{number}") for number in range(4)]
 

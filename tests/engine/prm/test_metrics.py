@@ -23,6 +23,11 @@ def test_auroc_within_a_problem_gives_nothing_for_knowing_which_problems_are_har
     assert (metrics["auroc_within"], metrics["step_auroc"], metrics["calibration_error"]) == (0.5, 0.75, 0)
 
 
+def test_an_orm_gets_no_credit_for_the_unfinished_solutions_that_it_cannot_score():
+    rows = [Labelled("q", ("so 1",), (right,), correct=right, finished=right) for right in (True, False)]
+    assert "auroc_within" not in measure(rows, [[0.5], [None]], "last").metrics
+
+
 def test_lift_is_weighted_voting_minus_majority_voting():
     rows = [Labelled("q", (f"so {answer}",), (answer == 7,), correct=answer == 7) for answer in (1, 1, 7)]
     metrics = measure(rows, [[0.2], [0.2], [0.9]], "last").metrics

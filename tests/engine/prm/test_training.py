@@ -105,7 +105,7 @@ def test_killed_training_resumes_to_the_same_weights_unless_its_checkpoint_is_da
                 if child.status() != psutil.STATUS_ZOMBIE and str(tmp_path / "work") in child.cmdline():
                     child.kill()
 
-    with pytest.raises(RuntimeError, match="same command resumes"):
+    with pytest.raises(RuntimeError, match="Rank 0 ended with status -9"):
         train(tiny, tmp_path / "work", kill)
     shutil.copytree(tmp_path / "work", tmp_path / "damaged")
     folder, losses = train(tiny, tmp_path / "work")
