@@ -11,7 +11,7 @@ budget: 384 # the most tokens that the generator may sample for one problem
 seed: 0
 vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
-concurrency: 32 # problems searched at once
+concurrency: 64 # problems searched at once
 
 output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is resumed
 experiment: null # null: branchwise-COMMAND
@@ -59,7 +59,7 @@ labels:
   path: null # null: sample and label solutions to the training problems
   test: [] # label files to measure the trained verifier on
   method: outcome # outcome, monte_carlo or first_error
-  solutions: 8 # for each problem
+  solutions: 6 # for each problem
   rollouts: 4 # from each step that monte_carlo or first_error probes
 
 train:
@@ -83,7 +83,7 @@ train:
 
 gate:
   path: null # labels to judge on. null: the champion's, or a share of the training labels
-  fraction: 0.2
+  fraction: 0.25
   min_spearman: 0.98 # between an FP8 version's step scores and its parent's
   max_drift: 0.05 # their mean absolute difference
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.home import home, prepare_environment
+from branchwise.flows.termination import exiting_on_sigterm
 
 
 class _Command(NamedTuple):
@@ -54,7 +55,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     _log_to_stderr()
     try:
-        _run(arguments)
+        with exiting_on_sigterm():
+            _run(arguments)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

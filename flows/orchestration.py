@@ -13,6 +13,7 @@ from prefect.utilities.annotations import quote
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.flows.home import home
+from branchwise.flows.termination import exiting_on_sigterm
 from branchwise.flows.tracking import client, redact
 
 P = ParamSpec("P")
@@ -25,7 +26,8 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = tracked(*map(quote, args), **{name: quote(value) for name, value in kwargs.items()})
+        with exiting_on_sigterm():
+            result: T = tracked(*map(quote, args), **{name: quote(value) for name, value in kwargs.items()})
         return result
 
     return call

@@ -1,2 +1,2 @@
-# Seeded word problems that need no download: 80 to train on and 40 to test on, unless told otherwise.
+# Seeded word problems that need no download: 56 to train on and 40 to test on, unless told otherwise.
 path: null

@@ -11,8 +11,6 @@ data:
   limit: 4
 prompt:
   max_tokens: 96
-labels:
-  solutions: 6
 train:
   problems: 24
   lora_rank: 4

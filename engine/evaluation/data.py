@@ -17,7 +17,7 @@ from branchwise.engine.rows import Row, make_row, read_rows
 
 Split = Literal["train", "test", "all"]
 
-_BUILTIN_SIZES = {"train": 80, "test": 40, "all": 120}  # what `make run` gets through in minutes on two cores
+_BUILTIN_SIZES = {"train": 56, "test": 40, "all": 96}  # what `make run` gets through in minutes on two cores
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def evaluate(
     problems: Sequence[Problem],
     strategy: Strategy,
     folder: Path,
-    concurrency: int = 32,
+    concurrency: int = 64,
     progress: Progress = no_progress,
 ) -> Summary:
     """Leaves the predictions and the trees in `folder`. Problems already finished there are not searched again."""

@@ -23,6 +23,7 @@ class Branch:
     length: int = 0  # tokens whose KV is in `pages`
     reached: int = 0  # the greatest length so far: tokens below it are being computed again
     children: "dict[Branch, None]" = field(default_factory=dict)
+    resident_below: int = 0  # descendants that hold pages
     pruned: bool = False
 
     @property
@@ -52,8 +53,8 @@ class TreeCache:
         self.page_size = page_size
         self.pool = PagePool(pages)
         self.peak_pages = 0
-        self.unshared_at_peak = 0  # what the leaves would have needed then, with no sharing
-        self._unshared = 0
+        self.unshared_at_peak = 0  # what the branches that held them would have needed, with no sharing
+        self.unshared_pages = 0
         self._resident: OrderedDict[Branch, None] = OrderedDict()  # coldest first, and so leaves before ancestors
 
     @property
@@ -81,9 +82,8 @@ class TreeCache:
         child = Branch(parent.tokens[:], parent, parent.pages[:], parent.length, parent.reached)
         for page in child.pages:
             self.pool.retain(page)
-        if parent.children:  # a first child only takes its parent's place as a leaf
-            self._unshared += self.pages_for(child.reached)
         parent.children[child] = None
+        self._count_unshared(child, 0)
         self._touch(child)
         return child
 
@@ -137,7 +137,8 @@ class TreeCache:
         """Drops the branch's KV, and keeps its tokens and its place in the tree."""
         for page in reversed(branch.pages):  # the prefix is the more useful part, so it is overwritten last
             self.pool.release(page)
-        branch.pages, branch.length = [], 0
+        held, branch.pages, branch.length = len(branch.pages), [], 0
+        self._count_unshared(branch, held)
         self._resident.pop(branch, None)
 
     def prune(self, branch: Branch) -> None:
@@ -146,13 +147,9 @@ class TreeCache:
             return
         if parent := branch.parent:
             del parent.children[branch]
-            if not parent.children:
-                self._unshared += self.pages_for(parent.reached)
         stack = [branch]
         while stack:
             doomed = stack.pop()
-            if not doomed.children:
-                self._unshared -= self.pages_for(doomed.reached)
             stack += doomed.children
             self.evict(doomed)
             doomed.children, doomed.pruned = {}, True
@@ -174,15 +171,23 @@ class TreeCache:
         return blake2b(before + tokens.tobytes(), digest_size=16).digest()
 
     def _advance(self, branch: Branch, length: int) -> None:
-        if self.pages_for(length) > self.pages_for(branch.length):
+        if self.pages_for(length) > (held := self.pages_for(branch.length)):
+            self._count_unshared(branch, held)
             self._touch(branch)
-        if length > branch.reached:
-            if not branch.children:
-                self._unshared += self.pages_for(length) - self.pages_for(branch.reached)
-            branch.reached = length
-        branch.length = length
+        branch.length, branch.reached = length, max(length, branch.reached)
         if self.used_pages >= self.peak_pages:
-            self.peak_pages, self.unshared_at_peak = self.used_pages, self._unshared
+            self.peak_pages, self.unshared_at_peak = self.used_pages, self.unshared_pages
+
+    def _count_unshared(self, branch: Branch, held: int) -> None:
+        """After a branch that `held` so many pages has changed. Only paths that no resident branch extends count."""
+        if not branch.resident_below:
+            self.unshared_pages += len(branch.pages) - held
+        change, above = bool(branch.pages) - bool(held), branch.parent
+        while change and above is not None:
+            if 0 in (above.resident_below, above.resident_below + change):
+                self.unshared_pages -= change * len(above.pages)
+            above.resident_below += change
+            above = above.parent
 
     def _touch(self, branch: Branch | None) -> None:
         while branch is not None:

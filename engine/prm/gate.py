@@ -16,7 +16,7 @@ MIN_MIXED_PROBLEMS = 8  # with fewer, a bootstrap interval means little
 @dataclass(frozen=True)
 class GateConfig:
     path: str | None = None  # labels to judge on, in place of a share of the training labels
-    fraction: float = 0.2
+    fraction: float = 0.25
     min_spearman: float = 0.98
     max_drift: float = 0.05
 

@@ -31,9 +31,9 @@ def choose_gate(
 
 
 def mixed_problems(rows: Iterable[Labelled]) -> int:
-    """How many problems have both right and wrong solutions. Only those can show a verifier's worth."""
+    """How many families have a problem with both right and wrong solutions. Only those can show a verifier's worth."""
     verdicts = {(row.question, row.correct) for row in rows}
-    return sum((question, False) in verdicts for question, correct in verdicts if correct)
+    return len({family(question) for question, correct in verdicts if correct and (question, False) in verdicts})
 
 
 def training_families(families: Collection[str], gate: Iterable[Labelled]) -> set[str]:

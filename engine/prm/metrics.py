@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 from branchwise.engine.answers import final_answer
 from branchwise.engine.prm.labels.labelled import Labelled
+from branchwise.engine.problem import family
 from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.search.voting import Ballot, vote
 from branchwise.engine.statistics import mean, proportion
@@ -21,7 +22,7 @@ _BINS = 10
 @dataclass(frozen=True)
 class Report:
     metrics: dict[str, float]  # only those that the labels define
-    auroc_by_problem: dict[str, float]  # for the problems with both right and wrong solutions
+    auroc_by_problem: dict[str, float]  # for the families that have a problem with both right and wrong solutions
     reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
 
 
@@ -33,11 +34,11 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Repor
         # An unfinished sample never votes, and is too easy to tell from a right one unless its steps are the point.
         if row.correct is not None and (row.finished or (row.kind == "step" and known)):
             problems[row.question].append((row, AGGREGATIONS[aggregation](known) if known else 0.0))
-    auroc = {
-        question: float(roc_auc_score([row.correct for row, _ in solutions], [score for _, score in solutions]))
-        for question, solutions in problems.items()
-        if len({row.correct for row, _ in solutions}) == 2
-    }
+    variants: dict[str, list[float]] = defaultdict(list)  # of one question: together they are one piece of evidence
+    for question, solutions in problems.items():
+        if len(set(verdicts := [row.correct for row, _ in solutions])) == 2:
+            variants[family(question)].append(roc_auc_score(verdicts, [score for _, score in solutions]))
+    auroc = {key: float(np.mean(values)) for key, values in variants.items()}
     metrics |= {"problems": len(problems), "mixed_problems": len(auroc)}
     if auroc:
         metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
@@ -92,9 +93,9 @@ def _first_error_metrics(rows: Sequence[Labelled], scores: Scores) -> dict[str, 
     thresholds = np.arange(1, 100) / 100
     hits: dict[bool, list[np.ndarray]] = {True: [], False: []}
     for row, step_scores in zip(rows, scores, strict=True):
-        if row.kind == "step" and None not in step_scores:
-            faulty = False in row.labels
-            error = row.labels.index(False) if faulty else len(row.labels)
+        faulty = False in row.labels
+        error = row.labels.index(False) if faulty else len(row.labels)
+        if row.kind == "step" and None not in (*step_scores, *row.labels[:error]):
             known = np.array(step_scores, float)
             hit = known[:error].min(initial=1) >= thresholds
             hits[faulty].append(hit & (known[error] < thresholds) if faulty else hit)

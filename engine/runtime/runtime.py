@@ -56,7 +56,7 @@ class Runtime:
                 self._tick()
             except BaseException as error:
                 self.cache.clear()  # pages were promised KV that they never got
-                if not isinstance(error, Exception):
+                if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
                 for job in self._live():
                     job.done.set_exception(error)

@@ -73,7 +73,7 @@ class Node:
     @property
     def is_step(self) -> bool:
         """False for the root, and for a node that only ends the text after the last step."""
-        return self.parent is not None and bool(self.data.strip())
+        return self.parent is not None and bool(self.text.strip())
 
     @property
     def response(self) -> str:

@@ -32,6 +32,7 @@ class Tree:
         self.account = Account(strategy.verifier.taps if strategy.verifier else ())
         self.budget = Budget(strategy.budget)
         self.unscored = 0  # nodes that lay beyond the verifier's context
+        self.solved = False  # whether any solution is finished; read it while nothing is being written
         self._generator, self._strategy, self._cache = generator, strategy, generator.runtime.cache
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
@@ -74,6 +75,10 @@ class Tree:
         scores = [step.score for step in node.lineage() if step.score is not None]
         return AGGREGATIONS[self._strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
 
+    def room(self, node: Node) -> int:
+        """The most tokens that it can take to reach the end of a solution from `node`."""
+        return self._longest - len(node.branch.tokens)
+
     def prune(self, node: Node) -> None:
         """Frees the node's subtree at once. Nothing in it can grow or vote any more."""
         self._cache.prune(node.branch)
@@ -85,7 +90,7 @@ class Tree:
         sampling = self._strategy.sampling
         if temperature is not None:
             sampling = replace(sampling, temperature=temperature)
-        room = 0 if parent.terminal else self._room(parent)
+        room = 0 if parent.terminal else self.room(parent)
         # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
         claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1))
         task = asyncio.create_task(self._grow(parent, self._next_path(parent), sampling, claim, to_end))
@@ -113,7 +118,7 @@ class Tree:
         if parent.pruned:
             raise PrunedError
         stream = self._stream + repr(path).encode()
-        writer = StepWriter(parent, self.prompt, self._generator.codec, sampling, stream, claim, self._room(parent))
+        writer = StepWriter(parent, self.prompt, self._generator.codec, sampling, stream, claim, self.room(parent))
         branch = self._cache.fork(parent.branch)
         try:
             reading = await self._generator.runtime.write(branch, self.account, parent.state, writer)
@@ -129,6 +134,7 @@ class Tree:
         except BaseException:
             self._cache.prune(branch)
             raise
+        self.solved |= node.finished
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
 
@@ -138,9 +144,6 @@ class Tree:
                 node.score = await verifier.score(node)
             except TooLongError:
                 self.unscored += 1
-
-    def _room(self, node: Node) -> int:
-        return self._longest - len(node.branch.tokens)
 
     @staticmethod
     def _next_path(parent: Node) -> tuple[int, ...]:

@@ -70,7 +70,7 @@ def test_a_users_own_files_are_not_replaced(run, tmp_path):
 
 def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, labels, tmp_path, monkeypatch):
     first = run("train-prm", "first", labels)
-    assert (first["version"], first["promoted"], first["training_solutions"]) == (1, True, 48 * 6)
+    assert (first["version"], first["promoted"], first["training_solutions"]) == (1, True, 45 * 6)
     assert run("train-prm", "first", labels) == first
     assert {"data_digest", "verifier_id", "backbone"} <= resolve(first["uri"]).tags.keys()
     assert run("evaluate", "search", "verifier=head", "search=mcts")["verifier"] == first["uri"]
@@ -104,8 +104,8 @@ def test_training_on_evaluation_problems_is_counted(run, labels, tmp_path, capsy
     problems = write_rows(
         tmp_path / "test.jsonl", [{"question": row.question, "answer": 7} for row in learnable(70, 1)]
     )
-    assert run("train-prm", "out", labels, f"data.path={problems}")["evaluation_problems_trained_on"] == 48
-    assert "48 of the 70 evaluation problems" in capsys.readouterr().err
+    assert run("train-prm", "out", labels, f"data.path={problems}")["evaluation_problems_trained_on"] == 45
+    assert "45 of the 70 evaluation problems" in capsys.readouterr().err
 
 
 def test_a_prm_is_trained_quantized_warm_started_and_rolled_back_with_its_fp8_child(run, labels, tmp_path):

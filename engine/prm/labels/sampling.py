@@ -35,7 +35,7 @@ class Labelling:
     right. `first_error` bisects a wrong solution for the first step from which none of `rollouts` ends right."""
 
     method: Literal["outcome", "monte_carlo", "first_error"] = "outcome"
-    solutions: int = 8
+    solutions: int = 6
     rollouts: int = 4
 
     def __post_init__(self) -> None:
@@ -53,7 +53,7 @@ def sample_labels(
     labelling: Labelling,
     strategy: Strategy,
     journal_path: Path,
-    concurrency: int = 32,
+    concurrency: int = 64,
     progress: Progress = no_progress,
 ) -> LabelSource:
     """Problems that are already in the journal are not sampled again."""

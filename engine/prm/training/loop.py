@@ -28,7 +28,7 @@ _BEST = "best.safetensors"
 @dataclass
 class _Position:
     step: int = 0
-    best: tuple[float, float, float] = (1.0, 0.0, math.inf)  # the best validation's `Calibration`
+    best: float = math.inf  # validation loss
     stale: int = 0  # validations since then
 
 
@@ -49,7 +49,8 @@ class Loop:
                     print(json.dumps({"step": at.step, **record}), file=curve)
         if self._rank == 0:
             with replacing(self._folder / EXPORT) as scratch:
-                self._scorer.export(load_file(self._folder / _BEST), Calibration(*at.best), scratch)
+                best = load_file(self._folder / _BEST)
+                self._scorer.export(best, Calibration(*best.pop("calibration").tolist()), scratch)
 
     def _train_step(self, step: int) -> float:
         config, job = self._config, self._job
@@ -78,11 +79,11 @@ class Loop:
         _require_finite(log_odds, at.step)
         calibration = calibrate(log_odds.cpu().numpy(), np.array(targets))
         at.stale += 1
-        if calibration.loss < Calibration(*at.best).loss:
-            at.best, at.stale = (calibration.slope, calibration.shift, calibration.loss), 0
+        if calibration.loss < at.best:
+            at.best, at.stale = calibration.loss, 0
             if self._rank == 0:
                 with replacing(self._folder / _BEST) as scratch:
-                    save_file(self._scorer.trainable(), scratch)
+                    save_file({**self._scorer.trainable(), "calibration": torch.tensor(calibration)}, scratch)
         # DeepSpeed points `latest` at a checkpoint only once every rank has written its part.
         checkpoints, tag = self._folder / CHECKPOINTS, f"step-{at.step}"
         self._engine.save_checkpoint(checkpoints, tag, {"position": asdict(at)}, exclude_frozen_parameters=True)

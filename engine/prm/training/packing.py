@@ -50,7 +50,8 @@ class Packer:
     def _examples(self, row: Labelled) -> Iterator[tuple[list[int], float]]:
         targets = row.targets(self.soft)
         if self.outcome_only:
-            targets = [*[None] * (len(targets) - 1), None if row.correct is None else float(row.correct)]
+            outcome = float(row.correct) if row.finished and row.correct is not None else None  # as in search
+            targets = [*[None] * (len(targets) - 1), outcome]
         for count, target in enumerate(targets, 1):
             if target is not None:
                 tokens = self.encode(row.question, row.steps[:count])

@@ -31,20 +31,22 @@ class Beam:
     async def _descend(self, tree: Tree) -> None:
         beam = [tree.root]
         while beam and tree.remaining:
-            shares = _deal(self._affordable(tree), len(beam))
+            shares = _deal(self._affordable(tree, beam), len(beam))
             if beam != [tree.root]:
                 shares = [min(share, self.children) for share in shares]
             broods = await asyncio.gather(*map(tree.expand, beam, shares))
             candidates = [child for brood in broods for child in brood if not child.terminal]
             beam = self._select(tree, candidates)
 
-    def _affordable(self, tree: Tree) -> int:
-        """How many steps to sample at this depth."""
-        return max(1, min(self.width * self.children, tree.remaining // tree.prompt.max_step_tokens))
+    def _affordable(self, tree: Tree, paths: list[Node]) -> int:
+        """How many steps to sample at this depth. Until there is a solution, enough is kept back to finish one."""
+        step = tree.prompt.max_step_tokens
+        one_path = step if tree.solved else max(map(tree.room, paths), default=0)
+        return max(1, min(self.width * self.children, 1 + (tree.remaining - one_path) // step))
 
     def _select(self, tree: Tree, candidates: list[Node]) -> list[Node]:
         """Keeps the best distinct paths, best first, and prunes the rest."""
-        width = -(-self._affordable(tree) // self.children)
+        width = -(-self._affordable(tree, candidates) // self.children)
         kept: dict[str, Node] = {}
         for node in sorted(candidates, key=tree.score, reverse=True):
             if len(kept) == width or kept.setdefault(node.response, node) is not node:

@@ -36,15 +36,19 @@ class MCTS:
 
     async def __call__(self, tree: Tree) -> None:
         root = _Edge(tree.root)
+        longest = 0  # step so far
         while root.open and tree.remaining:
             paths: list[list[_Edge]] = []
             while root.open and len(paths) < self.parallel:
                 paths.append(self._select(root))
             # The last tokens go into finishing the most promising paths, since an open one cannot vote.
-            finishing = tree.remaining < self.children * tree.prompt.max_step_tokens
+            reserve = 0 if tree.solved else tree.room(paths[0][-1].node)
+            needed = max(self.children * tree.prompt.max_step_tokens, len(paths) * self.children * longest + reserve)
+            finishing = tree.remaining < needed
             broods = await asyncio.gather(*(self._grow(tree, path[-1].node, finishing) for path in paths))
             for path, brood in zip(paths, broods, strict=True):
                 self._back_up(tree, path, brood)
+                longest = max([longest, *(len(node.tokens) for node in brood)])
 
     async def _grow(self, tree: Tree, leaf: Node, finishing: bool) -> list[Node]:
         if not finishing:

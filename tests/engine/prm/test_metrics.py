@@ -28,6 +28,13 @@ def test_an_orm_gets_no_credit_for_the_unfinished_solutions_that_it_cannot_score
     assert "auroc_within" not in measure(rows, [[0.5], [None]], "last").metrics
 
 
+def test_variants_of_one_question_are_one_piece_of_evidence():
+    rows = [
+        Labelled(f"add {n} and 1", ("so 1",), (right,), correct=right) for n in range(20) for right in (True, False)
+    ]
+    assert measure(rows, [[0.9], [0.1]] * 20, "last").metrics["mixed_problems"] == 1
+
+
 def test_lift_is_weighted_voting_minus_majority_voting():
     rows = [Labelled("q", (f"so {answer}",), (answer == 7,), correct=answer == 7) for answer in (1, 1, 7)]
     metrics = measure(rows, [[0.2], [0.2], [0.9]], "last").metrics
@@ -41,7 +48,7 @@ def test_first_error_f1_is_the_harmonic_mean_over_faulty_and_clean_solutions():
 
 
 def test_a_position_with_no_label_counts_in_no_step_metric():
-    rows = [replace(row, labels=(None, *row.labels[1:]), kind="value") for row in learnable(3)]
+    rows = [replace(row, labels=(None, *row.labels[1:])) for row in learnable(3)]
     low, high = (measure(rows, [[first, 0.4, 0.6]] * len(rows), "last") for first in (0.0, 1.0))
     assert (low, low.metrics["steps"]) == (high, 2 * len(rows))
 

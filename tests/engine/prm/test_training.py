@@ -59,6 +59,7 @@ def test_only_labelled_positions_have_targets_and_an_orm_has_the_last():
     row = replace(ROWS[1], labels=(True, None, False))
     (steps,), (outcome,) = packer().pack([row]), packer(outcome_only=True).pack([row])
     assert (steps.targets, outcome.targets, outcome.labelled) == ([1, 0], [0], steps.labelled[-1:])
+    assert not list(packer(outcome_only=True).pack([replace(row, finished=False)]))
 
 
 def test_a_pack_scores_each_step_as_serving_does(tmp_path):
@@ -81,7 +82,8 @@ def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, 
         train(tiny, tmp_path / f"work-{copies}", labels=lambda: read_labels(path))
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
-    assert peak(1)[0] * 1.2 > peak(8)[0]
+    peak(1)  # imports and caches
+    assert peak(8)[0] < 1.2 * peak(2)[0]
 
 
 @pytest.mark.process

@@ -105,6 +105,14 @@ class Machine(RuleBasedStateMachine):
         assert self.cache.pool.references == [held[page] for page in range(self.cache.pool.size)]
         assert self.cache.used_pages == len(held)
 
+    @invariant()
+    def only_the_paths_that_hold_pages_count_as_unshared(self):
+        ends = {branch for branch in self.branches if branch.pages}
+        for branch in list(ends):
+            while branch := branch.parent:
+                ends.discard(branch)
+        assert self.cache.unshared_pages == sum(len(branch.pages) for branch in ends)
+
     def submit(self, branch, account, method, *arguments):
         self.branches.append(branch)
         self.accounts[branch] = account

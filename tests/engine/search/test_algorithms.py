@@ -54,7 +54,7 @@ def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
 @pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
 def test_guided_search_finds_what_sampling_misses(search):
     def solved(search):
-        engine = scripted_engine(MAZE, max_step_tokens=5)
+        engine = scripted_engine(MAZE, max_step_tokens=5, max_tokens=16)
         return sum(engine.solve("?", Strategy(search, GUIDE, 110, seed=seed)).answer == "7" for seed in range(30))
 
     assert solved(search) >= solved(BestOfN()) + 5
@@ -65,6 +65,15 @@ def test_mcts_expands_the_best_child_first():
     watcher = Rule(lambda node: expanded.setdefault(node.parent.response) or GUIDE.rule(node))
     scripted_engine(MAZE, max_step_tokens=5).solve("?", Strategy(MCTS(children=8, parallel=1), watcher))
     assert list(expanded)[:4] == ["", "r", "r\nr", "r\nr\nr"]
+
+
+@pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
+@pytest.mark.parametrize("steps", [3, 4])
+def test_a_guided_search_keeps_enough_back_to_finish_a_long_solution(search, steps):
+    engine = scripted_engine(
+        [f"{letter * 39}\n" * steps + "so 1" for letter in "abcd"], max_step_tokens=64, max_tokens=192
+    )
+    assert engine.solve("?", Strategy(search, budget=384)).answer == "1"
 
 
 def test_mcts_ends_when_every_child_is_terminal():

@@ -18,6 +18,7 @@ from support.models import tiny_engine
         ("a\nSo 4\nand on", {"final_step": r"So \d"}, ["a\n", "So 4\n"], Stop.ANSWER),
         ("x" * 99, {"max_step_tokens": 4, "max_steps": 2}, ["xxxx", "xxxx"], Stop.DEPTH_LIMIT),
         ("x" * 99, {"max_step_tokens": 4, "max_tokens": 6}, ["xxxx", "xx"], Stop.LENGTH_LIMIT),
+        ("a\n\u00a0\nb 4", {}, ["a\n", "b 4"], Stop.END_OF_TEXT),
         ("", {}, [], Stop.EMPTY),
         ("\n" * 99, {}, [], Stop.EMPTY),
     ],
