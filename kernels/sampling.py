@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+_SLICE_ROWS = 8
+_BLOCK = 32
+
 
 def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
     """Draws a token for each row of `logits` [rows, vocabulary], given one int64 key a row.
@@ -15,19 +18,31 @@ def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, 
     else:
         scores, candidates = _candidates(logits, temperature, top_k, top_p)
         tokens = candidates.gather(-1, (scores + _gumbel(keys, candidates)).argmax(-1, keepdim=True))
-    return tokens[:, 0], logits.log_softmax(-1).gather(-1, tokens)[:, 0]
+    # In slices: a second tensor as large as the logits makes the allocator give back and fault in pages on every tick.
+    slices = zip(logits.split(_SLICE_ROWS), tokens.split(_SLICE_ROWS), strict=True)
+    return tokens[:, 0], torch.cat([rows.log_softmax(-1).gather(-1, chosen) for rows, chosen in slices])[:, 0]
 
 
 def _candidates(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
     vocabulary = logits.shape[-1]
     if top_k is None and top_p == 1:
         return logits / temperature, torch.arange(vocabulary, device=logits.device).expand_as(logits)
-    scores, candidates = logits.topk(min(top_k or vocabulary, vocabulary))
+    scores, candidates = _top_k(logits, min(top_k or vocabulary, vocabulary))
     scores = scores / temperature
     if top_p < 1:
         probabilities = scores.softmax(-1)
         scores.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf)
     return scores, candidates
+
+
+def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Looks only in the k blocks with the highest peaks: finding peaks is vectorized, and selecting is not."""
+    if logits.shape[-1] % _BLOCK or logits.shape[-1] <= 4 * k * _BLOCK:
+        return logits.topk(k)
+    blocks = logits.unflatten(-1, (-1, _BLOCK)).amax(-1).topk(k).indices
+    columns = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK, device=logits.device)).flatten(1)
+    scores, places = logits.gather(-1, columns).topk(k)
+    return scores, columns.gather(-1, places)
 
 
 def _gumbel(keys: Tensor, counters: Tensor) -> Tensor:

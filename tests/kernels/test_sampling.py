@@ -24,6 +24,13 @@ def test_tokens_follow_the_truncated_distribution(temperature, top_k, top_p, wei
     torch.testing.assert_close(logprobs, PROBABILITIES.log()[tokens])
 
 
+def test_the_shortcut_for_large_vocabularies_draws_the_same_tokens():
+    logits, keys = torch.randn(50, 8192, generator=torch.manual_seed(0)), torch.arange(50)
+    logits[:, 100:130] += 3  # many candidates in one block
+    ragged = torch.nn.functional.pad(logits, (0, 1), value=-torch.inf)  # no whole number of blocks
+    torch.testing.assert_close(sample(logits, keys, 5.0, 40, 1.0), sample(ragged, keys, 5.0, 40, 1.0))
+
+
 def test_a_draw_depends_on_all_of_its_key_and_not_on_the_batch():
     logits, keys = torch.zeros(64, 1000), torch.arange(64) << 40
     tokens = sample(logits, keys, 1.0, None, 1.0)[0]
