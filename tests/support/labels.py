@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import product
+from itertools import cycle, product
 from random import Random
 
 from branchwise.engine.prm.labels.labelled import Labelled
@@ -21,8 +21,13 @@ def learnable(problems=60, solutions=6, seed=0, start=0):
 
 
 def shuffled(rows, seed=0):
-    donors = Random(seed).sample(rows, len(rows))
-    return [replace(row, labels=donor.labels, correct=donor.correct) for row, donor in zip(rows, donors, strict=True)]
+    """Dealt evenly to each problem's right and wrong solutions: a free shuffle can keep some signal by chance."""
+    rng, dealt = Random(seed), []
+    for truth in (True, False):
+        alike = sorted((row for row in rows if row.correct == truth), key=lambda row: (row.question, rng.random()))
+        marks = zip(alike, cycle([True, False]))
+        dealt += [replace(row, labels=(True, mark, mark), correct=mark) for row, mark in marks]
+    return sorted(dealt, key=lambda row: row.question)
 
 
 def write_rows(path, rows):
