@@ -74,16 +74,17 @@ def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, 
     monkeypatch.setattr(launcher, "_run_ranks", lambda *arguments: None)  # a rank reads one batch of packs at a time
     monkeypatch.setattr("branchwise.engine.rows._CHUNK", 4096)  # so that small files already fill the read buffer
 
-    def peak(copies):
-        path = write_rows(
-            tmp_path / f"{copies}.jsonl", [replace(row, labels=(None, None, row.correct)) for row in ROWS] * copies
-        )
+    def peak_and_size(copies):
+        rows = [replace(row, labels=(None, None, row.correct)) for row in ROWS] * copies
+        path = write_rows(tmp_path / f"{copies}.jsonl", rows)
         tracemalloc.start()
         train(tiny, tmp_path / f"work-{copies}", labels=lambda: read_labels(path))
-        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak, path.stat().st_size
 
-    peak(1)  # imports and caches
-    assert peak(8)[0] < 1.2 * peak(2)[0]
+    _, (low, small), (high, large) = map(peak_and_size, (1, 2, 8))  # the first pays for imports and caches
+    assert high - low < (large - small) / 2  # rows that were kept would take more room than their text
 
 
 @pytest.mark.process
