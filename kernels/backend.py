@@ -28,6 +28,9 @@ class Backend(Protocol):
     def fp8_linear(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Linear:
         """The same for e4m3 weights with a `scale` [out, 1]. They stay 8-bit, and each row of input is rounded too."""
 
+    def int8_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """The same, with the weight rounded to 8-bit integers, one scale an output, and each row of input to 16."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalizes each row of `x` [rows, width]."""
 
@@ -44,6 +47,11 @@ class Backend(Protocol):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
         """Causal attention of `queries` [rows, heads, head_dim] over each row's branch."""
+
+    def sample(
+        self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float
+    ) -> tuple[Tensor, Tensor]:
+        """A token for each row, as `kernels.sampling` draws it, and its log-probability."""
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Backend:
