@@ -26,7 +26,7 @@ class Group(NamedTuple):
     pages: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionPlan:
     """One row a token. A row attends to its branch's positions up to its own.
 
@@ -36,6 +36,7 @@ class AttentionPlan:
     tables: Tensor  # [branches, columns], padded with -1
     branches: Tensor  # [rows], the row's index into `tables`
     positions: Tensor  # [rows]
+    host: tuple[np.ndarray, np.ndarray, np.ndarray]  # the same three, since reading them back would stall a GPU
 
     @classmethod
     def of(cls, runs: Sequence[Run], device: torch.device) -> "AttentionPlan":
@@ -44,20 +45,27 @@ class AttentionPlan:
             table[: len(run.pages)] = run.pages
         branches = np.repeat(np.arange(len(runs)), [run.size for run in runs])
         positions = np.array([p for run in runs for p in range(run.start, run.start + run.size)])
-        return cls(*(torch.from_numpy(array).to(device) for array in (tables, branches, positions)))
+        host = tables, branches, positions
+        return cls(upload(tables, device), upload(branches, device), upload(positions, device), host)
 
     @cached_property
     def groups(self) -> list[Group]:
         """The edges of the forest that the page tables spell out, each after its parent."""
-        tables = self.tables.cpu().numpy()
-        first_row = np.searchsorted(self.branches.cpu().numpy(), np.arange(len(tables) + 1)).tolist()
+        tables, branches, _ = self.host
+        first_row = np.searchsorted(branches, np.arange(len(tables) + 1)).tolist()
         return [
             Group(slice(first_row[low], first_row[high]), start, self.tables[low, start:end])
-            for low, high, start, end in _edges(tables)
+            for low, high, start, end in edges(tables)
         ]
 
 
-def _edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Does not wait for a GPU, as a copy from pageable memory may."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
     """Yields (first branch, end branch, first column, end column) for each run of pages that branches share."""
     lengths = (tables >= 0).sum(1)
     common = ((tables[1:] == tables[:-1]) & (tables[1:] >= 0)).cumprod(1).sum(1)  # with the next branch

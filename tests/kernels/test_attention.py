@@ -1,42 +1,11 @@
-from random import Random
-
 import pytest
 import torch
 
-from branchwise.engine.kv import TreeCache
-from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.kernels import cpu, reference
 from branchwise.kernels.plan import AttentionPlan, Run
+from support.attention import flat_attention, random_forest, random_pool
 
 CPU = torch.device("cpu")
-
-
-def random_forest(seed, page_size):
-    """Runs on the page tables of two random trees."""
-    rng, cache, branches = Random(seed), TreeCache(400, page_size), []
-    for number in range(12):
-        branch = cache.add([]) if number < 2 else cache.fork(rng.choice(branches))
-        cache.append(branch, rng.choices(range(1000), k=rng.randint(1, 40)))
-        cache.reserve(branch, branch.pending)
-        branches.append(branch)
-    sizes = [min(branch.length, rng.choice([1, 1, 9])) for branch in branches]
-    return [Run(branch.pages, branch.length - size, size) for branch, size in zip(branches, sizes, strict=True)]
-
-
-def random_pool(kv_heads, head_dim, page_size):
-    torch.manual_seed(0)
-    store = KVStore(KVShape(1, kv_heads, head_dim, torch.float32), 400, page_size)
-    return store.keys[0].normal_(), store.values[0].normal_()
-
-
-def flat_attention(queries, keys, values, runs):
-    rows = [(run.pages, position) for run in runs for position in range(run.start, run.start + run.size)]
-    out = []
-    for query, (pages, position) in zip(queries, rows, strict=True):
-        k = keys[pages].permute(1, 0, 3, 2).flatten(1, 2)[:, : position + 1]
-        v = values[pages].transpose(0, 1).flatten(1, 2)[:, : position + 1]
-        out.append(torch.nn.functional.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
-    return torch.stack(out)
 
 
 @pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
