@@ -4,6 +4,8 @@ One layer's pool is `keys` [pages, kv_heads, head_dim, page_size] and `values` [
 Keys are stored transposed so that both products of attention run along contiguous memory.
 """
 
+import logging
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from branchwise.kernels import reference
 from branchwise.kernels.plan import AttentionPlan
+
+log = logging.getLogger(__name__)
 
 
 class Linear(Protocol):
@@ -60,4 +64,16 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
         from branchwise.kernels import cpu  # Numba is slow to import, and absent from some GPU images
 
         return cpu
+    if device.type == "cuda" and dtype in (torch.float16, torch.bfloat16):
+        return _triton(device, dtype)
     return reference
+
+
+@cache  # a generator and its verifier share the checks, and the warning
+def _triton(device: torch.device, dtype: torch.dtype) -> Backend:
+    try:
+        from branchwise.kernels.gpu.checked import CheckedBackend
+    except Exception as error:  # Triton is missing, or its native library does not load
+        log.warning("Triton cannot be loaded (%s), so slower PyTorch code runs in place of its kernels.", error)
+        return reference
+    return CheckedBackend(device, dtype)

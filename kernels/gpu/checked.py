@@ -1,0 +1,83 @@
+"""Runs a Triton kernel only on shapes for which it has agreed with the reference, on this very device."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from branchwise.kernels import fp8, reference
+from branchwise.kernels.gpu import attention, rope, rowwise
+from branchwise.kernels.gpu.probes import Probes, require_agreement
+from branchwise.kernels.plan import AttentionPlan
+
+log = logging.getLogger(__name__)
+
+_Operation = TypeVar("_Operation", bound=Callable[..., Any])
+
+
+class CheckedBackend:
+    """A shape's first use compiles and checks its kernel, and so waits for the device. Later uses do not.
+
+    After one failure everything runs on the reference. The two share the pool's layout, so a pass can change midway.
+    """
+
+    linear = staticmethod(reference.linear)
+    int8_linear = staticmethod(reference.int8_linear)
+    sample = staticmethod(reference.sample)
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.passed: set[tuple[str, tuple[int, ...]]] = set()
+        self.failed = False
+        self._probes = Probes(device, dtype)
+
+    def fp8_linear(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> fp8.FP8Linear:
+        if fp8.has_fp8_products(weight):
+            return fp8.FP8Linear(weight, scale, bias, native=True, quantize=self._quantize_rows)
+        return reference.fp8_linear(weight, scale, bias)
+
+    # Triton launches on the current device, whichever holds the tensors: hence `device_of`.
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with torch.cuda.device_of(x):
+            return self._choose("rms_norm", rowwise.rms_norm, reference.rms_norm, x.shape[1])(x, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        with torch.cuda.device_of(gate_up):
+            return self._choose("silu_mul", rowwise.silu_mul, reference.silu_mul, gate_up.shape[1])(gate_up)
+
+    def rope_store(
+        self, qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan
+    ) -> Tensor:
+        with torch.cuda.device_of(qkv):
+            heads = qkv.shape[1] - 2 * keys.shape[1]
+            operation = self._choose_paged("rope_store", rope.rope_store, reference.rope_store, heads, *keys.shape[1:])
+            return operation(qkv, cos, sin, keys, values, plan)
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+        with torch.cuda.device_of(queries):
+            shape = queries.shape[1], *keys.shape[1:]
+            return self._choose_paged("attend", attention.attend, reference.attend, *shape)(queries, keys, values, plan)
+
+    def _quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.cuda.device_of(x):
+            return self._choose("quantize_rows", rowwise.quantize_rows, fp8.quantize_rows, x.shape[1])(x)
+
+    def _choose_paged(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
+        return self._choose(name, kernel, plain, *shape) if attention.supports(*shape) else plain
+
+    def _choose(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
+        if not self.failed and (name, shape) not in self.passed:
+            probe = getattr(self._probes, name)
+            try:
+                require_agreement(probe(kernel, *shape), probe(plain, *shape))
+                self.passed.add((name, shape))
+            except Exception as error:  # a mismatch, or any fault of the compiler, the driver or the C toolchain
+                self.failed = True
+                log.warning(
+                    "The Triton kernel %s failed its check for the shape %s, so slower PyTorch code runs in place of "
+                    "all kernels. %s: %.400s",
+                    *(name, list(shape), type(error).__name__, " ".join(str(error).split())),
+                )
+        return plain if self.failed else kernel

@@ -1,0 +1,71 @@
+"""Small inputs on which a kernel must agree with the reference before it is trusted with a shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from branchwise.kernels.fp8 import E4M3
+from branchwise.kernels.plan import AttentionPlan, Run
+
+Operation = Callable[..., Any]
+
+# Absolute and relative. A few roundings for 16 bits, and one step for e4m3, where a tie may fall either way.
+_TOLERANCES = {torch.float32: 1e-6, torch.float16: 1e-2, torch.bfloat16: 3e-2, E4M3: 0.13}
+_PREFIX_TOKENS = 640  # long enough to be split
+
+
+def require_agreement(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    for ours, theirs in zip(found, expected, strict=True):
+        tolerance = _TOLERANCES[theirs.dtype]
+        torch.testing.assert_close(ours.float(), theirs.float(), atol=tolerance, rtol=tolerance)
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Each method runs an operation of its name, on the same inputs every time, and returns all that it wrote."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def rms_norm(self, operation: Operation, width: int) -> list[Tensor]:
+        x, weight = self._noise((3, width), (width,))
+        return [operation(x * 5, weight, 1e-5)]
+
+    def silu_mul(self, operation: Operation, width: int) -> list[Tensor]:
+        return [operation(*self._noise((3, width)))]
+
+    def quantize_rows(self, operation: Operation, width: int) -> list[Tensor]:
+        return list(operation(*self._noise((3, width))))
+
+    def rope_store(
+        self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int
+    ) -> list[Tensor]:
+        plan = AttentionPlan.of([Run([3, 1], page_size - 1, 3), Run([2], 0, 1)], self.device)
+        pool = _pool_shapes(4, kv_heads, head_dim, page_size)
+        qkv, angles, keys, values = self._noise((4, heads + 2 * kv_heads, head_dim), (4, head_dim // 2), *pool)
+        return [operation(qkv, angles.float().cos(), angles.float().sin(), keys, values, plan), keys, values]
+
+    def attend(self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int) -> list[Tensor]:
+        """Three levels of sharing, a prefill across a page boundary, and a second tree."""
+        prefix = list(range(6, 6 + _PREFIX_TOKENS // page_size))[::-1]
+        runs = [
+            Run([*prefix, 0, 1], _PREFIX_TOKENS + page_size, 1),
+            Run([*prefix, 0, 2], _PREFIX_TOKENS + 2 * page_size - 1, 1),
+            Run([*prefix, 3, 4], _PREFIX_TOKENS + page_size - 2, 4),
+            Run([5], 0, 3),
+        ]
+        pool = _pool_shapes(6 + len(prefix), kv_heads, head_dim, page_size)
+        queries, keys, values = self._noise((9, heads, head_dim), *pool)
+        # Sharp attention: an even mean of so many values would be near 0, whichever of them were read.
+        return [operation(queries * 4, keys, values, AttentionPlan.of(runs, self.device))]
+
+    def _noise(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
+
+
+def _pool_shapes(pages: int, kv_heads: int, head_dim: int, page_size: int) -> list[tuple[int, ...]]:
+    return [(pages, kv_heads, head_dim, page_size), (pages, kv_heads, page_size, head_dim)]

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from branchwise.kernels import reference
+from branchwise.kernels.gpu import attention, rope
+from branchwise.kernels.plan import AttentionPlan, Run
+from support.attention import random_forest, random_pool
+
+pytestmark = pytest.mark.gpu
+
+# A rounding of the weights and one of the result, for results up to 4.
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+SHAPES = pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "dtype"),
+    [
+        (2, 2, 128, 32, torch.float16),
+        (9, 3, 64, 16, torch.bfloat16),
+        (8, 2, 128, 16, torch.bfloat16),
+        (14, 2, 64, 4, torch.float16),
+        (8, 1, 128, 8, torch.bfloat16),
+        (3, 1, 64, 64, torch.float16),
+        (48, 1, 64, 128, torch.float16),
+    ],
+    ids=str,
+)
+
+
+def pool_on(device, dtype, *shape):
+    return [part.to(device, dtype) for part in random_pool(*shape)]
+
+
+def assert_attends_as_the_reference(runs, heads, keys, values, sharpness=3):
+    plan = AttentionPlan.of(runs, keys.device)
+    queries = (torch.randn(len(plan.positions), heads, keys.shape[2]) * sharpness).to(keys)
+    expected = reference.attend(queries.float(), keys, values, plan)
+    found = attention.attend(queries, keys, values, plan)
+    assert found.dtype == keys.dtype
+    torch.testing.assert_close(found.float(), expected, atol=TOLERANCES[keys.dtype], rtol=0)
+
+
+@SHAPES
+def test_attention_on_random_trees_equals_the_reference(device, heads, kv_heads, head_dim, page_size, dtype):
+    runs = sorted(random_forest(heads, page_size))[: 3 if heads > 16 else None]
+    assert_attends_as_the_reference(runs, heads, *pool_on(device, dtype, kv_heads, head_dim, page_size))
+
+
+def test_rows_may_come_in_any_order(device):
+    assert_attends_as_the_reference(random_forest(0, 8), 4, *pool_on(device, torch.float16, 1, 64, 8))
+
+
+def test_a_prefill_that_spans_tiles_and_splits_is_causal(device):
+    pages = torch.randperm(400).tolist()
+    # The first rows see nothing of the split that starts at 256, and the second branch forks in the first one's past.
+    runs = [Run(pages[:19], 250, 40), Run(pages[:8] + pages[30:80], 920, 1)]
+    assert_attends_as_the_reference(runs, 4, *pool_on(device, torch.float16, 1, 64, 16))
+
+
+def test_a_row_merges_the_parts_of_a_deep_tree(device):
+    runs = [Run([*range(depth), 100 + depth], 4 * depth + depth % 4, 1) for depth in range(11, -1, -1)]
+    assert_attends_as_the_reference(runs, 2, *pool_on(device, torch.float16, 1, 64, 4))
+
+
+@pytest.mark.parametrize("sharpness", [0, 300])
+def test_even_and_extreme_scores_stay_finite(device, sharpness):
+    runs = [Run([0, 1], 16, 2), Run([0, 2], 31, 1), Run([3], 0, 2)]
+    assert_attends_as_the_reference(runs, 4, *pool_on(device, torch.float16, 2, 64, 16), sharpness)
+
+
+def test_pages_outside_the_plan_are_not_read(device):
+    keys, values = pool_on(device, torch.float16, 1, 64, 16)
+    for part in (keys, values):
+        part[0], part[4:] = torch.nan, torch.nan
+    assert_attends_as_the_reference([Run([1, 2], 20, 1), Run([3], 4, 1)], 2, keys, values)
+
+
+@SHAPES
+def test_the_fused_rotation_and_write_equals_the_reference(device, heads, kv_heads, head_dim, page_size, dtype):
+    plan = AttentionPlan.of([Run([3, 1], page_size - 2, 5), Run([2], 0, 2)], device)
+    qkv, angles = torch.randn(7, heads + 2 * kv_heads, head_dim).to(device, dtype), torch.randn(7, head_dim // 2)
+    cos, sin = angles.cos().to(device), angles.sin().to(device)
+    results = []
+    for backend in (rope, reference):
+        keys, values = (part[:5] for part in pool_on(device, dtype, kv_heads, head_dim, page_size))
+        results.append((backend.rope_store(qkv, cos, sin, keys, values, plan), keys, values))
+    torch.testing.assert_close(*results)
+
+
+def test_pages_beyond_32_bit_offsets_are_written_and_read(device):
+    page = 2**31 // (16 * 64) + 1
+    pool = torch.empty(page + 2, 16 * 64, dtype=torch.float16, device=device)  # on a CPU, untouched memory is free
+    pool[page:] = 0
+    keys, values = pool[:-1].view(-1, 1, 64, 16), pool[1:].view(-1, 1, 16, 64)
+    plan, qkv = AttentionPlan.of([Run([page], 0, 3)], device), torch.randn(3, 4, 64).to(pool)
+    cos = torch.ones(3, 32, device=device)
+    rope.rope_store(qkv, cos, cos * 0, keys, values, plan)
+    assert torch.equal(torch.stack([keys[page, 0].T[:3], values[page, 0, :3]], 1), qkv[:, 2:])
+    assert_attends_as_the_reference([Run([page], 0, 3)], 2, keys, values)

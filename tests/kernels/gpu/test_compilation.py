@@ -1,0 +1,87 @@
+"""Calls the launchers with tensors that hold no data, so Triton compiles just what it would for the engine.
+
+Reading such a tensor raises, so these tests also hold that no launcher copies anything back from the device.
+"""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from branchwise.kernels.gpu import attention, rope, rowwise
+from branchwise.kernels.plan import AttentionPlan, Run
+from support.attention import random_forest
+
+META = torch.device("meta")
+SHARED_BYTES = 99 * 1024  # a block's limit on sm_86 and sm_89, the lowest from sm_80 on
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def compiler(request, monkeypatch):
+    """Turns each launch into a compilation for one architecture, and collects the distinct binaries."""
+    compiler = SimpleNamespace(architecture=request.param, binaries={})
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+
+    def compile_only(kernel, *arguments, run=triton.JITFunction.run, **options):
+        binary = run(kernel, *arguments, **options | {"warmup": True})
+        compiler.binaries[binary.hash] = binary
+
+    monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    return compiler
+
+
+def assert_all_fit(binaries, folder):
+    for binary in binaries.values():
+        (cubin := folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+        report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+        usage = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
+        print(binary.name, usage, f"shared: {binary.metadata.shared}")
+        assert usage["STACK"] == usage["LOCAL"] == 0, f"{binary.name} spills"
+        assert binary.metadata.shared <= SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "page_size", "dtype"),
+    [
+        (9, 3, 64, 16, torch.bfloat16),
+        (32, 8, 128, 16, torch.bfloat16),
+        (28, 4, 128, 4, torch.float16),
+        (64, 8, 128, 8, torch.bfloat16),
+        (32, 32, 64, 32, torch.float16),
+    ],
+    ids=str,
+)
+def test_paged_kernels_compile_once_for_all_batches_and_do_not_spill(
+    compiler, tmp_path, heads, kv_heads, head_dim, page_size, dtype
+):
+    keys = torch.empty(400, kv_heads, head_dim, page_size, dtype=dtype, device=META)
+    values = keys.view(400, kv_heads, page_size, head_dim)
+    # Unless told not to, Triton compiles anew for an integer that is 1 or a multiple of 16.
+    for runs in ([Run([0], 0, 1)], [Run(range(16), 0, 16)], sorted(random_forest(0, page_size))):
+        plan = AttentionPlan.of(runs, META)
+        qkv = keys.new_empty(len(plan.positions), heads + 2 * kv_heads, head_dim)
+        cos = torch.empty(len(qkv), head_dim // 2, device=META)
+        attention.attend(rope.rope_store(qkv, cos, cos, keys, values, plan), keys, values, plan)
+    assert len(compiler.binaries) == 3
+    assert_all_fit(compiler.binaries, tmp_path)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(576, torch.float16), (14336, torch.bfloat16)], ids=str)
+def test_row_kernels_compile_once_for_all_batches_and_do_not_spill(compiler, tmp_path, width, dtype):
+    for rows in (1, 16, 23):
+        x = torch.empty(rows, width, dtype=dtype, device=META)
+        rowwise.rms_norm(x, x[0], 1e-5)
+        rowwise.silu_mul(x.repeat(1, 2))
+        if compiler.architecture >= 89:
+            rowwise.quantize_rows(x)
+    assert len(compiler.binaries) == (3 if compiler.architecture >= 89 else 2)
+    assert_all_fit(compiler.binaries, tmp_path)
