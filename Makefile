@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+# -P keeps this folder off the path, where transformers would take kernels/ for a package of its own.
+FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 TRITON_INTERPRET=0 $(GPU_PYTHON) -P
 
-.PHONY: run test test-process lint setup
+.PHONY: run test test-process lint setup gpu-check
 
 # Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100"
 run: .venv/.base
@@ -14,6 +17,15 @@ test: .venv/.extras
 # Whole flows on Prefect and MLflow, DeepSpeed ranks, and pipeline=smoke.
 test-process: .venv/.extras
 	$(BIN)/pytest -m process $(ARGS)
+
+# Installs nothing, so that it runs on a GPU image with no network.
+gpu-check:
+	@$(FROM_SOURCE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
+		f"gpu-check needs an NVIDIA GPU, and torch {torch.__version__} in {sys.executable} sees none. " \
+		"Name another Python with GPU_PYTHON=..., or test the kernels without a GPU by make test.")'
+	@$(FROM_SOURCE) -c 'import triton; print("Triton", triton.__version__)'
+	$(FROM_SOURCE) -m pytest tests/kernels/gpu $(ARGS)
+	$(FROM_SOURCE) -m branchwise.kernels.gpu.benchmark
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
