@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from branchwise.kernels import int8, sampling
 from branchwise.kernels.fp8 import FP8Linear, has_fp8_products
 from branchwise.kernels.plan import AttentionPlan
+
+sample = sampling.sample
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
 
 def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> FP8Linear:
     return FP8Linear(weight, scale, bias, native=has_fp8_products(weight))
+
+
+def int8_linear(weight: Tensor, bias: Tensor | None) -> int8.Int8Linear:
+    return int8.Int8Linear(int8.quantize_weight(weight), bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -16,23 +16,27 @@ def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, 
     if temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     else:
-        scores, candidates = _candidates(logits, temperature, top_k, top_p)
-        tokens = candidates.gather(-1, (scores + _gumbel(keys, candidates)).argmax(-1, keepdim=True))
+        scores, candidates = _candidates(logits, top_k, top_p)
+        tokens = candidates.gather(-1, choose(scores, candidates, keys, temperature, top_p))
     # In slices: a second tensor as large as the logits makes the allocator give back and fault in pages on every tick.
     slices = zip(logits.split(_SLICE_ROWS), tokens.split(_SLICE_ROWS), strict=True)
     return tokens[:, 0], torch.cat([rows.log_softmax(-1).gather(-1, chosen) for rows, chosen in slices])[:, 0]
 
 
-def _candidates(logits: Tensor, temperature: float, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
-    vocabulary = logits.shape[-1]
-    if top_k is None and top_p == 1:
-        return logits / temperature, torch.arange(vocabulary, device=logits.device).expand_as(logits)
-    scores, candidates = _top_k(logits, min(top_k or vocabulary, vocabulary))
+def choose(scores: Tensor, candidates: Tensor, keys: Tensor, temperature: float, top_p: float) -> Tensor:
+    """The place [rows, 1] of each row's draw among its candidates. For `top_p`, their scores must be falling."""
     scores = scores / temperature
     if top_p < 1:
         probabilities = scores.softmax(-1)
         scores.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf)
-    return scores, candidates
+    return (scores + _gumbel(keys, candidates)).argmax(-1, keepdim=True)
+
+
+def _candidates(logits: Tensor, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
+    vocabulary = logits.shape[-1]
+    if top_k is None and top_p == 1:
+        return logits, torch.arange(vocabulary, device=logits.device).expand_as(logits)
+    return _top_k(logits, min(top_k or vocabulary, vocabulary))
 
 
 def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Tree attention that reads pages where they lie.
 
-A task is one KV head and a block of adjacent rows. It walks the page tables column by column, and multiplies each page
-with all the rows that share it at once. The block's scores fit in cache, so the softmax is exact and needs no merging.
+A task is one KV head and a block of adjacent rows. It walks the page tables in stripes of LANES positions, and
+multiplies each stripe with all the rows that share it at once. The block's scores fit in cache, so the softmax is exact
+and needs no merging.
 """
 
 import numpy as np
@@ -11,20 +12,23 @@ from torch import Tensor
 
 from branchwise.kernels import reference
 from branchwise.kernels.cpu.jit import Array, kernel
-from branchwise.kernels.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS, exp, maximum, narrow_tile, wide_tile
+from branchwise.kernels.cpu.simd import LANES, exp, maximum
+from branchwise.kernels.cpu.tiles import PIECE, TILE_COLUMNS, TILE_ROWS, narrow_tile, wide_tile
 from branchwise.kernels.plan import AttentionPlan
 
 _BLOCK_ROWS = 16
+_LONGEST_RUN = 4  # stripes of values in one product: they must stay in L1
+_AHEAD = 2  # visits between prefetching a stripe of keys and reading it
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
     _, _, page_size, head_dim = values.shape
-    if page_size % LANES or head_dim % LANES:
+    if page_size % PIECE or head_dim % LANES:
         return reference.attend(queries, keys, values, plan)
-    out = torch.empty(queries.shape)
-    tensors = (queries, keys, values, plan.tables, plan.branches, plan.positions, out)
-    _attend(*(tensor.numpy() for tensor in tensors))
-    return out
+    out = np.empty(queries.shape, np.float32)
+    tensors = (queries, keys, values, plan.tables, plan.branches, plan.positions)
+    _attend(*(tensor.numpy() for tensor in tensors), out)
+    return torch.from_numpy(out)
 
 
 @kernel(parallel=True)
@@ -36,72 +40,72 @@ def _attend(
     for task in prange(kv_heads * blocks):
         head, block = divmod(np.int64(task), blocks)
         low, high = rows * block // blocks, rows * (block + 1) // blocks
-        visits = _visits(tables, branches[low:high], positions[low:high], keys.shape[3])
-        _attend_block(queries[low:high], keys, values, head, visits, positions[low:high], out[low:high])
+        visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head)
+        _attend_block(queries[low:high], keys, values, head, visits, slots, positions[low:high], out[low:high])
 
 
 @kernel()
-def _visits(tables: Array, branches: Array, positions: Array, page_size: int) -> Array:
-    """(page, its first position, first row, end row) for each run of rows that read one page, in position order."""
-    columns = positions.max() // page_size + 1
-    visits = np.empty((columns * len(positions), 4), np.int64)
-    count = 0
-    for column in range(columns):
-        previous = -1
+def _visits(
+    tables: Array, branches: Array, positions: Array, pool: tuple[int, int, int, int], head: np.int64
+) -> tuple[Array, Array]:
+    """(first position, first row, end row) for each run of rows that read one stripe, in position order.
+
+    With them, for each piece of the stripe, where this head starts in its page and the piece's place in that page.
+    """
+    _, kv_heads, page_size, head_dim = pool
+    stripes, pieces = positions.max() // LANES + 1, LANES // PIECE
+    visits = np.empty((stripes * len(positions), 3), np.int64)
+    slots = np.empty((len(visits), pieces, 2), np.int64)
+    columns, count = np.empty(pieces, np.int64), 0
+    for start in range(0, stripes * LANES, LANES):
+        for piece in range(pieces):
+            columns[piece] = min((start + piece * PIECE) // page_size, tables.shape[1] - 1)
         for row in range(len(positions)):
-            page = tables[branches[row], column] if column * page_size <= positions[row] else -1
-            if page >= 0:
-                if page != previous:
-                    visits[count, 0], visits[count, 1], visits[count, 2] = page, column * page_size, row
-                    count += 1
-                visits[count - 1, 3] = row + 1
-            previous = page
-    return visits[:count]
+            if start > positions[row]:
+                continue
+            same = count > 0 and visits[count - 1, 0] == start and visits[count - 1, 2] == row
+            for piece in range(pieces):
+                same = same and tables[branches[row], columns[piece]] == tables[branches[row - 1], columns[piece]]
+            if not same:
+                visits[count, 0], visits[count, 1] = start, row
+                for piece in range(pieces):
+                    # Past a branch's end, one of its own pages stands in, and gets the weight 0.
+                    page = tables[branches[row], columns[piece]]
+                    page = page if page >= 0 else tables[branches[row], 0]
+                    slots[count, piece, 0] = (page * kv_heads + head) * page_size * head_dim
+                    slots[count, piece, 1] = (start + piece * PIECE) % page_size
+                count += 1
+            visits[count - 1, 2] = row + 1
+    return visits[:count], slots[:count]
 
 
 @kernel()
 def _attend_block(
-    queries: Array, keys: Array, values: Array, head: np.int64, visits: Array, positions: Array, out: Array
+    queries: Array,
+    keys: Array,
+    values: Array,
+    head: np.int64,
+    visits: Array,
+    slots: Array,
+    positions: Array,
+    out: Array,
 ) -> None:
     rows, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = values.shape
-    group = heads // kv_heads
-    # One line for each query head of each row. The extra vector keeps lines from falling into one cache set.
-    span = visits[-1, 1] + page_size + LANES
+    group = heads // keys.shape[1]
+    # One line for each query head of each row. An odd number of vectors keeps lines from falling into one cache set.
+    span = (visits[-1, 0] // LANES + 1 | 1) * LANES
     scores = np.empty((rows * group, span), np.float32)
     lines = np.empty((rows * group, head_dim), np.float32)
+    masses = np.empty(rows * group, np.float32)
     scale = np.float32(head_dim**-0.5)
     for line in range(rows * group):
         row, query_head = line // group, head * group + line % group
         for i in range(head_dim):
             lines[line, i] = queries[row, query_head, i] * scale
-
-    for visit in range(len(visits)):
-        here, ahead = _page_offsets(keys, head, visits, visit)
-        start, end = visits[visit, 1], visits[visit, 3] * group
-        for line in range(visits[visit, 2] * group, end, TILE_ROWS):
-            for at in range(0, page_size, LANES):
-                target, left = (scores, line * span + start + at, span), (lines, line * head_dim, head_dim)
-                right, upcoming = (keys, here + at, page_size), (keys, ahead + at, page_size)
-                narrow_tile(target, left, right, upcoming, min(TILE_ROWS, end - line), head_dim, False)
-
-    masses = np.empty(rows * group, np.float32)
+    _score(lines, keys, visits, slots, group, scores)
     for line in range(rows * group):
-        masses[line] = _exponentiate(scores[line], positions[line // group] + 1, page_size)
-
-    step = LANES if head_dim % TILE_COLUMNS else TILE_COLUMNS
-    for visit in range(len(visits)):
-        here, ahead = _page_offsets(values, head, visits, visit)
-        start, end = visits[visit, 1], visits[visit, 3] * group
-        for line in range(visits[visit, 2] * group, end, TILE_ROWS):
-            for at in range(0, head_dim, step):
-                target, left = (lines, line * head_dim + at, head_dim), (scores, line * span + start, span)
-                right, upcoming = (values, here + at, head_dim), (values, ahead + at, head_dim)
-                if step == LANES:
-                    narrow_tile(target, left, right, upcoming, min(TILE_ROWS, end - line), page_size, start > 0)
-                else:
-                    wide_tile(target, left, right, upcoming, min(TILE_ROWS, end - line), page_size, start > 0)
-
+        masses[line] = _exponentiate(scores[line], positions[line // group] + 1)
+    _weigh(scores, values, visits, slots, group, lines)
     for line in range(rows * group):
         row, query_head = line // group, head * group + line % group
         for i in range(head_dim):
@@ -109,17 +113,28 @@ def _attend_block(
 
 
 @kernel()
-def _page_offsets(pool: Array, head: np.int64, visits: Array, visit: int) -> tuple[int, int]:
-    """Where `head` starts in this visit's page, and in a later one that is worth prefetching."""
-    size, kv_heads = pool.shape[2] * pool.shape[3], pool.shape[1]
-    ahead = min(visit + 2, len(visits) - 1)
-    return (visits[visit, 0] * kv_heads + head) * size, (visits[ahead, 0] * kv_heads + head) * size
+def _score(lines: Array, keys: Array, visits: Array, slots: Array, group: int, scores: Array) -> None:
+    (_, _, head_dim, page_size), span = keys.shape, scores.shape[1]
+    upcoming = np.empty(head_dim, np.int64)  # a stripe of keys fills one cache line for each dimension
+    for visit in range(len(visits)):
+        later = min(visit + _AHEAD, len(visits) - 1)
+        for piece in range(LANES // PIECE):
+            first = slots[later, piece, 0] + slots[later, piece, 1] * head_dim
+            for i in range(head_dim * PIECE // LANES):
+                upcoming[piece * (head_dim * PIECE // LANES) + i] = first + i * LANES
+        at = slots[visit]
+        pieces = (at[0, 0] + at[0, 1], at[1, 0] + at[1, 1], at[2, 0] + at[2, 1], at[3, 0] + at[3, 1])
+        start, end = visits[visit, 0], visits[visit, 2] * group
+        for line in range(visits[visit, 1] * group, end, TILE_ROWS):
+            c, a = (scores, line * span + start, span), (lines, line * head_dim, head_dim)
+            rows = min(TILE_ROWS, end - line)
+            narrow_tile(c, a, (keys, pieces, page_size), (keys, 0, upcoming), rows, head_dim, False)
 
 
 @kernel()
-def _exponentiate(scores: Array, length: int, page_size: int) -> np.float32:
-    """Turns the first `length` scores into softmax numerators, zeroes the rest of their page, and returns the sum."""
-    padded = -(-length // page_size) * page_size
+def _exponentiate(scores: Array, length: int) -> np.float32:
+    """Turns the first `length` scores into softmax numerators, zeroes the rest of their stripe, and returns the sum."""
+    padded = -(-length // LANES) * LANES
     scores[length:padded] = -np.inf
     peak = np.float32(-np.inf)
     for i in range(padded):
@@ -131,3 +146,31 @@ def _exponentiate(scores: Array, length: int, page_size: int) -> np.float32:
     for i in range(padded):
         mass += scores[i]
     return mass
+
+
+@kernel()
+def _weigh(scores: Array, values: Array, visits: Array, slots: Array, group: int, lines: Array) -> None:
+    head_dim, span = lines.shape[1], scores.shape[1]
+    tokens = np.zeros((len(visits) + _LONGEST_RUN + _AHEAD) * LANES, np.int64)  # with room to prefetch past the end
+    for visit in range(len(visits)):
+        for i in range(LANES):
+            tokens[visit * LANES + i] = (
+                slots[visit, i // PIECE, 0] + (slots[visit, i // PIECE, 1] + i % PIECE) * head_dim
+            )
+    step, visit = LANES if head_dim % TILE_COLUMNS else TILE_COLUMNS, 0
+    while visit < len(visits):
+        start, low, high, run = visits[visit, 0], visits[visit, 1], visits[visit, 2], 1
+        while run < min(_LONGEST_RUN, len(visits) - visit):
+            if visits[visit + run, 1] != low or visits[visit + run, 2] != high:
+                break
+            run += 1
+        here, later = tokens[visit * LANES :], tokens[(visit + max(run, _AHEAD)) * LANES :]
+        for line in range(low * group, high * group, TILE_ROWS):
+            rows = min(TILE_ROWS, high * group - line)
+            for at in range(0, head_dim, step):
+                c, a = (lines, line * head_dim + at, head_dim), (scores, line * span + start, span)
+                if step == LANES:
+                    narrow_tile(c, a, (values, at, here), (values, at, later), rows, run * LANES, start > 0)
+                else:
+                    wide_tile(c, a, (values, at, here), (values, at, later), rows, run * LANES, start > 0)
+        visit += run

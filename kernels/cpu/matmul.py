@@ -1,4 +1,7 @@
-"""Matrix products on prepacked weights, stored as narrow as they were saved and widened to fp32 in registers."""
+"""Matrix products on prepacked weights, which stay narrow in memory and are widened in registers.
+
+Weights are cut into panels of TILE_COLUMNS outputs, each contiguous in the order in which a tile reads it.
+"""
 
 import numpy as np
 import torch
@@ -6,73 +9,144 @@ from numba import prange
 from torch import Tensor
 from torch.nn import functional
 
+from branchwise.kernels import int8
 from branchwise.kernels.cpu.jit import Array, follow_torch_threads, kernel
-from branchwise.kernels.cpu.simd import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, wide_tile
+from branchwise.kernels.cpu.simd import maximum
+from branchwise.kernels.cpu.tiles import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, integer_tile, wide_tile
 from branchwise.kernels.fp8 import quantize_rows
+from branchwise.kernels.int8 import LARGEST_ACTIVATION, TINY
 
 _ROW_BLOCK = 16 * TILE_ROWS  # activations that stay in L2 while every panel passes over them
 
 
 class _Packed:
-    """Panels of TILE_COLUMNS outputs, each contiguous in the order in which a tile reads it."""
-
-    def __init__(self, bits: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, panels: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         follow_torch_threads()
-        self._width, depth = bits.shape
-        padded = functional.pad(bits, (0, 0, 0, -self._width % TILE_COLUMNS))
-        self._panels = padded.view(-1, TILE_COLUMNS, depth).transpose(1, 2).contiguous().numpy()
-        self._scale, self._bias = scale, bias
-        self.nbytes = self._panels.nbytes + (0 if scale is None else scale.nbytes)
+        self._width, self._depth = weight.shape
+        self._panels, self._bias = panels.numpy(), bias
+        self.nbytes = panels.nbytes + (0 if scale is None else scale.nbytes)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._scale is None:
-            out = self._product(x)
-        else:
-            rounded, row_scale = quantize_rows(x)
-            out = self._product(rounded.float()).mul_(row_scale).mul_(self._scale)
-        return out if self._bias is None else out.add_(self._bias)
+        assert x.shape[1] == self._depth
+        out = np.empty((x.shape[0], len(self._panels) * TILE_COLUMNS), np.float32)
+        self._multiply(x, out)
+        result = torch.from_numpy(out if out.shape[1] == self._width else out[:, : self._width].copy())
+        return result if self._bias is None else result.add_(self._bias)
 
-    def _product(self, x: Tensor) -> Tensor:
-        assert x.shape[1] == self._panels.shape[1]
-        out = torch.empty(x.shape[0], len(self._panels) * TILE_COLUMNS)
-        _matmul(x.contiguous().numpy(), self._panels, out.numpy())
-        return out if out.shape[1] == self._width else out[:, : self._width].contiguous()
+    def _multiply(self, x: Tensor, out: Array) -> None:
+        _matmul(x.contiguous().numpy(), self._panels, out)
+
+
+class _PackedFP8(_Packed):
+    def __init__(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, _panels(weight.view(torch.uint8)), scale, bias)
+        self._scale = _padded(scale).T * E4M3_SHRINKAGE
+
+    def _multiply(self, x: Tensor, out: Array) -> None:
+        rounded, row_scale = quantize_rows(x)
+        super()._multiply(rounded.float(), out)
+        torch.from_numpy(out).mul_(row_scale).mul_(self._scale)
+
+
+class _PackedInt8(_Packed):
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        values, scale, self._longest = int8.quantize_weight(weight)
+        pairs = functional.pad(values, (0, values.shape[1] % 2)).view(torch.int16)
+        super().__init__(weight, _panels(pairs).view(torch.int8), scale, bias)
+        self._scale = _padded(scale[:, None]).flatten().numpy()
+
+    def _multiply(self, x: Tensor, out: Array) -> None:
+        _integer_matmul(x.contiguous().numpy(), self._longest, self._panels, self._scale, out)
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> _Packed:
-    return _Packed(_narrowest(weight), None, bias)
+    """Keeps the weight in a 16-bit format if one holds it exactly."""
+    for dtype, bits in ((torch.bfloat16, torch.uint16), (torch.float16, torch.int16)):
+        if torch.equal((narrow := weight.to(dtype)).to(weight.dtype), weight):
+            return _Packed(weight, _panels(narrow).view(bits), None, bias)
+    return _Packed(weight, _panels(weight.float()), None, bias)
 
 
 def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> _Packed:
-    return _Packed(weight.view(torch.uint8), scale.T * E4M3_SHRINKAGE, bias)
+    return _PackedFP8(weight, scale, bias)
 
 
-def _narrowest(weight: Tensor) -> Tensor:
-    """The weight's bits in a 16-bit format that holds it exactly, else in fp32. Numba has no 16-bit floats."""
-    for dtype, bits in ((torch.bfloat16, torch.uint16), (torch.float16, torch.int16)):
-        narrow = weight.to(dtype)
-        if torch.equal(narrow.to(weight.dtype), weight):
-            return narrow.view(bits)
-    return weight.float()
+def int8_linear(weight: Tensor, bias: Tensor | None) -> _Packed:
+    return _PackedInt8(weight, bias)
+
+
+def _padded(weight: Tensor) -> Tensor:
+    return functional.pad(weight, (0, 0, 0, -len(weight) % TILE_COLUMNS))
+
+
+def _panels(weight: Tensor) -> Tensor:
+    panels = _padded(weight).view(-1, TILE_COLUMNS, weight.shape[1]).transpose(1, 2)
+    return panels.clone(memory_format=torch.contiguous_format)
 
 
 @kernel(parallel=True)
 def _matmul(x: Array, panels: Array, out: Array) -> None:
     for first in range(0, len(x), _ROW_BLOCK):
         for panel in prange(len(panels)):
-            _multiply_panel(x, panels, out, np.int64(panel), first, min(first + _ROW_BLOCK, len(x)))
+            _multiply_panel(x, panels, out, np.int64(panel), first)
 
 
 @kernel()
-def _multiply_panel(x: Array, panels: Array, out: Array, panel: np.int64, first: int, end: int) -> None:
-    depth, width = x.shape[1], out.shape[1]
-    size = depth * TILE_COLUMNS
-    tiles = -((first - end) // TILE_ROWS)
-    # Each tile prefetches its share of the next panel, so that reading memory overlaps the arithmetic.
-    pace = -(-TILE_COLUMNS // tiles)
-    for tile in range(tiles):
-        row = first + (end - first) * tile // tiles
-        rows = first + (end - first) * (tile + 1) // tiles - row
-        target = (out, row * width + panel * TILE_COLUMNS, width)
-        upcoming = (panels, (panel + 1) * size + tile * pace * depth, pace)
-        wide_tile(target, (x, row * depth, depth), (panels, panel * size, TILE_COLUMNS), upcoming, rows, depth, False)
+def _multiply_panel(x: Array, panels: Array, out: Array, panel: np.int64, first: int) -> None:
+    (_, depth, stride), width = panels.shape, out.shape[1]
+    here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
+    for tile in range(-(-block // TILE_ROWS)):
+        row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
+        c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
+        wide_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), rows, depth, False)
+
+
+@kernel(parallel=True)
+def _integer_matmul(x: Array, longest: float, panels: Array, scales: Array, out: Array) -> None:
+    pairs, steps = _round_rows(x, longest)
+    for first in range(0, len(x), _ROW_BLOCK):
+        for panel in prange(len(panels)):
+            _multiply_integer_panel(pairs, steps, panels, scales, out, np.int64(panel), first)
+
+
+@kernel()
+def _multiply_integer_panel(
+    x: Array, steps: Array, panels: Array, scales: Array, out: Array, panel: np.int64, first: int
+) -> None:
+    (_, depth, stride), width = panels.shape, out.shape[1]
+    here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
+    for tile in range(-(-block // TILE_ROWS)):
+        row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
+        c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
+        left, right = (steps, row, 1), (scales, panel * TILE_COLUMNS, 0)
+        integer_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), left, right, rows, depth)
+
+
+@kernel()
+def _tile(first: int, block: int, tile: int, depth: int, stride: int) -> tuple[int, int, int, int]:
+    """The first row and the height of a tile in a block of rows, and the offset and stride of what it prefetches.
+
+    Each tile prefetches its share of the next panel, so that reading memory overlaps the arithmetic.
+    """
+    tiles = -(-block // TILE_ROWS)
+    pace = -(-stride // tiles)
+    low, high = block * tile // tiles, block * (tile + 1) // tiles
+    return first + low, high - low, (stride + tile * pace) * depth, pace
+
+
+@kernel()
+def _round_rows(x: Array, longest: float) -> tuple[Array, Array]:
+    """Each row in pairs of int16, and the size of its step, as `kernels.int8` sets it."""
+    rows, width = x.shape
+    rounded, steps = np.zeros((rows, width + width % 2), np.int16), np.empty(rows, np.float32)
+    for row in range(rows):
+        peak, squares = np.float32(0), np.float32(0)
+        for i in range(width):
+            peak = maximum(peak, abs(x[row, i]))
+            squares += x[row, i] * x[row, i]
+        step = max(peak / LARGEST_ACTIVATION, np.sqrt(squares) / longest, TINY)
+        steps[row] = step if np.isfinite(squares) else np.nan  # integers would hide it
+        inverse = np.float32(1 / step)
+        for i in range(width):
+            rounded[row, i] = np.int32(np.rint(x[row, i] * inverse))
+    return rounded.view(np.int32), steps

@@ -20,6 +20,24 @@ def test_packed_products_are_exact_and_keep_the_stored_width(stored, rows):
     assert 1 <= packed.nbytes / (weight.numel() * stored.itemsize) < 1.5  # the last panel is padded
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 77), (131, 576)])
+def test_8_bit_products_equal_the_reference_and_bear_outliers(rows, depth):
+    weight, bias, x = torch.randn(200, depth), torch.randn(200), torch.randn(rows, depth)
+    x[:, 0], weight[:, 0] = 1000, 0  # with 8-bit activations, all the rest would round to 0
+    packed = cpu.int8_linear(weight, bias)
+    torch.testing.assert_close(packed(x), reference.int8_linear(weight, bias)(x), atol=0.15, rtol=0)
+    assert (packed(x) - (x @ weight.T + bias)).norm() < 0.02 * (x @ weight.T).norm()
+    assert torch.equal(packed(x)[:1], packed(x[:1]))
+    assert 1 <= packed.nbytes / weight.numel() < 1.5
+
+
+def test_8_bit_sums_cannot_overflow_and_hide_no_nan():
+    x = torch.tensor([[1.0], [-1.0], [0.0], [torch.nan], [torch.inf]]).expand(-1, 30_000)
+    found = cpu.int8_linear(torch.ones(1, 30_000), None)(x)[:, 0]
+    expected = torch.tensor([30_000, -30_000, 0, torch.nan, torch.nan])
+    torch.testing.assert_close(found, expected, atol=0, rtol=1e-3, equal_nan=True)
+
+
 def test_row_operations_equal_the_reference():
     x, weight = torch.randn(5, 90) * 30, torch.randn(90)
     torch.testing.assert_close(cpu.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
