@@ -24,6 +24,7 @@ model:
   devices: auto # cpu, cuda or cuda:N
   context: null # null: the model's own
   batch_tokens: 384 # rows in one forward pass
+  quantize: null # int8: round the weights as they load, for speed on a CPU
 
 kv:
   pages: null # null: what fits in memory_gb
@@ -54,6 +55,7 @@ verifier:
   dtype: auto
   devices: auto
   kv: { pages: null, memory_gb: null, page_size: 16 }
+  quantize: null
 
 labels:
   path: null # null: sample and label solutions to the training problems

@@ -61,6 +61,11 @@ class TreeCache:
     def used_pages(self) -> int:
         return self.pool.size - self.pool.free
 
+    @property
+    def resident(self) -> Iterable[Branch]:
+        """The branches that hold pages."""
+        return self._resident.keys()
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
@@ -105,10 +110,23 @@ class TreeCache:
             branch.pages.append(page)
             self._advance(branch, (column + 1) * self.page_size)
 
+    def follow(self, branch: Branch, twin: Branch) -> None:
+        """Shares the pages of a branch whose computed tokens are also the first of `branch`, and reach further."""
+        _require_live(branch)
+        same = len(branch.pages)  # pages that they already share
+        while same and branch.pages[same - 1] != twin.pages[same - 1]:
+            same -= 1
+        for page in twin.pages[same:]:
+            self.pool.retain(page)
+        for page in branch.pages[same:]:
+            self.pool.release(page)
+        branch.pages[same:] = twin.pages[same:]
+        self._advance(branch, twin.length)
+
     def fits(self, branch: Branch, count: int) -> bool:
         """Whether the next `count` tokens can be reserved now."""
         growth = self.pages_for(branch.length + count) - len(branch.pages)
-        return growth + self._shares_partial_page(branch) <= self.pool.free
+        return growth + self._must_copy(branch) <= self.pool.free
 
     def reserve(self, branch: Branch, count: int) -> Write | None:
         """Makes room for the next `count` pending tokens. With too few free pages: None, and nothing changes."""
@@ -118,11 +136,14 @@ class TreeCache:
         if not self.fits(branch, count):
             return None
         start, end, copy = branch.length, branch.length + count, None
-        if self._shares_partial_page(branch):
+        if self._must_copy(branch):
             copy = branch.pages[-1], self.pool.allocate()
             self.pool.release(copy[0])
             branch.pages[-1] = copy[1]
         branch.pages += [self.pool.allocate() for _ in range(len(branch.pages), self.pages_for(end))]
+        self.pool.withdraw(branch.pages[start // self.page_size])  # a branch that has gone may have filled it
+        for column in range(start // self.page_size, len(branch.pages)):
+            self.pool.filled[branch.pages[column]] = min(end - column * self.page_size, self.page_size)
         # Published before they are computed, so that problems which arrive together compute their prefix once.
         for column in range(start // self.page_size, end // self.page_size):
             self.pool.publish(branch.pages[column], self._digest(branch, column))
@@ -161,8 +182,11 @@ class TreeCache:
         self.pool = PagePool(self.pool.size)
         self.peak_pages = self.unshared_at_peak = 0
 
-    def _shares_partial_page(self, branch: Branch) -> bool:
-        return branch.length % self.page_size > 0 and self.pool.references[branch.pages[-1]] > 1
+    def _must_copy(self, branch: Branch) -> bool:
+        """The first to write on in a shared page does so in place: the others never read past their own length."""
+        if not (used := branch.length % self.page_size):
+            return False
+        return self.pool.references[branch.pages[-1]] > 1 and self.pool.filled[branch.pages[-1]] > used
 
     def _digest(self, branch: Branch, column: int) -> bytes:
         """Names a full page by its tokens and all those before them."""

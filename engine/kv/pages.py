@@ -9,6 +9,7 @@ class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.references = [0] * size
+        self.filled = [0] * size  # slots written
         self._blank = list(reversed(range(size)))  # free and not indexed: handed out first
         self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
         self._digests: dict[int, bytes] = {}
@@ -23,10 +24,7 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._stale.popitem(last=False)
-            digest = self._digests.pop(page)
-            del self._index[digest][page]
-            if not self._index[digest]:
-                del self._index[digest]
+            self.withdraw(page)
         self.references[page] = 1
         return page
 
@@ -47,6 +45,13 @@ class PagePool:
     def publish(self, page: int, digest: bytes) -> None:
         self._digests[page] = digest
         self._index.setdefault(digest, {})[page] = None
+
+    def withdraw(self, page: int) -> None:
+        """Takes a page that is about to be overwritten out of the index, if it is there."""
+        if digest := self._digests.pop(page, None):
+            del self._index[digest][page]
+            if not self._index[digest]:
+                del self._index[digest]
 
     def digest(self, page: int) -> bytes:
         return self._digests[page]

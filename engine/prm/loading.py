@@ -12,7 +12,6 @@ from branchwise.engine.prm.head import Head
 from branchwise.engine.prm.reward_model import RewardModel
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.codec import Codec
-from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.loading import ModelConfig, build_runtime
 from branchwise.engine.search.verifier import Verifier
 
@@ -29,6 +28,7 @@ class VerifierConfig:
     dtype: str = "auto"
     devices: str = "auto"
     kv: KVConfig = field(default_factory=KVConfig)
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -52,7 +52,7 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
 
 
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
-    model = ModelConfig(name, options.dtype, options.devices, options.context)
+    model = ModelConfig(name, options.dtype, options.devices, options.context, quantize=options.quantize)
     config = checkpoint.read_config(name)
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))
@@ -61,7 +61,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings)
     form.layout(codec, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     return RewardModel(
-        build_runtime(Decoder(config, weights, *model.placement()), head, options.kv, model.batch_tokens),
+        build_runtime(model.decoder(config, weights), head, options.kv, model.batch_tokens),
         encode=lambda question, steps: form.layout(codec, question, steps, separator),
         log_odds=lambda state: float(head(state[None])),
         context=context,

@@ -25,6 +25,7 @@ class _Mirror:
 
     account: Account = field(default_factory=Account)
     branches: dict[Node, Branch] = field(default_factory=dict)
+    scored: dict[bytes, tuple[Branch, float]] = field(default_factory=dict)  # by tokens
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -49,12 +50,15 @@ class RewardModel(Verifier):
             if root not in mirror.branches:
                 await self._open(mirror, root)
         branch = mirror.branches[node] = self._extend([mirror.branches.get(above) for above in ancestors], tokens)
-        reading = await self.runtime.read(branch, mirror.account)
+        twin, score = mirror.scored.get(key := branch.tokens.tobytes(), (None, 0.0))
+        if twin and not twin.pending:
+            self.runtime.cache.follow(branch, twin)
+        elif not (twin and node.terminal):  # a step that can go on needs its KV, and not just its score
+            score = await self._read(branch, mirror.account)
+            mirror.scored[key] = branch, score
         if node.terminal:
             self.runtime.cache.evict(branch)
-        if math.isnan(log_odds := self._log_odds(reading.state)):
-            raise InputError("The verifier's score is NaN. Its checkpoint is damaged, or needs model.dtype=float32.")
-        return float(expit(log_odds))
+        return score
 
     def release(self, node: Node) -> None:
         root = node if node.parent is None else _ancestors(node)[-1]
@@ -69,6 +73,11 @@ class RewardModel(Verifier):
 
     def forget(self) -> None:
         self.runtime.cache.clear()
+
+    async def _read(self, branch: Branch, account: Account) -> float:
+        if math.isnan(log_odds := self._log_odds((await self.runtime.read(branch, account)).state)):
+            raise InputError("The verifier's score is NaN. Its checkpoint is damaged, or needs model.dtype=float32.")
+        return float(expit(log_odds))
 
     async def _open(self, mirror: _Mirror, root: Node) -> None:
         """Reads the tokens that come before any first step."""

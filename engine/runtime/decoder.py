@@ -34,9 +34,11 @@ class Layer:
 class Decoder:
     """Reads a checkpoint's backbone, fuses its projections and packs them for `device`."""
 
-    def __init__(self, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype, int8: bool = False
+    ) -> None:
         self.device, self.dtype, self.backend = device, dtype, select(device, dtype)
-        self._config, self._weights = config, weights
+        self._config, self._weights, self._int8 = config, weights, int8
         self.width: int = config.hidden_size
         head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
         self.kv_shape = KVShape(config.num_hidden_layers, config.num_key_value_heads, head_dim, dtype)
@@ -81,11 +83,13 @@ class Decoder:
         if any(f"{name}.bias" in weights for name in outputs):
             bias = self._place(torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]))
         if weight.dtype == E4M3:
+            if self._int8:
+                raise InputError(f"{weights.name} is in FP8 already, and would be rounded twice. Set quantize to null.")
             scale = torch.cat([weights.get(f"{name}.weight_scale", size, 1) for name, size in outputs.items()])
             return self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
         if weight.itemsize < 2 or not weight.is_floating_point():
             raise InputError(f"{weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
-        return self.backend.linear(self._place(weight), bias)
+        return (self.backend.int8_linear if self._int8 else self.backend.linear)(self._place(weight), bias)
 
     def _layer(self, name: str) -> Layer:
         attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
@@ -111,9 +115,8 @@ class Decoder:
         return lambda x: backend.rms_norm(x, weight, eps)
 
     def _place(self, tensor: Tensor) -> Tensor:
-        return tensor.to(
-            self.device, self.dtype, copy=True
-        )  # a copy, so that the file can change under a running model
+        """A copy, so that the file can change under a running model."""
+        return tensor.to(self.device, self.dtype, copy=True)
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

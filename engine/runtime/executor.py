@@ -1,7 +1,9 @@
 """Carries out the scheduler's plans on a real model."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -12,7 +14,6 @@ from branchwise.engine.kv.store import KVStore
 from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.jobs import Draw, Features, Reading, Sampling, Span
 from branchwise.kernels.plan import AttentionPlan, Run
-from branchwise.kernels.sampling import sample
 
 Head = Callable[[Tensor], Tensor]
 
@@ -24,15 +25,19 @@ class ModelExecutor:
 
     def __init__(self, decoder: Decoder, head: Head, store: KVStore) -> None:
         self.decoder, self.head, self.store = decoder, head, store
+        self.passes = self.rows = 0
+        self.seconds = 0.0  # in the model, as against planning for it
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> list[Reading]:
         writes, device = [span.write for span in spans], self.decoder.device
-        self.store.copy([write.copy for write in writes if write.copy])
         plan = AttentionPlan.of([Run(write.pages, write.start, len(write.tokens)) for write in writes], device)
         tokens = torch.tensor([token for write in writes for token in write.tokens], device=device)
         taps = sorted({tap for span in spans for tap in span.taps})
-        hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
+        with self._timed():
+            self.store.copy([write.copy for write in writes if write.copy])
+            hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
+        self.passes, self.rows = self.passes + 1, self.rows + len(tokens)
         ends = np.cumsum([len(write.tokens) for write in writes]).tolist()
         streams = torch.stack(tapped, 1).float().cpu().numpy() if taps else np.empty(0, np.float32)
 
@@ -47,7 +52,11 @@ class ModelExecutor:
 
     @torch.inference_mode()
     def logits(self, states: Sequence[Tensor]) -> Tensor:
-        return self.head(torch.stack(list(states)))
+        """Siblings draw from one state, so each is put through the head once."""
+        distinct = {id(state): state for state in states}
+        logits = self.head(torch.stack(list(distinct.values())))
+        places = {key: place for place, key in enumerate(distinct)}
+        return logits if len(distinct) == len(states) else logits[[places[id(state)] for state in states]]
 
     @torch.inference_mode()
     def sample(self, draws: Sequence[Draw]) -> list[tuple[int, float]]:
@@ -58,10 +67,20 @@ class ModelExecutor:
         for sampling, indices in alike.items():
             for start in range(0, len(indices), _SAMPLE_ROWS):
                 rows = indices[start : start + _SAMPLE_ROWS]
-                logits = self.logits([draws[row].state for row in rows])
-                keys = torch.tensor([draws[row].key for row in rows], device=logits.device)
-                tokens, logprobs = sample(logits, keys, sampling.temperature, sampling.top_k, sampling.top_p)
-                if logprobs.isnan().any():
-                    raise InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32.")
-                results.update(zip(rows, zip(tokens.tolist(), logprobs.tolist(), strict=True), strict=True))
+                results.update(zip(rows, self._draw([draws[row] for row in rows], sampling), strict=True))
         return [results[index] for index in range(len(draws))]
+
+    def _draw(self, draws: Sequence[Draw], sampling: Sampling) -> Iterator[tuple[int, float]]:
+        keys = torch.tensor([draw.key for draw in draws], device=self.decoder.device)
+        with self._timed():
+            logits, sample = self.logits([draw.state for draw in draws]), self.decoder.backend.sample
+            tokens, logprobs = sample(logits, keys, sampling.temperature, sampling.top_k, sampling.top_p)
+            if logprobs.isnan().any():
+                raise InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32.")
+        return zip(tokens.tolist(), logprobs.tolist(), strict=True)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds += time.perf_counter() - start

@@ -92,7 +92,7 @@ class Account:
 
     taps: tuple[int, ...] = ()  # layers to pool, counted from 1
     computed: int = 0
-    cached: int = 0  # taken from the prefix index instead
+    cached: int = 0  # taken from the prefix index or from a twin instead
     recomputed: int = 0
     arrival: int = field(default_factory=itertools.count().__next__)
 

@@ -1,6 +1,7 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -26,11 +27,14 @@ class ModelConfig:
     devices: str = "auto"
     context: int | None = None
     batch_tokens: int = 384
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("model", context=self.context, batch_tokens=self.batch_tokens)
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"model.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
+        if self.quantize not in (None, "int8"):
+            raise InputError(f"quantize must be int8 or null, not {self.quantize!r}.")
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
         gpus = torch.cuda.device_count()
@@ -40,13 +44,19 @@ class ModelConfig:
         device = torch.device(("cuda" if gpus else "cpu") if self.devices == "auto" else self.devices)
         return device, _DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
 
+    def decoder(self, config: Any, weights: checkpoint.Weights) -> Decoder:
+        device, dtype = self.placement()
+        if self.quantize and (device.type, dtype) != ("cpu", torch.float32):
+            raise InputError("quantize=int8 is for a CPU that computes in float32. Elsewhere, use an FP8 checkpoint.")
+        return Decoder(config, weights, device, dtype, int8=self.quantize == "int8")
+
 
 def load_generator(model: ModelConfig, kv: KVConfig) -> Generator:
     config = checkpoint.read_config(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
     weights = checkpoint.Weights(model.name)
-    decoder = Decoder(config, weights, *model.placement())
+    decoder = model.decoder(config, weights)
     head = EMBEDDINGS if config.tie_word_embeddings else "lm_head"
     logits = decoder.linear(decoder.width, {head: config.vocab_size})
     return Generator(

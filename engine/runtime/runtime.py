@@ -73,8 +73,9 @@ class Runtime:
         self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
         if batch := schedule(self.cache, self._live(), self.batch_tokens):
             readings = self.executor.forward([span for _, span in batch])
-            for (job, _), reading in zip(batch, readings, strict=True):
-                self._absorb(job, reading)
+            for (twins, _), reading in zip(batch, readings, strict=True):
+                for job in twins:
+                    self._absorb(job, reading)
 
     def _sample(self, ready: list[tuple[Job, Writer]]) -> None:
         draws = [Draw(job.state, writer.sampling, writer.next_key()) for job, writer in ready]

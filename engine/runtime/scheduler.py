@@ -1,48 +1,68 @@
 """Chooses the rows of the next forward pass. There is no prefill phase and no decode phase, only pending tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
 
 from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.jobs import Job, Span
 
+Twins = list[Job]  # with the same tokens, which are computed for the first alone
 
-def schedule(cache: TreeCache, jobs: Iterable[Job], rows: int) -> list[tuple[Job, Span]]:
+
+def schedule(cache: TreeCache, jobs: Iterable[Job], rows: int) -> list[tuple[Twins, Span]]:
     """Reserves up to `rows` pending tokens, oldest job first.
 
     A job may take pages from idle branches and from younger jobs. Its path was admitted, so the oldest always advances.
     """
     queue = sorted(jobs, key=lambda job: job.account.arrival)
-    busy = [job.branch for job in queue]
-    batch: list[tuple[Job, Span]] = []
-    for index, job in enumerate(queue):
+    batch: list[tuple[Twins, Span]] = []
+    served: list[Branch] = []
+    for twins in _twins(queue):
+        job = twins[0]
         branch, account = job.branch, job.account
         reached = branch.reached
         cache.reuse(branch, job.observe_from)
         account.cached += branch.reached - reached
         # Room for all its known tokens, not just this chunk: a prefill that cannot end would only be thrown away.
-        if not cache.fits(branch, branch.pending) and not _make_room(cache, busy, index):
+        if not cache.fits(branch, branch.pending) and not _make_room(cache, branch, served, queue):
             break
         reached = branch.reached
         write = cache.reserve(branch, min(branch.pending, rows))
         assert write is not None
         account.computed += branch.reached - reached
         account.recomputed += len(write.tokens) - (branch.reached - reached)
-        batch.append((job, Span(write, max(0, branch.length - job.observe_from), account.taps)))
-        job.observe_from = max(job.observe_from, branch.length)
+        batch.append((twins, Span(write, max(0, branch.length - job.observe_from), account.taps)))
+        for twin in twins:
+            reached = twin.branch.reached
+            if twin is not job:
+                cache.follow(twin.branch, branch)
+            account.cached += twin.branch.reached - reached
+            twin.observe_from = max(twin.observe_from, branch.length)
+            served.append(twin.branch)
         rows -= len(write.tokens)
         if rows == 0:
             break
     return sorted(batch, key=lambda entry: entry[1].write.pages)  # rows that share pages become neighbours
 
 
-def _make_room(cache: TreeCache, busy: Sequence[Branch], index: int) -> bool:
-    """Evicts until `busy[index]` fits, sparing the branches before it. Evicts nothing if that would not be enough."""
-    branch = busy[index]
+def _twins(queue: Sequence[Job]) -> Iterator[Twins]:
+    for _, jobs in groupby(queue, key=lambda job: job.account):
+        alike: dict[Hashable, Twins] = {}
+        for job in jobs:
+            branch = job.branch
+            computed = branch.length and (branch.pages[-1], branch.length)  # one slot stands for its whole prefix
+            alike.setdefault((computed, branch.tokens[branch.length :].tobytes(), job.observe_from), []).append(job)
+        yield from alike.values()
+
+
+def _make_room(cache: TreeCache, branch: Branch, served: Sequence[Branch], queue: Sequence[Job]) -> bool:
+    """Evicts until `branch` fits, sparing those already served. Evicts nothing if that would not be enough."""
     full = branch.length // cache.page_size
-    pinned = set(branch.pages[:full]).union(*(older.pages for older in busy[:index]))
+    pinned = set(branch.pages[:full]).union(*(older.pages for older in served))
     if len(pinned) + cache.pages_for(len(branch.tokens)) - full > cache.pool.size:
         return False
-    spare, younger = set(busy), list(busy[index + 1 :])
+    busy, spared = {job.branch for job in queue}, {branch, *served}
+    younger = [job.branch for job in queue if job.branch not in spared]
     while not cache.fits(branch, branch.pending):
-        cache.evict(cache.coldest(spare) or younger.pop())
+        cache.evict(cache.coldest(busy) or younger.pop())
     return True

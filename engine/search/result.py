@@ -14,7 +14,7 @@ from branchwise.engine.search.voting import Ballot, vote
 @dataclass(frozen=True)
 class Usage:
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # taken from the prefix index, and so not run
+    cached_tokens: int = 0  # taken from the prefix index or from an identical sibling, and so not run
     generated_tokens: int = 0
     recomputed_tokens: int = 0
     scored_tokens: int = 0  # read by a separate verifier

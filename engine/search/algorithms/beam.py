@@ -13,11 +13,13 @@ from branchwise.engine.search.tree import Tree
 class Beam:
     """Keeps the `width` best open paths at each depth, and samples `children` next steps for each.
 
-    The beam narrows as the budget runs low, so that it reaches an answer. While enough is left, it starts again.
+    The beam narrows as the budget runs low, so that it reaches an answer. With `restart`, it starts again while enough
+    is left.
     """
 
     width: int = 4
     children: int = 2
+    restart: bool = True
     needs_verifier: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -25,7 +27,7 @@ class Beam:
 
     async def __call__(self, tree: Tree) -> None:
         await self._descend(tree)
-        while tree.remaining >= tree.prompt.max_step_tokens:
+        while self.restart and tree.remaining >= tree.prompt.max_step_tokens:
             await self._descend(tree)
 
     async def _descend(self, tree: Tree) -> None:

@@ -32,9 +32,10 @@ def test_a_full_shared_page_is_never_copied():
 
 
 @pytest.mark.parametrize("count", [1, 6, 30])
-def test_only_the_first_write_into_a_shared_partial_page_copies_it(count):
+def test_one_child_writes_on_in_a_shared_partial_page_and_the_others_copy_it_once(count):
     cache, root = rooted(10)
-    child = cache.fork(root)
+    first, child = cache.fork(root), cache.fork(root)
+    assert (grow(cache, first, [7]).copy, first.pages) == (None, root.pages)
     assert grow(cache, child, range(count)).copy == (root.pages[0], child.pages[0])
     assert child.pages[0] != root.pages[0]
     assert grow(cache, child, [1]).copy is None
@@ -42,10 +43,20 @@ def test_only_the_first_write_into_a_shared_partial_page_copies_it(count):
 
 def test_an_append_that_needs_three_pages_of_two_changes_nothing():
     cache, root = rooted(10, pages=3)
+    grow(cache, cache.fork(root), [7])
     child = cache.fork(root)
     before = cache.pool.references[:]
     assert grow(cache, child, range(30)) is None
     assert (cache.pool.references, child.pages, child.length) == (before, root.pages, 10)
+
+
+def test_a_page_that_is_written_over_leaves_the_prefix_index():
+    cache, root = rooted(10)
+    grow(cache, child := cache.fork(root), range(10, 16))
+    cache.prune(child)
+    assert grow(cache, root, [99]).copy is None
+    cache.reuse(later := cache.add(range(17)), 16)
+    assert later.pages == []
 
 
 def test_pruning_frees_a_subtree_at_once():

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from branchwise.engine import Beam, BestOfN, Greedy, InputError, KVConfig, Strategy, VerifierConfig, load_verifier
@@ -42,18 +44,33 @@ def test_incremental_scores_equal_a_whole_pass_and_each_token_is_read_once(tmp_p
     assert path.usage.scored_tokens == len(verifier.encode(QUESTION, SOLUTIONS[0].split("\n")))
 
 
-def test_a_depth_8_beam_reads_the_tokens_of_its_tree_which_is_5_times_fewer_than_rereading(tmp_path):
-    # On pages so large that none fills. With small ones, identical siblings share theirs and still less is read.
+def test_a_depth_8_beam_reads_each_distinct_step_once_which_is_5_times_fewer_than_rereading(tmp_path):
+    # On pages so large that none fills, so that the prefix index has no part in it.
     verifier, names = (
         load(save_trl(tmp_path), page_size=256),
         [f"{letter}{digit}" for letter in "abcd" for digit in "12"],
     )
     engine = scripted_engine(["\n".join(f"{name} step {depth}" for depth in range(8)) for name in names])
-    result = engine.solve(QUESTION, Strategy(Beam(), verifier, budget=700))
+    result = engine.solve(QUESTION, Strategy(Beam(restart=False), verifier, budget=1000))
     assert len(result.steps) == 8
-    in_tree = len(verifier.encode(QUESTION, [])) + sum(len(step.text.strip()) + 1 for step in result.tree)
+    distinct = set(map(tuple, paths(result).values()))
+    assert len(distinct) < len(result.tree)
+    in_tree = len(verifier.encode(QUESTION, [])) + sum(len(steps[-1]) + 1 for steps in distinct)
     assert result.usage.scored_tokens == in_tree
     assert sum(len(verifier.encode(QUESTION, steps)) for steps in paths(result).values()) >= 5 * in_tree
+
+
+def test_a_step_that_comes_again_later_is_not_read_again(tmp_path):
+    async def grow(verifier):
+        async with scripted_engine(SOLUTIONS[:1]).tree(QUESTION, Strategy(Greedy(), verifier)) as tree:
+            first, cost = await tree.rollout(tree.root), verifier.cost(tree.root)
+            second = await tree.rollout(tree.root)
+            assert verifier.cost(tree.root) == cost
+            return [[step.score for step in end.steps()] for end in (first, second)]
+
+    first, second = asyncio.run(grow(load(save_trl(tmp_path), page_size=256)))
+    assert first == second
+    assert len(set(first)) == 3
 
 
 def test_a_trace_scores_the_same_alone_beside_a_long_one_and_in_a_tight_pool(tmp_path):

@@ -94,7 +94,7 @@ def test_the_tree_is_the_same_cold_warm_batched_and_on_a_quarter_of_the_pool(tin
     ample = asyncio.run(together(engine))
     tight = asyncio.run(together(tiny_engine(tiny, engine.generator.runtime.cache.peak_pages // 4)))
     assert cold.tree == warm.tree == ample[0].tree != engine.solve(questions[0], replace(strategy, seed=1)).tree
-    assert cold.usage.cached_tokens == 0 < warm.usage.cached_tokens
+    assert warm.usage.cached_tokens - cold.usage.cached_tokens == 32  # the prompt's two full pages
     assert [(result.answer, result.tree) for result in tight] == [(result.answer, result.tree) for result in ample]
     assert sum(result.usage.recomputed_tokens for result in tight) > 0
 

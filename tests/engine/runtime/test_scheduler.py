@@ -144,6 +144,28 @@ def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed
     assert asyncio.run(runtime.read(runtime.cache.add(range(10)), Account())).state == tuple(range(10))
 
 
+@pytest.mark.parametrize("rows", [64, 1])
+def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows):
+    scripts = [[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 1]]
+    runtime, account = Runtime(CheckingExecutor(4, lambda state, key: key), TreeCache(16, 4), rows), Account()
+
+    class Script(Countdown):
+        def next_key(self):
+            return self.tokens[-self.left]
+
+    async def write(root, state, tokens):
+        (writer := Script(len(tokens))).tokens = tokens
+        return (await runtime.write(runtime.cache.fork(root), account, state, writer)).state
+
+    async def grow():
+        state = (await runtime.read(root := runtime.cache.add([5]), account)).state
+        return await asyncio.gather(*(write(root, state, tokens) for tokens in scripts))
+
+    assert asyncio.run(grow()) == [(5, *tokens) for tokens in scripts]
+    distinct = len({tuple(tokens[:end]) for tokens in scripts for end in range(7)})
+    assert (account.computed, sum(runtime.executor.batches), account.cached) == (distinct, distinct, 25 - distinct)
+
+
 def test_a_parked_tree_adds_no_work_to_an_active_one():
     async def lines_run(parked):
         runtime, account, lines = fake_runtime(4000), Account(), 0
