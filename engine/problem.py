@@ -20,6 +20,7 @@ class Problem:
     id: str
     question: str
     answer: str
+    difficulty: str | None = None  # as the data spells it
 
 
 def family(question: str) -> str:

@@ -45,7 +45,7 @@ _CONFIGURED = {
 }
 # Each is the function of the same name in `inspection`.
 _ON_FILES = {
-    "inspect": _Command("print a problem or label file as it is understood", "problems.jsonl"),
+    "inspect": _Command("print a problem or label file as it is understood", "problems.csv data.columns.answer=Key"),
     "grade": _Command("print rows that have `answer` and `response` again, with `correct`", "responses.jsonl"),
 }
 
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     name = arguments.command
     if name in _ON_FILES:
-        getattr(import_module("branchwise.flows.inspection"), name)(arguments.file)
+        getattr(import_module("branchwise.flows.inspection"), name)(arguments.file, arguments.overrides)
         return
     from branchwise.flows.composition import compose_all, to_yaml
 
@@ -100,6 +100,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command.set_defaults(command=name)
         if name in _ON_FILES:
             command.add_argument("file", type=Path)
+            purpose = "the column that holds the question, answer or id; for grade, the answer or response"
+            command.add_argument("overrides", nargs="*", metavar="data.columns.ROLE=NAME", help=purpose)
             continue
         if name == "solve":
             command.add_argument("question")

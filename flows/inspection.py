@@ -2,33 +2,63 @@
 
 import itertools
 import json
+import logging
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from branchwise.engine.answers import is_correct
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.reading import Columns, gold_answer, parse_problems
-from branchwise.engine.prm.labels.reading import label_format, parse_labels
-from branchwise.engine.rows import read_rows
+from branchwise.engine.evaluation.reading import Columns, columns_used, header_names, parse_problems, regrade
+from branchwise.engine.prm.labels.reading import LABEL_NAMES, label_format, parse_labels
+from branchwise.engine.rows import Row, field_name, read_rows
+
+log = logging.getLogger(__name__)
 
 
-def inspect(path: Path) -> None:
-    rest = read_rows(path)
-    first = next(rest)
-    rows = itertools.chain([first], rest)
-    if label_format(first):
+def inspect(path: Path, overrides: Sequence[str] = ()) -> None:
+    named = _named_columns(overrides, ("question", "answer", "id"))
+    first, rows = _open(path, header_names(*named.values()) | LABEL_NAMES)
+    if not named and (name := label_format(first, strict=True)):
+        log.info("Read as: %s labels", name)
         for row in rows:
             for labelled in parse_labels(row):
                 print(json.dumps(labelled.to_row()))
-    else:
-        for problem in parse_problems(rows, Columns()):
-            print(json.dumps(asdict(problem)))
+        return
+    columns = Columns(**named)
+    log.info("Read as: %s", ", ".join(f"{role} from {name}" for role, name in columns_used(first, columns).items()))
+    problems = parse_problems(rows, columns)
+    for problem in problems:
+        print(json.dumps({key: value for key, value in asdict(problem).items() if value is not None}))
+    log.info("Problems: %d", len(problems))
 
 
-def grade(path: Path) -> None:
-    for row in read_rows(path):
-        if "response" not in row.fields:
-            raise InputError(f"{row.where} has no response column: found {', '.join(row.fields)}. Add one.")
-        response = row.fields["response"]
-        correct = is_correct(gold_answer(row), "" if response is None else str(response))
-        print(json.dumps({**row.original, "correct": correct}, default=str))
+def grade(path: Path, overrides: Sequence[str] = ()) -> None:
+    named = _named_columns(overrides, ("answer", "response"))
+    verdicts = []
+    for row, correct in regrade(_open(path, header_names(*named.values()))[1], **named):
+        kept = {name: value for name, value in row.original.items() if field_name(name) != "correct"}
+        print(json.dumps({**kept, "correct": correct}, default=str))
+        verdicts.append(correct)
+    log.info("Correct: %d of %d", sum(verdicts), len(verdicts))
+
+
+def _named_columns(overrides: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
+    """They are spelled as for the other commands, but read without Hydra, since no other setting applies."""
+    keys, named = {f"data.columns.{role}": role for role in roles}, {}
+    for override in overrides:
+        key, _, name = override.partition("=")
+        if key not in keys or not name.strip("'\" "):
+            raise InputError(f"{override!r} is not one of {', '.join(f'{key}=NAME' for key in keys)}.")
+        named[keys[key]] = name.strip("'\"")
+    return named
+
+
+def _open(path: Path, names: Collection[str]) -> tuple[Row, Iterator[Row]]:
+    """The first row, and all of them. Says how the file is read, which also explains any fault further down."""
+    rest = read_rows(path.expanduser(), names)
+    first = next(rest)
+    container, gzipped, encoding, delimiter = first.layout
+    parts = [container, "gzipped" if gzipped else None, encoding, delimiter and f"delimiter {delimiter!r}"]
+    log.info("Format: %s", ", ".join(filter(None, parts)))
+    log.info("Columns: %.1000s", ", ".join(map(repr, first.original)))
+    return first, itertools.chain([first], rest)

@@ -6,10 +6,16 @@ from fractions import Fraction
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
 NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d+ \d+/\d+|\d+:\d\d(?!\d)|{_DECIMAL}(?:/\d+(?!\.\d))?)")
 
-_DRESSING = re.compile(r"\\?\$|\\!|\\,")
+_DRESSING = re.compile(r"\\?\$|[€£¥]|\\!|\\,|(?<=\d)[\u00a0\u202f](?=\d{3})")
 _PLAIN = re.compile(rf"[-+]?{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?")
 _FRACTION = re.compile(r"(-?)(?:(?:(\d+) )?(\d+)/(\d+)|(\d+)? ?\\[dt]?frac\{(\d+)\}\{(\d+)\})")
 _MAX_LENGTH = 400
+# The typographic minus, and the full-width signs and digits of East Asian keyboards.
+_ASCII = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
+
+
+def plain_digits(text: str) -> str:
+    return text if text.isascii() else text.translate(_ASCII)
 
 
 def parse_number(text: str) -> Fraction | None:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.evaluation.builtin import builtin_problems
-from branchwise.engine.evaluation.reading import MAX_PROBLEMS, Columns, parse_problems
+from branchwise.engine.evaluation.reading import MAX_PROBLEMS, Columns, header_names, parse_problems
 from branchwise.engine.evaluation.splits import is_held_out, side
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.rows import Row, make_row, read_rows
@@ -51,7 +51,7 @@ class DataConfig:
     @property
     def name(self) -> str:
         if self.path:  # most files are called test.jsonl, so the folder says more
-            path = Path(self.path).absolute()
+            path = Path(self.path.removesuffix(".gz")).absolute()
             return f"{path.parent.name}/{path.stem}"
         return self.hub.id.rpartition("/")[2] if self.hub.id else "builtin"
 
@@ -92,15 +92,16 @@ class DataConfig:
 
     def _read(self, training: bool) -> list[Problem]:
         if path := self.train_path if training else self.path:
-            return parse_problems(read_rows(Path(path).expanduser()), self.columns)
+            rows = read_rows(Path(path).expanduser(), header_names(*astuple(self.columns)))
+            return parse_problems(rows, self.columns)
         return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), self.columns)
 
 
 def digest(problems: Sequence[Problem]) -> str:
-    """Equal for the same problems in the same order, whatever file they came from."""
+    """Equal for the same problems in the same order, whatever file they came from and however hard it calls them."""
     hashed = sha256()
     for problem in problems:
-        hashed.update(json.dumps(astuple(problem)).encode())
+        hashed.update(json.dumps([problem.id, problem.question, problem.answer]).encode())
     return hashed.hexdigest()[:16]
 
 

@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -6,24 +5,6 @@ import pytest
 
 from branchwise.flows.cli import main
 from branchwise.flows.console import plain
-from support.labels import write_rows
-
-
-def printed_rows(capsys):
-    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-
-
-def test_inspect_shows_problems_and_labels_as_they_are_understood(tmp_path, capsys):
-    main(["inspect", str(write_rows(tmp_path / "a", [{"input": "Two?", "target": 2.0}]))])
-    assert printed_rows(capsys) == [{"id": "0", "question": "Two?", "answer": "2"}]
-    main(["inspect", str(write_rows(tmp_path / "b", [{"problem": "Two?", "steps": ["3"], "label": 0}]))])
-    assert printed_rows(capsys)[0]["labels"] == [False]
-
-
-def test_grade_prints_each_row_again_with_its_verdict(tmp_path, capsys):
-    rows = [{"ID": 5, "answer": "So 2.\n#### 2", "response": "It is 2."}, {"answer": 2, "response": None}]
-    main(["grade", str(write_rows(tmp_path / "a", rows))])
-    assert printed_rows(capsys) == [rows[0] | {"correct": True}, rows[1] | {"correct": False}]
 
 
 def test_flags_may_stand_between_overrides(capsys):

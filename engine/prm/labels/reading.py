@@ -10,7 +10,7 @@ from typing import Any
 from branchwise.engine.answers import is_correct
 from branchwise.engine.errors import InputError
 from branchwise.engine.prm.labels.labelled import FORMAT_VERSION, Labelled
-from branchwise.engine.rows import Row, clean_text, read_rows
+from branchwise.engine.rows import Row, clean_text, read_rows, structure
 from branchwise.engine.search.node import Stop
 
 Fields = dict[str, Any]
@@ -18,15 +18,20 @@ Fields = dict[str, Any]
 MAX_STEPS = 1000
 _MARKS = {"true": True, "1": True, "1.0": True, "+": True, "false": False, "0": False, "0.0": False, "-": False}
 _SHEPHERD_TAG = "\u043a\u0438"
+_NESTED = {"completions", "labels", "soft_labels", "steps", "nodes", "question", "label"}
 
 
 def read_labels(path: Path) -> Iterator[Labelled]:
-    for row in read_rows(path):
+    for row in read_rows(path, LABEL_NAMES):
         yield from parse_labels(row)
 
 
-def label_format(row: Row) -> str | None:
-    return next((name for name, (columns, _) in _FORMATS.items() if columns <= row.fields.keys()), None)
+def label_format(row: Row, strict: bool = False) -> str | None:
+    """Problem files have a `label` beside a `question` or an `input` too. `strict` tells them apart by the values."""
+    name = next((name for name, (columns, _) in _FORMATS.items() if columns <= row.fields.keys()), None)
+    if strict and name == "PRM800K" and not isinstance(_fields(row)["label"], dict):
+        return None
+    return None if strict and name == "Math-Shepherd" and _SHEPHERD_TAG not in str(row.fields["input"]) else name
 
 
 def parse_labels(row: Row) -> list[Labelled]:
@@ -36,11 +41,19 @@ def parse_labels(row: Row) -> list[Labelled]:
     try:
         if int(row.fields.get("format_version") or 0) > FORMAT_VERSION:
             raise ValueError("a later release wrote it, so upgrade Branchwise")
-        return [_checked(labelled) for labelled in _FORMATS[name][1](row.fields)]
+        return [_checked(labelled) for labelled in _FORMATS[name][1](_fields(row))]
     except KeyError as error:
         raise InputError(f"{row.where} is not a valid {name} row: it has no {error}.") from None
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         raise InputError(f"{row.where} is not a valid {name} row: {error}.") from None
+
+
+def _fields(row: Row) -> Fields:
+    """A table spells its lists out as text, and has an empty cell for null."""
+    if not row.layout.delimiter:
+        return row.fields
+    cells = {name: cell.strip() or None for name, cell in row.fields.items()}
+    return {name: structure(cell) if name in _NESTED else cell for name, cell in cells.items()}
 
 
 def _checked(row: Labelled) -> Labelled:
@@ -160,3 +173,4 @@ _FORMATS: dict[str, tuple[set[str], Callable[[Fields], Iterator[Labelled]]]] = {
     "Math-Shepherd": ({"input", "label"}, _math_shepherd),
     "search tree": ({"question", "answer", "nodes"}, _search_tree),
 }
+LABEL_NAMES = frozenset(name for columns, _ in _FORMATS.values() for name in columns)

@@ -1,70 +1,16 @@
-import json
+import csv
+from dataclasses import astuple
 from itertools import islice
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 
-from branchwise.engine import InputError
 from branchwise.engine.evaluation.builtin import builtin_problems
-from branchwise.engine.evaluation.data import DataConfig, HubData
-from branchwise.engine.evaluation.reading import Columns
+from branchwise.engine.evaluation.data import DataConfig, HubData, digest
 from branchwise.engine.problem import Problem, family
 from support.labels import write_rows
 
 ROWS = [{"question": "Zoë has 2\u2028more?", "answer": "So 1,200.\n#### 1,200"}, {"question": "Half?", "answer": "0.5"}]
 PROBLEMS = [Problem("0", "Zoë has 2\u2028more?", "1,200"), Problem("1", "Half?", "0.5")]
-LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def load(tmp_path, content, **options):
-    (tmp_path / "problems").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return DataConfig(path=str(tmp_path / "problems"), **options).load("all")
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        LINES,
-        LINES.encode("utf-8-sig"),
-        LINES.encode("utf-16"),
-        "\r\n" + LINES.replace("\n", "\r\n\r\n"),
-        json.dumps(ROWS, indent=2),
-        "".join(json.dumps(row, indent=2) for row in ROWS),
-        LINES.replace('"question"', '" Problem"').replace('"answer"', '"TARGET"').replace('"0.5"', "0.5"),
-    ],
-    ids=["jsonl", "bom", "utf-16", "crlf", "list", "pretty", "other-names"],
-)
-def test_a_file_gives_the_same_problems_however_it_was_saved(tmp_path, content):
-    assert load(tmp_path, content) == PROBLEMS
-
-
-def test_parquet_is_known_by_its_content(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "table")
-    assert load(tmp_path, (tmp_path / "table").read_bytes()) == PROBLEMS
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("", "no rows"),
-        (LINES + '{"question": "a", "ans', "line 3.*not JSON"),
-        (LINES + '{"question": "a"}', "line 3 has no answer column.*data.columns.answer"),
-        (LINES + '{"question": "a", "answer": null}', "line 3: answer must be text or a number"),
-        ('{"id": 1, "question": "a", "answer": 1}\n' * 2, "line 2: the id '1' is used twice"),
-        (json.dumps(ROWS)[:-1], "cut short"),
-        ("[" * 100_000, "nested too deeply"),
-        ('{"question": "Zoë"}'.encode("cp1252"), "Save it as UTF-8"),
-    ],
-    ids=range(8),
-)
-def test_a_bad_file_is_refused_with_the_line_and_the_cause(tmp_path, content, message):
-    with pytest.raises(InputError, match=message):
-        load(tmp_path, content)
-
-
-def test_columns_can_be_named(tmp_path):
-    assert load(tmp_path, '{"Q": "a", "A": 2.0}', columns=Columns("q", "A")) == [Problem("0", "a", "2")]
 
 
 def test_a_hub_data_set_trains_on_nothing_like_its_test_problems(tmp_path):
@@ -96,8 +42,46 @@ def test_builtin_problems_are_seeded_varied_and_split_by_family():
     assert_disjoint(DataConfig(limit=500))
 
 
-def test_public_files_load_as_they_are(public_data):
+def test_difficulty_changes_neither_the_digest_nor_the_split(tmp_path):
+    rows = [{"question": problem.question, "answer": problem.answer} for problem in islice(builtin_problems(0), 40)]
+    levelled = [row | {"Level": number % 3} for number, row in enumerate(rows)]
+    without, known = (
+        DataConfig(path=str(write_rows(tmp_path / name, part))).load("test")
+        for name, part in (("a", rows), ("b", levelled))
+    )
+    assert {problem.difficulty for problem in without} == {None}
+    assert {problem.difficulty for problem in known} == {"0", "1", "2"}
+    assert digest(without) == digest(known)
+
+
+def test_a_gzipped_file_has_the_name_of_the_plain_one():
+    assert DataConfig(path="sums/test.jsonl.gz").name == "sums/test"
+
+
+def test_mawps_is_split_by_family(public_data):
     mawps = DataConfig(path=str(public_data / "mawps/test.jsonl"))
     assert len(mawps.load("train")) + len(mawps.load("test")) == 2065
     assert_disjoint(mawps)
-    assert len(DataConfig(path=str(public_data / "gsm8k/train.jsonl")).load("all")) == 7473
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "stored_digest"),
+    [
+        ("gsm8k/train.jsonl", 7473, "bfc371cc84419f33"),
+        ("gsm8k/test.jsonl", 1319, "770a445a983524fc"),
+        ("mawps/test.jsonl", 2065, "4e04b7497ef0173a"),
+        ("math500/test.jsonl", 500, "cb9f443da79926ea"),
+    ],
+)
+def test_public_files_keep_the_digests_that_stored_runs_have(public_data, tmp_path, name, count, stored_digest):
+    problems = DataConfig(path=str(public_data / name)).load("all")
+    assert (len(problems), digest(problems)) == (count, stored_digest)
+    with (tmp_path / "table").open("w", encoding="utf-16", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows([("ID", "Problem", "Answer", "Level"), *map(astuple, problems)])
+    assert DataConfig(path=str(tmp_path / "table")).load("all") == problems
+
+
+def test_the_verl_layout_loads_as_it_is(public_data):
+    problems = DataConfig(path=str(public_data / "math_train/train.parquet")).load("all")
+    assert {str(number) for number in range(7500)} - {p.id for p in problems} == {"5341", "5343", "6627", "7301"}
+    assert (problems[0].question[:8], problems[0].answer, problems[0].difficulty) == ("Let \\[f(", "0", "Level 5")

@@ -1,0 +1,49 @@
+"""One row of a file, with where it came from."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from branchwise.engine.errors import InputError
+
+MAX_ROW_CHARACTERS = 2**25
+
+
+class Layout(NamedTuple):
+    container: str
+    gzipped: bool = False
+    encoding: str | None = None
+    delimiter: str | None = None  # set for a table, whose cells are all text, typed or saved by a spreadsheet
+
+
+_IN_MEMORY = Layout("objects")
+
+
+class Row(NamedTuple):
+    where: str  # the file and the line, for messages
+    fields: dict[str, Any]  # by `field_name`
+    original: dict[str, Any]
+    layout: Layout
+
+
+def make_row(where: str, value: Any, layout: Layout = _IN_MEMORY) -> Row:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: a row must be a JSON object with named fields, not {str(value)[:40]!r}.")
+    fields = {field_name(name): field for name, field in value.items()}
+    if len(fields) < len(value):
+        require_distinct(where, list(value))
+    return Row(where, fields, value, layout)
+
+
+@lru_cache(maxsize=1024)
+def field_name(name: str) -> str:
+    """`Final Answer`, `final-answer` and `FINAL_ANSWER` are one name."""
+    return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip().lower())
+
+
+def require_distinct(where: str, names: list[str]) -> None:
+    seen = set()
+    for name in map(field_name, names):
+        if name in seen:
+            raise InputError(f"{where}: two columns are both called {name!r:.60}. Rename one.")
+        seen.add(name)
