@@ -6,7 +6,7 @@ Keys are stored transposed so that both products of attention run along contiguo
 
 import logging
 from functools import cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,16 +16,21 @@ from branchwise.kernels.plan import AttentionPlan
 
 log = logging.getLogger(__name__)
 
+Data = Any  # a tensor, or what `Backend.adopt` makes of one. An operation answers in the type of its first argument.
+
 
 class Linear(Protocol):
     @property
     def nbytes(self) -> int:
         """The memory that its weights and scales take."""
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Data) -> Data: ...
 
 
 class Backend(Protocol):
+    def adopt(self, tensor: Tensor) -> Data:
+        """The same memory, in the type that costs this backend least. `torch.as_tensor` is the way back."""
+
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepares `weight` [out, in] for repeated products with [rows, in]."""
 
@@ -35,21 +40,19 @@ class Backend(Protocol):
     def int8_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The same, with the weight rounded to 8-bit integers, one scale an output, and each row of input to 16."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(self, x: Data, weight: Data, eps: float) -> Data:
         """Normalizes each row of `x` [rows, width]."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: Data) -> Data:
         """silu(gate) * up, for the two halves of each row."""
 
-    def rope_store(
-        self, qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan
-    ) -> Tensor:
+    def rope_store(self, qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
         """Rotates queries and keys, writes keys and values into their pages, and returns the queries.
 
         `qkv` is [rows, heads + 2 * kv_heads, head_dim]; `cos` and `sin` are [rows, head_dim / 2].
         """
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+    def attend(self, queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
         """Causal attention of `queries` [rows, heads, head_dim] over each row's branch."""
 
     def sample(

@@ -26,6 +26,10 @@ class _Linear:
         return functional.linear(x, self.weight, self.bias)
 
 
+def adopt(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
     return _Linear(weight, bias)
 

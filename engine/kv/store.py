@@ -64,8 +64,8 @@ class KVStore:
             ) from None
         self._pool = flat.view(2 * shape.layers, pages, -1)
         keys, values = self._pool.chunk(2)
-        self.keys = keys.view(-1, pages, shape.kv_heads, shape.head_dim, page_size).unbind()
-        self.values = values.view(-1, pages, shape.kv_heads, page_size, shape.head_dim).unbind()
+        self.keys = keys.view(-1, pages, shape.kv_heads, shape.head_dim, page_size)
+        self.values = values.view(-1, pages, shape.kv_heads, page_size, shape.head_dim)
 
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies (source, target) pages in every layer, all at once: a freed source may be another's target."""

@@ -11,11 +11,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.engine.runtime.checkpoint import Weights
-from branchwise.kernels.backend import Linear, select
+from branchwise.kernels.backend import Data, Linear, select
 from branchwise.kernels.fp8 import E4M3
 from branchwise.kernels.plan import AttentionPlan
 
-Norm = Callable[[Tensor], Tensor]
+Norm = Callable[[Data], Data]
 
 EMBEDDINGS = "model.embed_tokens"
 
@@ -53,27 +53,34 @@ class Decoder:
         """The memory that the layers' matrices take."""
         return sum(part.nbytes for layer in self._layers for part in (layer.qkv, layer.out, layer.gate_up, layer.down))
 
+    @property
+    def weight_bits(self) -> int:
+        """Of the layers' matrices as they are held, leaving out scales and padding."""
+        bits = 8 * self._layers[0].gate_up.nbytes // (2 * self._config.intermediate_size * self.width)
+        return 1 << int(bits).bit_length() - 1
+
     def forward(
         self, tokens: Tensor, plan: AttentionPlan, store: KVStore, taps: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
         """Stores the rows' KV. Returns their final hidden states, and their residual stream after each tapped layer."""
-        backend, kv_heads = self.backend, self.kv_shape.kv_heads
+        backend, kv_heads, head_dim = self.backend, self.kv_shape.kv_heads, self.kv_shape.head_dim
         angles = plan.positions[:, None] * self._frequencies
-        cos, sin = angles.cos() * self._rope_scale, angles.sin() * self._rope_scale
-        x = self._embeddings[tokens].to(self.dtype)
+        cos, sin = (backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin()))
+        x, rows = backend.adopt(self._embeddings[tokens].to(self.dtype)), len(tokens)
+        layers = zip(self._layers, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
         tapped = {}
-        for number, (layer, keys, values) in enumerate(zip(self._layers, store.keys, store.values, strict=True), 1):
-            qkv = layer.qkv(layer.attention_norm(x)).view(len(x), -1, self.kv_shape.head_dim)
+        for number, (layer, keys, values) in enumerate(layers, 1):
+            qkv = layer.qkv(layer.attention_norm(x)).reshape(rows, -1, head_dim)
             if layer.head_norms:
                 parts = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads : -kv_heads]
                 for part, norm in zip(parts, layer.head_norms, strict=True):
-                    part.copy_(norm(part.flatten(0, 1)).view_as(part))
+                    part[:] = norm(part.reshape(-1, head_dim)).reshape(part.shape)
             queries = backend.rope_store(qkv, cos, sin, keys, values, plan)
-            x += layer.out(backend.attend(queries, keys, values, plan).flatten(1))
+            x += layer.out(backend.attend(queries, keys, values, plan).reshape(rows, -1))
             x += layer.down(backend.silu_mul(layer.gate_up(layer.mlp_norm(x))))
             if number in taps:
-                tapped[number] = x.clone()
-        return self._final_norm(x), [tapped[number] for number in taps]
+                tapped[number] = torch.as_tensor(x).clone()
+        return torch.as_tensor(self._final_norm(x)), [tapped[number] for number in taps]
 
     def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
         """One product that gives the outputs of all the named projections, side by side."""
@@ -110,7 +117,7 @@ class Decoder:
         )
 
     def _norm(self, name: str, width: int) -> Norm:
-        weight = self._place(self._weights.get(f"{name}.weight", width))
+        weight = self.backend.adopt(self._place(self._weights.get(f"{name}.weight", width)))
         backend, eps = self.backend, self._config.rms_norm_eps
         return lambda x: backend.rms_norm(x, weight, eps)
 

@@ -16,3 +16,4 @@ class Generator:
     parameters: int
     layers: int
     kv_heads: int
+    weight_bits: int

@@ -68,6 +68,7 @@ def load_generator(model: ModelConfig, kv: KVConfig) -> Generator:
         parameters=weights.parameters("model.", head),
         layers=decoder.kv_shape.layers,
         kv_heads=decoder.kv_shape.kv_heads,
+        weight_bits=decoder.weight_bits,
     )
 
 

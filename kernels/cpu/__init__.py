@@ -4,9 +4,10 @@ Every kernel adds up a row's numbers in an order that the rest of the batch cann
 same to the last bit however it is batched, chunked or recomputed.
 """
 
+from branchwise.kernels.cpu.arrays import adopt
 from branchwise.kernels.cpu.attention import attend
 from branchwise.kernels.cpu.matmul import fp8_linear, int8_linear, linear
 from branchwise.kernels.cpu.rowwise import rms_norm, rope_store, silu_mul
 from branchwise.kernels.cpu.sampling import sample
 
-__all__ = ["attend", "fp8_linear", "int8_linear", "linear", "rms_norm", "rope_store", "sample", "silu_mul"]
+__all__ = ["adopt", "attend", "fp8_linear", "int8_linear", "linear", "rms_norm", "rope_store", "sample", "silu_mul"]

@@ -5,13 +5,15 @@ multiplies each stripe with all the rows that share it at once. The block's scor
 and needs no merging.
 """
 
+import math
+
 import numpy as np
 import torch
 from numba import prange
-from torch import Tensor
 
 from branchwise.kernels import reference
-from branchwise.kernels.cpu.jit import Array, kernel
+from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, exp, maximum
 from branchwise.kernels.cpu.tiles import PIECE, TILE_COLUMNS, TILE_ROWS, narrow_tile, wide_tile
 from branchwise.kernels.plan import AttentionPlan
@@ -21,22 +23,34 @@ _LONGEST_RUN = 4  # stripes of values in one product: they must stay in L1
 _AHEAD = 2  # visits between prefetching a stripe of keys and reading it
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
     _, _, page_size, head_dim = values.shape
     if page_size % PIECE or head_dim % LANES:
-        return reference.attend(queries, keys, values, plan)
+        found = reference.attend(torch.as_tensor(queries), torch.as_tensor(keys), torch.as_tensor(values), plan)
+        return like(queries, found.numpy())
     out = np.empty(queries.shape, np.float32)
-    tensors = (queries, keys, values, plan.tables, plan.branches, plan.positions)
-    _attend(*(tensor.numpy() for tensor in tensors), out)
-    return torch.from_numpy(out)
+    _attend(adopt(queries), adopt(keys), adopt(values), *plan.host, out, _blocks(len(out), values.shape[1]))
+    return like(queries, out)
+
+
+def _blocks(rows: int, kv_heads: int) -> int:
+    """As few as there can be, while the threads get equal numbers of tasks."""
+    multiple = math.lcm(kv_heads, torch.get_num_threads()) // kv_heads
+    return min(rows, -(-rows // (_BLOCK_ROWS * multiple)) * multiple)
 
 
 @kernel(parallel=True)
 def _attend(
-    queries: Array, keys: Array, values: Array, tables: Array, branches: Array, positions: Array, out: Array
+    queries: Array,
+    keys: Array,
+    values: Array,
+    tables: Array,
+    branches: Array,
+    positions: Array,
+    out: Array,
+    blocks: int,
 ) -> None:
     rows, kv_heads = len(queries), keys.shape[1]
-    blocks = -(-rows // _BLOCK_ROWS)
     for task in prange(kv_heads * blocks):
         head, block = divmod(np.int64(task), blocks)
         low, high = rows * block // blocks, rows * (block + 1) // blocks

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from branchwise.kernels import int8
-from branchwise.kernels.cpu.jit import Array, follow_torch_threads, kernel
+from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.jit import follow_torch_threads, kernel
 from branchwise.kernels.cpu.simd import maximum
 from branchwise.kernels.cpu.tiles import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, integer_tile, wide_tile
 from branchwise.kernels.fp8 import quantize_rows
@@ -23,18 +24,21 @@ class _Packed:
     def __init__(self, weight: Tensor, panels: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
         follow_torch_threads()
         self._width, self._depth = weight.shape
-        self._panels, self._bias = panels.numpy(), bias
+        self._panels, self._bias = panels.numpy(), None if bias is None else bias.numpy()
         self.nbytes = panels.nbytes + (0 if scale is None else scale.nbytes)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Data) -> Data:
         assert x.shape[1] == self._depth
         out = np.empty((x.shape[0], len(self._panels) * TILE_COLUMNS), np.float32)
-        self._multiply(x, out)
-        result = torch.from_numpy(out if out.shape[1] == self._width else out[:, : self._width].copy())
-        return result if self._bias is None else result.add_(self._bias)
+        self._multiply(np.ascontiguousarray(adopt(x)), out)
+        if out.shape[1] > self._width:
+            out = out[:, : self._width].copy()
+        if self._bias is not None:
+            out += self._bias
+        return like(x, out)
 
-    def _multiply(self, x: Tensor, out: Array) -> None:
-        _matmul(x.contiguous().numpy(), self._panels, out)
+    def _multiply(self, x: Array, out: Array) -> None:
+        _matmul(x, self._panels, out)
 
 
 class _PackedFP8(_Packed):
@@ -42,9 +46,9 @@ class _PackedFP8(_Packed):
         super().__init__(weight, _panels(weight.view(torch.uint8)), scale, bias)
         self._scale = _padded(scale).T * E4M3_SHRINKAGE
 
-    def _multiply(self, x: Tensor, out: Array) -> None:
-        rounded, row_scale = quantize_rows(x)
-        super()._multiply(rounded.float(), out)
+    def _multiply(self, x: Array, out: Array) -> None:
+        rounded, row_scale = quantize_rows(torch.from_numpy(x))
+        super()._multiply(rounded.float().numpy(), out)
         torch.from_numpy(out).mul_(row_scale).mul_(self._scale)
 
 
@@ -55,8 +59,8 @@ class _PackedInt8(_Packed):
         super().__init__(weight, _panels(pairs).view(torch.int8), scale, bias)
         self._scale = _padded(scale[:, None]).flatten().numpy()
 
-    def _multiply(self, x: Tensor, out: Array) -> None:
-        _integer_matmul(x.contiguous().numpy(), self._longest, self._panels, self._scale, out)
+    def _multiply(self, x: Array, out: Array) -> None:
+        _integer_matmul(x, self._longest, self._panels, self._scale, out)
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> _Packed:

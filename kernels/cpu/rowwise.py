@@ -1,33 +1,31 @@
 """The fused pieces of a layer that treat each row alone."""
 
 import numpy as np
-import torch
 from numba import prange
-from torch import Tensor
 
-from branchwise.kernels.cpu.jit import Array, kernel
+from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import exp
 from branchwise.kernels.plan import AttentionPlan
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = torch.empty(x.shape)
-    _rms_norm(x.contiguous().numpy(), weight.numpy(), eps, out.numpy())
-    return out
+def rms_norm(x: Data, weight: Data, eps: float) -> Data:
+    out = np.empty(x.shape, np.float32)
+    _rms_norm(np.ascontiguousarray(adopt(x)), adopt(weight), eps, out)
+    return like(x, out)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    out = torch.empty(len(gate_up), gate_up.shape[1] // 2)
-    _silu_mul(gate_up.numpy(), out.numpy())
-    return out
+def silu_mul(gate_up: Data) -> Data:
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    _silu_mul(adopt(gate_up), out)
+    return like(gate_up, out)
 
 
-def rope_store(qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+def rope_store(qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
     rows, all_heads, head_dim = qkv.shape
-    queries = torch.empty(rows, all_heads - 2 * keys.shape[1], head_dim)
-    tensors = (qkv, cos, sin, keys, values, plan.tables, plan.branches, plan.positions, queries)
-    _rope_store(*(tensor.numpy() for tensor in tensors))
-    return queries
+    queries = np.empty((rows, all_heads - 2 * keys.shape[1], head_dim), np.float32)
+    _rope_store(adopt(qkv), adopt(cos), adopt(sin), adopt(keys), adopt(values), *plan.host, queries)
+    return like(qkv, queries)
 
 
 @kernel()
@@ -51,15 +49,6 @@ def _silu_mul(gate_up: Array, out: Array) -> None:
             out[row, i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
 
 
-@kernel()
-def _rotate(head: Array, cos: Array, sin: Array, out: Array) -> None:
-    half = len(cos)
-    low, high, out_low, out_high = head[:half], head[half:], out[:half], out[half:]
-    for i in range(half):
-        out_low[i] = low[i] * cos[i] - high[i] * sin[i]
-        out_high[i] = high[i] * cos[i] + low[i] * sin[i]
-
-
 @kernel(parallel=True)
 def _rope_store(
     qkv: Array,
@@ -73,14 +62,18 @@ def _rope_store(
     queries: Array,
 ) -> None:
     rows, heads, head_dim = queries.shape
-    _, kv_heads, page_size, _ = values.shape
+    (_, kv_heads, page_size, _), half = values.shape, np.uint64(head_dim // 2)  # unsigned indices need no wrapping
     for row in prange(rows):
-        key = np.empty(head_dim, np.float32)
         page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
         for head in range(heads):
-            _rotate(qkv[row, head], cos[row], sin[row], queries[row, head])
+            for i in range(half):
+                low, high = qkv[row, head, i], qkv[row, head, half + i]
+                queries[row, head, i] = low * cos[row, i] - high * sin[row, i]
+                queries[row, head, half + i] = high * cos[row, i] + low * sin[row, i]
         for head in range(kv_heads):
-            _rotate(qkv[row, heads + head], cos[row], sin[row], key)
-            for i in range(head_dim):
-                keys[page, head, i, offset] = key[i]
-                values[page, head, offset, i] = qkv[row, heads + kv_heads + head, i]
+            for i in range(half):
+                low, high = qkv[row, heads + head, i], qkv[row, heads + head, half + i]
+                keys[page, head, i, offset] = low * cos[row, i] - high * sin[row, i]
+                keys[page, head, half + i, offset] = high * cos[row, i] + low * sin[row, i]
+            for j in range(head_dim):
+                values[page, head, offset, j] = qkv[row, heads + kv_heads + head, j]

@@ -6,7 +6,8 @@ from numba import prange
 from torch import Tensor
 
 from branchwise.kernels import sampling
-from branchwise.kernels.cpu.jit import Array, kernel
+from branchwise.kernels.cpu.arrays import Array
+from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import exp
 
 _MOST_CANDIDATES = 128  # beyond this, keeping them sorted costs more than PyTorch's selection

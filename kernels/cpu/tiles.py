@@ -60,7 +60,7 @@ class _Matrix:
         data = context.make_array(kind[0])(context, builder, array).data
         offsets = cgutils.unpack_tuple(builder, offset) if isinstance(kind[1], types.BaseTuple) else [offset]
         self.pieces = [builder.gep(data, [offset]) for offset in offsets]
-        self.row_offset = lambda row: builder.mul(row, stride)
+        self.row_offset: Callable[[Any], Any] = lambda row: builder.mul(row, stride)
         if isinstance(kind[2], types.Array):
             table = context.make_array(kind[2])(context, builder, stride).data
             self.row_offset = lambda row: builder.load(builder.gep(table, [row]))

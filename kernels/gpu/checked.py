@@ -23,6 +23,7 @@ class CheckedBackend:
     After one failure everything runs on the reference. The two share the pool's layout, so a pass can change midway.
     """
 
+    adopt = staticmethod(reference.adopt)
     linear = staticmethod(reference.linear)
     int8_linear = staticmethod(reference.int8_linear)
     sample = staticmethod(reference.sample)

@@ -10,7 +10,8 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size"), [(9, 3, 64, 16), (2, 2, 128, 32), (4, 1, 24, 5)]
+    ("heads", "kv_heads", "head_dim", "page_size"),
+    [(9, 3, 64, 16), (2, 2, 128, 32), (9, 3, 64, 4), (7, 1, 48, 12), (4, 1, 24, 5)],
 )
 @pytest.mark.parametrize("seed", range(3))
 def test_tree_attention_equals_attention_on_each_flat_path(backend, heads, kv_heads, head_dim, page_size, seed):

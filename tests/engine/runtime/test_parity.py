@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from branchwise.engine import MCTS, Beam, BestOfN, Greedy, Strategy
+from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Strategy
 from branchwise.engine.runtime.jobs import Account
 from branchwise.kernels import reference
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine, tiny_model
@@ -59,10 +59,30 @@ def test_every_nodes_logits_equal_transformers_on_its_flat_path(tmp_path, name, 
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
-def test_the_backend_that_a_gpu_uses_equals_transformers(tiny, monkeypatch, dtype, tolerance):
+def test_the_reference_backend_equals_transformers(tiny, monkeypatch, dtype, tolerance):
     monkeypatch.setattr("branchwise.engine.runtime.decoder.select", lambda device, dtype: reference)
     engine = tiny_engine(tiny, prompt=replace(PROMPT, max_steps=4, max_tokens=22), dtype=dtype)
     asyncio.run(grow_and_compare(engine, tiny_model(), tolerance))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+def test_8_bit_weights_stay_near_transformers(tmp_path, name):
+    model = tiny_model(**MODELS[name])
+    engine = tiny_engine(
+        save_tiny(tmp_path, model), prompt=replace(PROMPT, max_steps=4, max_tokens=22), quantize="int8"
+    )
+    assert engine.generator.weight_bits == 8
+    asyncio.run(grow_and_compare(engine, model, 0.1))
+    with pytest.raises(ValueError, match="float32"):
+        tiny_engine(str(tmp_path), quantize="int8", dtype="bfloat16")
+
+
+def test_small_pages_grow_the_same_tree(tiny):
+    def tree(page_size):
+        engine = Engine.load(ModelConfig(tiny, devices="cpu"), PROMPT, KVConfig(512, page_size=page_size))
+        return engine.solve("What is 2 + 3?", Strategy(Beam(), budget=160)).tree
+
+    assert tree(4) == tree(16) == tree(32)
 
 
 def test_pruning_a_sibling_that_shared_a_partial_page_harms_nothing(tiny):
