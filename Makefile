@@ -5,7 +5,7 @@ GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 # -P keeps this folder off the path, where transformers would take kernels/ for a package of its own.
 FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 TRITON_INTERPRET=0 $(GPU_PYTHON) -P
 
-.PHONY: run test test-process lint setup gpu-check
+.PHONY: run test test-process lint setup bench gpu-check
 
 # Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100"
 run: .venv/.base
@@ -17,6 +17,10 @@ test: .venv/.extras
 # Whole flows on Prefect and MLflow, DeepSpeed ranks, and pipeline=smoke.
 test-process: .venv/.extras
 	$(BIN)/pytest -m process $(ARGS)
+
+# As in: make bench ARGS="workload=long-prefix"
+bench: .venv/.bench
+	$(BIN)/branchwise bench $(ARGS)
 
 # Installs nothing, so that it runs on a GPU image with no network.
 gpu-check:
@@ -44,4 +48,9 @@ setup: .venv/.extras
 
 .venv/.extras: .venv/.base
 	$(INSTALL) --editable ".[train,hub,dev]"
+	touch $@
+
+# From source and never from pip's cache, since a build for another processor is no peer.
+.venv/.bench: .venv/.base
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(INSTALL) --no-cache-dir --no-binary llama-cpp-python --editable ".[bench]"
 	touch $@

@@ -37,7 +37,7 @@ sampling:
   top_p: 1.0
 
 data:
-  path: null # JSONL, JSON or Parquet
+  path: null # JSONL, JSON, CSV, TSV or Parquet, gzipped or not
   train_path: null # null: training problems are a share of `path`
   hub: { id: null, subset: null, test: test, train: null }
   columns: { question: null, answer: null, id: null } # null: the usual names
@@ -92,10 +92,19 @@ gate:
 registry:
   name: null # null: GENERATOR-KIND
 
-workload: decode
+workload: decode # or long-prefix, search, memory, bookkeeping, rounding
 bench:
+  peers: null # of llama.cpp and transformers. null: those that can run
+  peer_dtype: same # of transformers: or float32, bfloat16
+  repeats: 3
+  # decode and long-prefix
   branches: [1, 16, 64]
   prompt_tokens: 256
+  long_prompt_tokens: 2048
   new_tokens: 32
-  repeats: 3
-  peer_dtype: same # or float32, bfloat16
+  # the other workloads
+  problems: 16
+  width: 16 # candidate steps at each depth of a beam search
+  children: 4 # of each path that is kept
+  depth: 4
+  nodes: [1000, 10000] # in the trees that bookkeeping is timed on

@@ -1,28 +1,67 @@
-"""`bench`: decoding speed and KV memory, beside transformers in the same run."""
+"""`bench`: one workload, beside the peers in the same run."""
 
-from dataclasses import asdict
-from typing import Any
+import re
+from contextlib import ExitStack
+from dataclasses import replace
 
 from prefect import flow
 
-from branchwise.engine.evaluation.benchmark import Measurement, benchmark
+from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
+from branchwise.engine.benchmark.config import OURS, Measurement
+from branchwise.engine.benchmark.decoding import measure_decoding
+from branchwise.engine.benchmark.memory import measure_memory
+from branchwise.engine.benchmark.rounding import measure_rounding
+from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.searching import measure_searching
+from branchwise.engine.concurrency import Progress
+from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
+from branchwise.engine.prm.loading import load_verifier
+from branchwise.engine.prm.reward_model import RewardModel
 from branchwise.engine.runtime.checkpoint import read_config
+from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.flows.console import print_table, showing_progress
+from branchwise.flows.loading import load_engine, locate_verifier
 from branchwise.flows.orchestration import connect, stage
 from branchwise.flows.runs import FORMAT_VERSION, Run, open_run
 from branchwise.flows.settings import Settings
+
+# The figures that are printed, where a row has them: their titles and formats.
+_SHOWN = {
+    "tokens_per_second": ("tokens/s", ".0f"),
+    "limit": ("machine's limit", ".0f"),
+    "seconds": ("seconds", ".1f"),
+    "speedup": ("branchwise is faster by", ".2f"),
+    "prefill_seconds": ("prefill seconds", ".2f"),
+    "kv_tokens": ("KV slots", "d"),
+    "generated_tokens": ("generated tokens", "d"),
+    "scored_tokens": ("scored tokens", "d"),
+    "peak_pages": ("peak pages", "d"),
+    "distinct_tokens": ("distinct tokens", "d"),
+    "slots_per_token": ("slots a token", ".2f"),
+    "saving": ("unshared would need", ".1f"),
+    "share": ("not in the model", ".1%"),
+    "microseconds_per_node": ("microseconds a node", ".0f"),
+    "kl": ("KL", ".4f"),
+    "same_top_token": ("same top token", ".1%"),
+}
 
 
 def main(settings: Settings) -> None:
     read_config(settings.model.name)
     connect()
     run = bench_flow(settings)
+    rows = run.summary["rows"]
+    shown = [name for name in _SHOWN if any(name in row for row in rows)]
     print_table(
-        ["branches", "branchwise tokens/s", "transformers tokens/s", "ratio", "KV, of unshared"],
+        ["system", "branches", "bits", *(_SHOWN[name][0] for name in shown)],
         [
-            [str(row["branches"]), *map(_rate, row["systems"]), f"{row['speedup']:.1f}x", f"{row['kv_ratio']:.1%}"]
-            for row in run.summary["comparisons"]
+            [
+                row["system"] + (row["case"] and f" ({row['case']})"),
+                *(str(row[name] or "") for name in ("branches", "weight_bits")),
+                *(_cell(row, name) for name in shown),
+            ]
+            for row in rows
         ],
     )
     run.print_whereabouts()
@@ -32,29 +71,56 @@ def main(settings: Settings) -> None:
 def bench_flow(settings: Settings) -> Run:
     with open_run("bench", f"{settings.workload} on {settings.model_name}", settings) as run:
         if not run.finished:
-            publish(run, measure(settings))
+            publish(run, settings.workload, measure(settings))
     return run
 
 
 @stage
 def measure(settings: Settings) -> list[Measurement]:
-    with showing_progress("Timing rounds") as progress:
-        return benchmark(settings.model, settings.kv, settings.sampling, settings.bench, progress)
+    workload, config, model, sampling = settings.workload, settings.bench, settings.model, settings.sampling
+    with showing_progress("Measuring") as progress:
+        if workload in ("decode", "long-prefix"):
+            length = config.prompt_tokens if workload == "decode" else config.long_prompt_tokens
+            return measure_decoding(load_engine(settings).generator, model, sampling, config, length, progress)
+        problems = settings.data.load(settings.data.evaluation_split, config.problems)
+        questions = [problem.question for problem in problems]
+        if workload == "bookkeeping":
+            return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
+        if workload == "rounding":
+            rounded = load_generator(replace(model, quantize="int8"), settings.kv)
+            exact = load_engine(replace(settings, model=replace(model, quantize=None)))
+            return measure_rounding(exact, rounded, questions, progress)
+        return _measure_searches(settings, questions, progress)
+
+
+def _measure_searches(settings: Settings, questions: list[str], progress: Progress) -> list[Measurement]:
+    with ExitStack() as stack:
+        stored, options = locate_verifier(settings), settings.verifier
+        source = stored.source if stored else stack.enter_context(untrained_reward_model(settings.model.name))
+        verifier = load_verifier(source, options)
+        if not (isinstance(verifier, RewardModel) and verifier.scores_steps):
+            raise InputError("This workload needs a separate model that scores steps. Set verifier=prm.")
+        searches = Searches(load_engine(settings), verifier, questions, settings.sampling, settings.bench)
+        if settings.workload == "memory":
+            return measure_memory(searches)
+        return measure_searching(
+            searches, settings.model, ModelConfig(source, options.dtype, options.devices), progress
+        )
 
 
 @stage
-def publish(run: Run, rows: list[Measurement]) -> None:
-    write_json(run.folder / "bench.json", [{"format_version": FORMAT_VERSION, **asdict(row)} for row in rows])
+def publish(run: Run, workload: str, measurements: list[Measurement]) -> None:
+    rows = [{"format_version": FORMAT_VERSION, "workload": workload, **each.to_row()} for each in measurements]
+    write_json(run.folder / "bench.json", rows)
     run.tracker.log_files(run.folder / "bench.json")
-    comparisons = []
-    for ours, theirs in zip(rows[::2], rows[1::2], strict=True):
-        rates = {f"{row.system}_tokens_per_second": row.tokens_per_second for row in (ours, theirs)}
-        speedup, kv_ratio = ours.tokens_per_second / theirs.tokens_per_second, ours.kv_tokens / theirs.kv_tokens
-        ratios = {"speedup": speedup, "kv_ratio": kv_ratio}
-        run.tracker.log_metrics(rates | ratios, step=ours.branches)
-        comparisons.append({"branches": ours.branches, **ratios, "systems": [asdict(ours), asdict(theirs)]})
-    run.finish({"comparisons": comparisons})
+    for each in measurements:  # by branches, so that MLflow draws each figure as a curve
+        name = re.sub(r"\W+", "_", each.case if each.system == OURS and each.case else each.system)
+        run.tracker.log_metrics(each.figures, step=each.branches, prefix=f"{name}/")
+    run.finish({"rows": rows})
 
 
-def _rate(row: dict[str, Any]) -> str:
-    return f"{row['tokens_per_second']:.0f} ({row['slowest']:.0f} to {row['fastest']:.0f})"
+def _cell(row: dict[str, float], name: str) -> str:
+    if name not in row:
+        return ""
+    form, low, high = _SHOWN[name][1], row.get(f"{name}_low"), row.get(f"{name}_high")
+    return format(row[name], form) + (f" ({low:{form}} to {high:{form}})" if low is not None and low != high else "")

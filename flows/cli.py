@@ -41,7 +41,9 @@ _CONFIGURED = {
         ("verifier=prm",),
     ),
     "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
-    "bench": _Command("measure decoding speed beside transformers", "bench.branches=[64]", ("model=smollm2-135m",)),
+    "bench": _Command(
+        "measure speed and memory beside llama.cpp and transformers", "workload=long-prefix", ("model=smollm2-135m",)
+    ),
 }
 # Each is the function of the same name in `inspection`.
 _ON_FILES = {

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from branchwise.engine.engine import Engine
+from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.card import Card
 from branchwise.engine.prm.loading import load_verifier
 from branchwise.engine.runtime.checkpoint import is_quantized
-from branchwise.engine.runtime.loading import load_generator
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.flows.settings import Settings, VerifierSettings
 
@@ -21,8 +23,6 @@ if TYPE_CHECKING:
     from branchwise.flows.registry import Version
 
 log = logging.getLogger(__name__)
-
-_generator = lru_cache(maxsize=1)(load_generator)
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,16 @@ class Stored:
     @property
     def quantized(self) -> bool:
         return not (self.card and self.card.kind == "head") and is_quantized(self.source)
+
+
+@lru_cache(maxsize=1)
+def _generator(model: ModelConfig, kv: KVConfig) -> Generator:
+    gc.unfreeze()
+    generator = load_generator(model, kv)
+    # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
+    gc.collect()
+    gc.freeze()
+    return generator
 
 
 def load_engine(settings: Settings) -> Engine:
@@ -100,5 +110,6 @@ def unload() -> None:
     """Leaves the memory to other processes."""
     _generator.cache_clear()
     _verifier.cache_clear()
+    gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()

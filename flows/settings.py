@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar, cast
 from hydra.utils import get_object
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.errors import InputError, first_line, require_positive
-from branchwise.engine.evaluation.benchmark import BenchConfig
 from branchwise.engine.evaluation.data import DataConfig
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.gate import GateConfig
@@ -90,7 +90,7 @@ class Settings:
     gate: GateConfig
     registry: RegistrySettings
     pipeline: PipelineSettings
-    workload: Literal["decode"]
+    workload: Workload
     bench: BenchConfig
 
     @classmethod

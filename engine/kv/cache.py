@@ -3,11 +3,13 @@
 Tokens are the truth and KV is a cache: any branch can be evicted, and is then computed again like a new prompt.
 """
 
+import operator
 from array import array
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv.pages import PagePool
@@ -219,6 +221,11 @@ class TreeCache:
                 self._resident[branch] = None
                 self._resident.move_to_end(branch)
             branch = branch.parent
+
+
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Of the prefix that two sequences of tokens share."""
+    return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
 def _require_live(branch: Branch) -> None:

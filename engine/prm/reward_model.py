@@ -5,12 +5,12 @@ import math
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from scipy.special import expit
 
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import Branch
+from branchwise.engine.kv.cache import common_length
 from branchwise.engine.runtime.jobs import Account, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.node import Node
@@ -81,8 +81,8 @@ class RewardModel(Verifier):
 
     async def _open(self, mirror: _Mirror, root: Node) -> None:
         """Reads the tokens that come before any first step."""
-        pairs = zip(*(self.encode(root.text.strip(), [step]) for step in ("a", "7")), strict=False)
-        branch = self.runtime.cache.add(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        first, second = (self.encode(root.text.strip(), [step]) for step in ("a", "7"))
+        branch = self.runtime.cache.add(first[: common_length(first, second)])
         mirror.branches[root] = branch
         if branch.pending:
             await self.runtime.read(branch, mirror.account)

@@ -135,9 +135,21 @@ def test_a_first_prm_trained_on_shuffled_labels_is_refused(run, tmp_path):
 
 
 def test_bench_leaves_a_row_for_each_system(run, tmp_path):
-    run("bench", "out", "bench.branches=[2]", "bench.new_tokens=3", "bench.repeats=1")
+    run("bench", "out", "bench.branches=[2]", "bench.new_tokens=3", "bench.repeats=1", "bench.peers=[transformers]")
     rows = json.loads((tmp_path / "out/bench.json").read_text())
     assert [(row["workload"], row["system"], row["branches"]) for row in rows] == [
         ("decode", "branchwise", 2),
         ("decode", "transformers", 2),
     ]
+
+
+@pytest.mark.parametrize("workload", ["search", "memory", "bookkeeping", "rounding"])
+def test_each_workload_is_timed_and_logged(run, tmp_path, workload):
+    small = ["bench.problems=2", "bench.width=4", "bench.depth=2", "bench.nodes=[50]", "bench.repeats=1"]
+    run("bench", "out", f"workload={workload}", *small)
+    rows = json.loads((tmp_path / "out/bench.json").read_text())
+    assert {(row["workload"], row["seconds"] > 0) for row in rows} == {(workload, True)}
+    logged = client().get_run(json.loads((tmp_path / "out/summary.json").read_text())["mlflow_run_id"]).data.metrics
+    assert sorted(value for key, value in logged.items() if key.endswith("/seconds")) == sorted(
+        row["seconds"] for row in rows
+    )

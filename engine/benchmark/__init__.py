@@ -1,0 +1,1 @@
+"""Speed and memory beside peers, with the systems taking turns in one run."""

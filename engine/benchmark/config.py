@@ -1,0 +1,68 @@
+"""What to measure, and the form of a result."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+
+from branchwise.engine.errors import require_positive
+
+Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "rounding"]
+PeerName = Literal["llama.cpp", "transformers"]
+
+OURS = "branchwise"
+
+
+@dataclass(frozen=True)
+class BenchConfig:
+    """`conf/config.yaml` says what each field means."""
+
+    peers: tuple[PeerName, ...] | None = None
+    peer_dtype: Literal["same", "float32", "bfloat16"] = "same"
+    repeats: int = 3
+    branches: tuple[int, ...] = (1, 16, 64)
+    prompt_tokens: int = 256
+    long_prompt_tokens: int = 2048
+    new_tokens: int = 32
+    problems: int = 16
+    width: int = 16
+    children: int = 4
+    depth: int = 4
+    nodes: tuple[int, ...] = (1000, 10000)
+
+    def __post_init__(self) -> None:
+        counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        require_positive("bench", branches=min(self.branches, default=0), nodes=min(self.nodes, default=0), **counts)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    system: str
+    branches: int
+    weight_bits: int
+    figures: dict[str, float]
+    case: str = ""  # what else tells it from the other rows of its workload
+
+    def to_row(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "figures"} | self.figures
+
+
+def spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    """The median under `name`, and the range."""
+    return {name: statistics.median(values), f"{name}_low": min(values), f"{name}_high": max(values)}
+
+
+def best_settings(rows: Iterable[Measurement], cost: Callable[[dict[str, float]], float]) -> list[Measurement]:
+    """Of neighbouring rows that differ only in a system's setting, the one whose figures cost least."""
+    groups = groupby(rows, key=lambda row: (row.system, row.branches))
+    return [min(group, key=lambda row: cost(row.figures)) for _, group in groups]
+
+
+def now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,78 @@
+"""The beam searches that `search` times and `memory` weighs."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+import transformers
+
+from branchwise.engine.benchmark.config import BenchConfig
+from branchwise.engine.concurrency import for_each
+from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError
+from branchwise.engine.prm.reward_model import RewardModel
+from branchwise.engine.runtime import checkpoint
+from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.search.algorithms import Beam
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.result import Usage, conclude
+from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
+
+
+@dataclass(frozen=True)
+class Searched:
+    root: Node
+    usage: Usage
+
+    @property
+    def levels(self) -> list[list[Node]]:
+        nodes = sorted(self.root.walk(), key=lambda node: node.depth)[1:]
+        return [list(level) for _, level in groupby(nodes, key=lambda node: node.depth)]
+
+
+@dataclass(frozen=True)
+class Searches:
+    """One descent for each question, `config.width` candidates at each depth, with no budget in the way."""
+
+    engine: Engine
+    verifier: RewardModel
+    questions: Sequence[str]
+    sampling: Sampling
+    config: BenchConfig
+
+    def __post_init__(self) -> None:
+        if self.config.width % self.config.children:
+            raise InputError(f"bench.width must be a multiple of bench.children, which is {self.config.children}.")
+
+    def run(self) -> list[Searched]:
+        """All at once, from empty caches."""
+        config, generator = self.config, self.engine.generator
+        engine = Engine(generator, replace(self.engine.prompt, max_steps=config.depth))
+        beam = Beam(config.width // config.children, config.children, restart=False)
+        strategy = Strategy(beam, self.verifier, MAX_BUDGET, sampling=self.sampling)
+        done: dict[int, Searched] = {}
+
+        async def search(index: int) -> None:
+            async with engine.tree(self.questions[index], strategy) as tree:
+                await beam(tree)
+                done[index] = Searched(tree.root, (await conclude(tree, strategy, generator)).usage)
+
+        generator.runtime.cache.clear()
+        self.verifier.forget()
+        for_each(range(len(self.questions)), search, len(self.questions))
+        return [done[index] for index in sorted(done)]
+
+
+@contextmanager
+def untrained_reward_model(backbone: str) -> Iterator[str]:
+    """The folder of the backbone with a random head, which costs what a trained reward model does."""
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+        model = checkpoint.read_model(backbone, transformers.AutoModelForTokenClassification, dtype="auto")
+        model.save_pretrained(folder)
+        checkpoint.read_tokenizer(backbone, model.config).save_pretrained(folder)
+        del model
+        yield folder

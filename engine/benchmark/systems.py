@@ -1,0 +1,68 @@
+"""What the workloads ask of a system, and which systems take part."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from typing import NamedTuple, Protocol
+
+from branchwise.engine.benchmark.config import BenchConfig
+from branchwise.engine.errors import InputError
+from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.search.node import Node
+
+log = logging.getLogger(__name__)
+
+
+class Decoded(NamedTuple):
+    seconds: float
+    kv_tokens: int  # slots of KV held at the end
+
+
+class System(Protocol):
+    name: str
+    setting: str  # a system may take part once for each of its settings
+    weight_bits: int
+
+    def prefill(self, prompt: list[int]) -> None:
+        """Computes the prompt that later branches start from."""
+
+    def decode(self, branches: int, tokens: int) -> Decoded:
+        """Adds tokens to each of so many new branches."""
+
+
+class Peer(System, Protocol):
+    def regrow(self, levels: Sequence[Sequence[Node]]) -> None:
+        """Generates steps of the same lengths from the same prefixes as one search did, a depth at a time."""
+
+
+@contextmanager
+def open_peers(
+    model: ModelConfig, sampling: Sampling, config: BenchConfig, branches: int, tokens: int
+) -> Iterator[list[Peer]]:
+    """The peers, with room for so many branches and so many distinct tokens."""
+    from branchwise.engine.benchmark.stock import Stock
+
+    obstacle = None
+    if not (find_spec("llama_cpp") and find_spec("gguf")):
+        obstacle = "it is not installed. `make bench` compiles it, as does `pip install 'branchwise[bench]'`"
+    elif model.placement()[0].type != "cpu":
+        obstacle = "it is a peer on the CPU only. Set model.devices=cpu"
+    names = ("llama.cpp", "transformers") if config.peers is None else dict.fromkeys(config.peers)
+    with ExitStack() as stack:
+        peers: list[Peer] = []
+        if "llama.cpp" in names:
+            try:
+                if obstacle:
+                    raise InputError(f"llama.cpp cannot take part: {obstacle}.")
+                from branchwise.engine.benchmark.llama import open_llama
+
+                peers += stack.enter_context(open_llama(model, branches, tokens))
+            except InputError as error:
+                if config.peers:
+                    raise
+                log.warning("%s", error)
+        if "transformers" in names:
+            peers.append(Stock(model, sampling, config))
+        yield peers

@@ -1,0 +1,138 @@
+"""That each workload measures what it says. No test here depends on how long anything takes."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from branchwise.engine import InputError, KVConfig, ModelConfig, Sampling, VerifierConfig, load_verifier
+from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
+from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings
+from branchwise.engine.benchmark.decoding import measure_decoding
+from branchwise.engine.benchmark.limit import Machine
+from branchwise.engine.benchmark.memory import distinct_tokens, measure_memory
+from branchwise.engine.benchmark.ours import Ours
+from branchwise.engine.benchmark.rounding import measure_rounding
+from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.searching import measure_searching
+from branchwise.engine.benchmark.systems import open_peers
+from branchwise.engine.evaluation.data import DataConfig
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.checkpoint import read_config
+from branchwise.engine.runtime.loading import load_generator
+from support.models import SMOL, tiny_engine, tiny_model
+
+SMALL = BenchConfig(("transformers",), repeats=2, branches=(1, 3), new_tokens=4, width=4, children=2, depth=3)
+QUESTIONS = ["What is 2 + 3?", "And 4 + 5?", "Why?"]
+
+needs_llama = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama.cpp is in the bench extra")
+
+
+@pytest.fixture(scope="module")
+def searches(tiny):
+    with untrained_reward_model(tiny) as folder:
+        verifier = load_verifier(folder, VerifierConfig(devices="cpu", kv=KVConfig(512)))
+    return Searches(tiny_engine(tiny), verifier, QUESTIONS, Sampling(), SMALL)
+
+
+def test_decoding_gives_a_row_for_each_system_and_count_of_branches(tiny):
+    rows = measure_decoding(tiny_engine(tiny).generator, ModelConfig(tiny, devices="cpu"), Sampling(), SMALL, 32)
+    assert [(row.system, row.branches, row.weight_bits, row.figures["kv_tokens"]) for row in rows] == [
+        ("branchwise", 1, 16, 48),
+        ("transformers", 1, 32, 35),
+        ("branchwise", 3, 16, 80),
+        ("transformers", 3, 32, 105),
+    ]
+
+
+def test_decoding_computes_branches_apart_even_if_they_agree(tiny):
+    generator = tiny_engine(tiny).generator
+    ours = Ours(generator, Sampling(temperature=0))
+    ours.prefill([1, 2, 3])
+    ours.decode(5, 4)
+    assert generator.runtime.executor.rows == 3 + 5 * 4
+
+
+def test_the_limit_is_the_slower_of_reading_and_multiplying(tiny):
+    generator, config = tiny_engine(tiny).generator, read_config(tiny)
+    read = 2 * generator.parameters + 512 * (100 + 8 * 5)  # 512 bytes of KV a token
+    assert Machine(read, 1e30, 1e30).limit(generator, config, 8, 100, 10) == pytest.approx(8)
+    flops = 2 * generator.parameters + 4 * 2 * 64 * 105
+    assert Machine(1e30, flops, flops).limit(generator, config, 8, 100, 10) == pytest.approx(1)
+
+
+def test_a_peer_is_reported_at_its_best_setting():
+    rows = [
+        Measurement("peer", count, 16, {"seconds": s}, case)
+        for count, s, case in [(1, 2, "a"), (1, 1, "b"), (2, 3, "a"), (2, 4, "b")]
+    ]
+    assert [row.case for row in best_settings(rows, lambda figures: figures["seconds"])] == ["b", "a"]
+
+
+def test_peers_generate_as_many_tokens_and_reread_each_candidate(tiny, searches):
+    model = ModelConfig(tiny, devices="cpu")
+    ours, theirs = measure_searching(searches, model, model)
+    trees = searches.run()
+    assert [[len(level) for level in tree.levels] for tree in trees] == [[4, 4, 4]] * 3
+    nodes = [node for tree in trees for level in tree.levels for node in level]
+    assert ours.figures["generated_tokens"] == theirs.figures["generated_tokens"] == sum(len(n.tokens) for n in nodes)
+    assert theirs.figures["scored_tokens"] > 2 * ours.figures["scored_tokens"] > 0
+
+
+def test_tokens_that_branches_have_in_common_count_once():
+    cache = TreeCache(16, 4)
+    for tokens in ([1, 2, 3, 4, 5], [1, 2, 9], [1, 2], [7]):
+        cache.reserve(branch := cache.add(tokens), branch.pending)
+    cache.append(branch, [8])  # which has no KV yet
+    assert distinct_tokens(cache) == 7
+
+
+def test_memory_is_weighed_at_the_peak_of_each_cache(searches):
+    runtimes = searches.engine.generator.runtime, searches.verifier.runtime
+    for row, runtime in zip(measure_memory(searches), runtimes, strict=True):
+        assert row.figures["peak_pages"] == runtime.cache.peak_pages
+        assert min(row.figures["slots_per_token"], row.figures["saving"]) > 1
+
+
+def test_bookkeeping_is_timed_on_trees_of_the_sizes_asked_for(tiny):
+    share, *rows = measure_bookkeeping(tiny_engine(tiny), QUESTIONS, Sampling(), replace(SMALL, nodes=(100, 300)))
+    assert 0 < share.figures["share"] < 1 < share.figures["mean_rows"] <= 3
+    assert [row.figures["nodes"] for row in rows] == pytest.approx([100, 300] * 3, rel=0.1)
+
+
+def test_a_missing_peer_is_an_error_only_if_it_was_asked_for(tiny, monkeypatch):
+    monkeypatch.setattr("branchwise.engine.benchmark.systems.find_spec", lambda name: None)
+    monkeypatch.setattr("branchwise.engine.benchmark.systems.log", log := Mock())
+    model = ModelConfig(tiny, devices="cpu")
+    with open_peers(model, Sampling(), BenchConfig(), 1, 10) as peers:
+        assert [peer.name for peer in peers] == ["transformers"]
+    assert "make bench" in str(log.warning.call_args)
+    with (
+        pytest.raises(InputError, match="make bench"),
+        open_peers(model, Sampling(), BenchConfig(("llama.cpp",)), 1, 10),
+    ):
+        pass
+
+
+@needs_llama
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.02), ("int8", 0.15)])
+def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quantize, tolerance):
+    model = ModelConfig(tiny, devices="cpu", quantize=quantize)
+    with open_peers(model, Sampling(), BenchConfig(("llama.cpp",)), 8, 500) as peers:
+        assert len(peers) == 2
+        for tree in searches.run():
+            last = max(reversed(tree.levels[-1]), key=lambda node: len(node.tokens))
+            expected = tiny_model()(torch.tensor([last.branch.tokens[:-1]])).logits[0, -1]
+            for peer in peers:
+                peer.regrow(tree.levels)
+                torch.testing.assert_close(torch.from_numpy(peer.logits()), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.model
+def test_8_bit_weights_stay_close_to_fp32_on_a_real_model(smol):
+    rounded = load_generator(ModelConfig(SMOL, devices="cpu", quantize="int8"), KVConfig(256))
+    [row] = measure_rounding(smol, rounded, [problem.question for problem in DataConfig().load("test", 3)])
+    assert (row.weight_bits, row.figures["tokens"] > 60) == (8, True)
+    assert 1e-5 < row.figures["kl"] < 0.02
