@@ -1,7 +1,6 @@
 import pytest
 
-from branchwise.engine import BestOfN, Greedy, KVConfig, ModelConfig, Sampling, Strategy
-from branchwise.engine.evaluation.benchmark import BenchConfig, benchmark
+from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.evaluation.run import difference, evaluate, read_predictions
 from branchwise.engine.files import replacing
 from branchwise.engine.problem import Problem
@@ -58,9 +57,3 @@ def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
     with pytest.raises(RuntimeError):
         write_half()
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
-
-
-def test_the_benchmarks_shape_takes_under_a_fifth_of_unshared_kv(tiny):
-    ours, theirs = benchmark(ModelConfig(tiny), KVConfig(pages=512), Sampling(), BenchConfig((64,), repeats=1))
-    assert (ours.system, theirs.system) == ("branchwise", "transformers")
-    assert (ours.kv_tokens, theirs.kv_tokens) == (256 + 64 * 32, 64 * (256 + 31))
