@@ -71,8 +71,8 @@ class ModelExecutor:
         return [results[index] for index in range(len(draws))]
 
     def _draw(self, draws: Sequence[Draw], sampling: Sampling) -> Iterator[tuple[int, float]]:
-        keys = torch.tensor([draw.key for draw in draws], device=self.decoder.device)
-        with self._timed():
+        with self._timed():  # on a GPU, this is where the last pass is waited for
+            keys = torch.tensor([draw.key for draw in draws], device=self.decoder.device)
             logits, sample = self.logits([draw.state for draw in draws]), self.decoder.backend.sample
             tokens, logprobs = sample(logits, keys, sampling.temperature, sampling.top_k, sampling.top_p)
             if logprobs.isnan().any():

@@ -12,9 +12,10 @@ import torch
 from numba import prange
 
 from branchwise.kernels import reference
-from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, exp, maximum
+from branchwise.kernels.cpu.tasks import share, take
 from branchwise.kernels.cpu.tiles import PIECE, TILE_COLUMNS, TILE_ROWS, narrow_tile, wide_tile
 from branchwise.kernels.plan import AttentionPlan
 
@@ -29,33 +30,28 @@ def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data
         found = reference.attend(torch.as_tensor(queries), torch.as_tensor(keys), torch.as_tensor(values), plan)
         return like(queries, found.numpy())
     out = np.empty(queries.shape, np.float32)
-    _attend(adopt(queries), adopt(keys), adopt(values), *plan.host, out, _blocks(len(out), values.shape[1]))
+    _attend(as_array(queries), as_array(keys), as_array(values), plan.host, out, torch.get_num_threads())
     return like(queries, out)
-
-
-def _blocks(rows: int, kv_heads: int) -> int:
-    """As few as there can be, while the threads get equal numbers of tasks."""
-    multiple = math.lcm(kv_heads, torch.get_num_threads()) // kv_heads
-    return min(rows, -(-rows // (_BLOCK_ROWS * multiple)) * multiple)
 
 
 @kernel(parallel=True)
 def _attend(
-    queries: Array,
-    keys: Array,
-    values: Array,
-    tables: Array,
-    branches: Array,
-    positions: Array,
-    out: Array,
-    blocks: int,
+    queries: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array], out: Array, threads: int
 ) -> None:
-    rows, kv_heads = len(queries), keys.shape[1]
-    for task in prange(kv_heads * blocks):
-        head, block = divmod(np.int64(task), blocks)
-        low, high = rows * block // blocks, rows * (block + 1) // blocks
-        visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head)
-        _attend_block(queries[low:high], keys, values, head, visits, slots, positions[low:high], out[low:high])
+    rows, kv_heads, (tables, branches, positions) = len(queries), keys.shape[1], plan
+    # As few blocks as there can be, while the threads get equal numbers of tasks.
+    multiple = threads // math.gcd(kv_heads, threads)
+    blocks = min(rows, -(-rows // (_BLOCK_ROWS * multiple)) * multiple)
+    tasks = share(kv_heads * blocks, threads)
+    for thread in prange(threads):
+        while True:
+            task = take(tasks, np.int64(thread))
+            if task < 0:
+                break
+            head, block = divmod(np.int64(task), blocks)
+            low, high = rows * block // blocks, rows * (block + 1) // blocks
+            visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head)
+            _attend_block(queries[low:high], keys, values, head, visits, slots, positions[low:high], out[low:high])
 
 
 @kernel()

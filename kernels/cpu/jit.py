@@ -10,7 +10,7 @@ import torch  # first, so that Numba binds to torch's OpenMP runtime and the two
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
 _VERSION = blake2b(_SOURCES, digest_size=4).hexdigest()
 
 
@@ -27,7 +27,8 @@ def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
 
 
 def follow_torch_threads() -> None:
-    """Makes `torch.set_num_threads` govern these kernels too."""
+    """Makes `torch.set_num_threads` govern these kernels too. Numba keeps a count for each calling thread."""
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count
+    if (numba.get_num_threads(), torch.get_num_threads()) != (threads, threads):
+        numba.set_num_threads(threads)
+        torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from branchwise.kernels import int8
-from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
 from branchwise.kernels.cpu.jit import follow_torch_threads, kernel
 from branchwise.kernels.cpu.simd import maximum
+from branchwise.kernels.cpu.tasks import share, take
 from branchwise.kernels.cpu.tiles import E4M3_SHRINKAGE, TILE_COLUMNS, TILE_ROWS, integer_tile, wide_tile
 from branchwise.kernels.fp8 import quantize_rows
 from branchwise.kernels.int8 import LARGEST_ACTIVATION, TINY
@@ -30,7 +31,7 @@ class _Packed:
     def __call__(self, x: Data) -> Data:
         assert x.shape[1] == self._depth
         out = np.empty((x.shape[0], len(self._panels) * TILE_COLUMNS), np.float32)
-        self._multiply(np.ascontiguousarray(adopt(x)), out)
+        self._multiply(np.ascontiguousarray(as_array(x)), out)
         if out.shape[1] > self._width:
             out = out[:, : self._width].copy()
         if self._bias is not None:
@@ -38,7 +39,7 @@ class _Packed:
         return like(x, out)
 
     def _multiply(self, x: Array, out: Array) -> None:
-        _matmul(x, self._panels, out)
+        _matmul(x, self._panels, out, torch.get_num_threads())
 
 
 class _PackedFP8(_Packed):
@@ -60,7 +61,7 @@ class _PackedInt8(_Packed):
         self._scale = _padded(scale[:, None]).flatten().numpy()
 
     def _multiply(self, x: Array, out: Array) -> None:
-        _integer_matmul(x, self._longest, self._panels, self._scale, out)
+        _integer_matmul(x, self._longest, self._panels, self._scale, out, torch.get_num_threads())
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> _Packed:
@@ -89,41 +90,51 @@ def _panels(weight: Tensor) -> Tensor:
 
 
 @kernel(parallel=True)
-def _matmul(x: Array, panels: Array, out: Array) -> None:
-    for first in range(0, len(x), _ROW_BLOCK):
-        for panel in prange(len(panels)):
-            _multiply_panel(x, panels, out, np.int64(panel), first)
+def _matmul(x: Array, panels: Array, out: Array, threads: int) -> None:
+    tasks = share(-(-len(x) // _ROW_BLOCK) * len(panels), threads)
+    for thread in prange(threads):
+        _multiply_panels(x, panels, out, tasks, np.int64(thread))
 
 
 @kernel()
-def _multiply_panel(x: Array, panels: Array, out: Array, panel: np.int64, first: int) -> None:
-    (_, depth, stride), width = panels.shape, out.shape[1]
-    here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
-    for tile in range(-(-block // TILE_ROWS)):
-        row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
-        c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
-        wide_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), rows, depth, False)
+def _multiply_panels(x: Array, panels: Array, out: Array, tasks: Array, thread: np.int64) -> None:
+    (count, depth, stride), width = panels.shape, out.shape[1]
+    while True:
+        task = take(tasks, thread)
+        if task < 0:
+            break
+        first, panel = task // count * _ROW_BLOCK, task % count
+        here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
+        for tile in range(-(-block // TILE_ROWS)):
+            row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
+            c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
+            wide_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), rows, depth, False)
 
 
 @kernel(parallel=True)
-def _integer_matmul(x: Array, longest: float, panels: Array, scales: Array, out: Array) -> None:
+def _integer_matmul(x: Array, longest: float, panels: Array, scales: Array, out: Array, threads: int) -> None:
     pairs, steps = _round_rows(x, longest)
-    for first in range(0, len(x), _ROW_BLOCK):
-        for panel in prange(len(panels)):
-            _multiply_integer_panel(pairs, steps, panels, scales, out, np.int64(panel), first)
+    tasks = share(-(-len(x) // _ROW_BLOCK) * len(panels), threads)
+    for thread in prange(threads):
+        _multiply_integer_panels(pairs, steps, panels, scales, out, tasks, np.int64(thread))
 
 
 @kernel()
-def _multiply_integer_panel(
-    x: Array, steps: Array, panels: Array, scales: Array, out: Array, panel: np.int64, first: int
+def _multiply_integer_panels(
+    x: Array, steps: Array, panels: Array, scales: Array, out: Array, tasks: Array, thread: np.int64
 ) -> None:
-    (_, depth, stride), width = panels.shape, out.shape[1]
-    here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
-    for tile in range(-(-block // TILE_ROWS)):
-        row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
-        c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
-        left, right = (steps, row, 1), (scales, panel * TILE_COLUMNS, 0)
-        integer_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), left, right, rows, depth)
+    (count, depth, stride), width = panels.shape, out.shape[1]
+    while True:
+        task = take(tasks, thread)
+        if task < 0:
+            break
+        first, panel = task // count * _ROW_BLOCK, task % count
+        here, block = panel * depth * stride, min(_ROW_BLOCK, len(x) - first)
+        for tile in range(-(-block // TILE_ROWS)):
+            row, rows, ahead, pace = _tile(first, block, tile, depth, stride)
+            c, a = (out, row * width + panel * TILE_COLUMNS, width), (x, row * depth, depth)
+            left, right = (steps, row, 1), (scales, panel * TILE_COLUMNS, 0)
+            integer_tile(c, a, (panels, here, stride), (panels, here + ahead, pace), left, right, rows, depth)
 
 
 @kernel()

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import prange
 
-from branchwise.kernels.cpu.arrays import Array, Data, adopt, like
+from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import exp
 from branchwise.kernels.plan import AttentionPlan
@@ -11,20 +11,20 @@ from branchwise.kernels.plan import AttentionPlan
 
 def rms_norm(x: Data, weight: Data, eps: float) -> Data:
     out = np.empty(x.shape, np.float32)
-    _rms_norm(np.ascontiguousarray(adopt(x)), adopt(weight), eps, out)
+    _rms_norm(np.ascontiguousarray(as_array(x)), as_array(weight), eps, out)
     return like(x, out)
 
 
 def silu_mul(gate_up: Data) -> Data:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-    _silu_mul(adopt(gate_up), out)
+    _silu_mul(as_array(gate_up), out)
     return like(gate_up, out)
 
 
 def rope_store(qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
     rows, all_heads, head_dim = qkv.shape
     queries = np.empty((rows, all_heads - 2 * keys.shape[1], head_dim), np.float32)
-    _rope_store(adopt(qkv), adopt(cos), adopt(sin), adopt(keys), adopt(values), *plan.host, queries)
+    _rope_store(as_array(qkv), as_array(cos), as_array(sin), as_array(keys), as_array(values), *plan.host, queries)
     return like(qkv, queries)
 
 
