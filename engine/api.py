@@ -4,9 +4,20 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.loading import VerifierConfig, load_verifier
+from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.jobs import Sampling
 from branchwise.engine.runtime.loading import ModelConfig
-from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN, Greedy
+from branchwise.engine.search.algorithms import (
+    DVTS,
+    MCTS,
+    Beam,
+    BestFirst,
+    BestOfN,
+    EarlyStop,
+    Greedy,
+    ParticleFilter,
+    Rebase,
+)
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Example, Prompt
 from branchwise.engine.search.result import Result, Step, Usage
@@ -15,10 +26,13 @@ from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
 
 __all__ = [
+    "DVTS",
     "MCTS",
     "Beam",
+    "BestFirst",
     "BestOfN",
     "Confidence",
+    "EarlyStop",
     "Engine",
     "Example",
     "Greedy",
@@ -26,7 +40,10 @@ __all__ = [
     "KVConfig",
     "ModelConfig",
     "Node",
+    "ParticleFilter",
+    "Problem",
     "Prompt",
+    "Rebase",
     "Result",
     "Sampling",
     "Step",

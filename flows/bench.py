@@ -35,6 +35,7 @@ _SHOWN = {
     "prefill_seconds": ("prefill seconds", ".2f"),
     "kv_tokens": ("KV slots", "d"),
     "generated_tokens": ("generated tokens", "d"),
+    "computed_tokens": ("computed tokens", "d"),
     "scored_tokens": ("scored tokens", "d"),
     "peak_pages": ("peak pages", "d"),
     "distinct_tokens": ("distinct tokens", "d"),
@@ -82,7 +83,8 @@ def measure(settings: Settings) -> list[Measurement]:
         if workload in ("decode", "long-prefix"):
             length = config.prompt_tokens if workload == "decode" else config.long_prompt_tokens
             return measure_decoding(load_engine(settings).generator, model, sampling, config, length, progress)
-        problems = settings.data.load(settings.data.evaluation_split, config.problems)
+        count = min(config.problems, settings.data.limit or config.problems)
+        problems = settings.data.load(settings.data.evaluation_split, count)
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
             return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)

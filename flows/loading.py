@@ -1,5 +1,6 @@
 """Loads what the settings name. The last generator and verifier stay loaded, so checks and stages share them."""
 
+import atexit
 import gc
 import logging
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from branchwise.flows.registry import Version
 
 log = logging.getLogger(__name__)
+
+atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
 
 
 @dataclass(frozen=True)

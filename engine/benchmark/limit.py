@@ -21,7 +21,7 @@ class Machine:
 
     bytes_per_second: float
     flops: float  # in the model's dtype, as attention computes
-    weight_flops: float  # in the products with its weights
+    weight_flops: float  # in the products with its weights; for 8 bits, PyTorch has no rival to the backend's own
 
     @classmethod
     def measure(cls, model: ModelConfig) -> "Machine":
@@ -42,9 +42,11 @@ class Machine:
         executor = generator.runtime.executor
         assert isinstance(executor, ModelExecutor)
         shape, own = executor.decoder.kv_shape, new / 2
-        read = generator.parameters * generator.weight_bits / 8 + shape.bytes_per_token * (prompt + branches * own)
+        looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+        parameters = generator.parameters - looked_up
+        read = parameters * generator.weight_bits / 8 + shape.bytes_per_token * (prompt + branches * own)
         attention = 4 * shape.layers * config.num_attention_heads * shape.head_dim * (prompt + own)
-        arithmetic = branches * (2 * generator.parameters / self.weight_flops + attention / self.flops)
+        arithmetic = branches * (2 * parameters / self.weight_flops + attention / self.flops)
         return branches / max(read / self.bytes_per_second, arithmetic)
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, at its best: one unified cache in which branches share their prefixes, and no sampling."""
+"""llama.cpp as a peer, with one unified cache in which branches share their prefixes, and with no sampling."""
 
 import itertools
 import logging
@@ -45,6 +45,7 @@ class Llama:
         self._memory = api.llama_get_memory(self._context)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self._prompt: list[int] = []
+        self._rows = 0
 
     def prefill(self, prompt: list[int], kept: int = 0) -> None:
         self._drop(_PROMPT, kept)
@@ -66,9 +67,9 @@ class Llama:
             self._drop(sequence)
         return Decoded(seconds, length + branches * tokens)
 
-    def regrow(self, levels: Sequence[Sequence[Node]]) -> None:
-        """With a perfect prefix cache: only new tokens are computed, and a step's last only if it has children."""
-        root = levels[0][0].parent
+    def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
+        """Computes only each candidate's own tokens, and its last only if it has children."""
+        root, before = levels[0][0].parent, self._rows
         assert root is not None
         prompt = root.branch.tokens.tolist()
         self.prefill(prompt, common_length(self._prompt, prompt[:-1]))
@@ -89,10 +90,11 @@ class Llama:
             for sequence in {*held.values(), *sequences.values()} - {_PROMPT, *kept.values()}:
                 self._drop(sequence)
             held = kept
+        return self._rows - before
 
     def _feed(self, rows: Sequence[Row], outputs: int) -> None:
         """Computes the rows, with logits for the last `outputs` of them."""
-        batch = self._batch
+        batch, self._rows = self._batch, self._rows + len(rows)
         for first in range(0, len(rows), _BATCH):
             chunk = rows[first : first + _BATCH]
             batch.n_tokens = len(chunk)
@@ -118,6 +120,9 @@ def open_llama(model: ModelConfig, branches: int, tokens: int) -> Iterator[list[
     bits = 8 if model.quantize else 16
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # it prints its notes as errors
     api.llama_backend_init()
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if vectors.startswith("AVX") and f"{vectors} = 1".encode() not in api.llama_print_system_info():
+        raise InputError(f"llama.cpp cannot take part: it was built without {vectors}. `make bench` compiles it here.")
     with ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="branchwise-"))) / "model.gguf"
         export(model.name, path, bits)

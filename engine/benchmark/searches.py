@@ -26,6 +26,7 @@ from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
 class Searched:
     root: Node
     usage: Usage
+    computed: int  # rows, of the generator
 
     @property
     def levels(self) -> list[list[Node]]:
@@ -47,8 +48,8 @@ class Searches:
         if self.config.width % self.config.children:
             raise InputError(f"bench.width must be a multiple of bench.children, which is {self.config.children}.")
 
-    def run(self) -> list[Searched]:
-        """All at once, from empty caches."""
+    def run(self, cold: bool = True) -> list[Searched]:
+        """All at once. If `cold`, from empty caches."""
         config, generator = self.config, self.engine.generator
         engine = Engine(generator, replace(self.engine.prompt, max_steps=config.depth))
         beam = Beam(config.width // config.children, config.children, restart=False)
@@ -58,10 +59,12 @@ class Searches:
         async def search(index: int) -> None:
             async with engine.tree(self.questions[index], strategy) as tree:
                 await beam(tree)
-                done[index] = Searched(tree.root, (await conclude(tree, strategy, generator)).usage)
+                usage = (await conclude(tree, strategy, generator)).usage
+                done[index] = Searched(tree.root, usage, tree.account.computed + tree.account.recomputed)
 
-        generator.runtime.cache.clear()
-        self.verifier.forget()
+        if cold:
+            generator.runtime.cache.clear()
+            self.verifier.forget()
         for_each(range(len(self.questions)), search, len(self.questions))
         return [done[index] for index in sorted(done)]
 

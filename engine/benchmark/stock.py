@@ -48,11 +48,14 @@ class Stock:
         return Decoded(now() - start, branches * cache.get_seq_length())
 
     @torch.inference_mode()
-    def regrow(self, levels: Sequence[Sequence[Node]]) -> None:
+    def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
         """Each candidate's whole text is submitted again, in one batch that runs until its longest step ends."""
+        rows = 0
         for level in levels:
             ids, mask = _padded([node.parent.branch.tokens for node in level if node.parent], self._model, "left")
-            self._generate(ids, mask, max(len(node.tokens) for node in level))
+            self._generate(ids, mask, longest := max(len(node.tokens) for node in level))
+            rows += ids.numel() + len(ids) * (longest - 1)
+        return rows
 
     def _generate(self, ids: Tensor, mask: Tensor, tokens: int, **cache: Any) -> None:
         output = self._model.generate(ids, attention_mask=mask, max_new_tokens=tokens, **cache, **self._options)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 from branchwise.engine.benchmark.config import BenchConfig
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.runtime.jobs import Sampling
 from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.node import Node
@@ -33,8 +33,8 @@ class System(Protocol):
 
 
 class Peer(System, Protocol):
-    def regrow(self, levels: Sequence[Sequence[Node]]) -> None:
-        """Generates steps of the same lengths from the same prefixes as one search did, a depth at a time."""
+    def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
+        """Generates steps of the same lengths from the same prefixes as one search did. Returns the rows computed."""
 
 
 @contextmanager
@@ -56,8 +56,10 @@ def open_peers(
             try:
                 if obstacle:
                     raise InputError(f"llama.cpp cannot take part: {obstacle}.")
-                from branchwise.engine.benchmark.llama import open_llama
-
+                try:
+                    from branchwise.engine.benchmark.llama import open_llama
+                except (ImportError, OSError, RuntimeError) as error:
+                    raise InputError(f"llama.cpp cannot take part: {first_line(error)}") from error
                 peers += stack.enter_context(open_llama(model, branches, tokens))
             except InputError as error:
                 if config.peers:

@@ -60,6 +60,11 @@ class RewardModel(Verifier):
             self.runtime.cache.evict(branch)
         return score
 
+    def evict(self, node: Node) -> None:
+        mirror = self._mirrors.get([node, *_ancestors(node)][-1])
+        if mirror and (branch := mirror.branches.get(node)):
+            self.runtime.cache.evict(branch)
+
     def release(self, node: Node) -> None:
         root = node if node.parent is None else _ancestors(node)[-1]
         if mirror := self._mirrors.pop(root, None) if node is root else self._mirrors.get(root):

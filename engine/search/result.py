@@ -3,12 +3,11 @@
 import asyncio
 from dataclasses import astuple, dataclass
 
-from branchwise.engine.answers import final_answer
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
-from branchwise.engine.search.voting import Ballot, vote
+from branchwise.engine.search.voting import vote
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Result:
     score: float | None
     steps: tuple[Step, ...]  # of the chosen path
     solutions: int  # that voted
+    responses: tuple[str, ...]  # of every finished solution that was not pruned, in path order
     unscored_steps: int  # beyond the verifier's context, and so left out of their paths' scores
     tree: tuple[Step, ...]  # every node but the root, in path order
     usage: Usage
@@ -60,24 +60,23 @@ async def conclude(tree: Tree, strategy: Strategy, generator: Generator) -> Resu
     def score(node: Node) -> float:
         return tree.score(node) if strategy.verifier else 1.0
 
-    finished = [node for node in nodes if node.finished and not node.pruned]
-    answers = {node: answer for node in finished if (answer := final_answer(node.response)) is not None}
-    if answers:
-        ballots = [Ballot(answer, score(node)) for node, answer in answers.items()]
+    finished, ballots = [node for node in nodes if node.finished and not node.pruned], tree.ballots()
+    if ballots:
         # On a thread, since comparing LaTeX answers waits for another process.
-        chosen = list(answers)[await asyncio.to_thread(vote, ballots, strategy.vote)]
+        chosen = list(ballots)[await asyncio.to_thread(vote, list(ballots.values()), strategy.vote)]
     else:
         leaves = finished or [node for node in nodes if not node.children]
         chosen = max(leaves, key=lambda n: (not n.pruned, bool(n.response), score(n), n.depth), default=tree.root)
     scored_tokens, verifier_flops = strategy.verifier.cost(tree.root) if strategy.verifier else (0, 0)
     return Result(
-        answer=answers.get(chosen),
+        answer=ballots[chosen].answer if ballots else None,
         response=chosen.response,
         finished=chosen.finished,
         stop=chosen.stop if nodes else Stop.EMPTY,
         score=score(chosen) if strategy.verifier else None,
         steps=tuple(map(Step.of, chosen.steps())),
-        solutions=len(answers),
+        solutions=len(ballots),
+        responses=tuple(node.response for node in finished),
         unscored_steps=tree.unscored,
         tree=tuple(map(Step.of, nodes)),
         usage=Usage(

@@ -5,7 +5,9 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
+from random import Random
 
+from branchwise.engine.answers import final_answer
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.jobs import Account, Sampling
@@ -16,6 +18,7 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import StepWriter
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import AGGREGATIONS
+from branchwise.engine.search.voting import Ballot, certainty
 
 
 class Tree:
@@ -32,10 +35,11 @@ class Tree:
         self.account = Account(strategy.verifier.taps if strategy.verifier else ())
         self.budget = Budget(strategy.budget)
         self.unscored = 0  # nodes that lay beyond the verifier's context
-        self.solved = False  # whether any solution is finished; read it while nothing is being written
         self._generator, self._strategy, self._cache = generator, strategy, generator.runtime.cache
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
+        self.random = Random(self._stream)  # for an algorithm's own draws
+        self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
         self.root = Node(None, (), question.encode(), self._cache.add(tokens), state=None)
 
@@ -58,6 +62,11 @@ class Tree:
         """Tokens left in the budget. Read it while nothing is being written."""
         return self.budget.remaining
 
+    @property
+    def solved(self) -> bool:
+        """Whether any solution has been finished. Read it while nothing is being written."""
+        return bool(self._answers)
+
     async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
         """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
         tasks = [self._start(node, temperature, to_end=False) for _ in range(k)]
@@ -75,9 +84,28 @@ class Tree:
         scores = [step.score for step in node.lineage() if step.score is not None]
         return AGGREGATIONS[self._strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
 
+    def ballots(self) -> dict[Node, Ballot]:
+        """Of the finished solutions that give an answer and are not pruned, in path order."""
+        voters = sorted(self._answers.items(), key=lambda voter: voter[0].path)
+        return {
+            node: Ballot(answer, self.score(node) if self._strategy.verifier else 1.0)
+            for node, answer in voters
+            if answer is not None and not node.pruned
+        }
+
+    async def certainty(self) -> float:
+        """The chance that the answer which now leads the vote would stay ahead of the second."""
+        return await asyncio.to_thread(certainty, list(self.ballots().values()), self._strategy.vote)
+
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
         return self._longest - len(node.branch.tokens)
+
+    def evict(self, node: Node) -> None:
+        """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""
+        self._cache.evict(node.branch)
+        if self._strategy.verifier:
+            self._strategy.verifier.evict(node)
 
     def prune(self, node: Node) -> None:
         """Frees the node's subtree at once. Nothing in it can grow or vote any more."""
@@ -134,7 +162,8 @@ class Tree:
         except BaseException:
             self._cache.prune(branch)
             raise
-        self.solved |= node.finished
+        if node.finished:
+            self._answers[node] = final_answer(node.response)
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
 

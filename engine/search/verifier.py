@@ -35,6 +35,9 @@ class Verifier(ABC):
     def check(self, generator: Generator) -> None:  # noqa: B027
         """Raises `InputError` if it cannot score this generator's steps."""
 
+    def evict(self, node: Node) -> None:  # noqa: B027
+        """May free what it caches for this node alone, which is not expected to get more children."""
+
     def release(self, node: Node) -> None:  # noqa: B027
         """Frees what it holds for the node and its descendants. The root is released when the search ends."""
 

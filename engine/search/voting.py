@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from scipy.special import betainc
+
 from branchwise.engine.answers import equivalent
 
 # The support for an answer, from the scores of the solutions that give it.
@@ -20,6 +22,24 @@ class Ballot(NamedTuple):
 
 def vote(ballots: Sequence[Ballot], rule: str) -> int:
     """The index of the best-scored ballot for the winning answer."""
+    _, winners = _standings(ballots, rule)[0]
+    return max(winners, key=lambda index: ballots[index].score)
+
+
+def certainty(ballots: Sequence[Ballot], rule: str) -> float:
+    """The chance that the leading answer is likelier than the second, from a uniform prior.
+
+    Support is scaled to the number of ballots, so that four which agree give 97% whatever their scores.
+    """
+    supports = [support for support, _ in _standings(ballots, rule)]
+    if not sum(supports):
+        return 0.5
+    first, second = (support * len(ballots) / sum(supports) for support in [*supports, 0.0][:2])
+    return float(betainc(second + 1, first + 1, 0.5))
+
+
+def _standings(ballots: Sequence[Ballot], rule: str) -> list[tuple[float, list[int]]]:
+    """The support for each answer and the indices of its ballots, the winner first."""
     groups: list[list[int]] = []
     group_of: dict[str, list[int]] = {}
     for index, (answer, _) in enumerate(ballots):
@@ -28,5 +48,5 @@ def vote(ballots: Sequence[Ballot], rule: str) -> int:
             if not group_of[answer]:
                 groups.append(group_of[answer])
         group_of[answer].append(index)
-    winners = max(groups, key=lambda group: (VOTES[rule]([ballots[index].score for index in group]), len(group)))
-    return max(winners, key=lambda index: ballots[index].score)
+    standings = [(VOTES[rule]([ballots[index].score for index in group]), group) for group in groups]
+    return sorted(standings, key=lambda standing: (standing[0], len(standing[1])), reverse=True)

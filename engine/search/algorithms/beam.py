@@ -1,20 +1,19 @@
-"""Beam search over steps."""
+"""Beam search over steps, and its diverse variant."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import ClassVar
 
 from branchwise.engine.errors import require_positive
+from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, deal, descend, open_nodes
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
 
 @dataclass(frozen=True)
 class Beam:
-    """Keeps the `width` best open paths at each depth, and samples `children` next steps for each.
+    """Keeps the `width` best distinct open paths at each depth, and samples `children` next steps for each.
 
-    The beam narrows as the budget runs low, so that it reaches an answer. With `restart`, it starts again while enough
-    is left.
+    The beam narrows as the budget runs low, so that it reaches an answer.
     """
 
     width: int = 4
@@ -26,35 +25,37 @@ class Beam:
         require_positive("search", width=self.width, children=self.children)
 
     async def __call__(self, tree: Tree) -> None:
-        await self._descend(tree)
-        while self.restart and tree.remaining >= tree.prompt.max_step_tokens:
-            await self._descend(tree)
+        await descend(tree, self._first, self._next, self.restart)
 
-    async def _descend(self, tree: Tree) -> None:
-        beam = [tree.root]
-        while beam and tree.remaining:
-            shares = _deal(self._affordable(tree, beam), len(beam))
-            if beam != [tree.root]:
-                shares = [min(share, self.children) for share in shares]
-            broods = await asyncio.gather(*map(tree.expand, beam, shares))
-            candidates = [child for brood in broods for child in brood if not child.terminal]
-            beam = self._select(tree, candidates)
+    def _first(self, tree: Tree) -> Plan:
+        return [(tree.root, affordable(tree, [tree.root], self.width * self.children))]
 
-    def _affordable(self, tree: Tree, paths: list[Node]) -> int:
-        """How many steps to sample at this depth. Until there is a solution, enough is kept back to finish one."""
-        step = tree.prompt.max_step_tokens
-        one_path = step if tree.solved else max(map(tree.room, paths), default=0)
-        return max(1, min(self.width * self.children, 1 + (tree.remaining - one_path) // step))
+    def _next(self, tree: Tree, broods: Broods) -> Plan:
+        most, paths = self.width * self.children, self._ranked(tree, broods)
+        beam = paths[: -(-affordable(tree, paths, most) // self.children)]
+        shares = deal(affordable(tree, beam, most), len(beam))
+        return [(node, min(share, self.children)) for node, share in zip(beam, shares, strict=True)]
 
-    def _select(self, tree: Tree, candidates: list[Node]) -> list[Node]:
-        """Keeps the best distinct paths, best first, and prunes the rest."""
-        width = -(-self._affordable(tree, candidates) // self.children)
-        kept: dict[str, Node] = {}
-        for node in sorted(candidates, key=tree.score, reverse=True):
-            if len(kept) == width or kept.setdefault(node.response, node) is not node:
-                tree.prune(node)
-        return list(kept.values())
+    def _ranked(self, tree: Tree, broods: Broods) -> list[Node]:
+        """The paths that may go on, best first."""
+        distinct: dict[str, Node] = {}
+        for node in sorted(open_nodes(broods), key=tree.score, reverse=True):
+            distinct.setdefault(node.response, node)
+        return list(distinct.values())
 
 
-def _deal(total: int, hands: int) -> list[int]:
-    return [total // hands + (hand < total % hands) for hand in range(hands)]
+@dataclass(frozen=True)
+class DVTS(Beam):
+    """Diverse verifier tree search (Beeching et al. 2024): `width` subtrees, each of which follows its own best step.
+
+    One that scores well cannot crowd out the others. A subtree ends when its best step ends the solution.
+    """
+
+    def _first(self, tree: Tree) -> Plan:
+        steps = affordable(tree, [tree.root], self.width * self.children)
+        return [(tree.root, share) for share in deal(steps, -(-steps // self.children))]
+
+    def _ranked(self, tree: Tree, broods: Broods) -> list[Node]:
+        alive = [[node for node in brood if node.finished or not node.terminal] for brood in broods]
+        best = open_nodes([[max(brood, key=tree.score) for brood in alive if brood]])
+        return sorted(best, key=tree.score, reverse=True)

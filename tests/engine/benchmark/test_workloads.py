@@ -17,6 +17,7 @@ from branchwise.engine.benchmark.ours import Ours
 from branchwise.engine.benchmark.rounding import measure_rounding
 from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.searching import measure_searching
+from branchwise.engine.benchmark.stock import Stock
 from branchwise.engine.benchmark.systems import open_peers
 from branchwise.engine.evaluation.data import DataConfig
 from branchwise.engine.kv import TreeCache
@@ -57,9 +58,10 @@ def test_decoding_computes_branches_apart_even_if_they_agree(tiny):
 
 def test_the_limit_is_the_slower_of_reading_and_multiplying(tiny):
     generator, config = tiny_engine(tiny).generator, read_config(tiny)
-    read = 2 * generator.parameters + 512 * (100 + 8 * 5)  # 512 bytes of KV a token
+    parameters = generator.parameters - 272 * 64  # its input embeddings are only looked up
+    read = 2 * parameters + 512 * (100 + 8 * 5)  # 512 bytes of KV a token
     assert Machine(read, 1e30, 1e30).limit(generator, config, 8, 100, 10) == pytest.approx(8)
-    flops = 2 * generator.parameters + 4 * 2 * 64 * 105
+    flops = 2 * parameters + 4 * 2 * 64 * 105
     assert Machine(1e30, flops, flops).limit(generator, config, 8, 100, 10) == pytest.approx(1)
 
 
@@ -71,14 +73,23 @@ def test_a_peer_is_reported_at_its_best_setting():
     assert [row.case for row in best_settings(rows, lambda figures: figures["seconds"])] == ["b", "a"]
 
 
-def test_peers_generate_as_many_tokens_and_reread_each_candidate(tiny, searches):
-    model = ModelConfig(tiny, devices="cpu")
-    ours, theirs = measure_searching(searches, model, model)
-    trees = searches.run()
-    assert [[len(level) for level in tree.levels] for tree in trees] == [[4, 4, 4]] * 3
-    nodes = [node for tree in trees for level in tree.levels for node in level]
-    assert ours.figures["generated_tokens"] == theirs.figures["generated_tokens"] == sum(len(n.tokens) for n in nodes)
-    assert theirs.figures["scored_tokens"] > 2 * ours.figures["scored_tokens"] > 0
+def test_transformers_is_given_each_depth_of_our_trees_once(tiny, searches, monkeypatch):
+    calls, generate, model = [], Stock._generate, ModelConfig(tiny, devices="cpu")
+
+    def spy(self, ids, mask, tokens, **cache):
+        calls.append(([row[kept > 0].tolist() for row, kept in zip(ids, mask, strict=True)], tokens))
+        generate(self, ids, mask, tokens, **cache)
+
+    monkeypatch.setattr(Stock, "_generate", spy)
+    together, alone, theirs = (row.figures for row in measure_searching(searches, model, model))
+    levels = [level for tree in searches.run() for level in tree.levels]
+    assert list(map(len, levels)) == [4] * 9
+    assert calls[1:] == [  # after the one that warms up
+        ([list(node.parent.branch.tokens) for node in level], max(len(node.tokens) for node in level))
+        for level in levels
+    ]
+    assert theirs["computed_tokens"] > alone["computed_tokens"] >= together["computed_tokens"] > 0
+    assert theirs["scored_tokens"] > 2 * together["scored_tokens"] > 0
 
 
 def test_tokens_that_branches_have_in_common_count_once():
@@ -93,7 +104,8 @@ def test_memory_is_weighed_at_the_peak_of_each_cache(searches):
     runtimes = searches.engine.generator.runtime, searches.verifier.runtime
     for row, runtime in zip(measure_memory(searches), runtimes, strict=True):
         assert row.figures["peak_pages"] == runtime.cache.peak_pages
-        assert min(row.figures["slots_per_token"], row.figures["saving"]) > 1
+        assert 1 < row.figures["slots_per_token"] < 2.5
+        assert 1 < row.figures["saving"] <= 4 * len(QUESTIONS)
 
 
 def test_bookkeeping_is_timed_on_trees_of_the_sizes_asked_for(tiny):

@@ -73,6 +73,21 @@ def test_a_step_that_comes_again_later_is_not_read_again(tmp_path):
     assert len(set(first)) == 3
 
 
+def test_a_step_that_comes_again_shares_its_kv_with_the_first(tmp_path):
+    verifier, (step, second, _) = load(save_trl(tmp_path), page_size=256), SOLUTIONS[0].split("\n")
+
+    async def grow():
+        async with scripted_engine(SOLUTIONS[:1]).tree(QUESTION, Strategy(Greedy(), verifier)) as tree:
+            await tree.expand(tree.root, 1)
+            [again] = await tree.expand(tree.root, 1)
+            [child] = await tree.expand(again, 1)
+            return child.score, verifier.cost(tree.root)[0]
+
+    score, read = asyncio.run(grow())
+    assert read == len(verifier.encode(QUESTION, [step, second])) == verifier.runtime.executor.rows
+    assert score == scripted_engine(SOLUTIONS).solve(QUESTION, Strategy(Greedy(), load(tmp_path))).steps[1].score
+
+
 def test_a_trace_scores_the_same_alone_beside_a_long_one_and_in_a_tight_pool(tmp_path):
     short, long = solution(["a", "b"]), solution(["c" * 50] * 9)
     alone = score_solutions(load(save_trl(tmp_path)), None, [short])

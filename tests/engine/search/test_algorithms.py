@@ -1,14 +1,29 @@
 import asyncio
 from itertools import product
+from math import e
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from branchwise.engine import MCTS, Beam, BestOfN, Greedy, InputError, Stop, Strategy
+from branchwise.engine import (
+    DVTS,
+    MCTS,
+    Beam,
+    BestFirst,
+    BestOfN,
+    EarlyStop,
+    Greedy,
+    InputError,
+    ParticleFilter,
+    Rebase,
+    Stop,
+    Strategy,
+)
 from support.fakes import Rule, scripted_engine
 
-SEARCHES = [Greedy(), BestOfN(), Beam(), MCTS()]
+GUIDED = [Beam(), MCTS(), DVTS(), Rebase(), ParticleFilter(), BestFirst()]
+SEARCHES = [Greedy(), BestOfN(), EarlyStop(), *GUIDED]
 RAGGED = ["so 1", "a\nso 2", "a\nb\nso 3", "c\nd\ne\nf\ng\nso 4", "h" * 200]
 # One way in 32 is right, and the verifier knows each step of it.
 MAZE = ["\n".join([*turns, "so 7" if set(turns) == {"r"} else "so 0"]) for turns in product("lr", repeat=5)]
@@ -51,7 +66,7 @@ def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
     assert few == tuple(step for step in many if step.path[0] < 4)
 
 
-@pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
+@pytest.mark.parametrize("search", GUIDED, ids=repr)
 def test_guided_search_finds_what_sampling_misses(search):
     def solved(search):
         engine = scripted_engine(MAZE, max_step_tokens=5, max_tokens=16)
@@ -67,13 +82,62 @@ def test_mcts_expands_the_best_child_first():
     assert list(expanded)[:4] == ["", "r", "r\nr", "r\nr\nr"]
 
 
-@pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
+@pytest.mark.parametrize("search", GUIDED, ids=repr)
 @pytest.mark.parametrize("steps", [3, 4])
 def test_a_guided_search_keeps_enough_back_to_finish_a_long_solution(search, steps):
     engine = scripted_engine(
         [f"{letter * 39}\n" * steps + "so 1" for letter in "abcd"], max_step_tokens=64, max_tokens=192
     )
     assert engine.solve("?", Strategy(search, budget=384)).answer == "1"
+
+
+def grown(search, seed=0):
+    """The nodes below each first step, where those that start with `a` score 0.9 and the others 0.5."""
+    engine = scripted_engine([f"{a}{b}\n{c}\n{d}\nso 1" for a, b, c, d in product("ab", *["0123456789"] * 3)])
+    tree = engine.solve(
+        "?", Strategy(search, Rule(lambda n: 0.9 if n.response[0] == "a" else 0.5), 9999, seed=seed)
+    ).tree
+    return [(top.text[0], sum(s.path[:-1] == top.path for s in tree)) for top in tree if len(top.path) == 1]
+
+
+def test_each_subtree_of_dvts_follows_its_own_best_step_however_weak():
+    tops = grown(DVTS(width=16, children=2, restart=False))
+    subtrees = list(zip(tops[::2], tops[1::2], strict=True))
+    followed = [[letter for letter, children in subtree if children] for subtree in subtrees]
+    assert followed == [[min(subtree)[0]] for subtree in subtrees]
+    assert ["b"] in followed
+
+
+@pytest.mark.parametrize("kind", [Rebase, ParticleFilter])
+def test_resampling_shares_out_children_by_a_softmax_of_the_scores(kind):
+    tops = grown(kind(width=300, temperature=0.4, restart=False))
+    strong, weak = ([count for letter, count in tops if letter == wanted] for wanted in "ab")
+    assert sum(strong) + sum(weak) == 300
+    assert sum(strong) / 300 == pytest.approx(e * len(strong) / (e * len(strong) + len(weak)), abs=0.07)
+
+
+def test_a_beam_holds_pages_only_for_its_open_paths():
+    engine, held = scripted_engine(MAZE, max_step_tokens=5), []
+    cache = engine.generator.runtime.cache
+    watcher = Rule(lambda node: held.append(len(cache.resident)) or 0.5)
+    engine.solve("?", Strategy(Beam(width=2, children=2, restart=False), watcher, 999))
+    assert max(held) == 1 + 2 + 4  # the root, the beam and its children
+
+
+def test_best_first_goes_back_when_the_best_step_leads_nowhere():
+    scores = {"a": 0.9, "b": 0.6, "a\nx": 0.1, "b\ny": 0.8}
+    expanded = {}
+    watcher = Rule(lambda node: expanded.setdefault(node.parent.response) or scores.get(node.response, 0.9))
+    engine = scripted_engine(["a\nx\nso 1", "b\ny\nso 2"], max_step_tokens=5, max_tokens=12)
+    assert engine.solve("?", Strategy(BestFirst(children=8), watcher, 200)).answer == "2"
+    assert list(expanded)[:4] == ["", "a", "b", "b\ny"]
+
+
+def test_sampling_stops_once_the_vote_is_settled_and_not_before():
+    agreed = scripted_engine(["so 1"]).solve("?", Strategy(EarlyStop(), None, 500))
+    assert agreed.solutions == 4  # 1 - 1/2^5 is the first over 0.95
+    split = scripted_engine([f"so {n}" for n in range(10)]).solve("?", Strategy(EarlyStop(), None, 100))
+    assert split.usage.generated_tokens == 100
 
 
 def test_mcts_ends_when_every_child_is_terminal():

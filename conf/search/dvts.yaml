@@ -1,0 +1,4 @@
+_target_: branchwise.engine.DVTS
+width: 4 # subtrees, each of which follows its own best step
+children: 2 # steps sampled in each
+restart: true # search again while the budget lasts

@@ -1,0 +1,45 @@
+"""The loop of the searches that go down the tree one depth at a time. They differ only in whom they expand next."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.tree import Tree
+
+Plan = list[tuple[Node, int]]  # nodes to expand, each with its number of children
+Broods = Sequence[Sequence[Node]]  # the children of each entry of a plan
+
+
+async def descend(
+    tree: Tree, first: Callable[[Tree], Plan], then: Callable[[Tree, Broods], Plan], restart: bool
+) -> None:
+    """Open children that the next plan leaves out are pruned. With `restart`, it starts again while enough is left."""
+    while True:
+        plan = first(tree)
+        while plan and tree.remaining:
+            broods = await asyncio.gather(*(tree.expand(node, count) for node, count in plan))
+            for node, _ in plan:
+                if node is not tree.root:  # not pruned, since its finished children vote
+                    tree.evict(node)
+            plan = then(tree, broods)
+            kept = {node for node, _ in plan}
+            for node in open_nodes(broods):
+                if node not in kept:
+                    tree.prune(node)
+        if not restart or tree.remaining < tree.prompt.max_step_tokens:
+            return
+
+
+def open_nodes(broods: Broods) -> list[Node]:
+    return [node for brood in broods for node in brood if not node.terminal]
+
+
+def affordable(tree: Tree, paths: Sequence[Node], wanted: int) -> int:
+    """How many of the `wanted` steps to sample now. Until there is a solution, enough is kept back to finish one."""
+    step = tree.prompt.max_step_tokens
+    one_path = step if tree.solved else max(map(tree.room, paths), default=0)
+    return max(1, min(wanted, 1 + (tree.remaining - one_path) // step))
+
+
+def deal(total: int, hands: int) -> list[int]:
+    return [total // hands + (hand < total % hands) for hand in range(hands)]

@@ -1,0 +1,59 @@
+"""Searches that give each open step children in proportion to a weight, and so keep some of the weaker ones alive."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import ClassVar
+
+from branchwise.engine.errors import require_positive
+from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, descend, open_nodes
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.tree import Tree
+
+
+@dataclass(frozen=True)
+class Rebase:
+    """Reward-balanced search (Wu et al. 2024): the steps of a depth are shared out by a softmax of the scores.
+
+    It starts with `width` paths, and each one that ends leaves one fewer.
+    """
+
+    width: int = 8
+    temperature: float = 0.1
+    restart: bool = True
+    needs_verifier: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        require_positive("search", width=self.width, temperature=self.temperature)
+
+    async def __call__(self, tree: Tree) -> None:
+        await descend(tree, self._first, self._next, self.restart)
+
+    def _first(self, tree: Tree) -> Plan:
+        return [(tree.root, affordable(tree, [tree.root], self.width))]
+
+    def _next(self, tree: Tree, broods: Broods) -> Plan:
+        paths = sorted(open_nodes(broods), key=tree.score, reverse=True)
+        if not paths:
+            return []
+        scores = list(map(tree.score, paths))
+        weights = [math.exp((score - scores[0]) / self.temperature) for score in scores]
+        return self._share(tree, paths, weights, affordable(tree, paths, len(paths)))
+
+    def _share(self, tree: Tree, paths: list[Node], weights: list[float], steps: int) -> Plan:
+        """The running total is rounded up, so that the shares add up and the best path always has one."""
+        totals = list(accumulate(weights))
+        ends = [math.ceil(total / totals[-1] * steps - 1e-9) for total in totals]
+        return [
+            (node, end - start) for node, (start, end) in zip(paths, pairwise([0, *ends]), strict=True) if end > start
+        ]
+
+
+@dataclass(frozen=True)
+class ParticleFilter(Rebase):
+    """Particle filtering (Puri et al. 2025): the open paths are drawn again at random, by a softmax of the scores."""
+
+    def _share(self, tree: Tree, paths: list[Node], weights: list[float], steps: int) -> Plan:
+        drawn = Counter(tree.random.choices(paths, weights, k=steps))
+        return [(node, drawn[node]) for node in paths if node in drawn]
