@@ -6,6 +6,7 @@ defaults:
   - search: best_of_n
   - verifier: confidence
   - pipeline: default
+  - schedule: default
 
 budget: 384 # the most tokens that the generator may sample for one problem
 seed: 0
@@ -45,6 +46,9 @@ data:
   test_fraction: 0.25
   limit: null
   seed: 0 # of the built-in problems
+
+grader:
+  _target_: null # your own: FILE_STEM.NAME of a function (problem, response) -> bool. null: the built-in one
 
 verifier:
   kind: ???

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ class _Command(NamedTuple):
     defaults: tuple[str, ...] = ()  # overrides that come before the user's
 
 
-# Each is the `main` of the module of the same name.
+# Each but `schedule` is the `main` of the module of the same name.
 _CONFIGURED = {
     "solve": _Command("answer one question", '"Ann has 3 bags of 4 pears. How many pears?" search=beam'),
     "pipeline": _Command(
@@ -41,6 +42,10 @@ _CONFIGURED = {
         ("verifier=prm",),
     ),
     "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
+    "schedule": _Command(
+        "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
+        "data.path=problems.csv data.split=test schedule.jobs.nightly-evaluation.timezone=Europe/Paris",
+    ),
     "bench": _Command(
         "measure speed and memory beside llama.cpp and transformers", "workload=long-prefix", ("model=smollm2-135m",)
     ),
@@ -50,6 +55,8 @@ _ON_FILES = {
     "inspect": _Command("print a problem or label file as it is understood", "problems.csv data.columns.answer=Key"),
     "grade": _Command("print rows that have `answer` and `response` again, with `correct`", "responses.jsonl"),
 }
+_COMPARE = _Command("compare evaluations with the first, paired by problem", "runs/majority runs/beam")
+_SCHEDULE_ACTIONS = {"list": 0, "pause": 1, "resume": 1, "remove": 1}  # with the number of names that each takes
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -74,6 +81,12 @@ def _run(arguments: argparse.Namespace) -> None:
     if name in _ON_FILES:
         getattr(import_module("branchwise.flows.inspection"), name)(arguments.file, arguments.overrides)
         return
+    if name == "compare":
+        import_module("branchwise.flows.compare").main(arguments.runs)
+        return
+    if name == "schedule" and not arguments.cfg:
+        _schedule(arguments)
+        return
     from branchwise.flows.composition import compose_all, to_yaml
 
     defaults = () if arguments.config_name else _CONFIGURED[name].defaults
@@ -87,19 +100,42 @@ def _run(arguments: argparse.Namespace) -> None:
     jobs = [Settings.parse(config) for config in configs]  # a mistake in any of them stops them all now
     if name != "solve":
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
+    if name == "evaluate" and len(jobs) > 1:
+        import_module("branchwise.flows.sweep").main(jobs)
+        return
     command = import_module(f"branchwise.flows.{name.replace('-', '_')}").main
     for settings in jobs:
         command(settings, arguments.question) if name == "solve" else command(settings)
+
+
+def _schedule(arguments: argparse.Namespace) -> None:
+    from branchwise.flows.composition import Config, compose_all
+
+    words = list(takewhile(lambda word: "=" not in word and not word.startswith("~"), arguments.overrides))
+    if arguments.multirun or (words and _SCHEDULE_ACTIONS.get(words[0]) != len(words) - 1):
+        raise InputError("Write `schedule [OVERRIDES]`, `schedule list`, or `schedule pause|resume|remove NAME`.")
+
+    def compose(more: Sequence[str]) -> Config:
+        return compose_all([*arguments.overrides, *more], False, arguments.config_dir, arguments.config_name)[0]
+
+    home().mkdir(parents=True, exist_ok=True)
+    command = import_module("branchwise.flows.schedule.command")
+    command.manage(words[0], words[-1]) if words else command.serve(compose)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="branchwise", description="Verifier-guided tree search for language models.")
     parser.add_argument("--version", action="version", version=version("branchwise"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (purpose, example, _) in (_CONFIGURED | _ON_FILES).items():
+    for name, (purpose, example, _) in (_CONFIGURED | {"compare": _COMPARE} | _ON_FILES).items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.epilog = f"example: branchwise {name} {example}"
         command.set_defaults(command=name)
+        if name == "compare":
+            command.add_argument(
+                "runs", nargs="+", metavar="RUN", help="an output folder, or an MLflow run's id or name"
+            )
+            continue
         if name in _ON_FILES:
             command.add_argument("file", type=Path)
             purpose = "the column that holds the question, answer or id; for grade, the answer or response"

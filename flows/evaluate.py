@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from prefect import flow
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.evaluation.run import PREDICTIONS, TREES, Summary, evaluate, seen_in_training
+from branchwise.engine.evaluation.run import PREDICTIONS, TREES, evaluate, seen_in_training
+from branchwise.engine.evaluation.summary import Summary
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.strategy import Strategy
 from branchwise.flows.console import print_table, showing_progress
 from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier, warn_of_other_steps
 from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.runs import Run, open_run
+from branchwise.flows.runs import Run, fingerprint, open_run
 from branchwise.flows.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,15 @@ def evaluate_flow(settings: Settings) -> Run:
     inputs = {"data_digest": digest(problems), "generator_fingerprint": engine.generator.fingerprint}
     with open_run("evaluate", name, settings, **inputs, verifier_id=stored.identity if stored else None) as run:
         if not run.finished:
-            summary = search(run, engine, problems, strategy, settings.concurrency, label)
-            publish(run, {"strategy": label, "verifier": stored and stored.uri, **asdict(summary)})
+            summary = search(run, engine, problems, strategy, settings, label)
+            setup = fingerprint(replace(settings, budget=1, seed=0))
+            what = {
+                "strategy": label,
+                "verifier": stored and stored.uri,
+                "budget": settings.budget,
+                "seed": settings.seed,
+            }
+            publish(run, {**what, "setup": setup, **asdict(summary)})
     return run
 
 
@@ -59,14 +67,14 @@ def prepare(settings: Settings) -> tuple[list[Problem], Engine, Strategy, Stored
 
 @stage
 def search(
-    run: Run, engine: Engine, problems: Sequence[Problem], strategy: Strategy, concurrency: int, label: str
+    run: Run, engine: Engine, problems: Sequence[Problem], strategy: Strategy, settings: Settings, label: str
 ) -> Summary:
     if seen := seen_in_training(problems, strategy):
         log.warning("The verifier was trained on %d of these %d problems. Try data.split=test.", seen, len(problems))
     if getattr(strategy.search, "needs_verifier", False) and strategy.budget < 2 * engine.prompt.max_step_tokens:
         log.warning("The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from.")
     with showing_progress(label) as progress:
-        summary = evaluate(engine, problems, strategy, run.folder, concurrency, progress)
+        summary = evaluate(engine, problems, strategy, run.folder, settings.concurrency, progress, settings.own_grader)
     if failed := summary.failed_problems:
         log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
     if (unfinished := summary.unfinished_problems) > len(problems) / 10:
@@ -79,6 +87,9 @@ def search(
 @stage
 def publish(run: Run, summary: Mapping[str, Any]) -> None:
     run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES)
+    run.tracker.log_metrics({f"pass_at_{k}": value for k, value in summary["pass_at"].items()})
+    for level, figures in summary["by_difficulty"].items():
+        run.tracker.log_metrics(figures, prefix=f"difficulty/{level}/")
     run.finish(summary)
 
 

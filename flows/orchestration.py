@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
+from uuid import UUID
 
 from filelock import FileLock
 from prefect import get_client, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.runtime import flow_run
+from prefect.states import Crashed
 from prefect.utilities.annotations import quote
 
 from branchwise.engine.errors import InputError, first_line
@@ -44,6 +47,19 @@ def connect() -> None:
             raise
         cause = redact(f"Cannot reach Prefect at {url}: {first_line(error).rstrip('.')}")
         raise InputError(f"{cause}. Check PREFECT_API_URL, or unset it for a temporary server.") from None
+
+
+def close_flow_run(identifier: str) -> None:
+    """Marks as crashed what a killed process left as running."""
+    only = FlowRunFilter(id=FlowRunFilterId(any_=[UUID(identifier)]))
+    reason = "Its process was killed. A later run has taken over its folder."
+    with get_client(sync_client=True) as prefect:
+        for task_run in prefect.read_task_runs(flow_run_filter=only):
+            if task_run.state and not task_run.state.is_final():
+                prefect.set_task_run_state(task_run.id, Crashed(message=reason), force=True)
+        for found in prefect.read_flow_runs(flow_run_filter=only):
+            if found.state and not found.state.is_final():
+                prefect.set_flow_run_state(found.id, Crashed(message=reason), force=True)
 
 
 def name_flow_run(name: str) -> str:

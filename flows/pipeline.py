@@ -7,7 +7,7 @@ from typing import Any
 from prefect import flow
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.run import difference
+from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.flows import evaluate, quantize, train_prm
 from branchwise.flows.console import print_table
 from branchwise.flows.labelling import LABELS
@@ -77,15 +77,18 @@ def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[
 
 @stage
 def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None:
-    rows = {}
+    rows, majority = {}, Evaluation.read(evaluations["majority"].folder, "majority")
     for name, evaluation in evaluations.items():
         rows[name] = evaluation.summary
         if name != "majority":
-            gain = difference(evaluation.folder, evaluations["majority"].folder)
+            gain = difference(Evaluation.read(evaluation.folder, name), majority).gain
             rows[name] |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
         headline = {key: value for key, value in rows[name].items() if key.startswith(("accuracy", "gain", "flops"))}
         run.tracker.log_metrics(headline, prefix=f"{name}/")
-    run.finish({"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}})
+    parts = [run.place_of(evaluation) for evaluation in evaluations.values()]
+    run.finish(
+        {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}
+    )
 
 
 def _each_verifier(settings: Settings) -> Iterator[Settings]:

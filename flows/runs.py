@@ -9,17 +9,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
+from functools import cache
+from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, replacing, write_document
 from branchwise.flows.composition import to_yaml
 from branchwise.flows.home import home
-from branchwise.flows.orchestration import name_flow_run
+from branchwise.flows.orchestration import close_flow_run, name_flow_run
 from branchwise.flows.settings import Settings
 from branchwise.flows.tracking import Tracker
 
@@ -28,10 +31,20 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _STATE, _SUMMARY, _CONFIG = "run.json", "summary.json", "config.yaml"
 # What flows write. A folder of the user's that has any of these is refused, so that nothing of theirs is replaced.
-_OURS = (_SUMMARY, _CONFIG, "model", "training", "bench.json", "calibration.png", "progress.db", "labels.db")
+_OURS = (
+    _SUMMARY,
+    _CONFIG,
+    "model",
+    "training",
+    "bench.json",
+    "calibration.png",
+    "scaling.png",
+    "progress.db",
+    "labels.db",
+)
 _OUR_LINES = ("predictions", "trees", "labels", "gate")
 # These change no result, so they may differ when a run is resumed.
-_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv")
+_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv", "schedule")
 
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
 
@@ -59,8 +72,26 @@ class Run:
         pending.replace(self.folder / _SUMMARY)
         pending.parent.rmdir()
 
+    def place_of(self, part: "Run") -> str:
+        """Relative where it can be, so that the folders can be moved together."""
+        return str(part.folder.relative_to(self.folder) if part.folder.is_relative_to(self.folder) else part.folder)
+
     def print_whereabouts(self) -> None:
         print(f"\nFiles: {self.folder}\nMLflow: {self.tracker.how_to_open}")
+
+
+def fingerprint(*jobs: Settings) -> str:
+    """Of the settings that can change a result."""
+    configs = [{key: value for key, value in asdict(job).items() if key not in _FREE} for job in jobs]
+    return blake2b(json.dumps(configs, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
+@cache
+def _code_digest() -> str:
+    """Tells apart two states of the source that have one version number."""
+    package = Path(engine.__file__).parent.parent
+    files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
+    return blake2b(b"".join(file.read_bytes() for file in files), digest_size=8).hexdigest()
 
 
 @contextmanager
@@ -74,18 +105,21 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     with _exclusive(folder):
         earlier = _earlier_run(folder, identity)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
-        tags["prefect_flow_run_id"] = name_flow_run(name)
+        tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": (flow_run_id := name_flow_run(name))}
+        if earlier and earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
+            close_flow_run(earlier["prefect_flow_run_id"])
         if parent := _enclosing.get():
             tags["mlflow.parentRunId"] = parent.run_id
-        tracker = (earlier and Tracker.find(earlier)) or Tracker.start(
+        tracker = (Tracker.find(earlier["mlflow_run_id"]) if earlier else None) or Tracker.start(
             settings.experiment or f"branchwise-{command}",
             name,
             {key: str(value) for key, value in tags.items() if value is not None},
-            {key: value for key, value in config.items() if key != "tags"},
+            {key: value for key, value in config.items() if key not in ("tags", "schedule")},
         )
         run, token = Run(name, folder, tracker), _enclosing.set(tracker)
         try:
-            write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": tracker.run_id, "identity": identity})
+            ids = {"mlflow_run_id": tracker.run_id, "prefect_flow_run_id": flow_run_id}
+            write_document(folder / _STATE, FORMAT_VERSION, {**ids, "identity": identity})
             if run.finished:
                 log.info("%s has finished already, in %s.", name, folder)
             else:
@@ -125,8 +159,8 @@ def _exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> str | None:
-    """The MLflow id of the run that the folder holds, which must be this very one."""
+def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The state of the run that the folder holds, which must be this very one."""
     if not (folder / _STATE).exists():
         for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
             if (folder / name).exists():
@@ -135,7 +169,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> str | None:
     state = read_document(folder / _STATE, FORMAT_VERSION)
     if changed := next(_changes(state["identity"], identity), None):
         raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")
-    return str(state["mlflow_run_id"])
+    return state
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

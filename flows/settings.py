@@ -1,20 +1,16 @@
 """The whole config as frozen dataclasses. It is checked here, at the flows' door."""
 
-import inspect
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast
-
-from hydra.utils import get_object
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from typing import Any, Literal
 
 from branchwise.engine.benchmark.config import BenchConfig, Workload
-from branchwise.engine.errors import InputError, first_line, require_positive
+from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.data import DataConfig
+from branchwise.engine.evaluation.run import Grader
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.gate import GateConfig
 from branchwise.engine.prm.labels.sampling import Labelling
@@ -25,12 +21,13 @@ from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Algorithm, Strategy
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.flows.plugins import instantiate
+from branchwise.flows.schedule.config import ScheduleConfig
+from branchwise.flows.validation import validate
 
-T = TypeVar("T")
 VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
 
 MAX_CONCURRENCY = 4096
-_RULES = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
@@ -84,18 +81,20 @@ class Settings:
     prompt: Prompt
     data: DataConfig
     search: dict[str, Any]
+    grader: dict[str, Any]
     verifier: VerifierSettings
     labels: LabelSettings
     train: TrainConfig
     gate: GateConfig
     registry: RegistrySettings
     pipeline: PipelineSettings
+    schedule: ScheduleConfig
     workload: Workload
     bench: BenchConfig
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
-        settings = _validate(cls, config)
+        settings = validate(cls, config)
         require_positive("", concurrency=settings.concurrency)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
@@ -103,6 +102,7 @@ class Settings:
         if verifier.kind == "none" and verifier.uri:
             raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
         settings.strategy(None if verifier.kind == "none" else Confidence())
+        _ = settings.own_grader  # so that a mistake in it is found now
         separator = verifier.step_separator and _unescape(verifier.step_separator)
         return replace(
             settings,
@@ -114,21 +114,13 @@ class Settings:
 
     @property
     def algorithm(self) -> Algorithm:
-        options = dict(self.search)
-        target = options.pop("_target_", None)
-        try:
-            found = get_object(str(target))
-        except (ImportError, ValueError) as error:
-            raise InputError(f"search._target_={target} cannot be imported: {first_line(error)}") from None
-        if not (isinstance(found, type) or inspect.iscoroutinefunction(found)):
-            raise InputError(f"search._target_ must name a class or an async function, not {target}.")
-        try:
-            if not isinstance(found, type):
-                inspect.signature(found).bind("tree", **options)
-                return partial(found, **options)
-            return cast(Algorithm, _validate(found, options, "search") if is_dataclass(found) else found(**options))
-        except TypeError as error:
-            raise InputError(f"The search settings do not fit {target}: {error}.") from None
+        return instantiate("search", self.search, arguments=1, asynchronous=True)
+
+    @property
+    def own_grader(self) -> Grader | None:
+        return (
+            instantiate("grader", self.grader, arguments=2, asynchronous=False) if self.grader.get("_target_") else None
+        )
 
     @property
     def search_name(self) -> str:
@@ -147,23 +139,6 @@ class Settings:
 
     def strategy(self, verifier: Verifier | None) -> Strategy:
         return Strategy(self.algorithm, verifier, self.budget, self.vote, self.aggregation, self.sampling, self.seed)
-
-
-def _validate(kind: type[T], fields: Mapping[str, Any], *section: str) -> T:
-    try:
-        # Inside a list, because pydantic takes no config for a dataclass at the top.
-        return TypeAdapter(list[kind], config=_RULES).validate_python([fields])[0]  # type: ignore[valid-type]
-    except ValidationError as error:
-        fault = error.errors()[0]
-    if isinstance(own := fault.get("ctx", {}).get("error"), InputError):
-        raise own
-    key = ".".join(map(str, [*section, *fault["loc"][1:]]))
-    if fault["type"] == "unexpected_keyword_argument":
-        raise InputError(f"There is no setting {key}. `--cfg job` lists the settings.")
-    if fault["type"] == "missing":
-        raise InputError(f"The setting {key} is missing from the config. Add it.")
-    wanted = "Input should be a list, as in [A,B]" if fault["type"] == "tuple_type" else fault["msg"]
-    raise InputError(f"{key} cannot be {fault['input']!r:.80}. {wanted}.")
 
 
 def _unescape(separator: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 import mlflow
 from filelock import FileLock
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from branchwise.engine.errors import InputError, first_line
@@ -81,10 +81,14 @@ class Tracker:
         return cls(info.experiment_id, run_id) if info.lifecycle_stage == "active" else None
 
     def log_metrics(self, values: Mapping[str, Any], step: int = 0, prefix: str = "") -> None:
-        """Logs those of the values that are numbers."""
-        now, prefix = int(time.time() * 1000), re.sub(r"[^\w/-]", "_", prefix)
+        """Logs those of the values that are numbers. MLflow takes few characters in a name, so the rest become _."""
+        now, folders = int(time.time() * 1000), [re.sub(r"[^\w-]+", "_", part)[:60] for part in prefix.split("/")]
+        prefix = "".join(f"{folder}/" for folder in folders if folder)
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
         client().log_batch(self.run_id, [Metric(prefix + key, float(x), now, step) for key, x in numbers.items()])
+
+    def set_tags(self, **tags: str) -> None:
+        client().log_batch(self.run_id, tags=[RunTag(key, value) for key, value in tags.items()])
 
     def log_files(self, *paths: Path) -> None:
         for path in paths:

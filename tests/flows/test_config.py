@@ -3,7 +3,7 @@ from importlib import resources
 
 import pytest
 
-from branchwise.engine import MCTS, Beam, BestOfN, InputError, ModelConfig, Prompt, Strategy
+from branchwise.engine import BestOfN, InputError, ModelConfig, Prompt, Strategy
 from branchwise.flows.composition import compose_all, to_yaml
 from branchwise.flows.settings import Settings
 from support.fakes import scripted_engine
@@ -32,7 +32,9 @@ def test_the_command_line_and_python_have_the_same_defaults():
         assert getattr(found, section) == type(getattr(found, section))()
     assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
     assert found.strategy(None) == Strategy(BestOfN(), None)
-    assert [settings(f"search={name}").algorithm for name in ("beam", "mcts")] == [Beam(), MCTS()]
+    for choice in CHOICES:
+        algorithm = settings(choice).algorithm
+        assert algorithm == type(algorithm)()
 
 
 @pytest.mark.parametrize(
@@ -68,11 +70,21 @@ def test_values_are_read_as_people_type_them():
 
 def test_a_users_own_async_function_is_a_search(tmp_path, monkeypatch):
     (tmp_path / "own_search.py").write_text("async def climb(tree, k):\n    await tree.expand(tree.root, k)")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
     found = settings("search=greedy", "search._target_=own_search.climb", "+search.k=3")
     assert (found.search_name, scripted_engine(["so 1"]).solve("?", found.strategy(None)).solutions) == ("climb", 3)
     with pytest.raises(InputError, match="do not fit"):
         settings("search=greedy", "search._target_=own_search.climb")
+
+
+def test_a_users_own_grader_is_found_and_a_broken_one_is_named(tmp_path, monkeypatch):
+    (tmp_path / "own_grader.py").write_text("def ends(problem, response, mark):\n    return response.endswith(mark)")
+    (tmp_path / "broken_grader.py").write_text("1 / 0")
+    monkeypatch.chdir(tmp_path)
+    grader = settings("grader._target_=own_grader.ends", "+grader.mark=x").own_grader
+    assert (grader(None, "ax"), grader(None, "xa"), settings().own_grader) == (True, False, None)
+    with pytest.raises(InputError, match="division by zero"):
+        settings("grader._target_=broken_grader.f")
 
 
 def test_a_model_folder_may_start_with_a_tilde(monkeypatch):

@@ -134,6 +134,30 @@ def test_a_first_prm_trained_on_shuffled_labels_is_refused(run, tmp_path):
     assert (tmp_path / "out/model/model.safetensors").exists()
 
 
+def test_a_sweep_nests_its_runs_and_can_be_compared_by_folder_id_or_name(small, run, tmp_path, capsys):
+    name = f"it's {tmp_path.name}"
+    sweep = ["-m", "search=best_of_n,early_stop", "budget=24,48", f"output={tmp_path / 'sweep'}", f'run_name="{name}"']
+    main(["evaluate", *(word for word in small if not word.startswith("budget")), *sweep])
+    summary = json.loads((tmp_path / "sweep/summary.json").read_text())
+    parents = {client().get_run(row["mlflow_run_id"]).data.tags["mlflow.parentRunId"] for row in summary["evaluations"]}
+    assert (parents, summary["parts"]) == ({summary["mlflow_run_id"]}, ["0", "1", "2", "3"])
+    assert len(client().get_metric_history(summary["mlflow_run_id"], "early_stop_confidence/accuracy_by_mflop")) == 2
+    assert (tmp_path / "sweep/scaling.png").stat().st_size
+    capsys.readouterr()
+    for reference in (str(tmp_path / "sweep"), summary["mlflow_run_id"], name):
+        main(["compare", reference])
+        assert capsys.readouterr().out.count("within noise") == 3
+
+    run("evaluate", "other", "data.seed=1")
+    for reference, message in [
+        (tmp_path / "other", "different problems"),
+        (tmp_path, "no finished run"),
+        ("x", "neither"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(["compare", str(tmp_path / "sweep/0"), str(reference)])
+
+
 def test_bench_leaves_a_row_for_each_system(run, tmp_path):
     run("bench", "out", "bench.branches=[2]", "bench.new_tokens=3", "bench.repeats=1", "bench.peers=[transformers]")
     rows = json.loads((tmp_path / "out/bench.json").read_text())

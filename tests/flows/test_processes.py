@@ -1,14 +1,16 @@
 """Commands as a user runs them: with a new home, in a process of their own."""
 
 import json
-import os
 import re
-import subprocess
-import sys
+import sqlite3
+import time
+from contextlib import closing, suppress
 
 import mlflow
 import psutil
 import pytest
+
+from support.processes import processes_using, start
 
 
 @pytest.mark.model
@@ -45,13 +47,36 @@ def test_sigterm_closes_the_run_and_leaves_no_process(tmp_path, small):
     assert mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db").get_run(run_id).info.status == "KILLED"
 
 
-def start(home, *arguments):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("PREFECT_", "MLFLOW_"))}
-    command = [sys.executable, "-m", "branchwise.flows", *arguments, "output=out"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, cwd=home.parent, env=environment | {"BRANCHWISE_HOME": str(home)}, **pipes)
+@pytest.mark.process
+def test_a_killed_run_goes_on_to_the_predictions_of_an_unbroken_one(tmp_path, small):
+    home, command = tmp_path / "home", ["evaluate", *small, "data.limit=400", "concurrency=2"]
+    process = start(home, *command)
+    next(line for line in process.stderr if "0 of 400" in line)
+    while (finished := journal_size(tmp_path / "out/progress.db")) < 20:
+        time.sleep(0.02)
+    for victim in [own := psutil.Process(process.pid), *own.children(recursive=True)]:
+        victim.kill()
+    process.communicate()
+    killed = json.loads((tmp_path / "out/run.json").read_text())
+    assert "another budget" in start(home, *command, "budget=50").communicate()[1]
+
+    outputs = {}
+    for name in ("out", "whole"):
+        process = start(home, *command, output=name)
+        errors = process.communicate()[1]
+        assert process.returncode == 0, errors
+        rows = map(json.loads, (tmp_path / name / "predictions.jsonl").read_text().splitlines())
+        outputs[name] = [(row["id"], row["response"], row["correct"], row["generated_tokens"]) for row in rows]
+    assert outputs["out"] == outputs["whole"]
+    assert finished <= json.loads((tmp_path / "out/summary.json").read_text())["resumed_problems"] < 400
+    assert mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db").get_run(killed["mlflow_run_id"]).info.status == "FINISHED"
+    with closing(sqlite3.connect(home / "prefect/prefect.db")) as prefect:
+        states = prefect.execute("SELECT state_type FROM flow_run UNION SELECT state_type FROM task_run").fetchall()
+    assert ("CRASHED",) in states
+    assert ("RUNNING",) not in states
 
 
-def processes_using(home):
-    processes = psutil.process_iter(["environ"])
-    return [process for process in processes if (process.info["environ"] or {}).get("BRANCHWISE_HOME") == str(home)]
+def journal_size(path):
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as journal:
+        return journal.execute("SELECT COUNT(*) FROM entries").fetchone()[0]
+    return 0

@@ -1,7 +1,11 @@
+from dataclasses import replace
+from itertools import combinations
+
 import pytest
 
-from branchwise.engine import BestOfN, Greedy, Strategy
-from branchwise.engine.evaluation.run import difference, evaluate, read_predictions
+from branchwise.engine import BestOfN, Greedy, InputError, Strategy
+from branchwise.engine.evaluation.run import evaluate, read_predictions
+from branchwise.engine.evaluation.summary import pass_at
 from branchwise.engine.files import replacing
 from branchwise.engine.problem import Problem
 from branchwise.engine.statistics import proportion
@@ -35,12 +39,44 @@ def test_an_interrupted_run_leaves_no_accuracy_and_resumes_to_the_same_predictio
     assert list(read_predictions(tmp_path / "cut")) == list(read_predictions(tmp_path / "whole"))
 
 
-def test_a_difference_is_paired_by_problem(tmp_path):
-    for name in "12":
-        evaluate(scripted_engine([f"so {name}"]), PROBLEMS[:9], Strategy(Greedy()), tmp_path / name)
-    gain = difference(tmp_path / "1", tmp_path / "2")
-    assert gain.low < 0 < gain.value == pytest.approx(1 / 9)
-    assert difference(tmp_path / "1", tmp_path / "1") == (0, 0, 0)
+def test_accuracy_is_broken_down_by_difficulty(tmp_path):
+    problems = [replace(problem, difficulty=["easy", "hard", None][int(problem.id) % 3]) for problem in PROBLEMS]
+    levels = evaluate(scripted_engine(["so 1"]), problems, Strategy(Greedy()), tmp_path).by_difficulty
+    assert {name: (level["problems"], level["accuracy"]) for name, level in levels.items()} == {
+        "easy": (4, 2 / 4),
+        "hard": (3, 1 / 3),
+    }
+
+
+@pytest.mark.parametrize(
+    ("k", "solutions", "right"), [(1, 5, 2), (2, 5, 2), (4, 5, 2), (4, 3, 1), (2, 4, 0), (1, 0, 0)]
+)
+def test_pass_at_k_is_the_share_of_subsets_with_a_right_solution(k, solutions, right):
+    subsets = list(combinations(range(solutions), min(k, solutions)))
+    assert pass_at(k, solutions, right) == pytest.approx(
+        sum(min(s, default=99) < right for s in subsets) / len(subsets)
+    )
+
+
+def test_pass_at_k_counts_every_finished_solution(tmp_path):
+    summary = evaluate(scripted_engine(["so 1", "so 2"]), PROBLEMS, Strategy(BestOfN(4)), tmp_path)
+    right = [row["correct_solutions"] for row in read_predictions(tmp_path)]
+    assert list(summary.pass_at) == ["1", "2", "4"]
+    assert 0 < summary.pass_at["1"] == pytest.approx(sum(right) / 40)
+    assert summary.pass_at["1"] < summary.pass_at["4"] == sum(map(bool, right)) / 10
+
+
+def test_a_users_grader_decides_and_its_mistakes_name_the_problem(tmp_path):
+    def run(name, grader):
+        return evaluate(
+            scripted_engine(["yes it is so indeed"]), PROBLEMS, Strategy(Greedy()), tmp_path / name, 1, grader=grader
+        )
+
+    assert run("good", lambda problem, response: "yes" in response and problem.id < "3").accuracy == 0.3
+    with pytest.raises(InputError, match="problem 0: division by zero"):
+        run("raises", lambda problem, response: 1 / 0)
+    with pytest.raises(InputError, match="gave None on problem 0"):
+        run("forgets", lambda problem, response: None)
 
 
 def test_the_interval_is_wilsons():

@@ -1,0 +1,14 @@
+port: 4200 # of the Prefect server that `branchwise schedule` starts, if PREFECT_API_URL is not set
+# A job's overrides come after those of the command. null in place of a job leaves it out.
+jobs:
+  nightly-evaluation:
+    flow: evaluate
+    cron: "0 2 * * *"
+    timezone: UTC
+    overrides: [verifier=head]
+    baseline: null # a run's id, name or folder. null: this job's last good run
+  weekly-retraining:
+    flow: retrain # label, train, gate; then quantize and gate again, for a separate model
+    cron: "0 4 * * 0"
+    timezone: UTC
+    overrides: [verifier=head]

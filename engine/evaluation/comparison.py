@@ -1,0 +1,106 @@
+"""Finished evaluations side by side: paired differences, and the cost of equal accuracy."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from scipy.stats import binomtest
+
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_predictions
+from branchwise.engine.files import read_document
+from branchwise.engine.statistics import Estimate, mean
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    name: str
+    summary: dict[str, Any]
+    correct: dict[str, bool]  # by problem id
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> "Evaluation":
+        summary = read_document(folder / "summary.json", FORMAT_VERSION)
+        try:
+            correct = {row["id"]: bool(row["correct"]) for row in read_predictions(folder)}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"The {PREDICTIONS} of {name} is missing or damaged: {first_line(error)}.") from None
+        if len(correct) != summary.get("problems"):
+            raise InputError(f"{name} has predictions for {len(correct)} of its {summary.get('problems')} problems.")
+        return cls(name, summary, correct)
+
+    @property
+    def accuracy(self) -> float:
+        return statistics.fmean(self.correct.values())
+
+    @property
+    def cost(self) -> float:
+        """FLOPs a problem."""
+        return float(self.summary["flops"] / len(self.correct))
+
+
+@dataclass(frozen=True)
+class Difference:
+    gain: Estimate
+    p_value: float  # of McNemar's exact test
+    gained: list[str]
+    lost: list[str]
+
+    @property
+    def verdict(self) -> Literal["better", "worse", "within noise"]:
+        """The interval alone is too narrow when only a few problems flip, so the exact test must agree with it."""
+        if self.p_value >= 0.05 or self.gain.low <= 0 <= self.gain.high:
+            return "within noise"
+        return "better" if self.gain.value > 0 else "worse"
+
+
+def difference(run: Evaluation, baseline: Evaluation) -> Difference:
+    if run.summary["data_digest"] != baseline.summary["data_digest"] or run.correct.keys() != baseline.correct.keys():
+        raise InputError(
+            f"{run.name} and {baseline.name} ran on different problems ({len(run.correct)} and "
+            f"{len(baseline.correct)} of them), so they cannot be paired. Evaluate both with the same data settings."
+        )
+    changes = {key: run.correct[key] - before for key, before in baseline.correct.items()}
+    gained, lost = ([key for key, change in changes.items() if change == sign] for sign in (1, -1))
+    p_value = float(binomtest(len(gained), len(gained) + len(lost)).pvalue) if gained or lost else 1.0
+    return Difference(mean(list(changes.values())), p_value, gained, lost)
+
+
+class Point(NamedTuple):
+    cost: float
+    accuracy: float
+
+
+def curves(runs: Iterable[Evaluation]) -> dict[str, list[Point]]:
+    """A curve for the runs that differ only in budget and seed: a point for each budget, averaged over the seeds."""
+    setups: dict[str, dict[int, list[Evaluation]]] = {}
+    for run in runs:
+        setups.setdefault(run.summary["setup"], {}).setdefault(run.summary["budget"], []).append(run)
+    labels = {setup: next(iter(budgets.values()))[0].summary["strategy"] for setup, budgets in setups.items()}
+    return {
+        label + (f" ({setup[:6]})" if list(labels.values()).count(label) > 1 else ""): sorted(
+            Point(statistics.fmean(run.cost for run in seeds), statistics.fmean(run.accuracy for run in seeds))
+            for seeds in setups[setup].values()
+        )
+        for setup, label in labels.items()
+    }
+
+
+class Cost(NamedTuple):
+    flops: float  # a problem
+    bound: Literal["about", "at most", "over"]
+
+
+def cost_of(accuracy: float, curve: Sequence[Point]) -> Cost:
+    """Where the curve first reaches `accuracy`, interpolated in log cost. Nothing is extrapolated."""
+    if curve[0].accuracy >= accuracy:
+        return Cost(curve[0].cost, "at most")
+    for low, high in pairwise(curve):
+        if high.accuracy >= accuracy:
+            share = (accuracy - low.accuracy) / (high.accuracy - low.accuracy)
+            return Cost(math.pow(low.cost, 1 - share) * math.pow(high.cost, share), "about")
+    return Cost(curve[-1].cost, "over")

@@ -1,0 +1,101 @@
+"""Sums up an evaluation, one problem at a time."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from branchwise.engine.search.result import Usage
+from branchwise.engine.statistics import proportion
+
+MAX_DIFFICULTIES = 50  # a column with more values than this is not a set of levels
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`docs/formats.md` says what each field means."""
+
+    problems: int
+    accuracy: float
+    accuracy_low: float
+    accuracy_high: float
+    pass_at: dict[str, float]
+    by_difficulty: dict[str, dict[str, float]]
+    unfinished_problems: int
+    unfinished_share: float
+    failed_problems: int
+    resumed_problems: int
+    partly_scored_problems: int
+    problems_seen_in_training: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    recomputed_tokens: int
+    scored_tokens: int
+    flops: int
+    seconds: float
+    latency_p50: float
+    latency_p90: float
+    latency_p99: float
+    peak_pages: int
+    unshared_pages: int
+    kv_heads_per_rank: list[int]
+    data_digest: str
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._usage, self._counts, self._latencies = Usage(), Counter[str](), list[float]()
+        self._solutions = Counter[tuple[int, int]]()  # problems, by their finished solutions and the right ones
+        self._levels: dict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, row: Mapping[str, Any], latency: float) -> None:
+        """`row` is one of `predictions.jsonl`."""
+        self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage)})
+        self._latencies.append(latency)
+        self._solutions[row["finished_solutions"], row["correct_solutions"]] += 1
+        self._counts.update(correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
+        self._counts["failed" if row["error"] else "finished" if row["finished"] else "unfinished"] += 1
+        if row["difficulty"] is not None:
+            self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"])
+
+    def summary(self, **rest: Any) -> Summary:
+        """`rest` has the fields that the rows do not give."""
+        problems, counts = len(self._latencies), self._counts
+        most = max(finished for finished, _ in self._solutions)
+        levels = sorted(self._levels.items()) if len(self._levels) <= MAX_DIFFICULTIES else []
+        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist()
+        return Summary(
+            problems=problems,
+            **_accuracy(counts["correct"], problems),
+            pass_at={
+                str(k): sum(count * pass_at(k, *outcome) for outcome, count in self._solutions.items()) / problems
+                for k in (2**power for power in range(most.bit_length()))
+            },
+            by_difficulty={
+                name: {"problems": n["problems"], "flops": n["flops"], **_accuracy(n["correct"], n["problems"])}
+                for name, n in levels
+            },
+            unfinished_problems=counts["unfinished"],
+            unfinished_share=counts["unfinished"] / problems,
+            failed_problems=counts["failed"],
+            partly_scored_problems=counts["partly_scored"],
+            latency_p50=p50,
+            latency_p90=p90,
+            latency_p99=p99,
+            **asdict(self._usage),
+            **rest,
+        )
+
+
+def pass_at(k: int, solutions: int, right: int) -> float:
+    """The chance that k of the solutions, or all if there are fewer, hold a right one (Chen et al. 2021)."""
+    k = min(k, solutions)
+    return 1 - math.comb(solutions - right, k) / math.comb(solutions, k)
+
+
+def _accuracy(correct: int, problems: int) -> dict[str, Any]:
+    return dict(zip(("accuracy", "accuracy_low", "accuracy_high"), proportion(correct, problems), strict=True))

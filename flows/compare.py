@@ -1,0 +1,47 @@
+"""`compare`: evaluations against the first of them, paired by problem."""
+
+from collections.abc import Sequence
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.comparison import Evaluation, cost_of, curves, difference
+from branchwise.flows.console import plain, print_table
+from branchwise.flows.results import find_evaluations
+
+_MOST_IDS = 20
+
+
+def main(references: Sequence[str]) -> None:
+    runs = [run for reference in references for run in find_evaluations(reference)]
+    if len(runs) < 2:
+        raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
+    baseline, *others = runs
+    differences = [difference(run, baseline) for run in others]
+    rows = [[*_cells(baseline), "baseline", "", ""]]
+    for run, found in zip(others, differences, strict=True):
+        gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
+        rows.append([*_cells(run), gain, f"{found.p_value:.2g}", found.verdict])
+    print_table(["run", "strategy", "budget", "accuracy", "GFLOP/problem", "difference (95%)", "p", "verdict"], rows)
+
+    print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
+    for label, curve in curves(runs).items():
+        flops, bound = cost_of(baseline.accuracy, curve)
+        share = f", {flops / baseline.cost:.2f} of the baseline's" if baseline.cost else ""
+        print(plain(f"  {label}: {bound} {flops / 1e9:.1f} GFLOP a problem{share}"))
+
+    for run, found in zip(others, differences, strict=True):
+        print(plain(f"\n{run.name}\n  now right: {_some(found.gained)}\n  now wrong: {_some(found.lost)}"))
+
+
+def _cells(run: Evaluation) -> list[str]:
+    return [
+        run.name,
+        run.summary["strategy"],
+        str(run.summary["budget"]),
+        f"{run.accuracy:.1%}",
+        f"{run.cost / 1e9:.1f}",
+    ]
+
+
+def _some(ids: Sequence[str]) -> str:
+    more = f", and {len(ids) - _MOST_IDS} more" if len(ids) > _MOST_IDS else ""
+    return f"{len(ids)} ({', '.join(ids[:_MOST_IDS])}{more})" if ids else "none"

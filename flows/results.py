@@ -1,0 +1,73 @@
+"""Finds finished evaluations by folder, or by their id or name in MLflow."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.evaluation.comparison import Evaluation
+from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS
+from branchwise.engine.files import read_document
+from branchwise.flows.tracking import client, redact
+
+_SUMMARY = "summary.json"
+
+
+def find_evaluations(reference: str) -> list[Evaluation]:
+    """A sweep or a pipeline stands for the evaluations in it."""
+    folder = Path(reference).expanduser()
+    found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference))
+    if not found:
+        raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate` or `pipeline`.")
+    return found
+
+
+def search_runs(condition: str) -> Iterator[Any]:
+    """In every experiment, newest first."""
+    experiments = [experiment.experiment_id for experiment in client().search_experiments()]
+    token = None
+    while True:
+        page = client().search_runs(experiments, condition, order_by=["start_time DESC"], page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def _in_folder(folder: Path) -> list[Evaluation]:
+    if not (folder / _SUMMARY).exists():
+        raise InputError(f"{folder} holds no finished run. If it was interrupted, repeat its command to finish it.")
+    summary = read_document(folder / _SUMMARY, FORMAT_VERSION)
+    if "accuracy" in summary:
+        return [Evaluation.read(folder, str(folder))]
+    return [Evaluation.read(folder / part, str(folder / part)) for part in summary.get("parts", ())]
+
+
+def _locate(reference: str) -> Any:
+    # Names are matched here, since MLflow's filters have no way to quote all of them.
+    by_id = re.fullmatch(r"[0-9a-f]{32}", reference)
+    runs = search_runs(f"attributes.run_id = '{reference}'" if by_id else "tags.command != ''")
+    matches = [run for run in runs if by_id or run.info.run_name == reference]
+    if not matches:
+        raise InputError(f"{reference} is neither a folder nor the id or name of a run in MLflow.")
+    if len(matches) > 1:
+        ids = ", ".join(run.info.run_id for run in matches[:5])
+        raise InputError(f"{len(matches)} runs are called {reference!r}. Give an id; the newest are {ids}.")
+    return matches[0]
+
+
+def _in_mlflow(run: Any) -> list[Evaluation]:
+    name, identifier = f"{run.info.run_name} [{run.info.run_id[:8]}]", run.info.run_id
+    if _SUMMARY not in {artifact.path for artifact in client().list_artifacts(identifier)}:
+        raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
+    if run.data.tags.get("command") != "evaluate":
+        parts = list(search_runs(f"tags.mlflow.parentRunId = '{identifier}'"))
+        return [evaluation for part in reversed(parts) for evaluation in _in_mlflow(part)]
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+        try:
+            for file in (_SUMMARY, PREDICTIONS):
+                client().download_artifacts(identifier, file, folder)
+        except Exception as error:  # each artifact store fails in its own way
+            raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
+        return [Evaluation.read(Path(folder), name)]

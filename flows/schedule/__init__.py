@@ -1,0 +1,1 @@
+"""Evaluation and retraining as Prefect deployments."""

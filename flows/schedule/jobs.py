@@ -1,0 +1,99 @@
+"""The flows that schedules run.
+
+A run gets only its job's name from Prefect, and reads the config from a file on this machine. So nobody who can reach
+the Prefect server can choose a `_target_`.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from prefect import flow
+from prefect.events import emit_event
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.comparison import Evaluation, difference
+from branchwise.engine.files import read_document, write_document
+from branchwise.flows.evaluate import evaluate_flow
+from branchwise.flows.home import home
+from branchwise.flows.quantize import quantize_flow
+from branchwise.flows.results import find_evaluations, search_runs
+from branchwise.flows.runs import Run
+from branchwise.flows.schedule.config import require_job_name
+from branchwise.flows.settings import Settings
+from branchwise.flows.train_prm import describe, train_prm_flow
+
+log = logging.getLogger(__name__)
+
+ALARM = "branchwise.evaluation.regressed"
+_FORMAT_VERSION = 1
+
+
+class RegressionError(Exception):
+    """A scheduled evaluation is significantly less accurate than its baseline."""
+
+
+def save_job(name: str, config: Mapping[str, Any], baseline: str | None) -> None:
+    write_document(job_file(name), _FORMAT_VERSION, {"config": config, "baseline": baseline, "folder": str(Path.cwd())})
+
+
+def job_file(name: str) -> Path:
+    require_job_name(name)
+    return home() / "schedules" / f"{name}.json"
+
+
+@flow(name="scheduled-evaluation")
+def evaluation(name: str) -> None:
+    settings, pinned = _open_job(name)
+    run = evaluate_flow(settings)
+    baseline = pinned_baseline(pinned) if pinned else _last_good(name, run)
+    if baseline is None:
+        log.info("%s has no earlier run on these problems, so this one becomes its baseline.", name)
+        run.tracker.set_tags(verdict="first", good="true")
+        return
+    found = difference(Evaluation.read(run.folder, run.name), baseline)
+    figures = {"gain": found.gain.value, "gain_low": found.gain.low, "gain_high": found.gain.high, "p": found.p_value}
+    ids = {"run_id": run.tracker.run_id, "baseline_run_id": baseline.summary["mlflow_run_id"]}
+    run.tracker.log_metrics(figures)
+    run.tracker.set_tags(
+        verdict=found.verdict, good=str(found.verdict != "worse").lower(), baseline_run_id=ids["baseline_run_id"]
+    )
+    if found.verdict == "worse":
+        run.tracker.set_status("FAILED")
+        emit_event(ALARM, {"prefect.resource.id": f"branchwise.schedule.{name}"}, payload=figures | ids)
+        change = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
+        raise RegressionError(f"Accuracy changed by {change} against {baseline.name}.")
+
+
+@flow(name="scheduled-retraining")
+def retraining(name: str) -> None:
+    settings, _ = _open_job(name)
+    trained = train_prm_flow(settings).summary
+    log.info("%s", describe(trained))
+    if trained["promoted"] and settings.verifier.kind != "head":
+        log.info("%s", describe(quantize_flow(settings.with_verifier(uri=trained["uri"])).summary))
+
+
+def _open_job(name: str) -> tuple[Settings, str | None]:
+    job = read_document(job_file(name), _FORMAT_VERSION)
+    os.chdir(job["folder"])  # which its relative paths start from
+    settings = Settings.parse(job["config"])
+    run_name = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}"
+    return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]
+
+
+def pinned_baseline(reference: str) -> Evaluation:
+    baseline, *others = find_evaluations(reference)
+    if others:
+        raise InputError(f"The baseline {reference} holds {len(others) + 1} evaluations. Name one of them.")
+    return baseline
+
+
+def _last_good(name: str, run: Run) -> Evaluation | None:
+    tags = {"schedule": name, "good": "true", "data_digest": run.summary["data_digest"]}
+    last = next(search_runs(" AND ".join(f"tags.{key} = '{value}'" for key, value in tags.items())), None)
+    return None if last is None else find_evaluations(last.info.run_id)[0]

@@ -1,0 +1,67 @@
+"""`evaluate --multirun`: each combination as a nested run, and accuracy against compute for them all."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from prefect import flow
+
+from branchwise.engine.evaluation.comparison import Evaluation, Point, curves
+from branchwise.engine.files import replacing
+from branchwise.flows import evaluate
+from branchwise.flows.console import print_table
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.runs import Run, fingerprint, open_run
+from branchwise.flows.settings import Settings
+
+
+def main(jobs: Sequence[Settings]) -> None:
+    for settings in jobs:
+        evaluate.prepare(settings)
+    connect()
+    run = sweep_flow(jobs)
+    rows = [[*evaluate.cells(row), str(row["budget"]), str(row["seed"])] for row in run.summary["evaluations"]]
+    print_table([*evaluate.HEADER, "budget", "seed"], rows)
+    run.print_whereabouts()
+
+
+@flow(name="sweep", validate_parameters=False)
+def sweep_flow(jobs: Sequence[Settings]) -> Run:
+    """Jobs that were given no folders of their own go into numbered ones, inside the sweep's."""
+    first = jobs[0]
+    numbered = all(Path(job.output or str(number)).name == str(number) for number, job in enumerate(jobs))
+    output = str(Path(first.output).parent) if first.output and numbered else None
+    own = replace(first, output=output, experiment=first.experiment or "branchwise-evaluate")
+    name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
+    with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
+        if not run.finished:
+            parts = []
+            for number, job in enumerate(jobs):
+                folder = str(run.folder / str(number)) if numbered else job.output
+                parts.append(evaluate.evaluate_flow(replace(job, output=folder, run_name=None)))
+            publish(run, parts)
+    return run
+
+
+@stage
+def publish(run: Run, parts: Sequence[Run]) -> None:
+    found = curves(Evaluation.read(part.folder, part.name) for part in parts)
+    for label, curve in found.items():
+        for point in curve:
+            run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
+    _plot(found, run.folder / "scaling.png")
+    run.tracker.log_files(run.folder / "scaling.png")
+    run.finish({"evaluations": [part.summary for part in parts], "parts": [run.place_of(part) for part in parts]})
+
+
+def _plot(found: Mapping[str, Sequence[Point]], path: Path) -> None:
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for label, curve in found.items():
+        axes.plot([point.cost / 1e9 for point in curve], [100 * point.accuracy for point in curve], "o-", label=label)
+    axes.set(xscale="log", xlabel="GFLOP a problem, with the verifier's", ylabel="Accuracy, % (mean over seeds)")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=150)

@@ -1,0 +1,21 @@
+"""The command, in a process and a home of its own."""
+
+import os
+import subprocess
+import sys
+
+import psutil
+
+
+def start(home, *arguments, output="out", **variables):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("PREFECT_", "MLFLOW_"))}
+    command = [sys.executable, "-m", "branchwise.flows", *arguments, f"output={output}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        command, cwd=home.parent, env=environment | variables | {"BRANCHWISE_HOME": str(home)}, **pipes
+    )
+
+
+def processes_using(home):
+    processes = psutil.process_iter(["environ"])
+    return [process for process in processes if (process.info["environ"] or {}).get("BRANCHWISE_HOME") == str(home)]
