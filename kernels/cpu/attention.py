@@ -21,7 +21,8 @@ from branchwise.kernels.plan import AttentionPlan
 
 _BLOCK_ROWS = 16
 _LONGEST_RUN = 4  # stripes of values in one product: they must stay in L1
-_AHEAD = 2  # visits between prefetching a stripe of keys and reading it
+_NEAREST, _FARTHEST = 2, 40  # visits between prefetching a stripe and reading it
+_PACE = 2  # products for each stripe that is prefetched: memory is no faster
 
 
 def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
@@ -125,20 +126,34 @@ def _attend_block(
 @kernel()
 def _score(lines: Array, keys: Array, visits: Array, slots: Array, group: int, scores: Array) -> None:
     (_, _, head_dim, page_size), span = keys.shape, scores.shape[1]
-    upcoming = np.empty(head_dim, np.int64)  # a stripe of keys fills one cache line for each dimension
+    upcoming = np.zeros(head_dim, np.int64)  # a stripe of keys fills one cache line for each dimension
+    later = 0
     for visit in range(len(visits)):
-        later = min(visit + _AHEAD, len(visits) - 1)
-        for piece in range(LANES // PIECE):
-            first = slots[later, piece, 0] + slots[later, piece, 1] * head_dim
-            for i in range(head_dim * PIECE // LANES):
-                upcoming[piece * (head_dim * PIECE // LANES) + i] = first + i * LANES
         at = slots[visit]
         pieces = (at[0, 0] + at[0, 1], at[1, 0] + at[1, 1], at[2, 0] + at[2, 1], at[3, 0] + at[3, 1])
         start, end = visits[visit, 0], visits[visit, 2] * group
         for line in range(visits[visit, 1] * group, end, TILE_ROWS):
+            later = _ahead(later, visit)
+            if later // _PACE < len(visits):
+                _cache_lines(slots, later // _PACE, upcoming)
             c, a = (scores, line * span + start, span), (lines, line * head_dim, head_dim)
             rows = min(TILE_ROWS, end - line)
             narrow_tile(c, a, (keys, pieces, page_size), (keys, 0, upcoming), rows, head_dim, False)
+
+
+@kernel()
+def _ahead(later: int, visit: int) -> int:
+    """Moves the prefetching on, so that it gains ground while many rows share a visit and memory would be idle."""
+    return min(max(later + 1, (visit + _NEAREST) * _PACE), (visit + _FARTHEST) * _PACE)
+
+
+@kernel()
+def _cache_lines(slots: Array, visit: int, offsets: Array) -> None:
+    each = len(offsets) * PIECE // LANES
+    for piece in range(LANES // PIECE):
+        first = slots[visit, piece, 0] + slots[visit, piece, 1] * len(offsets)
+        for i in range(np.uint64(each)):
+            offsets[np.uint64(piece * each) + i] = first + np.int64(i) * LANES
 
 
 @kernel()
@@ -161,26 +176,29 @@ def _exponentiate(scores: Array, length: int) -> np.float32:
 @kernel()
 def _weigh(scores: Array, values: Array, visits: Array, slots: Array, group: int, lines: Array) -> None:
     head_dim, span = lines.shape[1], scores.shape[1]
-    tokens = np.zeros((len(visits) + _LONGEST_RUN + _AHEAD) * LANES, np.int64)  # with room to prefetch past the end
+    tokens = np.zeros((len(visits) + _LONGEST_RUN + _FARTHEST) * LANES, np.int64)  # with room to prefetch past the end
     for visit in range(len(visits)):
         for i in range(LANES):
             tokens[visit * LANES + i] = (
                 slots[visit, i // PIECE, 0] + (slots[visit, i // PIECE, 1] + i % PIECE) * head_dim
             )
     step, visit = LANES if head_dim % TILE_COLUMNS else TILE_COLUMNS, 0
+    later = 0
     while visit < len(visits):
         start, low, high, run = visits[visit, 0], visits[visit, 1], visits[visit, 2], 1
         while run < min(_LONGEST_RUN, len(visits) - visit):
             if visits[visit + run, 1] != low or visits[visit + run, 2] != high:
                 break
             run += 1
-        here, later = tokens[visit * LANES :], tokens[(visit + max(run, _AHEAD)) * LANES :]
+        here = tokens[visit * LANES :]
         for line in range(low * group, high * group, TILE_ROWS):
             rows = min(TILE_ROWS, high * group - line)
+            later = _ahead(later + run - 1, visit)
+            upcoming = tokens[later // _PACE * LANES :]
             for at in range(0, head_dim, step):
                 c, a = (lines, line * head_dim + at, head_dim), (scores, line * span + start, span)
                 if step == LANES:
-                    narrow_tile(c, a, (values, at, here), (values, at, later), rows, run * LANES, start > 0)
+                    narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, run * LANES, start > 0)
                 else:
-                    wide_tile(c, a, (values, at, here), (values, at, later), rows, run * LANES, start > 0)
+                    wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, run * LANES, start > 0)
         visit += run

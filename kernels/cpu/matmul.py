@@ -113,7 +113,15 @@ def _multiply_panels(x: Array, panels: Array, out: Array, tasks: Array, thread: 
 
 @kernel(parallel=True)
 def _integer_matmul(x: Array, longest: float, panels: Array, scales: Array, out: Array, threads: int) -> None:
-    pairs, steps = _round_rows(x, longest)
+    rows = len(x)
+    rounded, steps = np.empty((rows, 2 * panels.shape[1]), np.int16), np.empty(rows, np.float32)
+    if rows <= TILE_ROWS:  # too few to pay for waking the threads
+        _round_rows(x, longest, rounded, steps, 0, rows)
+    else:
+        for part in prange(threads):
+            first, end = rows * np.int64(part) // threads, rows * (np.int64(part) + 1) // threads
+            _round_rows(x, longest, rounded, steps, first, end)
+    pairs = rounded.view(np.int32)
     tasks = share(-(-len(x) // _ROW_BLOCK) * len(panels), threads)
     for thread in prange(threads):
         _multiply_integer_panels(pairs, steps, panels, scales, out, tasks, np.int64(thread))
@@ -150,11 +158,10 @@ def _tile(first: int, block: int, tile: int, depth: int, stride: int) -> tuple[i
 
 
 @kernel()
-def _round_rows(x: Array, longest: float) -> tuple[Array, Array]:
-    """Each row in pairs of int16, and the size of its step, as `kernels.int8` sets it."""
-    rows, width = x.shape
-    rounded, steps = np.zeros((rows, width + width % 2), np.int16), np.empty(rows, np.float32)
-    for row in range(rows):
+def _round_rows(x: Array, longest: float, rounded: Array, steps: Array, first: int, end: int) -> None:
+    """Puts rows into int16, with the size of each one's step as `kernels.int8` sets it."""
+    width = x.shape[1]
+    for row in range(first, end):
         peak, squares = np.float32(0), np.float32(0)
         for i in range(width):
             peak = maximum(peak, abs(x[row, i]))
@@ -162,6 +169,6 @@ def _round_rows(x: Array, longest: float) -> tuple[Array, Array]:
         step = max(peak / LARGEST_ACTIVATION, np.sqrt(squares) / longest, TINY)
         steps[row] = step if np.isfinite(squares) else np.nan  # integers would hide it
         inverse = np.float32(1 / step)
+        rounded[row, -1] = 0  # pads an odd width
         for i in range(width):
             rounded[row, i] = np.int32(np.rint(x[row, i] * inverse))
-    return rounded.view(np.int32), steps
