@@ -3,7 +3,7 @@
 import re
 
 from branchwise.engine.answers.numbers import NUMBER, plain_digits
-from branchwise.engine.answers.words import WORD, option
+from branchwise.engine.answers.words import QUALIFIED, WORD, option
 
 _TAIL = 4000  # characters; the answer is at the end, and this bounds the work on any text
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
@@ -14,6 +14,9 @@ _ANNOUNCEMENT = re.compile(
 )
 _MATH = re.compile(r"\$\$?([^$]+)\$\$?(?!\d)|\\[(\[](.+?)\\[)\]]")
 _COMMAND = re.compile(r"\\[a-zA-Z]")
+_OPERATION = re.compile(r"\\[a-zA-Z]|[*^+]|\d [-/] \d")
+_UNIT = re.compile(rf" {WORD.pattern}(?![^{{]*\}})")  # a word outside braces
+_POWER_OF_UNIT = re.compile(r"(?<=[A-Za-z])\^\{?\d\}?")
 _NAMED_PART = re.compile(r"\\(?:begin|end|text)\{[^{}]*\}")
 _CLAIM_END = re.compile(
     r"(?<!\b[SM]t)(?<!\b[DM]r)\.(?:\s|$)|</answer>|,? (?:because|since|which)\b(?! is \S*\d)|, as\b"
@@ -54,6 +57,11 @@ def _announced(line: str) -> str:
     if option(claim):
         return claim
     phrase = claim.rpartition("=")[2].strip()
+    if QUALIFIED.search(phrase):
+        return phrase
+    head = _UNIT.split(phrase, maxsplit=1)[0]
+    if _OPERATION.search(head) and not WORD.search(_NAMED_PART.sub("", head)):
+        return head
     number, words = NUMBER.search(phrase), WORD.findall(_NAMED_PART.sub("", phrase))
     is_name = all(word[0].isupper() for word in words)  # as are Apollo 11 and July 4, 1776, and any formula
     return _bare(number[0]) if number and (number[0] == phrase or not is_name) else phrase
@@ -70,7 +78,7 @@ def _unannounced(text: str) -> str | None:
     formula = formulas[-1][1] or formulas[-1][2] if formulas else last_line
     if _COMMAND.search(value := formula.rpartition("=")[2].strip()) and not WORD.search(_NAMED_PART.sub("", value)):
         return value
-    numbers = NUMBER.findall(text)
+    numbers = NUMBER.findall(_POWER_OF_UNIT.sub("", text))
     return _bare(numbers[-1]) if numbers else None
 
 

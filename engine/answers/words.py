@@ -7,6 +7,9 @@ from branchwise.engine.answers.numbers import NUMBER
 # Not a command, and not a function's name.
 WORD = re.compile(r"(?<![\\\w])(?!(?:pi|sqrt|sin|cos|tan|log|ln)\b)[^\W\d_]{2,}")
 
+# A number with one of these is not the value that it spells.
+QUALIFIED = re.compile(r"(?i)\b(?:not|or|than|minus|negative) +-?\$?\d|\d +(?:hundred|thousand|[mb]illion|trillion)\b")
+
 _OPTION = re.compile(
     r"(?:(?i:option|choice|letter) )?"
     r"(?:\(([A-Za-z])\)|([A-Z])(?:[.):,]|(?= [-\u2013\u2014] [^\W\d]{2}| \(|$)))(?:\s+(.*))?"
@@ -32,7 +35,7 @@ def option(text: str) -> tuple[str, str] | None:
 def quantity(text: str) -> tuple[str, str] | None:
     """The number and the words of `5 apples`, `about 5` or `Apollo 11`."""
     found = _QUANTITY.fullmatch(text)
-    return (found[2], spelling(f"{found[1] or ''} {found[3] or ''}")) if found else None
+    return (found[2], spelling(f"{found[1] or ''} {found[3] or ''}")) if found and not QUALIFIED.search(text) else None
 
 
 def is_phrase(text: str) -> bool:

@@ -36,6 +36,17 @@ from branchwise.engine.rows import read_rows
         ("7", "<answer>7</answer> after 2 tries", True),
         ("0.5", r"\frac{1}{2}", True),
         ("2", r"It comes to $\frac{1}{2}$ of a cake.", False),
+        ("3", r"The answer is \frac{3}{4} cups.", False),
+        ("0.75", r"The answer is \frac{3}{4} cups.", True),
+        (r"4\pi", r"The answer is 4\pi square units.", True),
+        ("8", "The answer is 8 * 3 dollars.", False),
+        ("12", "The answer is not 12.", False),
+        ("12", "The answer is 12 or 13.", False),
+        ("4", "The answer is minus 4.", False),
+        ("5", "The answer is 5 million.", False),
+        ("5", r"\boxed{\text{less than } 5}", False),
+        ("5", "The answer is 5 more apples than Tom has.", True),
+        ("12", "So the area is 12 cm^2.", True),
         ("B", "The answer is (B).", True),
         ("B", "The correct option is B) 12 apples", True),
         ("B", "Answer: **b**", True),
@@ -75,8 +86,9 @@ def test_a_tower_of_powers_gets_a_verdict_on_a_worker_thread_and_grading_goes_on
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("piece", ["9", "a ", "Ab ", "$", "\\(", "\\boxed{", "answer is ", "1,000", "(A) "])
-def test_endless_repetition_gets_a_verdict(piece):
-    assert not is_correct("5 apples", "The answer is " + piece * 100_000)
+@pytest.mark.parametrize("length", [390, 3900, 500_000])
+def test_endless_repetition_gets_a_verdict(piece, length):
+    assert not is_correct("5 apples", "The answer is " + piece * (length // len(piece)))
 
 
 def test_verdicts_agree_with_the_grading_cases(public_data):
