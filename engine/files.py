@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,10 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink(missing_ok=True)
+
+
+def short_digest(data: bytes) -> str:
+    return blake2b(data, digest_size=8).hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,7 +1,6 @@
 """The `branchwise` command. Each subcommand imports what it needs only when it runs, so that help is instant."""
 
 import argparse
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.home import home, prepare_environment
+from branchwise.flows.logs import log_to_stderr
 from branchwise.flows.termination import exiting_on_sigterm
 
 
@@ -44,7 +44,7 @@ _CONFIGURED = {
     "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
     "schedule": _Command(
         "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
-        "data.path=problems.csv data.split=test schedule.jobs.nightly-evaluation.timezone=Europe/Paris",
+        "data.path=problems.csv schedule.jobs.nightly-evaluation.timezone=Europe/Paris",
     ),
     "bench": _Command(
         "measure speed and memory beside llama.cpp and transformers", "workload=long-prefix", ("model=smollm2-135m",)
@@ -62,7 +62,7 @@ _SCHEDULE_ACTIONS = {"list": 0, "pause": 1, "resume": 1, "remove": 1}  # with th
 def main(argv: Sequence[str] | None = None) -> None:
     prepare_environment()
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    _log_to_stderr()
+    log_to_stderr()
     try:
         with exiting_on_sigterm():
             _run(arguments)
@@ -151,16 +151,3 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] in commands.choices:  # only a parser with no subcommands lets flags stand between overrides
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
-
-
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a progress bar replaces it in order to keep lines above itself.
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr, flush=True)
-
-
-def _log_to_stderr() -> None:
-    logger = logging.getLogger("branchwise")
-    logger.setLevel(logging.INFO)
-    logging.getLogger("hydra").addHandler(logging.NullHandler())  # it logs the errors that it raises
-    logger.handlers, logger.propagate = [_Stderr()], False

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import Evaluation, cost_of, curves, difference
+from branchwise.engine.evaluation.comparison import Evaluation, cost_of, curves, difference, labels
 from branchwise.flows.console import plain, print_table
 from branchwise.flows.results import find_evaluations
 
@@ -16,10 +16,11 @@ def main(references: Sequence[str]) -> None:
         raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
     baseline, *others = runs
     differences = [difference(run, baseline) for run in others]
-    rows = [[*_cells(baseline), "baseline", "", ""]]
-    for run, found in zip(others, differences, strict=True):
+    first, *rest = map(_cells, runs, labels(runs))
+    rows = [[*first, "baseline", "", ""]]
+    for cells, found in zip(rest, differences, strict=True):
         gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
-        rows.append([*_cells(run), gain, f"{found.p_value:.2g}", found.verdict])
+        rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict])
     print_table(["run", "strategy", "budget", "accuracy", "GFLOP/problem", "difference (95%)", "p", "verdict"], rows)
 
     print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
@@ -32,14 +33,8 @@ def main(references: Sequence[str]) -> None:
         print(plain(f"\n{run.name}\n  now right: {_some(found.gained)}\n  now wrong: {_some(found.lost)}"))
 
 
-def _cells(run: Evaluation) -> list[str]:
-    return [
-        run.name,
-        run.summary["strategy"],
-        str(run.summary["budget"]),
-        f"{run.accuracy:.1%}",
-        f"{run.cost / 1e9:.1f}",
-    ]
+def _cells(run: Evaluation, label: str) -> list[str]:
+    return [run.name, label, str(run.summary["budget"]), f"{run.accuracy:.1%}", f"{run.cost / 1e9:.1f}"]
 
 
 def _some(ids: Sequence[str]) -> str:

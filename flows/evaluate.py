@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from prefect import flow
@@ -11,13 +11,16 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.evaluation.data import digest
 from branchwise.engine.evaluation.run import PREDICTIONS, TREES, evaluate, seen_in_training
 from branchwise.engine.evaluation.summary import Summary
+from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.strategy import Strategy
+from branchwise.flows import plugins
 from branchwise.flows.console import print_table, showing_progress
 from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier, warn_of_other_steps
 from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.runs import Run, fingerprint, open_run
+from branchwise.flows.runs import Run, open_run
 from branchwise.flows.settings import Settings
+from branchwise.flows.tracking import flatten
 
 log = logging.getLogger(__name__)
 
@@ -40,18 +43,16 @@ def evaluate_flow(settings: Settings) -> Run:
     warn_of_other_steps(settings, stored)
     label = _describe(settings, stored)
     name = f"{label}, budget {settings.budget}, {settings.model_name} on {settings.data.name}"
-    inputs = {"data_digest": digest(problems), "generator_fingerprint": engine.generator.fingerprint}
-    with open_run("evaluate", name, settings, **inputs, verifier_id=stored.identity if stored else None) as run:
+    contents = {
+        "generator_fingerprint": engine.generator.fingerprint,
+        "verifier_id": stored.identity if stored else None,
+        "plugins": plugins.digest(settings.search, settings.grader),
+    }
+    with open_run("evaluate", name, settings, data_digest=digest(problems), **contents) as run:
         if not run.finished:
             summary = search(run, engine, problems, strategy, settings, label)
-            setup = fingerprint(replace(settings, budget=1, seed=0))
-            what = {
-                "strategy": label,
-                "verifier": stored and stored.uri,
-                "budget": settings.budget,
-                "seed": settings.seed,
-            }
-            publish(run, {**what, "setup": setup, **asdict(summary)})
+            what = {"strategy": label, "verifier": stored and stored.uri, "setup": _setup(settings) | contents}
+            publish(run, {**what, "budget": settings.budget, "seed": settings.seed, **asdict(summary)})
     return run
 
 
@@ -103,6 +104,18 @@ def cells(summary: Mapping[str, Any]) -> list[str]:
         f"{summary['flops'] / 1e12:.1f}",
         f"{summary['seconds']:.0f}",
     ]
+
+
+def _setup(settings: Settings) -> dict[str, str | None]:
+    """The settings of the search, but for its budget and seed. Long ones are cut, and told apart by a digest."""
+    config = asdict(settings)
+    sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
+    sections["voting"] = {"rule": settings.vote, "aggregation": settings.aggregation}
+    return {
+        key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
+        for key, value in flatten(sections)
+        if not key.startswith("verifier.kv.")
+    }
 
 
 def _describe(settings: Settings, stored: Stored | None) -> str:

@@ -1,6 +1,7 @@
 """A user's own algorithm or grader, named in the config by `_target_`."""
 
 import inspect
+import json
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
@@ -12,6 +13,7 @@ from typing import Any
 from hydra.utils import get_object
 
 from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.files import short_digest
 from branchwise.flows.validation import validate
 
 
@@ -36,6 +38,15 @@ def instantiate(section: str, config: Mapping[str, Any], arguments: int, asynchr
             raise
         raise InputError(f"The {section} settings do not fit {target}: {error}.") from None
     return made  # type: ignore[no-any-return]
+
+
+def digest(*configs: Mapping[str, Any]) -> str:
+    """Of these sections whole, and of the user's files that they name. A run is not resumed after either changes."""
+    names = [str(config.get("_target_")).rpartition(".")[0] for config in configs]
+    files = [getattr(sys.modules.get(name), "__file__", None) for name in names if not name.startswith("branchwise.")]
+    sources = b"".join(Path(file).read_bytes() for file in files if file)
+    own = [config for name, config in zip(names, configs, strict=True) if not name.startswith("branchwise.")]
+    return short_digest(json.dumps(own, sort_keys=True).encode() + sources)
 
 
 def _locate(section: str, target: str) -> Any:

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import cache
-from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from branchwise import engine
 from branchwise.engine.errors import InputError
-from branchwise.engine.files import read_document, replacing, write_document
+from branchwise.engine.files import read_document, replacing, short_digest, write_document
 from branchwise.flows.composition import to_yaml
 from branchwise.flows.home import home
 from branchwise.flows.orchestration import close_flow_run, name_flow_run
@@ -83,7 +82,7 @@ class Run:
 def fingerprint(*jobs: Settings) -> str:
     """Of the settings that can change a result."""
     configs = [{key: value for key, value in asdict(job).items() if key not in _FREE} for job in jobs]
-    return blake2b(json.dumps(configs, sort_keys=True).encode(), digest_size=8).hexdigest()
+    return short_digest(json.dumps(configs, sort_keys=True).encode())
 
 
 @cache
@@ -91,7 +90,7 @@ def _code_digest() -> str:
     """Tells apart two states of the source that have one version number."""
     package = Path(engine.__file__).parent.parent
     files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
-    return blake2b(b"".join(file.read_bytes() for file in files), digest_size=8).hexdigest()
+    return short_digest(b"".join(file.read_bytes() for file in files))
 
 
 @contextmanager

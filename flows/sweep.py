@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from prefect import flow
 
-from branchwise.engine.evaluation.comparison import Evaluation, Point, curves
+from branchwise.engine.evaluation.comparison import Evaluation, Point, curves, labels
 from branchwise.engine.files import replacing
 from branchwise.flows import evaluate
 from branchwise.flows.console import print_table
@@ -30,29 +30,31 @@ def main(jobs: Sequence[Settings]) -> None:
 def sweep_flow(jobs: Sequence[Settings]) -> Run:
     """Jobs that were given no folders of their own go into numbered ones, inside the sweep's."""
     first = jobs[0]
-    numbered = all(Path(job.output or str(number)).name == str(number) for number, job in enumerate(jobs))
-    output = str(Path(first.output).parent) if first.output and numbered else None
-    own = replace(first, output=output, experiment=first.experiment or "branchwise-evaluate")
+    output = first.output and str(Path(first.output).parent)
+    numbered = all(job.output == (output and str(Path(output, str(number)))) for number, job in enumerate(jobs))
+    own = replace(first, output=output if numbered else None, experiment=first.experiment or "branchwise-evaluate")
     name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
     with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
+        parts = []
+        for number, job in enumerate(jobs):  # even when finished, so that each checks that its data is the same
+            folder = str(run.folder / str(number)) if numbered else job.output
+            parts.append(evaluate.evaluate_flow(replace(job, output=folder, run_name=None)))
         if not run.finished:
-            parts = []
-            for number, job in enumerate(jobs):
-                folder = str(run.folder / str(number)) if numbered else job.output
-                parts.append(evaluate.evaluate_flow(replace(job, output=folder, run_name=None)))
             publish(run, parts)
     return run
 
 
 @stage
 def publish(run: Run, parts: Sequence[Run]) -> None:
-    found = curves(Evaluation.read(part.folder, part.name) for part in parts)
+    evaluations = [Evaluation.read(part.folder, part.name) for part in parts]
+    found = curves(evaluations)
     for label, curve in found.items():
         for point in curve:
             run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
     _plot(found, run.folder / "scaling.png")
     run.tracker.log_files(run.folder / "scaling.png")
-    run.finish({"evaluations": [part.summary for part in parts], "parts": [run.place_of(part) for part in parts]})
+    rows = [each.summary | {"strategy": label} for each, label in zip(evaluations, labels(evaluations), strict=True)]
+    run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts]})
 
 
 def _plot(found: Mapping[str, Sequence[Point]], path: Path) -> None:
@@ -62,6 +64,7 @@ def _plot(found: Mapping[str, Sequence[Point]], path: Path) -> None:
         axes.plot([point.cost / 1e9 for point in curve], [100 * point.accuracy for point in curve], "o-", label=label)
     axes.set(xscale="log", xlabel="GFLOP a problem, with the verifier's", ylabel="Accuracy, % (mean over seeds)")
     axes.grid(alpha=0.3)
-    axes.legend()
+    for text in axes.legend().get_texts():
+        text.set_parse_math(False)  # a setting may hold dollar signs
     with replacing(path) as scratch:
         figure.savefig(scratch, dpi=150)

@@ -66,7 +66,7 @@ class Tracker:
         except MlflowException as error:
             cause = redact(first_line(error)).rstrip(".")
             raise InputError(f"MLflow refuses the run: {cause}. Check experiment, run_name and tags.") from None
-        params = [Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in _flatten(config)]
+        params = [Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in flatten(config)]
         client().log_batch(run.info.run_id, params=params)
         return cls(run.info.experiment_id, run.info.run_id)
 
@@ -82,7 +82,7 @@ class Tracker:
 
     def log_metrics(self, values: Mapping[str, Any], step: int = 0, prefix: str = "") -> None:
         """Logs those of the values that are numbers. MLflow takes few characters in a name, so the rest become _."""
-        now, folders = int(time.time() * 1000), [re.sub(r"[^\w-]+", "_", part)[:60] for part in prefix.split("/")]
+        now, folders = int(time.time() * 1000), [re.sub(r"[^\w-]+", "_", part)[:120] for part in prefix.split("/")]
         prefix = "".join(f"{folder}/" for folder in folders if folder)
         numbers = {key: value for key, value in values.items() if isinstance(value, int | float)}
         client().log_batch(self.run_id, [Metric(prefix + key, float(x), now, step) for key, x in numbers.items()])
@@ -122,9 +122,9 @@ def _experiment_id(name: str) -> str:
     return str(found.experiment_id)
 
 
-def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
     for key, value in config.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)

@@ -38,7 +38,7 @@ def measure_bookkeeping(
     rows = [_share(engine, questions, sampling, config)]
     for name in ("best_of_n", "beam", "mcts"):
         progress(len(rows), 1 + 3 * len(config.nodes))
-        rounds = [[_per_node(engine, name, nodes) for nodes in config.nodes] for _ in range(config.repeats)]
+        rounds = [[per_node(engine, name, nodes) for nodes in config.nodes] for _ in range(config.repeats)]
         for results in zip(*rounds, strict=True):
             nodes, seconds = results[0][0], [seconds for _, seconds in results]
             figures = {"nodes": nodes, **spread("microseconds_per_node", [1e6 * each / nodes for each in seconds])}
@@ -72,7 +72,7 @@ def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config:
     return Measurement(OURS, rows, generator.weight_bits, figures, "with the model")
 
 
-def _per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
+def per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
     """The size of one tree of about so many nodes, and the seconds that it takes."""
     algorithms: dict[str, Algorithm] = {
         "best_of_n": BestOfN(),

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -75,18 +75,32 @@ class Point(NamedTuple):
     accuracy: float
 
 
-def curves(runs: Iterable[Evaluation]) -> dict[str, list[Point]]:
+def labels(runs: Sequence[Evaluation]) -> list[str]:
+    """Each run's strategy, with whatever settings tell it from other runs of that strategy, but budget and seed."""
+    found = []
+    for run in runs:
+        strategy, setup = run.summary["strategy"], run.summary["setup"]
+        rivals = [other.summary["setup"] for other in runs if other.summary["strategy"] == strategy]
+        telling = [key for key, value in setup.items() if any(rival.get(key) != value for rival in rivals)]
+        named = [key for key in telling if "." in key]
+        # The digests are needed only where the settings alone leave two setups alike.
+        if any(rival != setup and all(rival.get(key) == setup[key] for key in named) for rival in rivals):
+            named = telling
+        found.append(", ".join([strategy, *(f"{key}={setup[key]}" for key in named)]))
+    return found
+
+
+def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
     """A curve for the runs that differ only in budget and seed: a point for each budget, averaged over the seeds."""
     setups: dict[str, dict[int, list[Evaluation]]] = {}
-    for run in runs:
-        setups.setdefault(run.summary["setup"], {}).setdefault(run.summary["budget"], []).append(run)
-    labels = {setup: next(iter(budgets.values()))[0].summary["strategy"] for setup, budgets in setups.items()}
+    for label, run in zip(labels(runs), runs, strict=True):
+        setups.setdefault(label, {}).setdefault(run.summary["budget"], []).append(run)
     return {
-        label + (f" ({setup[:6]})" if list(labels.values()).count(label) > 1 else ""): sorted(
+        label: sorted(
             Point(statistics.fmean(run.cost for run in seeds), statistics.fmean(run.accuracy for run in seeds))
-            for seeds in setups[setup].values()
+            for seeds in budgets.values()
         )
-        for setup, label in labels.items()
+        for label, budgets in setups.items()
     }
 
 

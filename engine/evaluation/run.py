@@ -17,6 +17,7 @@ from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.strategy import Strategy
 
@@ -97,9 +98,13 @@ async def _predict(
         result = await engine.search(problem.question, strategy)
     except TooLongError as error:
         outcome = {"predicted": None, "response": "", "correct": False, "finished": False, "stop": None, "score": None}
-        counts = dict.fromkeys(("solutions", "finished_solutions", "correct_solutions", "unscored_steps"), 0)
+        counts = dict.fromkeys(("solutions", "attempts", "correct_solutions", "unscored_steps"), 0)
         return {**row, **outcome, "steps": [], **counts, "error": str(error), **asdict(Usage())}, []
-    verdicts = await asyncio.to_thread(_grade, problem, result.responses, grader)
+    # A user's grader runs on this thread, one call at a time: it may keep state, or use signals as math-verify does.
+    responses = result.responses
+    verdicts = (
+        _own_verdicts(problem, responses, grader) if grader else await asyncio.to_thread(_verdicts, problem, responses)
+    )
     row |= {
         "predicted": result.answer,
         "response": result.response,
@@ -109,7 +114,7 @@ async def _predict(
         "score": result.score,
         "steps": [{"text": step.text, "score": step.score} for step in result.steps],
         "solutions": result.solutions,
-        "finished_solutions": len(result.responses),
+        "attempts": sum(step.stop.terminal and step.stop != Stop.BUDGET and not step.pruned for step in result.tree),
         "correct_solutions": sum(map(verdicts.__getitem__, result.responses)),
         "unscored_steps": result.unscored_steps,
         "error": None,
@@ -118,9 +123,11 @@ async def _predict(
     return row, [asdict(step) for step in result.tree]
 
 
-def _grade(problem: Problem, responses: Sequence[str], grader: Grader | None) -> dict[str, bool]:
-    if grader is None:
-        return {response: is_correct(problem.answer, response) for response in set(responses)}
+def _verdicts(problem: Problem, responses: Sequence[str]) -> dict[str, bool]:
+    return {response: is_correct(problem.answer, response) for response in set(responses)}
+
+
+def _own_verdicts(problem: Problem, responses: Sequence[str], grader: Grader) -> dict[str, bool]:
     try:
         verdicts = {response: grader(problem, response) for response in dict.fromkeys(responses)}
     except Exception as error:  # the user's code can raise anything

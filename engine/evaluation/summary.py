@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -49,14 +50,14 @@ class Summary:
 class Tally:
     def __init__(self) -> None:
         self._usage, self._counts, self._latencies = Usage(), Counter[str](), list[float]()
-        self._solutions = Counter[tuple[int, int]]()  # problems, by their finished solutions and the right ones
+        self._solutions = Counter[tuple[int, int]]()  # problems, by their attempts and the right ones
         self._levels: dict[str, Counter[str]] = defaultdict(Counter)
 
     def add(self, row: Mapping[str, Any], latency: float) -> None:
         """`row` is one of `predictions.jsonl`."""
         self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage)})
         self._latencies.append(latency)
-        self._solutions[row["finished_solutions"], row["correct_solutions"]] += 1
+        self._solutions[row["attempts"], row["correct_solutions"]] += 1
         self._counts.update(correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
         self._counts["failed" if row["error"] else "finished" if row["finished"] else "unfinished"] += 1
         if row["difficulty"] is not None:
@@ -65,7 +66,7 @@ class Tally:
     def summary(self, **rest: Any) -> Summary:
         """`rest` has the fields that the rows do not give."""
         problems, counts = len(self._latencies), self._counts
-        most = max(finished for finished, _ in self._solutions)
+        usual = median_low(attempts for attempts, _ in self._solutions.elements())
         levels = sorted(self._levels.items()) if len(self._levels) <= MAX_DIFFICULTIES else []
         p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist()
         return Summary(
@@ -73,7 +74,7 @@ class Tally:
             **_accuracy(counts["correct"], problems),
             pass_at={
                 str(k): sum(count * pass_at(k, *outcome) for outcome, count in self._solutions.items()) / problems
-                for k in (2**power for power in range(most.bit_length()))
+                for k in (2**power for power in range(usual.bit_length()))
             },
             by_difficulty={
                 name: {"problems": n["problems"], "flops": n["flops"], **_accuracy(n["correct"], n["problems"])}

@@ -2,19 +2,23 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Container, Sequence
+import uuid
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
 from filelock import FileLock, Timeout
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
-from prefect.client.schemas.objects import ConcurrencyLimitConfig, ConcurrencyLimitStrategy
 from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.data import digest
+from branchwise.engine.files import read_document, write_document
 from branchwise.flows import train_prm
 from branchwise.flows.composition import Config
 from branchwise.flows.console import print_table
@@ -30,8 +34,7 @@ from branchwise.flows.tracking import redact
 log = logging.getLogger(__name__)
 
 _TAG = "branchwise"
-# A run that comes due while the one before it is still going is cancelled, so that none overlap and none pile up.
-_ONE_AT_A_TIME = ConcurrencyLimitConfig(limit=1, collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+_OWNER = "branchwise-home:"
 
 
 def serve(compose: Callable[[Sequence[str]], Config]) -> None:
@@ -41,7 +44,8 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
     if not wanted:
         raise InputError("schedule.jobs is empty, so there is nothing to serve.")
     times = {name: _times(name, job) for name, job in wanted.items()}
-    configs = {name: _check(name, job, compose) for name, job in wanted.items()}
+    configs = _split_problems(wanted, compose)
+    baselines = {name: _check(name, job, configs[name]) for name, job in wanted.items()}
     unload()  # each run loads its models in a process of its own
     try:
         lock = FileLock(home() / "schedule.lock").acquire(timeout=0)
@@ -49,17 +53,17 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
         raise InputError(f"Another `branchwise schedule` is serving from {home()}. Stop it first.") from None
     with lock, prefect_server(schedule.port) as url:
         connect()
-        paused = {name for name, deployment in _deployments().items() if deployment.paused}
+        owner = _owner()
+        paused = _make_way(wanted, owner)
         runner = Runner(name=_TAG, limit=None, pause_on_shutdown=False)
         for name, job in wanted.items():
-            jobs.save_job(name, configs[name], job.baseline)
+            jobs.save_job(name, configs[name], baselines[name])
             deployment: Any = (jobs.evaluation if job.flow == "evaluate" else jobs.retraining).to_deployment(
                 name,
                 schedule=times[name],
                 paused=name in paused,
                 parameters={"name": name},
-                concurrency_limit=_ONE_AT_A_TIME,
-                tags=[_TAG],
+                tags=[_TAG, owner, job.flow],
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )
             runner.add_deployment(deployment)
@@ -94,19 +98,65 @@ def _times(name: str, job: Job) -> Schedule:
         ) from None
 
 
-def _check(name: str, job: Job, compose: Callable[[Sequence[str]], Config]) -> Config:
-    """Finds now what would fail at night. A verifier's alias is left for the run, since it may name nothing yet."""
-    try:
-        settings = Settings.parse(config := compose(job.overrides))
+def _split_problems(wanted: Mapping[str, Job], compose: Callable[[Sequence[str]], Config]) -> dict[str, Config]:
+    """Retraining takes the training side of its problems, and an evaluation of the same ones the other side."""
+    configs = {}
+    for name, job in wanted.items():
+        with _naming(name):
+            configs[name] = compose(job.overrides)
+    retrained = [configs[name]["data"] for name, job in wanted.items() if job.flow == "retrain"]
+    for data in retrained:
+        data["split"] = "train"
+    for data in (config["data"] for config in configs.values()):
+        if not data["split"] and any((data["path"], data["hub"]) == (it["path"], it["hub"]) for it in retrained):
+            data["split"] = "test"
+    return configs
+
+
+def _check(name: str, job: Job, config: Config) -> str | None:
+    """Finds now what would fail at night, and returns the pinned baseline. An alias may name nothing yet."""
+    with _naming(name):
+        settings = Settings.parse(config)
         if job.flow == "retrain":
             train_prm.prepare(settings)
-        else:
-            settings.data.load(settings.data.evaluation_split)
-            if job.baseline:
-                jobs.pinned_baseline(job.baseline)
+            return None
+        problems = settings.data.load(settings.data.evaluation_split)
+        if not job.baseline:
+            return None
+        pinned = jobs.pinned_baseline(job.baseline).summary
+        if pinned["data_digest"] != digest(problems):
+            raise InputError(f"The baseline {job.baseline} ran on other problems. Check data.split and data.limit.")
+        return job.baseline if Path(job.baseline).expanduser().is_dir() else str(pinned["mlflow_run_id"])
+
+
+@contextmanager
+def _naming(job: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
-        raise InputError(f"In the scheduled job {name}: {error}") from None
-    return config
+        raise InputError(f"In the scheduled job {job}: {error}") from None
+
+
+def _owner() -> str:
+    """The tag that tells this home's deployments from those of others on a team's server."""
+    if not (file := home() / "schedule.json").exists():
+        write_document(file, 1, {"id": uuid.uuid4().hex[:12]})
+    return f"{_OWNER}{read_document(file, 1)['id']}"
+
+
+def _make_way(wanted: Mapping[str, Job], owner: str) -> set[str]:
+    """Deletes our deployments that the config no longer has, and returns the names of those that are paused."""
+    deployments = _deployments()
+    if taken := [name for name in wanted if name in deployments and owner not in deployments[name].tags]:
+        raise InputError(
+            f"Another BRANCHWISE_HOME has a schedule called {taken[0]} on this Prefect server. "
+            f"Rename yours, or run `branchwise schedule remove {taken[0]}`."
+        )
+    with get_client(sync_client=True) as prefect:
+        for name, found in deployments.items():
+            if owner in found.tags and not (name in wanted and wanted[name].flow in found.tags):
+                prefect.delete_deployment(found.id)
+    return {name for name, found in deployments.items() if found.paused}
 
 
 def _deployments() -> dict[str, Any]:

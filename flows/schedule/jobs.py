@@ -7,24 +7,31 @@ the Prefect server can choose a `_target_`.
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from prefect import flow
+from prefect.client.schemas.objects import State
 from prefect.events import emit_event
+from prefect.runtime import flow_run
+from prefect.states import Cancelled
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
 from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.home import home
+from branchwise.flows.logs import log_to_stderr
+from branchwise.flows.orchestration import close_flow_run
 from branchwise.flows.quantize import quantize_flow
 from branchwise.flows.results import find_evaluations, search_runs
 from branchwise.flows.runs import Run
 from branchwise.flows.schedule.config import require_job_name
 from branchwise.flows.settings import Settings
+from branchwise.flows.tracking import client
 from branchwise.flows.train_prm import describe, train_prm_flow
 
 log = logging.getLogger(__name__)
@@ -47,8 +54,43 @@ def job_file(name: str) -> Path:
 
 
 @flow(name="scheduled-evaluation")
-def evaluation(name: str) -> None:
-    settings, pinned = _open_job(name)
+def evaluation(name: str) -> State | None:
+    return _run_alone(name, _evaluate)
+
+
+@flow(name="scheduled-retraining")
+def retraining(name: str) -> State | None:
+    return _run_alone(name, _retrain)
+
+
+def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> State | None:
+    """Under a file lock, and not one of Prefect's concurrency slots, which stays taken if the machine goes down."""
+    log_to_stderr()
+    try:
+        lock = FileLock(job_file(name).with_suffix(".lock")).acquire(timeout=0)
+    except Timeout:
+        log.warning("%s is skipped, since its last run is still going.", name)
+        return Cancelled(message="The run before it was still going.")
+    with lock:
+        try:
+            _close_killed_runs(name)
+            work(name, *_open_job(name))
+        except Exception as error:
+            log.error("%s failed: %s", name, first_line(error))
+            raise
+    return None
+
+
+def _close_killed_runs(name: str) -> None:
+    for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
+        client().set_terminated(run.info.run_id, "KILLED")
+        close_flow_run(run.data.tags["prefect_flow_run_id"])
+    if (last := job_file(name).with_suffix(".last")).exists():
+        close_flow_run(read_document(last, _FORMAT_VERSION)["prefect_flow_run_id"])
+    write_document(last, _FORMAT_VERSION, {"prefect_flow_run_id": flow_run.id})
+
+
+def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
     run = evaluate_flow(settings)
     baseline = pinned_baseline(pinned) if pinned else _last_good(name, run)
     if baseline is None:
@@ -62,16 +104,15 @@ def evaluation(name: str) -> None:
     run.tracker.set_tags(
         verdict=found.verdict, good=str(found.verdict != "worse").lower(), baseline_run_id=ids["baseline_run_id"]
     )
+    change = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%}) against {baseline.name}"
     if found.verdict == "worse":
         run.tracker.set_status("FAILED")
         emit_event(ALARM, {"prefect.resource.id": f"branchwise.schedule.{name}"}, payload=figures | ids)
-        change = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
-        raise RegressionError(f"Accuracy changed by {change} against {baseline.name}.")
+        raise RegressionError(f"Accuracy is significantly worse: {change}.")
+    log.info("%s is %s: %s.", name, found.verdict, change)
 
 
-@flow(name="scheduled-retraining")
-def retraining(name: str) -> None:
-    settings, _ = _open_job(name)
+def _retrain(name: str, settings: Settings, _: str | None) -> None:
     trained = train_prm_flow(settings).summary
     log.info("%s", describe(trained))
     if trained["promoted"] and settings.verifier.kind != "head":

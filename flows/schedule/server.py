@@ -1,6 +1,8 @@
 """A Prefect server with a scheduler, which the temporary one of the other commands lacks."""
 
+import ctypes
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +18,8 @@ from branchwise.flows.home import home
 _HOST = "127.0.0.1"
 _START_SECONDS = 180
 _STOP_SECONDS = 20
+_PR_SET_PDEATHSIG = 1
+_LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
@@ -30,7 +34,12 @@ def prefect_server(port: int) -> Iterator[str]:
     command = [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", _HOST, "--port", str(port)]
     with log.open("w") as output:  # in a session of its own, so that Ctrl-C leaves it up while the runs are closed
         server = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
         )
     try:
         deadline = time.monotonic() + _START_SECONDS
@@ -47,6 +56,12 @@ def prefect_server(port: int) -> Iterator[str]:
         with suppress(subprocess.TimeoutExpired):
             server.wait(_STOP_SECONDS)
         server.kill()
+
+
+def _end_with_parent() -> None:
+    """So that `kill -9` or a closed terminal leaves no server on the port."""
+    if sys.platform == "linux":
+        _LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _is_open(port: int) -> bool:

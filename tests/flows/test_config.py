@@ -5,6 +5,7 @@ import pytest
 
 from branchwise.engine import BestOfN, InputError, ModelConfig, Prompt, Strategy
 from branchwise.flows.composition import compose_all, to_yaml
+from branchwise.flows.plugins import digest
 from branchwise.flows.settings import Settings
 from support.fakes import scripted_engine
 
@@ -83,6 +84,10 @@ def test_a_users_own_grader_is_found_and_a_broken_one_is_named(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     grader = settings("grader._target_=own_grader.ends", "+grader.mark=x").own_grader
     assert (grader(None, "ax"), grader(None, "xa"), settings().own_grader) == (True, False, None)
+    before = digest(section := {"_target_": "own_grader.ends"})
+    assert before == digest(section) != digest({**section, "mark": "y"})
+    (tmp_path / "own_grader.py").write_text("def ends(problem, response, mark): ...")
+    assert before != digest(section)
     with pytest.raises(InputError, match="division by zero"):
         settings("grader._target_=broken_grader.f")
 

@@ -146,7 +146,7 @@ def test_a_sweep_nests_its_runs_and_can_be_compared_by_folder_id_or_name(small, 
     capsys.readouterr()
     for reference in (str(tmp_path / "sweep"), summary["mlflow_run_id"], name):
         main(["compare", reference])
-        assert capsys.readouterr().out.count("within noise") == 3
+        assert capsys.readouterr().out.count("now right:") == 3
 
     run("evaluate", "other", "data.seed=1")
     for reference, message in [

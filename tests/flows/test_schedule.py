@@ -1,15 +1,22 @@
 """Schedules on a real Prefect server."""
 
 import re
+import signal
 import socket
 import time
+import uuid
 from contextlib import contextmanager
 
 import httpx
 import mlflow
+import psutil
 import pytest
+from filelock import FileLock
 
 from branchwise.flows.cli import main
+from branchwise.flows.composition import compose_all
+from branchwise.flows.schedule.command import _split_problems
+from branchwise.flows.schedule.config import Job
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
 from support.processes import processes_using, start
@@ -25,7 +32,7 @@ NIGHTLY = "schedule.jobs.nightly-evaluation"
         ([f"{NIGHTLY}.overrides=['budgte=3']"], "job nightly-evaluation: There is no setting budgte"),
         (["data.path=absent.csv"], "job nightly-evaluation: .*absent.csv"),
         ([f"{NIGHTLY}=null", "schedule.jobs.weekly-retraining=null"], "nothing to serve"),
-        (["pause"], "pause|resume|remove NAME"),
+        (["pause"], "remove NAME"),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_served(words, message):
@@ -65,69 +72,87 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
     baseline = newest()
     assert (baseline.info.status, baseline.data.metrics["accuracy"] > 0.8) == ("FINISHED", True)
 
-    with serving(home, [*settings, "seed=1"]) as prefect:
+    # As a run that went down with its machine leaves it.
+    tags = {"schedule": "nightly-evaluation", "prefect_flow_run_id": str(uuid.uuid4())}
+    abandoned = store.create_run(baseline.info.experiment_id, tags=tags).info.run_id
+
+    with serving(home, [*settings, "seed=1"], signal.SIGKILL) as prefect:
         assert prefect.deployment("scheduled-evaluation/nightly-evaluation")["paused"]
-        assert prefect.trigger("scheduled-evaluation/nightly-evaluation", times=2) == ["CANCELLED", "COMPLETED"]
+        with FileLock(home / "schedules/nightly-evaluation.lock"):  # as a run that is still going holds it
+            assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "CANCELLED"
+        assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "COMPLETED"
         unchanged = newest()
+        assert store.get_run(abandoned).info.status == "KILLED"
         assert (unchanged.data.params["seed"], unchanged.data.tags["verdict"]) == ("1", "within noise")
         assert (unchanged.data.tags["baseline_run_id"], prefect.alarms()) == (baseline.info.run_id, [])
 
         store.set_registered_model_alias("coin", "champion", "2")
-        assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == ["FAILED"]
+        assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "FAILED"
         worse, [alarm] = newest(), until(prefect.alarms)
         assert (worse.info.status, worse.data.params["verifier.uri"]) == ("FAILED", "models:/coin/2")
         assert (alarm["run_id"], alarm["baseline_run_id"]) == (worse.info.run_id, unchanged.info.run_id)
         assert alarm["gain_high"] < -0.5
 
-        assert prefect.trigger("scheduled-retraining/weekly-retraining") == ["COMPLETED"]
+        assert prefect.trigger("scheduled-retraining/weekly-retraining") == "COMPLETED"
         assert int(store.get_registered_model("tiny-head").aliases["champion"]) == 1
         left = start(home, "schedule", "remove", "weekly-retraining", PREFECT_API_URL=prefect.url).communicate()[0]
         assert ("nightly-evaluation" in left, "weekly-retraining" in left) == (True, False)
+    assert "error: nightly-evaluation failed: Accuracy is significantly worse" in prefect.printed
+
+
+def test_what_is_retrained_on_is_not_evaluated_on():
+    wanted = {"a": Job("evaluate", ""), "b": Job("retrain", ""), "c": Job("evaluate", "", overrides=("data.path=c",))}
+    for given in ("null", "test"):
+        configs = _split_problems(wanted, lambda more, given=given: compose_all([f"data.split={given}", *more])[0])
+        assert [config["data"]["split"] or "null" for config in configs.values()] == ["test", "train", given]
 
 
 class Prefect:
     def __init__(self, url):
         self.url = url
 
-    def post(self, route, **body):
-        return httpx.post(self.url + route, json=body, timeout=60).raise_for_status().json()
+    def call(self, route, body=None):
+        def answered():
+            response = httpx.request("GET" if body is None else "POST", self.url + route, json=body, timeout=60)
+            return response.status_code != 503 and response  # while SQLite is busy
+
+        return until(answered).raise_for_status().json()
 
     def deployment(self, name):
-        return httpx.get(f"{self.url}/deployments/name/{name}", timeout=60).raise_for_status().json()
+        return self.call(f"/deployments/name/{name}")
 
     def runs(self):
-        return [run for run in self.post("/flow_runs/filter") if run["deployment_id"]]
+        return [run for run in self.call("/flow_runs/filter", {}) if run["deployment_id"]]
 
-    def trigger(self, name, times=1):
-        """The states that the runs end in."""
-        route = f"/deployments/{self.deployment(name)['id']}/create_flow_run"
-        ids = {self.post(route)["id"] for _ in range(times)}
-
-        def states():
-            found = sorted(run["state_type"] for run in self.runs() if run["id"] in ids)
-            return not {"SCHEDULED", "PENDING", "RUNNING"} & set(found) and found
-
-        return until(states)
+    def trigger(self, name):
+        """The state that the run ends in."""
+        run = self.call(f"/deployments/{self.deployment(name)['id']}/create_flow_run", {})
+        return until(
+            lambda: {self.call(f"/flow_runs/{run['id']}")["state_type"]} - {"SCHEDULED", "PENDING", "RUNNING"}
+        ).pop()
 
     def alarms(self):
-        events = self.post("/events/filter", filter={"event": {"name": ["branchwise.evaluation.regressed"]}})["events"]
+        events = self.call("/events/filter", {"filter": {"event": {"name": ["branchwise.evaluation.regressed"]}}})[
+            "events"
+        ]
         return [event["payload"] for event in events]
 
 
 @contextmanager
-def serving(home, settings):
+def serving(home, settings, stop=signal.SIGTERM):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     process = start(home, "schedule", *settings, f"schedule.port={port}", PREFECT_RUNNER_POLL_FREQUENCY="2")
+    prefect, lines = Prefect(f"http://127.0.0.1:{port}/api"), []
     try:
-        lines = []
         assert any(lines.append(line) or "Serving until stopped" in line for line in process.stderr), lines
-        yield Prefect(f"http://127.0.0.1:{port}/api")
+        yield prefect
     finally:
-        process.terminate()
-        print(*process.communicate(timeout=120))
-    assert processes_using(home) == []
+        process.send_signal(stop)
+        prefect.printed = "".join(process.communicate(timeout=120))
+        print(prefect.printed)
+    assert psutil.wait_procs(processes_using(home), timeout=30)[1] == []
 
 
 def until(found, seconds=240):

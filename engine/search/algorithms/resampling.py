@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import ClassVar
 
 from branchwise.engine.errors import require_positive
@@ -42,12 +41,12 @@ class Rebase:
         return self._share(tree, paths, weights, affordable(tree, paths, len(paths)))
 
     def _share(self, tree: Tree, paths: list[Node], weights: list[float], steps: int) -> Plan:
-        """The running total is rounded up, so that the shares add up and the best path always has one."""
-        totals = list(accumulate(weights))
-        ends = [math.ceil(total / totals[-1] * steps - 1e-9) for total in totals]
-        return [
-            (node, end - start) for node, (start, end) in zip(paths, pairwise([0, *ends]), strict=True) if end > start
-        ]
+        """Shares are rounded down, and the steps left over go to the largest remainders."""
+        mass = sum(weights)
+        exact = {node: steps * weight / mass for node, weight in zip(paths, weights, strict=True)}
+        spare = steps - sum(map(int, exact.values()))
+        lucky = set(sorted(paths, key=lambda node: exact[node] % 1, reverse=True)[:spare])
+        return [(node, count) for node in paths if (count := int(exact[node]) + (node in lucky))]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,14 @@ from support.fakes import scripted_engine
 
 
 def evaluation(right, problems=200, **summary):
-    summary = {"data_digest": "d", "setup": "s", "strategy": "beam", "budget": 1, "flops": problems, **summary}
+    summary = {
+        "data_digest": "d",
+        "setup": {"search.width": "4", "verifier_id": "a"},
+        "strategy": "beam",
+        "budget": 1,
+        "flops": problems,
+        **summary,
+    }
     return Evaluation("run", summary, {str(number): number in right for number in range(problems)})
 
 
@@ -44,10 +51,12 @@ def test_a_run_with_a_part_missing_is_an_error_and_not_an_accuracy_over_the_rest
 
 def test_seeds_are_averaged_and_other_settings_are_kept_apart():
     runs = [evaluation(range(n), budget=budget, flops=200 * budget) for n, budget in [(120, 4), (80, 1), (100, 1)]]
-    assert curves([*runs, evaluation(range(50), setup="t")]) == {
-        "beam (s)": [(1, pytest.approx(0.45)), (4, 0.6)],
-        "beam (t)": [(1, 0.25)],
+    assert curves([*runs, evaluation(range(50), setup={"search.width": "8", "verifier_id": "b"})]) == {
+        "beam, search.width=4": [(1, pytest.approx(0.45)), (4, 0.6)],
+        "beam, search.width=8": [(1, 0.25)],
     }
+    retrained = evaluation([], setup={"search.width": "4", "verifier_id": "b"})
+    assert list(curves([*runs, retrained])) == ["beam, verifier_id=a", "beam, verifier_id=b"]
 
 
 def test_the_cost_of_an_accuracy_is_interpolated_and_never_extrapolated():

@@ -66,6 +66,11 @@ def test_pass_at_k_counts_every_finished_solution(tmp_path):
     assert summary.pass_at["1"] < summary.pass_at["4"] == sum(map(bool, right)) / 10
 
 
+def test_a_solution_that_runs_on_is_a_wrong_attempt_and_one_cut_by_the_budget_is_none(tmp_path):
+    evaluate(scripted_engine(["x" * 99], max_tokens=10), PROBLEMS[:1], Strategy(BestOfN(), budget=25), tmp_path)
+    assert [(row["attempts"], row["correct_solutions"]) for row in read_predictions(tmp_path)] == [(2, 0)]
+
+
 def test_a_users_grader_decides_and_its_mistakes_name_the_problem(tmp_path):
     def run(name, grader):
         return evaluate(

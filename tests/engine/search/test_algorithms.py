@@ -1,4 +1,6 @@
 import asyncio
+import cProfile
+import pstats
 from itertools import product
 from math import e
 
@@ -20,6 +22,7 @@ from branchwise.engine import (
     Stop,
     Strategy,
 )
+from branchwise.engine.benchmark.bookkeeping import per_node
 from support.fakes import Rule, scripted_engine
 
 GUIDED = [Beam(), MCTS(), DVTS(), Rebase(), ParticleFilter(), BestFirst()]
@@ -108,12 +111,24 @@ def test_each_subtree_of_dvts_follows_its_own_best_step_however_weak():
     assert ["b"] in followed
 
 
-@pytest.mark.parametrize("kind", [Rebase, ParticleFilter])
-def test_resampling_shares_out_children_by_a_softmax_of_the_scores(kind):
-    tops = grown(kind(width=300, temperature=0.4, restart=False))
+def test_rebase_gives_each_path_its_share_of_a_softmax_rounded_up_or_down():
+    tops = grown(Rebase(width=40, temperature=0.1, restart=False))
+    weights = [e**4 if letter == "a" else 1 for letter, _ in tops]
+    assert sum(count for _, count in tops) == 40
+    assert [count for _, count in tops] == pytest.approx([40 * weight / sum(weights) for weight in weights], abs=0.99)
+    assert max(count for _, count in tops) > 1
+
+
+def test_particles_are_drawn_by_a_softmax_of_the_scores():
+    tops = grown(ParticleFilter(width=300, temperature=0.4, restart=False))
     strong, weak = ([count for letter, count in tops if letter == wanted] for wanted in "ab")
     assert sum(strong) + sum(weak) == 300
     assert sum(strong) / 300 == pytest.approx(e * len(strong) / (e * len(strong) + len(weak)), abs=0.07)
+
+
+def test_rebase_keeps_every_path_whose_weight_is_nearly_the_best():
+    tops = grown(Rebase(width=8, temperature=10, restart=False))
+    assert ({letter for letter, _ in tops}, [count for _, count in tops]) == ({"a", "b"}, [1] * 8)
 
 
 def test_a_beam_holds_pages_only_for_its_open_paths():
@@ -138,6 +153,16 @@ def test_sampling_stops_once_the_vote_is_settled_and_not_before():
     assert agreed.solutions == 4  # 1 - 1/2^5 is the first over 0.95
     split = scripted_engine([f"so {n}" for n in range(10)]).solve("?", Strategy(EarlyStop(), None, 100))
     assert split.usage.generated_tokens == 100
+
+
+@pytest.mark.parametrize("name", ["best_of_n", "beam", "mcts"])
+def test_the_calls_for_each_node_do_not_grow_with_the_tree(name):
+    def calls(nodes):
+        with cProfile.Profile() as profile:
+            size, _ = per_node(scripted_engine(["so 1"]), name, nodes)
+        return pstats.Stats(profile).total_calls / size
+
+    assert calls(5000) < 1.25 * calls(500)
 
 
 def test_mcts_ends_when_every_child_is_terminal():
