@@ -116,7 +116,7 @@ def _integer_matmul(x: Array, longest: float, panels: Array, scales: Array, out:
     rows = len(x)
     rounded, steps = np.empty((rows, 2 * panels.shape[1]), np.int16), np.empty(rows, np.float32)
     if rows <= TILE_ROWS:  # too few to pay for waking the threads
-        _round_rows(x, longest, rounded, steps, 0, rows)
+        _round_rows(x, longest, rounded, steps, np.int64(0), np.int64(rows))
     else:
         for part in prange(threads):
             first, end = rows * np.int64(part) // threads, rows * (np.int64(part) + 1) // threads
@@ -158,7 +158,7 @@ def _tile(first: int, block: int, tile: int, depth: int, stride: int) -> tuple[i
 
 
 @kernel()
-def _round_rows(x: Array, longest: float, rounded: Array, steps: Array, first: int, end: int) -> None:
+def _round_rows(x: Array, longest: float, rounded: Array, steps: Array, first: np.int64, end: np.int64) -> None:
     """Puts rows into int16, with the size of each one's step as `kernels.int8` sets it."""
     width = x.shape[1]
     for row in range(first, end):
