@@ -38,10 +38,11 @@ _OURS = (
     "bench.json",
     "calibration.png",
     "scaling.png",
+    "report.html",
     "progress.db",
     "labels.db",
 )
-_OUR_LINES = ("predictions", "trees", "labels", "gate")
+_OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
 # These change no result, so they may differ when a run is resumed.
 _FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv", "schedule")
 
