@@ -60,7 +60,7 @@ def prepare(settings: Settings) -> tuple[Stored, list[Labelled]]:
 @stage
 def write_fp8(run: Run, parent: Stored) -> tuple[Stored, dict[str, float]]:
     model = run.folder / "model"
-    sizes = quantize(parent.source, model, run.tracker.run_id)
+    sizes = quantize(parent.source, model, run.tracker.key)
     if (gate := Path(parent.source, GATE_FILE)).exists():
         shutil.copyfile(gate, model / GATE_FILE)
     return Stored.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
@@ -85,7 +85,7 @@ def register(run: Run, settings: Settings, parent: Stored, verdict: Verdict) -> 
     source = parent.version or find(parent.identity)
     registry = Registry(source.name if source else settings.registered_name)
     lineage = {key: value for key, value in (source.tags if source else {}).items() if key != "replaces"} | {
-        "verifier_id": run.tracker.run_id,
+        "verifier_id": run.tracker.key,
         "precision": "fp8",
         "parent": source.uri if source else parent.uri,
         "gate": "passed" if verdict.passed else "refused",

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,15 @@ from mlflow.exceptions import MlflowException
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import replacing
 from branchwise.flows.home import home
-from branchwise.flows.tracking import Tracker, client, tracking_uri
+from branchwise.flows.store import StoreAwayError, is_away, reaching, tracking_uri, waiting_longer
+from branchwise.flows.tracking import Tracker, client
 
 CHAMPION, CHAMPION_FP8 = "champion", "champion-fp8"
 
 _URI = re.compile(r"models:/(?P<name>\w[\w .-]*)(?:@(?P<alias>[\w-]+)|/(?P<number>\d{1,9}))")
+_TRANSFER_SECONDS = 45
+
+_resolved: dict[tuple[str, str], "Version"] = {}
 
 
 @dataclass(frozen=True)
@@ -40,18 +45,34 @@ class Version:
 
     def folder(self) -> Path:
         """Read it only: it may be the store's own."""
-        source = client().get_model_version_download_uri(self.name, str(self.number))
+        source = self._source
         if (address := urlparse(source)).scheme in ("", "file"):
             return Path(url2pathname(address.path) if address.scheme else source)
         copy = home() / "verifiers" / sha256(f"{tracking_uri()} {source}".encode()).hexdigest()[:16]
         if not copy.exists():
-            with replacing(copy) as scratch:
+            with replacing(copy) as scratch, reaching(), waiting_longer(_TRANSFER_SECONDS):
                 scratch.mkdir()
                 mlflow.artifacts.download_artifacts(self.uri, dst_path=str(scratch))
         return copy
 
+    @cached_property
+    def _source(self) -> str:
+        return client().get_model_version_download_uri(self.name, str(self.number))
+
 
 def resolve(uri: str) -> Version:
+    """In an outage, an answer that this process has had already stands, so that a sweep can go on."""
+    key = tracking_uri(), uri
+    if not (key in _resolved and is_away()):
+        try:
+            _resolved[key] = _look_up(uri)
+        except StoreAwayError as error:
+            if key not in _resolved:
+                raise StoreAwayError(f"Cannot resolve {uri}. {error.cause}") from None
+    return _resolved[key]
+
+
+def _look_up(uri: str) -> Version:
     if not (parts := _URI.fullmatch(uri)):
         raise InputError(f"Cannot read {uri}. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
     registry = Registry(parts["name"])
@@ -94,8 +115,10 @@ class Registry:
         """A new version, with no alias. `run` has its config and its metrics."""
         if earlier := find(tags["verifier_id"]):  # by this very run, before it was interrupted
             return earlier
-        model = client().create_logged_model(run.experiment_id, re.sub(r"\W", "-", self.name), run.run_id)
-        client().log_model_artifacts(model.model_id, str(folder))
+        experiment_id, run_id = run.ids()
+        model = client().create_logged_model(experiment_id, re.sub(r"\W", "-", self.name), run_id)
+        with waiting_longer(_TRANSFER_SECONDS):
+            client().log_model_artifacts(model.model_id, str(folder))
         client().finalize_logged_model(model.model_id, LoggedModelStatus.READY)
         try:
             client().create_registered_model(self.name)
@@ -103,7 +126,7 @@ class Registry:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
         details: dict[str, Any] = {"tags": dict(tags), "description": description, "model_id": model.model_id}
-        return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run.run_id, **details))
+        return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run_id, **details))
 
     def promote(self, version: Version, beaten: Version | None) -> bool:
         """False if `beaten`, which the gate compared it with, has lost the alias in the meantime."""

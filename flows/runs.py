@@ -19,11 +19,14 @@ from filelock import FileLock, Timeout
 from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, replacing, short_digest, write_document
+from branchwise.flows.abandoned import watched
 from branchwise.flows.composition import to_yaml
 from branchwise.flows.home import home
 from branchwise.flows.orchestration import close_flow_run, name_flow_run
+from branchwise.flows.outbox import PATIENCE
 from branchwise.flows.settings import Settings
-from branchwise.flows.tracking import Tracker
+from branchwise.flows.store import StoreAwayError
+from branchwise.flows.tracking import PENDING, Tracker, outbox
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +67,11 @@ class Run:
         return read_document(self.folder / _SUMMARY, FORMAT_VERSION)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        """The summary appears last, once everything is in MLflow: it marks the folder as finished."""
+        """The summary appears last, once everything is in MLflow or its outbox: it marks the folder as finished."""
         self.tracker.log_metrics(summary)
         pending = self.folder / ".pending" / _SUMMARY
         write_document(pending, FORMAT_VERSION, {"mlflow_run_id": self.tracker.run_id, **summary})
-        self.tracker.log_files(pending)
+        self.tracker.log_summary(pending)
         pending.replace(self.folder / _SUMMARY)
         pending.parent.rmdir()
 
@@ -103,38 +106,56 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
     identity["labels"] = {**config["labels"], "test": None}  # they are read after training, and can be mended
     with _exclusive(folder):
-        earlier = _earlier_run(folder, identity)
+        earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()
+        earlier_id = earlier.get("mlflow_run_id")
+        tracker = Tracker(earlier.get("run_key") or earlier_id or uuid.uuid4().hex)
+        run = Run(name, folder, tracker)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
-        tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": (flow_run_id := name_flow_run(name))}
-        if earlier and earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
+        tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": flow_run_id}
+        tags["mlflow.parentRunId"] = parent.run_id if parent else tags.get("mlflow.parentRunId")
+        if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
             close_flow_run(earlier["prefect_flow_run_id"])
-        if parent := _enclosing.get():
-            tags["mlflow.parentRunId"] = parent.run_id
-        tracker = (Tracker.find(earlier["mlflow_run_id"]) if earlier else None) or Tracker.start(
-            settings.experiment or f"branchwise-{command}",
-            name,
-            {key: str(value) for key, value in tags.items() if value is not None},
-            {key: value for key, value in config.items() if key not in ("tags", "schedule")},
-        )
-        run, token = Run(name, folder, tracker), _enclosing.set(tracker)
-        try:
-            ids = {"mlflow_run_id": tracker.run_id, "prefect_flow_run_id": flow_run_id}
-            write_document(folder / _STATE, FORMAT_VERSION, {**ids, "identity": identity})
-            if run.finished:
-                log.info("%s has finished already, in %s.", name, folder)
-            else:
-                log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
-                tracker.set_status("RUNNING")
-                _save_config(run, config)
-            yield run
-        except BaseException as error:
-            if not (parent or isinstance(error, InputError)):
-                log.info("To resume, repeat the command with %s", shlex.quote(f"output={folder}"))
-            tracker.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
-        finally:
-            _enclosing.reset(token)
-        tracker.set_status("FINISHED")
+        if run.finished and PENDING.fullmatch(run.summary["mlflow_run_id"]) and not tracker.known:
+            (folder / _SUMMARY).unlink()  # it waits for another store, perhaps a mistyped one: publish it here
+        # The key is saved before MLflow hears of it, so that no kill leads to a second run.
+        state = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
+        write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": earlier_id, **state})
+        with watched(folder, tracker, flow_run_id):
+            tracker.start(
+                settings.experiment or f"branchwise-{command}",
+                name,
+                {key: str(value) for key, value in tags.items() if value is not None},
+                {key: value for key, value in config.items() if key not in ("tags", "schedule")},
+                earlier_id,
+            )
+            with _ending(run):
+                write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": tracker.run_id, **state})
+                if run.finished:
+                    log.info("%s has finished already, in %s.", name, folder)
+                else:
+                    log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
+                    tracker.set_status("RUNNING")
+                    _save_config(run, config)
+                yield run
+
+
+@contextmanager
+def _ending(run: Run) -> Iterator[None]:
+    """Encloses the runs that start within it, and gives MLflow the outcome."""
+    outermost, token, status = _enclosing.get() is None, _enclosing.set(run.tracker), "FINISHED"
+    try:
+        yield
+    except BaseException as error:
+        if outermost and (isinstance(error, StoreAwayError) or not isinstance(error, InputError)):
+            log.info("To resume, repeat the command with %s", shlex.quote(f"output={run.folder}"))
+        status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        raise
+    finally:
+        _enclosing.reset(token)
+        run.tracker.fill_in_ids(run.folder / _STATE, run.folder / _SUMMARY)
+        run.tracker.set_status(status)
+    if outermost:
+        outbox.deliver(PATIENCE)  # this command's last chance, however lately the store failed
 
 
 def _save_config(run: Run, config: Mapping[str, Any]) -> None:
@@ -159,13 +180,13 @@ def _exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The state of the run that the folder holds, which must be this very one."""
+def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of any run that the folder holds, which must be this very one."""
     if not (folder / _STATE).exists():
         for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
             if (folder / name).exists():
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
-        return None
+        return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
     if changed := next(_changes(state["identity"], identity), None):
         raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")

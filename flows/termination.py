@@ -1,10 +1,14 @@
-"""Makes SIGTERM an orderly exit, so that runs are closed and Prefect's temporary server is stopped."""
+"""How a command ends: SIGTERM is an orderly exit that closes its runs, and no server of its own outlives it."""
 
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 @contextmanager
@@ -18,3 +22,16 @@ def exiting_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def end_with_this_process(child: "subprocess.Popen[Any]") -> None:
+    """Even after `kill -9`, which closes the pipe that a shell waits on. It needs no say in how the child starts."""
+    script = f"read _; kill {child.pid}"
+    guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, start_new_session=True, **_QUIET)
+
+    def dismiss() -> None:  # before the child's id can pass to another process
+        with guard:
+            child.wait()
+            guard.kill()
+
+    threading.Thread(target=dismiss, daemon=True).start()

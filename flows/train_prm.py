@@ -136,8 +136,8 @@ def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelS
 def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> Stored:
     kind, model = cast(Kind, settings.verifier.kind), run.folder / "model"
     separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
-    # The run's id, so that a resumed run finds the version that it may have registered already.
-    card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.run_id)
+    # The run's key, so that a resumed run finds the version that it may have registered already.
+    card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.key)
     with showing_progress(f"Training the {kind}") as progress:
         if kind == "head":
             engine = load_engine(settings)
@@ -181,7 +181,7 @@ def measure_and_judge(
 def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, verdict: Verdict) -> dict[str, Any]:
     lineage = {
         "kind": settings.verifier.kind,
-        "verifier_id": run.tracker.run_id,
+        "verifier_id": run.tracker.key,
         "data_digest": trained.digest,
         "label_kind": trained.kind,
         "generator": ", ".join(trained.generators),

@@ -8,6 +8,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from branchwise.flows.results import find_evaluations, search_runs
 from branchwise.flows.runs import Run
 from branchwise.flows.schedule.config import require_job_name
 from branchwise.flows.settings import Settings
+from branchwise.flows.store import StoreAwayError
 from branchwise.flows.tracking import client
 from branchwise.flows.train_prm import describe, train_prm_flow
 
@@ -82,9 +84,10 @@ def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> 
 
 
 def _close_killed_runs(name: str) -> None:
-    for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
-        client().set_terminated(run.info.run_id, "KILLED")
-        close_flow_run(run.data.tags["prefect_flow_run_id"])
+    with suppress(StoreAwayError):  # the next run sees to them
+        for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
+            client().set_terminated(run.info.run_id, "KILLED")
+            close_flow_run(run.data.tags["prefect_flow_run_id"])
     if (last := job_file(name).with_suffix(".last")).exists():
         close_flow_run(read_document(last, _FORMAT_VERSION)["prefect_flow_run_id"])
     write_document(last, _FORMAT_VERSION, {"prefect_flow_run_id": flow_run.id})

@@ -1,8 +1,6 @@
 """A Prefect server with a scheduler, which the temporary one of the other commands lacks."""
 
-import ctypes
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,12 +12,11 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.home import home
+from branchwise.flows.termination import end_with_this_process
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 180
 _STOP_SECONDS = 20
-_PR_SET_PDEATHSIG = 1
-_LIBC = ctypes.CDLL(None)
 
 
 @contextmanager
@@ -34,13 +31,9 @@ def prefect_server(port: int) -> Iterator[str]:
     command = [sys.executable, "-P", "-m", "prefect", "server", "start", "--host", _HOST, "--port", str(port)]
     with log.open("w") as output:  # in a session of its own, so that Ctrl-C leaves it up while the runs are closed
         server = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            preexec_fn=_end_with_parent,
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
+    end_with_this_process(server)
     try:
         deadline = time.monotonic() + _START_SECONDS
         while not _is_open(port):
@@ -56,12 +49,6 @@ def prefect_server(port: int) -> Iterator[str]:
         with suppress(subprocess.TimeoutExpired):
             server.wait(_STOP_SECONDS)
         server.kill()
-
-
-def _end_with_parent() -> None:
-    """So that `kill -9` or a closed terminal leaves no server on the port."""
-    if sys.platform == "linux":
-        _LIBC.prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _is_open(port: int) -> bool:
