@@ -9,7 +9,7 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.result import Result, conclude
+from branchwise.engine.search.result import Result, search
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
@@ -33,9 +33,7 @@ class Engine:
 
     async def search(self, question: str, strategy: Strategy) -> Result:
         """`solve`, for an event loop. Cancelling it frees its pages."""
-        async with self.tree(question, strategy) as tree:
-            await strategy.search(tree)
-            return await conclude(tree, strategy, self.generator)
+        return await search(self.tree(question, strategy))
 
     def tree(self, question: str, strategy: Strategy) -> Tree:
         """A tree to grow by hand, inside `async with`."""

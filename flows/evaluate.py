@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from prefect import flow
@@ -36,7 +37,8 @@ def main(settings: Settings) -> None:
 
 
 @flow(name="evaluate", validate_parameters=False)
-def evaluate_flow(settings: Settings) -> Run:
+def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
+    """It takes what steps it can from the `earlier` evaluations."""
     problems, engine, strategy, stored = stage(prepare)(settings)
     if stored:  # the logged config names the version, since an alias moves on
         settings = settings.with_verifier(uri=stored.uri)
@@ -50,9 +52,15 @@ def evaluate_flow(settings: Settings) -> Run:
     }
     with open_run("evaluate", name, settings, data_digest=digest(problems), **contents) as run:
         if not run.finished:
-            summary = search(run, engine, problems, strategy, settings, label)
-            what = {"strategy": label, "verifier": stored and stored.uri, "setup": _setup(settings) | contents}
-            publish(run, {**what, "budget": settings.budget, "seed": settings.seed, **asdict(summary)})
+            what: dict[str, Any] = {
+                "strategy": label,
+                "verifier": stored and stored.uri,
+                "setup": _setup(settings) | contents,
+            }
+            what |= {"budget": settings.budget, "seed": settings.seed, "data_digest": digest(problems)}
+            alike = [other.folder for other in earlier if _draws(other.summary, strategy) == _draws(what, strategy)]
+            summary = search(run, engine, problems, strategy, settings, label, alike if settings.reuse else [])
+            publish(run, what | asdict(summary))
     return run
 
 
@@ -68,14 +76,22 @@ def prepare(settings: Settings) -> tuple[list[Problem], Engine, Strategy, Stored
 
 @stage
 def search(
-    run: Run, engine: Engine, problems: Sequence[Problem], strategy: Strategy, settings: Settings, label: str
+    run: Run,
+    engine: Engine,
+    problems: Sequence[Problem],
+    strategy: Strategy,
+    settings: Settings,
+    label: str,
+    reuse: Sequence[Path],
 ) -> Summary:
     if seen := seen_in_training(problems, strategy):
         log.warning("The verifier was trained on %d of these %d problems. Try data.split=test.", seen, len(problems))
     if getattr(strategy.search, "needs_verifier", False) and strategy.budget < 2 * engine.prompt.max_step_tokens:
         log.warning("The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from.")
     with showing_progress(label) as progress:
-        summary = evaluate(engine, problems, strategy, run.folder, settings.concurrency, progress, settings.own_grader)
+        summary = evaluate(
+            engine, problems, strategy, run.folder, settings.concurrency, progress, settings.own_grader, reuse
+        )
     if failed := summary.failed_problems:
         log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
     if (unfinished := summary.unfinished_problems) > len(problems) / 10:
@@ -116,6 +132,14 @@ def _setup(settings: Settings) -> dict[str, str | None]:
         for key, value in flatten(sections)
         if not key.startswith("verifier.kv.")
     }
+
+
+def _draws(summary: Mapping[str, Any], strategy: Strategy) -> list[Any]:
+    """All that decides the tokens at a path of a tree, and the scores that a replay cannot compute again."""
+    deciding = ("model.", "prompt.", "sampling.", "generator_fingerprint")
+    setup = {key: value for key, value in summary["setup"].items() if key.startswith(deciding)}
+    head = summary["setup"]["verifier_id"] if strategy.verifier and strategy.verifier.taps else None
+    return [summary["data_digest"], summary["seed"], setup, head]
 
 
 def _describe(settings: Settings, stored: Stored | None) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.data import DataConfig
-from branchwise.engine.evaluation.run import Grader
+from branchwise.engine.evaluation.prediction import Grader
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.gate import GateConfig
 from branchwise.engine.prm.labels.sampling import Labelling
@@ -71,6 +71,7 @@ class Settings:
     vote: str
     aggregation: str | None
     concurrency: int
+    reuse: bool
     output: str | None
     experiment: str | None
     run_name: str | None

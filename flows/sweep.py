@@ -1,5 +1,6 @@
 """`evaluate --multirun`: each combination as a nested run, and accuracy against compute for them all."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +22,7 @@ def main(jobs: Sequence[Settings]) -> None:
         evaluate.prepare(settings)
     connect()
     run = sweep_flow(jobs)
-    rows = [[*evaluate.cells(row), str(row["budget"]), str(row["seed"])] for row in run.summary["evaluations"]]
+    rows = [[*evaluate.cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
     print_table([*evaluate.HEADER, "budget", "seed"], rows)
     run.print_whereabouts()
 
@@ -35,13 +36,19 @@ def sweep_flow(jobs: Sequence[Settings]) -> Run:
     own = replace(first, output=output if numbered else None, experiment=first.experiment or "branchwise-evaluate")
     name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
     with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
-        parts = []
-        for number, job in enumerate(jobs):  # even when finished, so that each checks that its data is the same
+        parts: dict[int, Run] = {}
+        # Even when finished, so that each checks that its data is the same.
+        for number, job in sorted(enumerate(jobs), key=lambda entry: _reach(entry[1]), reverse=True):
             folder = str(run.folder / str(number)) if numbered else job.output
-            parts.append(evaluate.evaluate_flow(replace(job, output=folder, run_name=None)))
+            parts[number] = evaluate.evaluate_flow(replace(job, output=folder, run_name=None), list(parts.values()))
         if not run.finished:
-            publish(run, parts)
+            publish(run, [parts[number] for number in range(len(jobs))])
     return run
+
+
+def _reach(job: Settings) -> tuple[float, ...]:
+    """Greater for a job whose steps are likelier to hold another's, and which should therefore run before it."""
+    return job.budget, job.search_name == "best_of_n", job.search.get("n") or math.inf, job.verifier.stored
 
 
 @stage
@@ -53,7 +60,10 @@ def publish(run: Run, parts: Sequence[Run]) -> None:
             run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
     _plot(found, run.folder / "scaling.png")
     run.tracker.log_files(run.folder / "scaling.png")
-    rows = [each.summary | {"strategy": label} for each, label in zip(evaluations, labels(evaluations), strict=True)]
+    rows = [
+        each.summary | {"strategy": label, "scale": each.scale}
+        for each, label in zip(evaluations, labels(evaluations), strict=True)
+    ]
     run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts]})
 
 

@@ -59,7 +59,7 @@ class Searches:
         async def search(index: int) -> None:
             async with engine.tree(self.questions[index], strategy) as tree:
                 await beam(tree)
-                usage = (await conclude(tree, strategy, generator)).usage
+                usage = (await conclude(tree)).usage
                 done[index] = Searched(tree.root, usage, tree.account.computed + tree.account.recomputed)
 
         if cold:

@@ -15,6 +15,8 @@ from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_p
 from branchwise.engine.files import read_document
 from branchwise.engine.statistics import Estimate, mean
 
+_COUNT = "search.n"
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -32,6 +34,16 @@ class Evaluation:
         if len(correct) != summary.get("problems"):
             raise InputError(f"{name} has predictions for {len(correct)} of its {summary.get('problems')} problems.")
         return cls(name, summary, correct)
+
+    @property
+    def scale(self) -> str:
+        """The settings that say how much to spend, as against how."""
+        count = self.summary["setup"].get(_COUNT, "null")
+        return str(self.summary["budget"]) + ("" if count == "null" else f", n={count}")
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        return {key: value for key, value in self.summary["setup"].items() if key != _COUNT}
 
     @property
     def accuracy(self) -> float:
@@ -76,11 +88,11 @@ class Point(NamedTuple):
 
 
 def labels(runs: Sequence[Evaluation]) -> list[str]:
-    """Each run's strategy, with whatever settings tell it from other runs of that strategy, but budget and seed."""
+    """Each run's strategy, with whatever settings tell it from other runs of that strategy, but scale and seed."""
     found = []
     for run in runs:
-        strategy, setup = run.summary["strategy"], run.summary["setup"]
-        rivals = [other.summary["setup"] for other in runs if other.summary["strategy"] == strategy]
+        strategy, setup = run.summary["strategy"], run.setup
+        rivals = [other.setup for other in runs if other.summary["strategy"] == strategy]
         telling = [key for key, value in setup.items() if any(rival.get(key) != value for rival in rivals)]
         named = [key for key in telling if "." in key]
         # The digests are needed only where the settings alone leave two setups alike.
@@ -91,16 +103,16 @@ def labels(runs: Sequence[Evaluation]) -> list[str]:
 
 
 def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
-    """A curve for the runs that differ only in budget and seed: a point for each budget, averaged over the seeds."""
-    setups: dict[str, dict[int, list[Evaluation]]] = {}
+    """A curve for the runs that differ only in scale and seed: a point for each scale, averaged over the seeds."""
+    setups: dict[str, dict[str, list[Evaluation]]] = {}
     for label, run in zip(labels(runs), runs, strict=True):
-        setups.setdefault(label, {}).setdefault(run.summary["budget"], []).append(run)
+        setups.setdefault(label, {}).setdefault(run.scale, []).append(run)
     return {
         label: sorted(
             Point(statistics.fmean(run.cost for run in seeds), statistics.fmean(run.accuracy for run in seeds))
-            for seeds in budgets.values()
+            for seeds in scales.values()
         )
-        for label, budgets in setups.items()
+        for label, scales in setups.items()
     }
 
 

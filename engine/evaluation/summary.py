@@ -29,6 +29,7 @@ class Summary:
     unfinished_share: float
     failed_problems: int
     resumed_problems: int
+    reused_problems: int
     partly_scored_problems: int
     problems_seen_in_training: int
     prompt_tokens: int
@@ -38,11 +39,12 @@ class Summary:
     scored_tokens: int
     flops: int
     seconds: float
-    latency_p50: float
-    latency_p90: float
-    latency_p99: float
+    latency_p50: float | None
+    latency_p90: float | None
+    latency_p99: float | None
     peak_pages: int
     unshared_pages: int
+    page_size: int
     kv_heads_per_rank: list[int]
     data_digest: str
 
@@ -52,23 +54,28 @@ class Tally:
         self._usage, self._counts, self._latencies = Usage(), Counter[str](), list[float]()
         self._solutions = Counter[tuple[int, int]]()  # problems, by their attempts and the right ones
         self._levels: dict[str, Counter[str]] = defaultdict(Counter)
+        self._seconds, self._pages = 0.0, (0, 0)
 
-    def add(self, row: Mapping[str, Any], latency: float) -> None:
-        """`row` is one of `predictions.jsonl`."""
+    def add(
+        self, row: Mapping[str, Any], latency: float | None, seconds: float, pages: tuple[int, int], reused: bool
+    ) -> None:
+        """`row` is one of `predictions.jsonl`, `seconds` its share of the run, and `pages` the peak so far."""
+        self._seconds, self._pages = self._seconds + seconds, max(self._pages, pages)
         self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage)})
-        self._latencies.append(latency)
+        if latency is not None:
+            self._latencies.append(latency)
         self._solutions[row["attempts"], row["correct_solutions"]] += 1
-        self._counts.update(correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
+        self._counts.update(problems=1, reused=reused, correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
         self._counts["failed" if row["error"] else "finished" if row["finished"] else "unfinished"] += 1
         if row["difficulty"] is not None:
             self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"])
 
     def summary(self, **rest: Any) -> Summary:
         """`rest` has the fields that the rows do not give."""
-        problems, counts = len(self._latencies), self._counts
+        problems, counts = self._counts["problems"], self._counts
         usual = median_low(attempts for attempts, _ in self._solutions.elements())
         levels = sorted(self._levels.items()) if len(self._levels) <= MAX_DIFFICULTIES else []
-        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist()
+        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist() if self._latencies else [None] * 3
         return Summary(
             problems=problems,
             **_accuracy(counts["correct"], problems),
@@ -84,6 +91,10 @@ class Tally:
             unfinished_share=counts["unfinished"] / problems,
             failed_problems=counts["failed"],
             partly_scored_problems=counts["partly_scored"],
+            reused_problems=counts["reused"],
+            seconds=self._seconds,
+            peak_pages=self._pages[0],
+            unshared_pages=self._pages[1],
             latency_p50=p50,
             latency_p90=p90,
             latency_p99=p99,

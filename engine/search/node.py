@@ -43,6 +43,8 @@ class Node:
     state: State
     tokens: tuple[int, ...] = ()
     logprob: float = 0.0  # of all its tokens
+    temperature: float = 0.0  # that they were sampled at
+    times: tuple[float, float] = (0.0, 0.0)  # when it was begun and when it was scored, in seconds since the epoch
     stop: Stop = Stop.SEPARATOR
     features: Features | None = None  # a sum over its tokens
     pooled: int = 0  # how many: a terminal node's last token is never fed

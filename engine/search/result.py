@@ -3,9 +3,7 @@
 import asyncio
 from dataclasses import astuple, dataclass
 
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Node, Stop
-from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.voting import vote
 
@@ -52,10 +50,18 @@ class Result:
     unscored_steps: int  # beyond the verifier's context, and so left out of their paths' scores
     tree: tuple[Step, ...]  # every node but the root, in path order
     usage: Usage
+    path: tuple[int, ...] = ()  # of the chosen node
 
 
-async def conclude(tree: Tree, strategy: Strategy, generator: Generator) -> Result:
-    nodes = list(tree.root.walk())[1:]
+async def search(tree: Tree) -> Result:
+    """Opens the tree, grows it by its strategy, and closes it."""
+    async with tree:
+        await tree.strategy.search(tree)
+        return await conclude(tree)
+
+
+async def conclude(tree: Tree) -> Result:
+    strategy, nodes = tree.strategy, list(tree.root.walk())[1:]
 
     def score(node: Node) -> float:
         return tree.score(node) if strategy.verifier else 1.0
@@ -85,6 +91,7 @@ async def conclude(tree: Tree, strategy: Strategy, generator: Generator) -> Resu
             generated_tokens=tree.budget.spent,
             recomputed_tokens=tree.account.recomputed,
             scored_tokens=scored_tokens,
-            flops=2 * generator.parameters * tree.account.computed + verifier_flops,
+            flops=2 * tree.generator.parameters * tree.account.computed + verifier_flops,
         ),
+        path=chosen.path,
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import bisect
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from hashlib import blake2b
@@ -13,7 +14,7 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.jobs import Account, Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
-from branchwise.engine.search.node import Node
+from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import StepWriter
 from branchwise.engine.search.strategy import Strategy
@@ -35,7 +36,7 @@ class Tree:
         self.account = Account(strategy.verifier.taps if strategy.verifier else ())
         self.budget = Budget(strategy.budget)
         self.unscored = 0  # nodes that lay beyond the verifier's context
-        self._generator, self._strategy, self._cache = generator, strategy, generator.runtime.cache
+        self.generator, self.strategy, self._cache = generator, strategy, generator.runtime.cache
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
         self.random = Random(self._stream)  # for an algorithm's own draws
@@ -45,7 +46,7 @@ class Tree:
 
     async def __aenter__(self) -> "Tree":
         try:
-            self.root.state = (await self._generator.runtime.read(self.root.branch, self.account)).state
+            self.root.state = (await self.generator.runtime.read(self.root.branch, self.account)).state
         except BaseException:
             self.prune(self.root)
             raise
@@ -78,24 +79,24 @@ class Tree:
 
     def score(self, node: Node) -> float:
         """The score of the path to `node`, from 0 to 1."""
-        verifier = self._strategy.verifier
+        verifier = self.strategy.verifier
         if verifier is None:
             raise InputError("This search ranks by score, and there is no verifier. Set verifier=confidence.")
         scores = [step.score for step in node.lineage() if step.score is not None]
-        return AGGREGATIONS[self._strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
+        return AGGREGATIONS[self.strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
 
     def ballots(self) -> dict[Node, Ballot]:
         """Of the finished solutions that give an answer and are not pruned, in path order."""
         voters = sorted(self._answers.items(), key=lambda voter: voter[0].path)
         return {
-            node: Ballot(answer, self.score(node) if self._strategy.verifier else 1.0)
+            node: Ballot(answer, self.score(node) if self.strategy.verifier else 1.0)
             for node, answer in voters
             if answer is not None and not node.pruned
         }
 
     async def certainty(self) -> float:
         """The chance that the answer which now leads the vote would stay ahead of the second."""
-        return await asyncio.to_thread(certainty, list(self.ballots().values()), self._strategy.vote)
+        return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote)
 
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
@@ -104,18 +105,18 @@ class Tree:
     def evict(self, node: Node) -> None:
         """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""
         self._cache.evict(node.branch)
-        if self._strategy.verifier:
-            self._strategy.verifier.evict(node)
+        if self.strategy.verifier:
+            self.strategy.verifier.evict(node)
 
     def prune(self, node: Node) -> None:
         """Frees the node's subtree at once. Nothing in it can grow or vote any more."""
         self._cache.prune(node.branch)
-        if self._strategy.verifier:
-            self._strategy.verifier.release(node)
+        if self.strategy.verifier:
+            self.strategy.verifier.release(node)
 
     def _start(self, parent: Node, temperature: float | None, to_end: bool) -> "asyncio.Task[Node | None]":
         """Takes the child's index and its place in the budget's queue now, before timing can have a say."""
-        sampling = self._strategy.sampling
+        sampling = self.strategy.sampling
         if temperature is not None:
             sampling = replace(sampling, temperature=temperature)
         room = 0 if parent.terminal else self.room(parent)
@@ -145,20 +146,21 @@ class Tree:
     async def _step(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> Node:
         if parent.pruned:
             raise PrunedError
-        stream = self._stream + repr(path).encode()
-        writer = StepWriter(parent, self.prompt, self._generator.codec, sampling, stream, claim, self.room(parent))
+        started, writer = time.time(), self._writer(parent, path, sampling, claim)
         branch = self._cache.fork(parent.branch)
         try:
-            reading = await self._generator.runtime.write(branch, self.account, parent.state, writer)
+            reading = await self.generator.runtime.write(branch, self.account, parent.state, writer)
             if branch.pruned:
                 raise PrunedError
             assert writer.stop is not None
             node = Node(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob)
-            node.stop, node.features = writer.stop, reading.features
+            node.stop, node.features, node.temperature = writer.stop, reading.features, sampling.temperature
             node.pooled = len(node.tokens) - node.terminal
             if node.terminal:
                 self._cache.evict(branch)
-            await self._verify(node)
+            if node.stop != Stop.BUDGET:  # a fragment that can neither vote nor grow
+                await self._verify(node)
+            node.times = started, time.time()
         except BaseException:
             self._cache.prune(branch)
             raise
@@ -167,8 +169,12 @@ class Tree:
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
 
+    def _writer(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepWriter:
+        stream = self._stream + repr(path).encode()
+        return StepWriter(parent, self.prompt, self.generator.codec, sampling, stream, claim, self.room(parent))
+
     async def _verify(self, node: Node) -> None:
-        if verifier := self._strategy.verifier:
+        if verifier := self.strategy.verifier:
             try:
                 node.score = await verifier.score(node)
             except TooLongError:

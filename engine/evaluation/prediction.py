@@ -1,0 +1,80 @@
+"""Searches one problem, and grades what it finds."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from branchwise.engine.answers import is_correct
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.problem import Problem
+from branchwise.engine.search.node import Stop
+from branchwise.engine.search.replay import Recorded, record
+from branchwise.engine.search.result import Result, Usage, search
+from branchwise.engine.search.tree import Tree
+
+Grader = Callable[[Problem, str], bool]  # whether a finished response is right
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Prediction:
+    row: dict[str, Any]  # of predictions.jsonl
+    nodes: list[dict[str, Any]] = field(default_factory=list)  # of trees.jsonl
+    times: list[tuple[float, float]] = field(default_factory=list)  # from and to: of the search, then of each node
+    recording: list[Recorded] = field(default_factory=list)
+
+
+async def predict(problem: Problem, tree: Tree, grader: Grader | None) -> Prediction:
+    started = time.time()
+    result = await search(tree)
+    # A user's grader runs on this thread, one call at a time: it may keep state, or use signals as math-verify does.
+    responses = result.responses
+    verdicts = (
+        _own_verdicts(problem, responses, grader) if grader else await asyncio.to_thread(_verdicts, problem, responses)
+    )
+    times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
+    return Prediction(_row(problem, result, verdicts), [asdict(step) for step in result.tree], times, record(tree))
+
+
+def failed(problem: Problem, error: Exception) -> Prediction:
+    nothing = Result(None, "", False, Stop.EMPTY, None, (), 0, (), 0, (), Usage())
+    return Prediction(_row(problem, nothing, {}) | {"stop": None, "error": str(error)})
+
+
+def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        **asdict(problem),
+        "worker": 0,
+        "predicted": result.answer,
+        "response": result.response,
+        "correct": result.finished and verdicts.get(result.response, False),
+        "finished": result.finished,
+        "stop": result.stop,
+        "score": result.score,
+        "chosen": result.path,
+        "steps": [{"text": step.text, "score": step.score} for step in result.steps],
+        "solutions": result.solutions,
+        "attempts": sum(step.stop.terminal and step.stop != Stop.BUDGET and not step.pruned for step in result.tree),
+        "correct_solutions": sum(map(verdicts.__getitem__, result.responses)),
+        "unscored_steps": result.unscored_steps,
+        "error": None,
+        **asdict(result.usage),
+    }
+
+
+def _verdicts(problem: Problem, responses: Sequence[str]) -> dict[str, bool]:
+    return {response: is_correct(problem.answer, response) for response in set(responses)}
+
+
+def _own_verdicts(problem: Problem, responses: Sequence[str], grader: Grader) -> dict[str, bool]:
+    try:
+        verdicts = {response: grader(problem, response) for response in dict.fromkeys(responses)}
+    except Exception as error:  # the user's code can raise anything
+        raise InputError(f"The grader failed on problem {problem.id}: {first_line(error)}") from error
+    if odd := [verdict for verdict in verdicts.values() if verdict not in (True, False)]:
+        raise InputError(f"The grader gave {odd[0]!r:.80} on problem {problem.id}. Make it return True or False.")
+    return {response: bool(verdict) for response, verdict in verdicts.items()}

@@ -1,0 +1,92 @@
+"""Searches a problem again on the steps that an earlier search sampled, with no model.
+
+A step depends only on its path and its temperature, so a smaller budget often asks for nothing new. The real scheduler
+and cache still run, and so count the tokens and pages that the model would have needed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.jobs import Draw, Reading, Sampling, Span
+from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.search.budget import Claim
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.steps import StepWriter
+from branchwise.engine.search.tree import Tree
+
+
+class NotRecordedError(Exception):
+    """The search wants a token that the earlier one did not sample."""
+
+
+class Recorded(NamedTuple):
+    path: Sequence[int]
+    temperature: float
+    tokens: Sequence[int]
+    logprob: float
+    score: float | None
+
+
+def record(tree: Tree) -> list[Recorded]:
+    nodes = (node for node in tree.root.walk() if node.parent)
+    return [Recorded(node.path, node.temperature, node.tokens, node.logprob, node.score) for node in nodes]
+
+
+def shadow(generator: Generator) -> Generator:
+    """Stands in for `generator` under a `Replay`, with a pool of the same size that holds nothing."""
+    real = generator.runtime
+    cache = TreeCache(real.cache.pool.size, real.cache.page_size)
+    return replace(generator, runtime=Runtime(_Echo(), cache, real.batch_tokens))
+
+
+class Replay(Tree):
+    """The recording must come from the same model, prompt, sampling and seed.
+
+    A verifier that reads hidden states must be the same too, since its recorded scores are used. Any other one runs.
+    """
+
+    def __init__(self, recording: Sequence[Recorded], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._steps: Mapping[tuple[int, ...], Recorded] = {tuple(step.path): step for step in recording}
+
+    def _writer(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepWriter:
+        step = self._steps.get(path)
+        if step is None or step.temperature != sampling.temperature:
+            raise NotRecordedError
+        arguments = parent, self.prompt, self.generator.codec, sampling, b""
+        # Tried first on a copy of the claim, since an error inside a batch would fail every search in it.
+        trial = StepWriter(*arguments, replace(claim), self.room(parent))
+        for token in step.tokens:
+            trial.accept(token, 0.0)
+            if trial.stop:
+                return _Dictation(*arguments, claim, self.room(parent), logprob=step.logprob, script=step.tokens)
+        raise NotRecordedError
+
+    async def _verify(self, node: Node) -> None:
+        if not self.account.taps:
+            return await super()._verify(node)
+        node.score = self._steps[node.path].score
+        if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token
+            raise NotRecordedError
+        return None
+
+
+@dataclass(slots=True)
+class _Dictation(StepWriter):
+    """Gives each recorded token as its key, which `_Echo` hands back."""
+
+    script: Sequence[int] = field(default_factory=tuple)
+
+    def next_key(self) -> int:
+        return self.script[len(self.tokens)]
+
+
+class _Echo:
+    def forward(self, spans: Sequence[Span]) -> list[Reading]:
+        return [Reading((), None)] * len(spans)
+
+    def sample(self, draws: Sequence[Draw]) -> list[tuple[int, float]]:
+        return [(draw.key, 0.0) for draw in draws]
