@@ -1,0 +1,74 @@
+"""Puts the report together, with a policy that lets nothing run or load but its own script and style."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
+
+from branchwise.engine.evaluation.comparison import Evaluation, labels
+from branchwise.engine.evaluation.report import chart, sample, tables
+from branchwise.engine.evaluation.report.source import Source
+from branchwise.engine.evaluation.report.text import MAX_CHARACTERS, visible
+from branchwise.engine.files import replacing
+
+REPORT = "report.html"
+
+
+def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
+    """Differences are from the first of the `sources`."""
+    runs = [source.evaluation for source in sources]
+    names = _labels(runs)
+    shown = [
+        {
+            "label": label,
+            "name": visible(run.name),
+            "settings": visible(f"budget {run.scale}, seed {run.summary['seed']}"),
+            "problems": len(run.correct),
+            "page_size": run.summary.get("page_size"),
+            "trees": trees,
+        }
+        for run, label, trees in zip(runs, names, sample.sample(sources), strict=True)
+    ]
+    style = _asset("report.css")
+    script = "\n".join(map(_asset, ("dom.js", "chart.js", "tree.js", "explorer.js")))
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    page = environment.from_string(_asset("report.html")).render(
+        title=visible(title),
+        runs=shown,
+        results=tables.results(runs),
+        by_difficulty=tables.by_difficulty(runs),
+        pass_at=tables.pass_at(runs),
+        limits={
+            "problems": sample.MAX_PROBLEMS,
+            "steps": sample.MAX_STEPS,
+            "bytes": sample.MAX_BYTES,
+            "characters": MAX_CHARACTERS,
+        },
+        data=sample.embedded({"series": chart.series(runs, names), "runs": shown}),
+        style=style,
+        script=script,
+        style_hash=_hash(style),
+        script_hash=_hash(script),
+    )
+    with replacing(path) as scratch:
+        scratch.write_bytes(page.encode())
+
+
+def _labels(runs: Sequence[Evaluation]) -> list[str]:
+    """Runs on different problems must not share a curve."""
+    digests = [run.summary["data_digest"] for run in runs]
+    return [
+        visible(label if len(set(digests)) == 1 else f"{label}, data {digest[:8]}")
+        for label, digest in zip(labels(runs), digests, strict=True)
+    ]
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / name).read_text(encoding="utf-8")
+
+
+def _hash(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"

@@ -1,0 +1,97 @@
+"""The report's tables, as text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.comparison import Evaluation, difference
+from branchwise.engine.evaluation.report.text import visible
+
+
+class Cell(NamedTuple):
+    text: str = "\N{EN DASH}"
+    note: str = ""  # in small print, below it
+    tone: str = ""  # a CSS class
+
+
+class Table(NamedTuple):
+    header: list[Cell]
+    rows: list[list[Cell]]  # one for each run
+
+
+def results(runs: Sequence[Evaluation]) -> Table:
+    summaries = [run.summary for run in runs]
+    columns = {Cell("Accuracy", "95% interval"): [_accuracy(summary) for summary in summaries]}
+    if len(runs) > 1:
+        gains = [_gain(run, runs[0]) for run in runs[1:]]
+        columns[Cell("Difference", "points, paired")] = [Cell("baseline", tone="quiet"), *gains]
+    columns |= {
+        Cell("Tokens", "a problem"): [Cell(f"{s['generated_tokens'] / s['problems']:,.0f}") for s in summaries],
+        Cell("GFLOP", "a problem"): [Cell(_figure(run.cost / 1e9)) for run in runs],
+        Cell("pass@k", "highest k"): [_pass_at(summary.get("pass_at", {})) for summary in summaries],
+        Cell("Latency", "median; p90, p99"): [_latency(summary) for summary in summaries],
+        Cell("Peak pages", "if unshared"): [_pages(summary) for summary in summaries],
+        Cell("Unfinished", "of problems"): [_unfinished(summary) for summary in summaries],
+    }
+    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+
+
+def by_difficulty(runs: Sequence[Evaluation]) -> Table:
+    found = [run.summary.get("by_difficulty", {}) for run in runs]
+    names = list(dict.fromkeys(name for levels in found for name in levels))
+    rows = [[_level(levels[name]) if name in levels else Cell() for name in names] for levels in found]
+    return Table([Cell(visible(name, 60)) for name in names], rows)
+
+
+def pass_at(runs: Sequence[Evaluation]) -> Table:
+    found = [run.summary.get("pass_at", {}) for run in runs]
+    ks = sorted({k for rates in found for k in rates}, key=int)
+    rows = [[Cell(f"{rates[k]:.1%}") if k in rates else Cell() for k in ks] for rates in found]
+    return Table([Cell(f"pass@{k}") for k in ks], rows)
+
+
+def _accuracy(figures: Mapping[str, Any]) -> Cell:
+    interval = f"{100 * figures['accuracy_low']:.1f} to {100 * figures['accuracy_high']:.1f}"
+    return Cell(f"{figures['accuracy']:.1%}", interval, "strong")
+
+
+def _level(figures: Mapping[str, Any]) -> Cell:
+    cell, problems = _accuracy(figures), figures["problems"]
+    return cell._replace(note=f"{cell.note}; {problems:,} at {_figure(figures['flops'] / problems / 1e9)} GFLOP")
+
+
+def _gain(run: Evaluation, baseline: Evaluation) -> Cell:
+    try:
+        found = difference(run, baseline)
+    except InputError:  # a sweep may cross data sets
+        return Cell("not paired", "other problems", "quiet")
+    value, low, high = (f"{100 * share:+.1f}" for share in found.gain)
+    tone = "" if found.verdict == "within noise" else found.verdict
+    return Cell(f"{value}, {found.verdict}", f"{low} to {high}, p = {found.p_value:.2g}", tone)
+
+
+def _pass_at(rates: Mapping[str, float]) -> Cell:
+    k = max(rates, key=int, default=None)
+    return Cell(f"{rates[k]:.1%}", f"k = {k}") if k else Cell()
+
+
+def _latency(summary: Mapping[str, Any]) -> Cell:
+    if summary.get("latency_p50") is None:
+        return Cell()
+    median, *tail = (_figure(summary[f"latency_p{percentile}"]) for percentile in (50, 90, 99))
+    return Cell(f"{median} s", ", ".join(tail))
+
+
+def _pages(summary: Mapping[str, Any]) -> Cell:
+    if summary.get("peak_pages") is None:
+        return Cell()
+    return Cell(f"{summary['peak_pages']:,}", f"{summary['unshared_pages']:,}")
+
+
+def _unfinished(summary: Mapping[str, Any]) -> Cell:
+    failed = summary["failed_problems"]
+    return Cell(f"{summary['unfinished_problems'] / summary['problems']:.1%}", f"{failed:,} too long" if failed else "")
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.3g}"

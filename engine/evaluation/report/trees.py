@@ -1,0 +1,80 @@
+"""One problem's tree as `explorer.js` shows it: with its chosen path and its pages, and cut to size."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from branchwise.engine.evaluation.report.text import visible
+from branchwise.engine.search.node import Stop
+
+Row = Mapping[str, Any]
+NodePath = tuple[int, ...]
+
+
+def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int) -> dict[str, Any]:
+    """It keeps up to `most` steps, and its figures count them all."""
+    steps = {tuple(node["path"]): node for node in nodes}
+    chosen = _chosen(prediction, steps)
+    ends = _ends(prediction["prompt_tokens"], steps)
+    parents = {path[:-1] for path in steps}
+    leaves = [path for path in steps if path not in parents]
+    through = Counter(leaf[:depth] for leaf in leaves for depth in range(len(leaf) + 1))
+    kept = foremost(steps, chosen, most)
+    places = {path: place for place, path in enumerate([(), *kept])}
+    cut = Counter(path[:-1] for path in steps if path not in places)
+
+    def shape(path: NodePath) -> dict[str, Any]:
+        return {"chosen": path == chosen[: len(path)], "end": ends[path], "paths": through[path], "cut": cut[path]}
+
+    root = {"parent": None, "tokens": prediction["prompt_tokens"], **shape(())}
+    return {
+        **{key: _text(prediction[key]) for key in ("id", "question", "answer", "predicted", "error")},
+        **{key: prediction[key] for key in ("correct", "finished", "generated_tokens")},
+        "steps": len(steps),
+        "pruned": sum(node["pruned"] for node in nodes),
+        "pages": _pages(ends, leaves, page_size) if page_size and leaves else None,
+        "nodes": [root, *({"parent": places[path[:-1]], **_step(steps[path]), **shape(path)} for path in kept)],
+    }
+
+
+def foremost(paths: Iterable[NodePath], chosen: NodePath, most: int) -> list[NodePath]:
+    """The chosen path and then the shallowest steps, so that none lacks its parent. In path order."""
+    return sorted(sorted(paths, key=lambda path: (path != chosen[: len(path)], len(path), path))[:most])
+
+
+def _text(value: str | None) -> str | None:
+    return None if value is None else visible(value)
+
+
+def _step(node: Row) -> dict[str, Any]:
+    score = None if node["score"] is None else round(node["score"], 4)
+    return {"text": visible(node["text"]), "score": score, **{key: node[key] for key in ("tokens", "stop", "pruned")}}
+
+
+def _chosen(prediction: Row, steps: Mapping[NodePath, Row]) -> NodePath:
+    if "chosen" in prediction:
+        return tuple(prediction["chosen"] or ())
+    texts: dict[NodePath, str] = {(): ""}  # earlier releases kept only the response
+    for path, node in steps.items():
+        texts[path] = texts[path[:-1]] + node["text"]
+        if (texts[path].strip(), node["stop"]) == (prediction["response"], prediction["stop"]) and not node["pruned"]:
+            return path
+    return ()
+
+
+def _ends(prompt_tokens: int, steps: Mapping[NodePath, Row]) -> dict[NodePath, int]:
+    """How many tokens have KV at the end of each node. A solution's last token is never fed."""
+    ends: dict[NodePath, int] = {(): prompt_tokens}
+    for path, node in steps.items():
+        ends[path] = ends[path[:-1]] + node["tokens"] - Stop(node["stop"]).terminal
+    return ends
+
+
+def _pages(ends: Mapping[NodePath, int], leaves: Sequence[NodePath], size: int) -> dict[str, int]:
+    """To hold every path at once. A full page is stored once, and each path has its own copy of a partly filled one."""
+    full = sum(end // size - (ends[path[:-1]] // size if path else 0) for path, end in ends.items())
+    return {
+        "shared": full + sum(ends[leaf] % size > 0 for leaf in leaves),
+        "unshared": sum(math.ceil(ends[leaf] / size) for leaf in leaves),
+    }
