@@ -82,7 +82,7 @@ def _run(arguments: argparse.Namespace) -> None:
         getattr(import_module("branchwise.flows.inspection"), name)(arguments.file, arguments.overrides)
         return
     if name == "compare":
-        import_module("branchwise.flows.compare").main(arguments.runs)
+        import_module("branchwise.flows.compare").main(arguments.runs, arguments.report)
         return
     if name == "schedule" and not arguments.cfg:
         _schedule(arguments)
@@ -135,6 +135,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.add_argument(
                 "runs", nargs="+", metavar="RUN", help="an output folder, or an MLflow run's id or name"
             )
+            command.add_argument("--report", type=Path, metavar="FILE.html", help="also write a report of the runs")
             continue
         if name in _ON_FILES:
             command.add_argument("file", type=Path)

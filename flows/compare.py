@@ -1,21 +1,39 @@
 """`compare`: evaluations against the first of them, paired by problem."""
 
+import logging
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import Evaluation, cost_of, curves, difference, labels
+from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels
+from branchwise.engine.evaluation.report import write_report
 from branchwise.flows.console import plain, print_table
-from branchwise.flows.results import find_evaluations
+from branchwise.flows.results import find_sources
+
+log = logging.getLogger(__name__)
 
 _MOST_IDS = 20
 
 
-def main(references: Sequence[str]) -> None:
-    runs = [run for reference in references for run in find_evaluations(reference)]
-    if len(runs) < 2:
-        raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
+def main(references: Sequence[str], report: Path | None = None) -> None:
+    if report and report.suffix.lower() not in (".html", ".htm"):  # a run or a data file may have landed in its place
+        raise InputError(f"--report takes the name of the file to write, ending in .html, and not {report}.")
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
+        sources = [each for name in references for each in find_sources(name, Path(downloads), trees=bool(report))]
+        runs = [source.evaluation for source in sources]
+        differences = [difference(run, runs[0]) for run in runs[1:]]
+        if not differences and not report:
+            raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
+        if report:
+            write_report(report.expanduser(), f"Against {labels(runs)[0]}" if differences else runs[0].name, sources)
+            log.info("The report is in %s", report)
+    if differences:
+        _print(runs, differences)
+
+
+def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> None:
     baseline, *others = runs
-    differences = [difference(run, baseline) for run in others]
     first, *rest = map(_cells, runs, labels(runs))
     rows = [[*first, "baseline", "", ""]]
     for cells, found in zip(rest, differences, strict=True):
@@ -34,7 +52,7 @@ def main(references: Sequence[str]) -> None:
 
 
 def _cells(run: Evaluation, label: str) -> list[str]:
-    return [run.name, label, str(run.summary["budget"]), f"{run.accuracy:.1%}", f"{run.cost / 1e9:.1f}"]
+    return [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost / 1e9:.1f}"]
 
 
 def _some(ids: Sequence[str]) -> str:

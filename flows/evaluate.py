@@ -10,7 +10,8 @@ from prefect import flow
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.evaluation.run import PREDICTIONS, TREES, evaluate, seen_in_training
+from branchwise.engine.evaluation.report import REPORT, Source, write_report
+from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate, seen_in_training
 from branchwise.engine.evaluation.summary import Summary
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
@@ -103,7 +104,9 @@ def search(
 
 @stage
 def publish(run: Run, summary: Mapping[str, Any]) -> None:
-    run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES)
+    write_report(run.folder / REPORT, run.name, [Source.unpublished(run.folder, run.name, summary)])
+    run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES, run.folder / REPORT)
+    run.tracker.log_traces(run.folder / TRACES)
     run.tracker.log_metrics({f"pass_at_{k}": value for k, value in summary["pass_at"].items()})
     for level, figures in summary["by_difficulty"].items():
         run.tracker.log_metrics(figures, prefix=f"difficulty/{level}/")

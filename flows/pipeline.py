@@ -7,7 +7,8 @@ from typing import Any
 from prefect import flow
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import Evaluation, difference
+from branchwise.engine.evaluation.comparison import difference
+from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.flows import evaluate, quantize, train_prm
 from branchwise.flows.console import print_table
 from branchwise.flows.labelling import LABELS
@@ -77,14 +78,17 @@ def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[
 
 @stage
 def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None:
-    rows, majority = {}, Evaluation.read(evaluations["majority"].folder, "majority")
+    sources = {name: Source.read(evaluation.folder, name) for name, evaluation in evaluations.items()}
+    rows, majority = {}, sources["majority"]
     for name, evaluation in evaluations.items():
         rows[name] = evaluation.summary
         if name != "majority":
-            gain = difference(Evaluation.read(evaluation.folder, name), majority).gain
+            gain = difference(sources[name].evaluation, majority.evaluation).gain
             rows[name] |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
         headline = {key: value for key, value in rows[name].items() if key.startswith(("accuracy", "gain", "flops"))}
         run.tracker.log_metrics(headline, prefix=f"{name}/")
+    write_report(run.folder / REPORT, run.name, [majority, *(each for each in sources.values() if each != majority)])
+    run.tracker.log_files(run.folder / REPORT)
     parts = [run.place_of(evaluation) for evaluation in evaluations.values()]
     run.finish(
         {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}

@@ -8,7 +8,8 @@ from typing import Any
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation
-from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS
+from branchwise.engine.evaluation.report import Source
+from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, TREES
 from branchwise.engine.files import read_document
 from branchwise.flows.tracking import client, redact
 
@@ -16,9 +17,14 @@ _SUMMARY = "summary.json"
 
 
 def find_evaluations(reference: str) -> list[Evaluation]:
-    """A sweep or a pipeline stands for the evaluations in it."""
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
+        return [source.evaluation for source in find_sources(reference, Path(downloads), trees=False)]
+
+
+def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
+    """A sweep or a pipeline stands for the evaluations in it. Files from MLflow are put in `downloads`."""
     folder = Path(reference).expanduser()
-    found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference))
+    found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference), downloads, trees)
     if not found:
         raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate` or `pipeline`.")
     return found
@@ -35,13 +41,13 @@ def search_runs(condition: str) -> Iterator[Any]:
             return
 
 
-def _in_folder(folder: Path) -> list[Evaluation]:
+def _in_folder(folder: Path) -> list[Source]:
     if not (folder / _SUMMARY).exists():
         raise InputError(f"{folder} holds no finished run. If it was interrupted, repeat its command to finish it.")
     summary = read_document(folder / _SUMMARY, FORMAT_VERSION)
     if "accuracy" in summary:
-        return [Evaluation.read(folder, str(folder))]
-    return [Evaluation.read(folder / part, str(folder / part)) for part in summary.get("parts", ())]
+        return [Source.read(folder, str(folder))]
+    return [Source.read(folder / part, str(folder / part)) for part in summary.get("parts", ())]
 
 
 def _locate(reference: str) -> Any:
@@ -57,17 +63,18 @@ def _locate(reference: str) -> Any:
     return matches[0]
 
 
-def _in_mlflow(run: Any) -> list[Evaluation]:
+def _in_mlflow(run: Any, downloads: Path, trees: bool) -> list[Source]:
     name, identifier = f"{run.info.run_name} [{run.info.run_id[:8]}]", run.info.run_id
-    if _SUMMARY not in {artifact.path for artifact in client().list_artifacts(identifier)}:
+    logged = {artifact.path for artifact in client().list_artifacts(identifier)}
+    if _SUMMARY not in logged:
         raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
     if run.data.tags.get("command") != "evaluate":
         parts = list(search_runs(f"tags.mlflow.parentRunId = '{identifier}'"))
-        return [evaluation for part in reversed(parts) for evaluation in _in_mlflow(part)]
-    with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
-        try:
-            for file in (_SUMMARY, PREDICTIONS):
-                client().download_artifacts(identifier, file, folder)
-        except Exception as error:  # each artifact store fails in its own way
-            raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
-        return [Evaluation.read(Path(folder), name)]
+        return [source for part in reversed(parts) for source in _in_mlflow(part, downloads, trees)]
+    folder = tempfile.mkdtemp(dir=downloads)
+    try:
+        for file in (_SUMMARY, PREDICTIONS, *([TREES] if trees and TREES in logged else [])):
+            client().download_artifacts(identifier, file, folder)
+    except Exception as error:  # each artifact store fails in its own way
+        raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
+    return [Source.read(Path(folder), name)]

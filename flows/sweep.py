@@ -8,7 +8,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from prefect import flow
 
-from branchwise.engine.evaluation.comparison import Evaluation, Point, curves, labels
+from branchwise.engine.evaluation.comparison import Point, curves, labels
+from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.engine.files import replacing
 from branchwise.flows import evaluate
 from branchwise.flows.console import print_table
@@ -53,13 +54,15 @@ def _reach(job: Settings) -> tuple[float, ...]:
 
 @stage
 def publish(run: Run, parts: Sequence[Run]) -> None:
-    evaluations = [Evaluation.read(part.folder, part.name) for part in parts]
+    sources = [Source.read(part.folder, part.name) for part in parts]
+    evaluations = [source.evaluation for source in sources]
     found = curves(evaluations)
     for label, curve in found.items():
         for point in curve:
             run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
     _plot(found, run.folder / "scaling.png")
-    run.tracker.log_files(run.folder / "scaling.png")
+    write_report(run.folder / REPORT, run.name, sources)
+    run.tracker.log_files(run.folder / "scaling.png", run.folder / REPORT)
     rows = [
         each.summary | {"strategy": label, "scale": each.scale}
         for each, label in zip(evaluations, labels(evaluations), strict=True)

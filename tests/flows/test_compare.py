@@ -1,0 +1,37 @@
+import pytest
+
+from branchwise.engine import Greedy
+from branchwise.flows.cli import main
+from branchwise.flows.tracking import client
+from support.reports import searched
+
+
+@pytest.fixture
+def folders(tmp_path):
+    return [str(searched(tmp_path / "greedy", Greedy()).folder), str(searched(tmp_path / "beam").folder)]
+
+
+def test_a_report_has_the_trees_of_folders_and_of_mlflow_runs(folders, tmp_path, capsys):
+    experiment = client().create_experiment(str(tmp_path), (tmp_path / "artifacts").as_uri())
+    run_id = client().create_run(experiment, tags={"command": "evaluate"}).info.run_id
+    client().log_artifacts(run_id, folders[1])
+    main(["compare", folders[0], "--report", str(tmp_path / "new/both.html"), run_id])
+    assert "within noise" in capsys.readouterr().out
+    page = (tmp_path / "new/both.html").read_text()
+    assert (page.count('"question":"question 0"'), run_id[:8] in page) == (2, True)
+
+
+def test_one_run_is_enough_for_a_report_but_not_for_a_comparison(folders, tmp_path):
+    main(["compare", folders[0], "--report", str(tmp_path / "one.html")])
+    assert "1 run on" in (tmp_path / "one.html").read_text()
+    with pytest.raises(SystemExit, match="nothing to compare"):
+        main(["compare", folders[0]])
+
+
+def test_no_report_is_written_over_a_run_or_of_different_problems(folders, tmp_path):
+    with pytest.raises(SystemExit, match=r"ending in \.html"):
+        main(["compare", "--report", *folders])
+    fewer = searched(tmp_path / "fewer", problems=2).folder
+    with pytest.raises(SystemExit, match="different problems"):
+        main(["compare", *folders, str(fewer), "--report", str(tmp_path / "no.html")])
+    assert not (tmp_path / "no.html").exists()
