@@ -10,6 +10,7 @@ from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.algorithms import (
     DVTS,
     MCTS,
+    Adaptive,
     Beam,
     BestFirst,
     BestOfN,
@@ -28,6 +29,7 @@ from branchwise.engine.search.verifier import Confidence, Verifier
 __all__ = [
     "DVTS",
     "MCTS",
+    "Adaptive",
     "Beam",
     "BestFirst",
     "BestOfN",

@@ -113,17 +113,19 @@ class TreeCache:
             self._advance(branch, (column + 1) * self.page_size)
 
     def follow(self, branch: Branch, twin: Branch) -> None:
-        """Shares the pages of a branch whose computed tokens are also the first of `branch`, and reach further."""
+        """Shares the pages of a branch that has computed more of the same tokens, as far as `branch` has tokens."""
         _require_live(branch)
+        length = min(twin.length, len(branch.tokens))
+        pages = twin.pages[: self.pages_for(length)]
         same = len(branch.pages)  # pages that they already share
-        while same and branch.pages[same - 1] != twin.pages[same - 1]:
+        while same and branch.pages[same - 1] != pages[same - 1]:
             same -= 1
-        for page in twin.pages[same:]:
+        for page in pages[same:]:
             self.pool.retain(page)
         for page in branch.pages[same:]:
             self.pool.release(page)
-        branch.pages[same:] = twin.pages[same:]
-        self._advance(branch, twin.length)
+        branch.pages[same:] = pages[same:]
+        self._advance(branch, length)
 
     def fits(self, branch: Branch, count: int) -> bool:
         """Whether the next `count` tokens can be reserved now."""

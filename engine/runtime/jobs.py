@@ -94,6 +94,8 @@ class Account:
     computed: int = 0
     cached: int = 0  # taken from the prefix index or from a twin instead
     recomputed: int = 0
+    # Sampled tokens, by a digest of their whole prefix, with a branch that computed them. None: none are kept.
+    known: dict[bytes, tuple[Reading, Branch]] | None = None
     arrival: int = field(default_factory=itertools.count().__next__)
 
 

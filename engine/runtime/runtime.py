@@ -1,6 +1,7 @@
 """Continuous batching: callers await jobs, and one loop advances all of them together."""
 
 import asyncio
+from hashlib import blake2b
 
 from branchwise.engine.errors import require_positive
 from branchwise.engine.kv import Branch, TreeCache
@@ -10,6 +11,7 @@ from branchwise.engine.runtime.scheduler import schedule
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
+_MOST_KNOWN = 4096  # tokens of one tree: their states lie outside the pool, and the earliest are the most repeated
 
 
 class PrunedError(Exception):
@@ -71,11 +73,12 @@ class Runtime:
             if job.branch.pruned:
                 job.done.set_exception(PrunedError())
         self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
-        if batch := schedule(self.cache, self._live(), self.batch_tokens):
+        if batch := schedule(self.cache, [job for job in self._live() if job.state is None], self.batch_tokens):
             readings = self.executor.forward([span for _, span in batch])
             for (twins, _), reading in zip(batch, readings, strict=True):
                 for job in twins:
                     self._absorb(job, reading)
+                self._remember(twins[0], reading)
 
     def _sample(self, ready: list[tuple[Job, Writer]]) -> None:
         draws = [Draw(job.state, writer.sampling, writer.next_key()) for job, writer in ready]
@@ -89,11 +92,36 @@ class Runtime:
             self.cache.admit(len(job.branch.tokens))
             if then is Then.PAUSE:
                 job.writer = None
+            self._recall(job)
+
+    def _remember(self, job: Job, reading: Reading) -> None:
+        known = job.account.known
+        if known is not None and not job.branch.pending and len(known) < _MOST_KNOWN:
+            known[_digest(job.branch)] = reading, job.branch
+
+    def _recall(self, job: Job) -> None:
+        """Skips the pass for a token that the tree has met before. If its KV is gone, that waits until it is needed."""
+        branch, known = job.branch, job.account.known
+        if not known or (key := _digest(branch)) not in known:
+            return
+        reading, holder = known[key]
+        if holder.length >= len(branch.tokens):
+            reached = branch.reached
+            self.cache.follow(branch, holder)
+            job.account.cached += branch.reached - reached
+        else:
+            known[key] = reading, branch
+        job.observe_from = len(branch.tokens)
+        self._absorb(job, reading)
 
     def _absorb(self, job: Job, reading: Reading) -> None:
         if reading.features is not None:
             job.features = reading.features.copy() if job.features is None else job.features + reading.features
-        if job.branch.pending == 0:
+        if job.branch.pending == 0 or job.observe_from == len(job.branch.tokens):
             job.state = reading.state
             if job.writer is None:
                 job.done.set_result(Reading(job.state, job.features))
+
+
+def _digest(branch: Branch) -> bytes:
+    return blake2b(branch.tokens, digest_size=16).digest()

@@ -19,7 +19,7 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import StepWriter
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import AGGREGATIONS
-from branchwise.engine.search.voting import Ballot, certainty
+from branchwise.engine.search.voting import Ballot, certainty, lead
 
 
 class Tree:
@@ -98,9 +98,20 @@ class Tree:
         """The chance that the answer which now leads the vote would stay ahead of the second."""
         return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote)
 
+    async def lead(self) -> float:
+        """By how much the leading answer's scores add up to more than the second's."""
+        return await asyncio.to_thread(lead, list(self.ballots().values()))
+
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
         return self._longest - len(node.branch.tokens)
+
+    def remember(self) -> None:
+        """From now on, a sample that repeats the start of an earlier one costs nothing until they part.
+
+        It keeps a hidden state for each token, and pays most while the earlier steps are neither evicted nor pruned.
+        """
+        self.account.known = self.account.known or {}
 
     def evict(self, node: Node) -> None:
         """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""

@@ -22,6 +22,7 @@ class Verifier(ABC):
 
     aggregation: str = "last"  # the rule that suits its scores
     scores_steps: bool = True  # False if it scores whole solutions only
+    calibrated: bool = True  # False if its scores only rank, and are not the chance of being right
     taps: tuple[int, ...] = ()  # generator layers whose outputs it reads from `Node.features`
     trained_on: frozenset[str] = frozenset()  # the families of its training problems
 
@@ -51,6 +52,8 @@ class Verifier(ABC):
 
 class Confidence(Verifier):
     """The geometric mean of the generator's own token probabilities, over the solution so far."""
+
+    calibrated = False
 
     async def score(self, node: Node) -> float:
         lineage = node.lineage()

@@ -7,8 +7,9 @@ from scipy.special import betainc
 
 from branchwise.engine.answers import equivalent
 
-# The support for an answer, from the scores of the solutions that give it.
-VOTES: dict[str, Callable[[Sequence[float]], float]] = {
+Rule = Callable[[Sequence[float]], float]  # the support for an answer, from the scores of the solutions that give it
+
+VOTES: dict[str, Rule] = {
     "majority": len,
     "best": max,
     "weighted": lambda scores: sum(score**2 for score in scores),  # squared, so many poor ones lose to a few good
@@ -22,7 +23,7 @@ class Ballot(NamedTuple):
 
 def vote(ballots: Sequence[Ballot], rule: str) -> int:
     """The index of the best-scored ballot for the winning answer."""
-    _, winners = _standings(ballots, rule)[0]
+    _, winners = _standings(ballots, VOTES[rule])[0]
     return max(winners, key=lambda index: ballots[index].score)
 
 
@@ -31,14 +32,20 @@ def certainty(ballots: Sequence[Ballot], rule: str) -> float:
 
     Support is scaled to the number of ballots, so that four which agree give 97% whatever their scores.
     """
-    supports = [support for support, _ in _standings(ballots, rule)]
+    supports = [support for support, _ in _standings(ballots, VOTES[rule])]
     if not sum(supports):
         return 0.5
     first, second = (support * len(ballots) / sum(supports) for support in [*supports, 0.0][:2])
     return float(betainc(second + 1, first + 1, 0.5))
 
 
-def _standings(ballots: Sequence[Ballot], rule: str) -> list[tuple[float, list[int]]]:
+def lead(ballots: Sequence[Ballot]) -> float:
+    """By how much the first answer's scores add up to more than the second's."""
+    first, second, *_ = (*(support for support, _ in _standings(ballots, sum)), 0.0, 0.0)
+    return first - second
+
+
+def _standings(ballots: Sequence[Ballot], rule: Rule) -> list[tuple[float, list[int]]]:
     """The support for each answer and the indices of its ballots, the winner first."""
     groups: list[list[int]] = []
     group_of: dict[str, list[int]] = {}
@@ -48,5 +55,5 @@ def _standings(ballots: Sequence[Ballot], rule: str) -> list[tuple[float, list[i
             if not group_of[answer]:
                 groups.append(group_of[answer])
         group_of[answer].append(index)
-    standings = [(VOTES[rule]([ballots[index].score for index in group]), group) for group in groups]
+    standings = [(rule([ballots[index].score for index in group]), group) for group in groups]
     return sorted(standings, key=lambda standing: (standing[0], len(standing[1])), reverse=True)

@@ -1,9 +1,21 @@
 """An algorithm is anything that can be awaited on a `Tree`. It grows the tree; voting is done afterwards."""
 
+from branchwise.engine.search.algorithms.adaptive import Adaptive
 from branchwise.engine.search.algorithms.beam import DVTS, Beam
 from branchwise.engine.search.algorithms.best_first import BestFirst
 from branchwise.engine.search.algorithms.mcts import MCTS
 from branchwise.engine.search.algorithms.resampling import ParticleFilter, Rebase
 from branchwise.engine.search.algorithms.sampling import BestOfN, EarlyStop, Greedy
 
-__all__ = ["DVTS", "MCTS", "Beam", "BestFirst", "BestOfN", "EarlyStop", "Greedy", "ParticleFilter", "Rebase"]
+__all__ = [
+    "DVTS",
+    "MCTS",
+    "Adaptive",
+    "Beam",
+    "BestFirst",
+    "BestOfN",
+    "EarlyStop",
+    "Greedy",
+    "ParticleFilter",
+    "Rebase",
+]

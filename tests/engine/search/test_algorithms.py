@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from branchwise.engine import (
     DVTS,
     MCTS,
+    Adaptive,
     Beam,
     BestFirst,
     BestOfN,
@@ -26,7 +27,7 @@ from branchwise.engine.benchmark.bookkeeping import per_node
 from support.fakes import Rule, scripted_engine
 
 GUIDED = [Beam(), MCTS(), DVTS(), Rebase(), ParticleFilter(), BestFirst()]
-SEARCHES = [Greedy(), BestOfN(), EarlyStop(), *GUIDED]
+SEARCHES = [Greedy(), BestOfN(), EarlyStop(), Adaptive(), Adaptive(margin=2, wave=3), *GUIDED]
 RAGGED = ["so 1", "a\nso 2", "a\nb\nso 3", "c\nd\ne\nf\ng\nso 4", "h" * 200]
 # One way in 32 is right, and the verifier knows each step of it.
 MAZE = ["\n".join([*turns, "so 7" if set(turns) == {"r"} else "so 0"]) for turns in product("lr", repeat=5)]

@@ -1,0 +1,71 @@
+"""Spends little on a problem whose first answers convince the verifier, and the whole budget only on a hard one."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.tree import Tree
+
+_UNCALIBRATED = 1 / 3  # what a score counts for when it is no probability of being right
+_ATTEMPTS_PER_LANE = 16  # a long search widens, so that its rounds grow only with the logarithm of its budget
+
+
+@dataclass(frozen=True)
+class Adaptive:
+    """The greedy solution first, then samples, until the leading answer is out of reach.
+
+    A sample is dropped at the first step that scores under `keep` times the best solution, and that step is drawn again
+    up to `retries` times, on the pages of the steps before it. Where samples repeat each other they cost nothing.
+    """
+
+    margin: float = 0.14
+    keep: float = 0.7
+    retries: int = 1
+    wave: int = 1
+
+    def __post_init__(self) -> None:
+        require_positive("search", margin=self.margin, wave=self.wave)
+        if not 0 <= self.keep <= 1:
+            raise InputError(f"search.keep must be from 0 to 1, not {self.keep}.")
+        if self.retries < 0:
+            raise InputError(f"search.retries must be 0 or more, not {self.retries}.")
+
+    async def __call__(self, tree: Tree) -> None:
+        tree.remember()
+        ends, dropped = await self._attempt(tree, 1, temperature=0)
+        attempts = 1
+        while tree.remaining and not await self._settled(tree, ends):
+            lanes = self.wave + attempts // _ATTEMPTS_PER_LANE
+            more, weak = await self._attempt(tree, lanes)
+            ends, dropped, attempts = ends + more, dropped + weak, attempts + lanes
+        for node in dropped:  # only now, since later samples may start as they did
+            tree.prune(node)
+
+    async def _attempt(self, tree: Tree, lanes: int, temperature: float | None = None) -> tuple[list[Node], list[Node]]:
+        """Takes `lanes` samples down the tree together. Returns the terminal nodes and the dropped ones."""
+        bar = self.keep * max((ballot.score for ballot in tree.ballots().values()), default=0)
+        ends, dropped = [], []
+        going = [(tree.root, self.retries)] * lanes
+        while going:
+            broods = await asyncio.gather(*(tree.expand(node, 1, temperature=temperature) for node, _ in going))
+            steps = [(node, left, child) for (node, left), brood in zip(going, broods, strict=True) for child in brood]
+            going = []
+            for node, left, child in steps:
+                if child.terminal:
+                    ends.append(child)
+                elif child.score is None or tree.score(child) >= bar:
+                    going.append((child, left))
+                else:
+                    dropped.append(child)
+                    if left and node is not tree.root:
+                        going.append((node, left - 1))
+        return ends, dropped
+
+    async def _settled(self, tree: Tree, ends: list[Node]) -> bool:
+        """The gap between two answers wanders like a random walk: by the root of the solutions still to come."""
+        length = sum(len(step.tokens) for end in ends for step in end.lineage()) / len(ends)
+        verifier = tree.strategy.verifier
+        lead = await tree.lead() * (1 if verifier and verifier.calibrated else _UNCALIBRATED)
+        return lead >= self.margin * math.sqrt(tree.remaining / length)
