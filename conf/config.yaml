@@ -3,7 +3,7 @@ defaults:
   - model: smollm2-360m
   - prompt: small
   - data: builtin
-  - search: best_of_n
+  - search: adaptive
   - verifier: confidence
   - pipeline: default
   - schedule: default
