@@ -28,7 +28,7 @@ _CONFIGURED = {
     "pipeline": _Command(
         "train a verifier, then evaluate it beside greedy decoding and majority voting",
         "data.path=problems.jsonl data.limit=200",
-        ("verifier=head", "search=beam"),
+        ("verifier=head",),
     ),
     "evaluate": _Command("measure the accuracy and cost of a search", "data=gsm8k data.limit=100 search=mcts"),
     "train-prm": _Command(

@@ -20,8 +20,8 @@ class Adaptive:
     up to `retries` times, on the pages of the steps before it. Where samples repeat each other they cost nothing.
     """
 
-    margin: float = 0.14
-    keep: float = 0.7
+    margin: float = 0.18
+    keep: float = 0.5
     retries: int = 1
     wave: int = 1
 
