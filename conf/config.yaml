@@ -14,6 +14,7 @@ vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
 concurrency: 64 # problems searched at once
 reuse: true # in a sweep, take steps that another of its runs has sampled. Such problems give no latency
+tensor_parallel: 1 # ranks that the generator is sharded over
 
 output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is resumed
 experiment: null # null: branchwise-COMMAND

@@ -23,10 +23,17 @@ class Engine:
         self.generator, self.prompt = generator, prompt
 
     @classmethod
-    def load(cls, model: str | ModelConfig, prompt: str | Prompt = "small", kv: KVConfig | None = None) -> "Engine":
+    def load(
+        cls,
+        model: str | ModelConfig,
+        prompt: str | Prompt = "small",
+        kv: KVConfig | None = None,
+        tensor_parallel: int = 1,
+    ) -> "Engine":
         """`model` is a Hugging Face id or a folder, and `prompt` the name of a preset, unless given in full."""
         prompt = Prompt.preset(prompt) if isinstance(prompt, str) else prompt
-        return cls(load_generator(ModelConfig(model) if isinstance(model, str) else model, kv or KVConfig()), prompt)
+        model = ModelConfig(model) if isinstance(model, str) else model
+        return cls(load_generator(model, kv or KVConfig(), tensor_parallel), prompt)
 
     def solve(self, question: str, strategy: Strategy) -> Result:
         return run_to_end(self.search(question, strategy))

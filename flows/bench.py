@@ -49,6 +49,8 @@ _SHOWN = {
 
 
 def main(settings: Settings) -> None:
+    if settings.tensor_parallel > 1:
+        raise InputError("bench measures one rank beside peers that have one. Leave tensor_parallel at 1.")
     read_config(settings.model.name)
     connect()
     run = bench_flow(settings)

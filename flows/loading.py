@@ -65,9 +65,9 @@ class Stored:
 
 
 @lru_cache(maxsize=1)
-def _generator(model: ModelConfig, kv: KVConfig) -> Generator:
+def _generator(model: ModelConfig, kv: KVConfig, ranks: int) -> Generator:
     gc.unfreeze()
-    generator = load_generator(model, kv)
+    generator = load_generator(model, kv, ranks)
     # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
     gc.collect()
     gc.freeze()
@@ -75,7 +75,7 @@ def _generator(model: ModelConfig, kv: KVConfig) -> Generator:
 
 
 def load_engine(settings: Settings) -> Engine:
-    return Engine(_generator(settings.model, settings.kv), settings.prompt)
+    return Engine(_generator(settings.model, settings.kv, settings.tensor_parallel), settings.prompt)
 
 
 def locate_verifier(settings: Settings) -> Stored | None:

@@ -72,6 +72,7 @@ class Settings:
     aggregation: str | None
     concurrency: int
     reuse: bool
+    tensor_parallel: int
     output: str | None
     experiment: str | None
     run_name: str | None
@@ -96,7 +97,7 @@ class Settings:
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
         settings = validate(cls, config)
-        require_positive("", concurrency=settings.concurrency)
+        require_positive("", concurrency=settings.concurrency, tensor_parallel=settings.tensor_parallel)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone

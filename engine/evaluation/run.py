@@ -88,7 +88,7 @@ def evaluate(
         resumed_problems=resumed,
         problems_seen_in_training=seen_in_training(problems, strategy),
         page_size=generator.runtime.cache.page_size,
-        kv_heads_per_rank=[generator.kv_heads],
+        kv_heads_per_rank=list(generator.kv_heads),
         data_digest=digest(problems),
     )
 

@@ -1,6 +1,6 @@
 """The forward pass of a Llama-shaped backbone, over packed rows and paged KV."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVShape, KVStore
-from branchwise.engine.runtime.checkpoint import Weights
-from branchwise.kernels.backend import Data, Linear, select
-from branchwise.kernels.fp8 import E4M3
+from branchwise.engine.runtime.projections import Projections
+from branchwise.kernels.backend import Data, Linear
 from branchwise.kernels.plan import AttentionPlan
 
 Norm = Callable[[Data], Data]
@@ -32,16 +30,16 @@ class Layer:
 
 
 class Decoder:
-    """Reads a checkpoint's backbone, fuses its projections and packs them for `device`."""
+    """Reads a checkpoint's backbone, fuses its projections and packs them. With a shard, it is one rank's part."""
 
-    def __init__(
-        self, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype, int8: bool = False
-    ) -> None:
-        self.device, self.dtype, self.backend = device, dtype, select(device, dtype)
-        self._config, self._weights, self._int8 = config, weights, int8
+    def __init__(self, config: Any, source: Projections) -> None:
+        device, dtype, weights = source.device, source.dtype, source.weights
+        self.device, self.dtype, self.backend = device, dtype, source.backend
+        self._config, self._source, self.linear = config, source, source.linear
         self.width: int = config.hidden_size
         head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
-        self.kv_shape = KVShape(config.num_hidden_layers, config.num_key_value_heads, head_dim, dtype)
+        kv_heads = cut.length // head_dim if (cut := source.cut("k_proj")) else config.num_key_value_heads
+        self.kv_shape = KVShape(config.num_hidden_layers, kv_heads, head_dim, dtype)
         self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)
         self._layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
         self._final_norm = self._norm("model.norm", self.width)
@@ -56,7 +54,8 @@ class Decoder:
     @property
     def weight_bits(self) -> int:
         """Of the layers' matrices as they are held, leaving out scales and padding."""
-        bits = 8 * self._layers[0].gate_up.nbytes // (2 * self._config.intermediate_size * self.width)
+        inner = cut.length if (cut := self._source.cut("up_proj")) else self._config.intermediate_size
+        bits = 8 * self._layers[0].gate_up.nbytes // (2 * inner * self.width)
         return 1 << int(bits).bit_length() - 1
 
     def forward(
@@ -82,25 +81,9 @@ class Decoder:
                 tapped[number] = torch.as_tensor(x).clone()
         return torch.as_tensor(self._final_norm(x)), [tapped[number] for number in taps]
 
-    def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
-        """One product that gives the outputs of all the named projections, side by side."""
-        weights = self._weights
-        weight = torch.cat([weights.get(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        bias = None
-        if any(f"{name}.bias" in weights for name in outputs):
-            bias = self._place(torch.cat([weights.get(f"{name}.bias", size) for name, size in outputs.items()]))
-        if weight.dtype == E4M3:
-            if self._int8:
-                raise InputError(f"{weights.name} is in FP8 already, and would be rounded twice. Set quantize to null.")
-            scale = torch.cat([weights.get(f"{name}.weight_scale", size, 1) for name, size in outputs.items()])
-            return self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
-        if weight.itemsize < 2 or not weight.is_floating_point():
-            raise InputError(f"{weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
-        return (self.backend.int8_linear if self._int8 else self.backend.linear)(self._place(weight), bias)
-
     def _layer(self, name: str) -> Layer:
         attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
-        queries, keys = self._config.num_attention_heads * head_dim, self.kv_shape.kv_heads * head_dim
+        queries, keys = self._config.num_attention_heads * head_dim, self._config.num_key_value_heads * head_dim
         inner = self._config.intermediate_size
         head_norms = None
         if self._config.model_type == "qwen3":
@@ -117,13 +100,9 @@ class Decoder:
         )
 
     def _norm(self, name: str, width: int) -> Norm:
-        weight = self.backend.adopt(self._place(self._weights.get(f"{name}.weight", width)))
+        weight = self.backend.adopt(self._source.place(self._source.weights.get(f"{name}.weight", width)))
         backend, eps = self.backend, self._config.rms_norm_eps
         return lambda x: backend.rms_norm(x, weight, eps)
-
-    def _place(self, tensor: Tensor) -> Tensor:
-        """A copy, so that the file can change under a running model."""
-        return tensor.to(self.device, self.dtype, copy=True)
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from subprocess import Popen
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVStore
 from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.jobs import Draw, Features, Reading, Sampling, Span
+from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import AttentionPlan, Run
 
 Head = Callable[[Tensor], Tensor]
@@ -20,35 +22,15 @@ Head = Callable[[Tensor], Tensor]
 _SAMPLE_ROWS = 96  # bounds the memory that logits take
 
 
-class ModelExecutor:
+class Sampler:
     """`head` turns states into logits: over the vocabulary for a generator, over classes for a reward model."""
 
-    def __init__(self, decoder: Decoder, head: Head, store: KVStore) -> None:
-        self.decoder, self.head, self.store = decoder, head, store
+    def __init__(self, head: Head, device: torch.device, backend: Backend) -> None:
+        self.head, self.device, self.backend = head, device, backend
         self.passes = self.rows = 0
         self.seconds = 0.0  # in the model, as against planning for it
-
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> list[Reading]:
-        writes, device = [span.write for span in spans], self.decoder.device
-        plan = AttentionPlan.of([Run(write.pages, write.start, len(write.tokens)) for write in writes], device)
-        tokens = torch.tensor([token for write in writes for token in write.tokens], device=device)
-        taps = sorted({tap for span in spans for tap in span.taps})
-        with self._timed():
-            self.store.copy([write.copy for write in writes if write.copy])
-            hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
-        self.passes, self.rows = self.passes + 1, self.rows + len(tokens)
-        ends = np.cumsum([len(write.tokens) for write in writes]).tolist()
-        streams = torch.stack(tapped, 1).float().cpu().numpy() if taps else np.empty(0, np.float32)
-
-        def pool(span: Span, end: int) -> Features | None:
-            if not (span.taps and span.observed):
-                return None
-            pooled: Features = streams[end - span.observed : end].sum(0)[[taps.index(tap) for tap in span.taps]]
-            return pooled
-
-        # Cloned, because a node keeps its state, and a view would keep the whole batch alive with it.
-        return [Reading(hidden[end - 1].clone(), pool(span, end)) for span, end in zip(spans, ends, strict=True)]
+        self.reduce_seconds = 0.0  # of those, in summing over ranks
+        self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
 
     @torch.inference_mode()
     def logits(self, states: Sequence[Tensor]) -> Tensor:
@@ -72,8 +54,8 @@ class ModelExecutor:
 
     def _draw(self, draws: Sequence[Draw], sampling: Sampling) -> Iterator[tuple[int, float]]:
         with self._timed():  # on a GPU, this is where the last pass is waited for
-            keys = torch.tensor([draw.key for draw in draws], device=self.decoder.device)
-            logits, sample = self.logits([draw.state for draw in draws]), self.decoder.backend.sample
+            keys = torch.tensor([draw.key for draw in draws], device=self.device)
+            logits, sample = self.logits([draw.state for draw in draws]), self.backend.sample
             tokens, logprobs = sample(logits, keys, sampling.temperature, sampling.top_k, sampling.top_p)
             if logprobs.isnan().any():
                 raise InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32.")
@@ -84,3 +66,31 @@ class ModelExecutor:
         start = time.perf_counter()
         yield
         self.seconds += time.perf_counter() - start
+
+
+class ModelExecutor(Sampler):
+    def __init__(self, decoder: Decoder, head: Head, store: KVStore) -> None:
+        super().__init__(head, decoder.device, decoder.backend)
+        self.decoder, self.store = decoder, store
+
+    @torch.inference_mode()
+    def forward(self, spans: Sequence[Span]) -> list[Reading]:
+        writes, device = [span.write for span in spans], self.decoder.device
+        plan = AttentionPlan.of([Run(write.pages, write.start, len(write.tokens)) for write in writes], device)
+        tokens = torch.tensor([token for write in writes for token in write.tokens], device=device)
+        taps = sorted({tap for span in spans for tap in span.taps})
+        with self._timed():
+            self.store.copy([write.copy for write in writes if write.copy])
+            hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
+        self.passes, self.rows = self.passes + 1, self.rows + len(tokens)
+        ends = np.cumsum([len(write.tokens) for write in writes]).tolist()
+        streams = torch.stack(tapped, 1).float().cpu().numpy() if taps else np.empty(0, np.float32)
+
+        def pool(span: Span, end: int) -> Features | None:
+            if not (span.taps and span.observed):
+                return None
+            pooled: Features = streams[end - span.observed : end].sum(0)[[taps.index(tap) for tap in span.taps]]
+            return pooled
+
+        # Cloned, because a node keeps its state, and a view would keep the whole batch alive with it.
+        return [Reading(hidden[end - 1].clone(), pool(span, end)) for span, end in zip(spans, ends, strict=True)]

@@ -15,5 +15,5 @@ class Generator:
     context: int
     parameters: int
     layers: int
-    kv_heads: int
+    kv_heads: tuple[int, ...]  # on each rank
     weight_bits: int

@@ -1,6 +1,6 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.decoder import EMBEDDINGS, Decoder
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.parallel.executor import ShardedExecutor, check_ranks
+from branchwise.engine.runtime.projections import Projections, Shard
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.kernels.backend import select
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -44,31 +47,45 @@ class ModelConfig:
         device = torch.device(("cuda" if gpus else "cpu") if self.devices == "auto" else self.devices)
         return device, _DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
 
-    def decoder(self, config: Any, weights: checkpoint.Weights) -> Decoder:
+    def decoder(self, config: Any, weights: checkpoint.Weights, shard: Shard | None = None) -> Decoder:
+        return Decoder(config, self.projections(weights, shard))
+
+    def projections(self, weights: checkpoint.Weights, shard: Shard | None = None) -> Projections:
         device, dtype = self.placement()
         if self.quantize and (device.type, dtype) != ("cpu", torch.float32):
             raise InputError("quantize=int8 is for a CPU that computes in float32. Elsewhere, use an FP8 checkpoint.")
-        return Decoder(config, weights, device, dtype, int8=self.quantize == "int8")
+        return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
 
 
-def load_generator(model: ModelConfig, kv: KVConfig) -> Generator:
+def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
+    require_positive("", tensor_parallel=ranks)
     config = checkpoint.read_config(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
     weights = checkpoint.Weights(model.name)
-    decoder = model.decoder(config, weights)
-    head = EMBEDDINGS if config.tie_word_embeddings else "lm_head"
-    logits = decoder.linear(decoder.width, {head: config.vocab_size})
+    head, source = EMBEDDINGS if config.tie_word_embeddings else "lm_head", model.projections(weights)
+    if ranks > 1:
+        check_ranks(ranks, config, source.device)
+    logits = source.linear(config.hidden_size, {head: config.vocab_size})
+    if ranks > 1:
+        job = {"model": asdict(model), "kv": asdict(kv)}
+        executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
+        runtime = Runtime(executor, TreeCache(executor.shards[0]["pages"], kv.page_size), model.batch_tokens)
+        kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
+    else:
+        decoder = Decoder(config, source)
+        runtime = build_runtime(decoder, logits, kv, model.batch_tokens)
+        kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     return Generator(
         name=model.name,
         fingerprint=weights.fingerprint(),
-        runtime=build_runtime(decoder, logits, kv, model.batch_tokens),
+        runtime=runtime,
         codec=Codec(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
         context=context,
         parameters=weights.parameters("model.", head),
-        layers=decoder.kv_shape.layers,
-        kv_heads=decoder.kv_shape.kv_heads,
-        weight_bits=decoder.weight_bits,
+        layers=config.num_hidden_layers,
+        kv_heads=kv_heads,
+        weight_bits=bits,
     )
 
 

@@ -1,23 +1,16 @@
 """Prepares a training job, starts its ranks, and follows them."""
 
-import importlib.util
 import json
 import logging
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.errors import InputError
 from branchwise.engine.files import replacing
 from branchwise.engine.journal import Journal
 from branchwise.engine.prm.card import Card
@@ -29,6 +22,7 @@ from branchwise.engine.prm.training.job import CURVE, ERROR, EXPORT, JOB, PACKS,
 from branchwise.engine.prm.training.packing import Packer
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.codec import Codec
+from branchwise.engine.runtime.parallel.group import death_of, require_package, start_ranks
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +33,7 @@ MAX_TOKENS = 8192  # of one solution; a pack's attention mask grows with the squ
 
 def check_trainable(backbone: str, config: TrainConfig) -> None:
     for package in ("deepspeed", *(["peft"] if config.lora_rank else [])):
-        if importlib.util.find_spec(package) is None:
-            raise InputError(f'Training a separate model needs {package}: pip install ".[train]".')
+        require_package(package, "Training a separate model")
     if 0 < (gpus := torch.cuda.device_count()) < config.ranks:
         raise InputError(f"train.ranks={config.ranks} needs as many GPUs, and this machine has {gpus}.")
     if checkpoint.is_quantized(backbone):
@@ -98,7 +91,7 @@ def _run_ranks(job: TrainingJob, work: Path, on_step: OnStep) -> None:
     (work / ERROR).unlink(missing_ok=True)
     (work / CURVE).write_text("")
     shutil.rmtree(work / EXPORT, ignore_errors=True)
-    with _ranks(job.config.ranks, work) as ranks, (work / CURVE).open() as curve:
+    with start_ranks(f"{__package__}.rank", job.config.ranks, work) as ranks, (work / CURVE).open() as curve:
         unread = ""
         while True:
             codes = [rank.poll() for rank in ranks]
@@ -112,28 +105,4 @@ def _run_ranks(job: TrainingJob, work: Path, on_step: OnStep) -> None:
         raise InputError((work / ERROR).read_text(encoding="utf-8"))
     for rank, code in enumerate(codes):
         if code:
-            tail = (work / f"rank-{rank}.log").read_text(errors="replace")[-1500:]
-            raise WorkerError(f"Rank {rank} ended with status {code}. Its log ends:\n{tail}")
-
-
-@contextmanager
-def _ranks(count: int, work: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    shared = {
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        **os.environ,
-        "WORLD_SIZE": str(count),
-        "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
-    }
-    with ExitStack() as stack:
-        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
-        command = [sys.executable, "-P", "-m", "branchwise.engine.prm.training.rank", str(work), rendezvous]
-        ranks = []
-        for rank in range(count):
-            output = stack.enter_context((work / f"rank-{rank}.log").open("wb"))
-            environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment)
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        yield ranks
+            raise death_of(rank, code, work)

@@ -1,8 +1,7 @@
-"""The program that each rank runs: `python -m branchwise.engine.prm.training.rank FOLDER RENDEZVOUS`."""
+"""The program that each rank runs: `python -m branchwise.engine.prm.training.rank FOLDER`."""
 
 import os
 import sys
-import threading
 from pathlib import Path
 
 import deepspeed
@@ -14,17 +13,13 @@ from branchwise.engine.journal import Journal
 from branchwise.engine.prm.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.prm.training.loop import Loop
 from branchwise.engine.prm.training.scorer import Scorer
+from branchwise.engine.runtime.parallel.group import exit_with_launcher, join
 
 
-def train(folder: Path, rendezvous: str) -> None:
+def train(folder: Path) -> None:
     job, rank, gpu = TrainingJob.load(folder), int(os.environ["RANK"]), torch.cuda.is_available()
-    config, backend = job.config, "nccl" if gpu else "gloo"
-    if gpu:
-        torch.cuda.set_device(rank)
-    # This op needs a compiler, and spins for ever when a peer dies. Plain gloo notices at once.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    distributed.init_process_group(backend, init_method=rendezvous, rank=rank, world_size=config.ranks)
-    deepspeed.init_distributed(backend)
+    config = job.config
+    join(rank if gpu else None)
 
     torch.manual_seed(job.seed % 2**32)
     scorer = Scorer(
@@ -46,16 +41,10 @@ def train(folder: Path, rendezvous: str) -> None:
     distributed.destroy_process_group()
 
 
-def _exit_with_launcher() -> None:
-    """The launcher holds the other end of standard input, so it closes however the launcher dies."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    exit_with_launcher()
     try:
-        train(Path(sys.argv[1]), sys.argv[2])
+        train(Path(sys.argv[1]))
     except InputError as error:
         (Path(sys.argv[1]) / ERROR).write_text(str(error), encoding="utf-8")
         sys.exit(1)

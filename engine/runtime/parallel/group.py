@@ -1,0 +1,82 @@
+"""Starts a program as a group of ranks on this machine, and lets each of them join the others."""
+
+import importlib.util
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from branchwise.engine.errors import InputError, WorkerError
+
+Rank = subprocess.Popen[bytes]
+
+
+def require_package(package: str, purpose: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f'{purpose} needs {package}: pip install ".[train]".')
+
+
+@contextmanager
+def start_ranks(module: str, count: int, folder: Path, channels: Sequence[int] = ()) -> Iterator[list[Rank]]:
+    """Runs `python -m MODULE FOLDER [CHANNEL]`, each with its log in `folder`, and with its own file descriptor."""
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    with ExitStack() as stack:
+        shared = {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **os.environ,
+            "WORLD_SIZE": str(count),
+            "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),
+            "BRANCHWISE_RENDEZVOUS": Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri(),
+        }
+        ranks = []
+        for rank in range(count):
+            output, own = stack.enter_context((folder / f"rank-{rank}.log").open("wb")), channels[rank : rank + 1]
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(folder), *map(str, own)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env={**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                pass_fds=own,
+            )
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        yield ranks
+
+
+def death_of(rank: int, status: int, folder: Path) -> WorkerError:
+    tail = (folder / f"rank-{rank}.log").read_text(errors="replace")[-1500:].strip()
+    return WorkerError(f"Rank {rank} ended with status {status}." + (f" Its log ends:\n{tail}" if tail else ""))
+
+
+def exit_with_launcher() -> None:
+    """The launcher holds the other end of standard input, so it closes however the launcher dies."""
+
+    def wait() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def join(gpu: int | None) -> None:
+    """By NCCL on the `gpu`, or else by gloo."""
+    import deepspeed
+
+    backend = "gloo" if gpu is None else "nccl"
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    # This op needs a compiler, and spins for ever when a peer dies. Plain gloo notices at once.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    distributed.init_process_group(backend, os.environ["BRANCHWISE_RENDEZVOUS"], **place)  # type: ignore[arg-type]
+    deepspeed.init_distributed(backend)

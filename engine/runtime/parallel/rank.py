@@ -1,0 +1,67 @@
+"""The program of a generator's rank: it loads its shard, then runs each pass that the driver sends."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+from torch import distributed
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.kv.store import KVConfig, KVStore
+from branchwise.engine.runtime import checkpoint
+from branchwise.engine.runtime.executor import ModelExecutor
+from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.runtime.parallel.group import exit_with_launcher, join
+from branchwise.engine.runtime.parallel.messages import pack_readings, unpack_spans
+from branchwise.engine.runtime.projections import Shard
+
+
+def serve(driver: Connection) -> None:
+    job, rank = json.loads(driver.recv_bytes()), int(os.environ["RANK"])
+    model, kv = ModelConfig(**job["model"]), KVConfig(**job["kv"])
+    device, _ = model.placement()
+    gpu = (device.index or 0) + rank if device.type == "cuda" else None
+    model = replace(model, devices="cpu" if gpu is None else f"cuda:{gpu}")
+    device, _ = model.placement()
+    os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
+    join(gpu)
+    from branchwise.engine.runtime.parallel.sharding import AllReduce, plan_cuts  # DeepSpeed reads those on import
+
+    config, reduce = checkpoint.read_config(model.name), AllReduce()
+    shard = Shard(plan_cuts(config, device), reduce)
+    decoder = model.decoder(config, checkpoint.Weights(model.name), shard)
+    pages = torch.tensor([kv.pool_pages(decoder.kv_shape, device)], device=device)
+    distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # a page has one number on every rank
+    store = KVStore(decoder.kv_shape, int(pages), kv.page_size, device)
+    _tell(
+        driver,
+        pages=int(pages),
+        kv_heads=decoder.kv_shape.kv_heads,
+        weight_bits=decoder.weight_bits,
+        projection_bytes=decoder.projection_bytes,
+        page_bytes=store.page_bytes,
+        cuts=shard.cuts,
+    )
+    executor = ModelExecutor(decoder, torch.nn.Identity(), store)
+    while True:
+        readings = executor.forward(unpack_spans(driver.recv_bytes()))
+        if rank == 0:
+            driver.send_bytes(pack_readings(readings, reduce.seconds))
+
+
+def _tell(driver: Connection, **fields: Any) -> None:
+    driver.send_bytes(json.dumps(fields).encode())
+
+
+if __name__ == "__main__":
+    exit_with_launcher()
+    with Connection(int(sys.argv[2])) as channel:
+        try:
+            serve(channel)
+        except InputError as error:
+            _tell(channel, error=str(error))
+            channel.poll(None)  # so that the driver hears the cause before any peer's complaint
