@@ -7,10 +7,12 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
 from branchwise.flows import evaluate, train_prm
+from branchwise.flows.abandoned import watched
 from branchwise.flows.cli import main
 from branchwise.flows.registry import Registry, resolve
 from branchwise.flows.runs import Run
-from branchwise.flows.tracking import client
+from branchwise.flows.store import store_folder
+from branchwise.flows.tracking import Tracker, client
 from support.labels import learnable, shuffled, write_rows
 
 pytestmark = pytest.mark.process
@@ -59,6 +61,20 @@ def test_a_failed_run_is_resumed_as_the_same_mlflow_run_but_not_under_other_sett
     summary = run("evaluate", "out", "concurrency=2")
     assert (summary["mlflow_run_id"], summary["resumed_problems"]) == (run_id, 4)
     assert client().get_run(run_id).info.status == "FINISHED"
+
+
+def test_a_killed_run_that_is_never_resumed_is_closed_by_the_next_run(run, tmp_path):
+    run("evaluate", "killed")
+    state = json.loads((tmp_path / "killed/run.json").read_text())
+    client().update_run(state["mlflow_run_id"], "RUNNING")
+    with watched(tmp_path / "killed", Tracker(state["run_key"]), state["prefect_flow_run_id"]):
+        (note,) = store_folder().glob("running/*.json")
+        left = note.read_text()
+        run("evaluate", "beside")
+    assert client().get_run(state["mlflow_run_id"]).info.status == "RUNNING"
+    note.write_text(left)  # as a kill leaves it: with its lock free
+    run("evaluate", "after")
+    assert (client().get_run(state["mlflow_run_id"]).info.status, note.exists()) == ("KILLED", False)
 
 
 def test_a_users_own_files_are_not_replaced(run, tmp_path):

@@ -3,7 +3,6 @@
 import json
 import re
 import sqlite3
-import time
 from contextlib import closing, suppress
 
 import mlflow
@@ -11,6 +10,7 @@ import psutil
 import pytest
 
 from support.processes import processes_using, start
+from support.waiting import until
 
 
 @pytest.mark.model
@@ -48,28 +48,28 @@ def test_sigterm_closes_the_run_and_leaves_no_process(tmp_path, small):
 
 
 @pytest.mark.process
-def test_a_killed_run_goes_on_to_the_predictions_of_an_unbroken_one(tmp_path, small):
-    home, command = tmp_path / "home", ["evaluate", *small, "data.limit=400", "concurrency=2"]
-    process = start(home, *command)
-    next(line for line in process.stderr if "0 of 400" in line)
-    while (finished := journal_size(tmp_path / "out/progress.db")) < 20:
-        time.sleep(0.02)
-    for victim in [own := psutil.Process(process.pid), *own.children(recursive=True)]:
-        victim.kill()
-    process.communicate()
-    killed = json.loads((tmp_path / "out/run.json").read_text())
-    assert "another budget" in start(home, *command, "budget=50").communicate()[1]
+def test_a_killed_sweep_leaves_nothing_running_and_goes_on_to_the_predictions_of_an_unbroken_run(tmp_path, small):
+    home, command = tmp_path / "home", ["evaluate", *small, "data.limit=200", "concurrency=2"]
+    process = start(home, *command, "-m", "seed=1,0")
+    finished = until(lambda: (size := journal_size(tmp_path / "out/1/progress.db")) >= 20 and size, pause=0.02)
+    assert len(processes_using(home)) > 1
+    process.kill()
+    process.communicate(timeout=60)
+    assert psutil.wait_procs(processes_using(home), timeout=30)[1] == []
+    assert "another budget" in start(home, *command, "budget=50", output="out/1").communicate()[1]
 
-    outputs = {}
-    for name in ("out", "whole"):
-        process = start(home, *command, output=name)
+    outputs = []
+    for words, output, folder in [(["-m", "seed=1,0"], "out", "out/1"), ([], "whole", "whole")]:
+        process = start(home, *command, *words, output=output)
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
-        rows = map(json.loads, (tmp_path / name / "predictions.jsonl").read_text().splitlines())
-        outputs[name] = [(row["id"], row["response"], row["correct"], row["generated_tokens"]) for row in rows]
-    assert outputs["out"] == outputs["whole"]
-    assert finished <= json.loads((tmp_path / "out/summary.json").read_text())["resumed_problems"] < 400
-    assert mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db").get_run(killed["mlflow_run_id"]).info.status == "FINISHED"
+        rows = map(json.loads, (tmp_path / folder / "predictions.jsonl").read_text().splitlines())
+        outputs.append([(row["id"], row["response"], row["correct"], row["generated_tokens"]) for row in rows])
+    assert outputs[0] == outputs[1]
+    assert finished <= json.loads((tmp_path / "out/1/summary.json").read_text())["resumed_problems"] < 200
+    store = mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db")
+    runs = store.search_runs([store.get_experiment_by_name("branchwise-evaluate").experiment_id])
+    assert [run.info.status for run in runs] == ["FINISHED"] * 4
     with closing(sqlite3.connect(home / "prefect/prefect.db")) as prefect:
         states = prefect.execute("SELECT state_type FROM flow_run UNION SELECT state_type FROM task_run").fetchall()
     assert ("CRASHED",) in states

@@ -2,8 +2,6 @@
 
 import re
 import signal
-import socket
-import time
 import uuid
 from contextlib import contextmanager
 
@@ -15,11 +13,17 @@ from filelock import FileLock
 
 from branchwise.flows.cli import main
 from branchwise.flows.composition import compose_all
-from branchwise.flows.schedule.command import _split_problems
+from branchwise.flows.orchestration import connect
+from branchwise.flows.registry import resolve
+from branchwise.flows.results import search_runs
+from branchwise.flows.schedule import jobs
+from branchwise.flows.schedule.command import _check, _split_problems
 from branchwise.flows.schedule.config import Job
+from branchwise.flows.tracking import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
 from support.processes import processes_using, start
+from support.waiting import free_port, until
 
 NIGHTLY = "schedule.jobs.nightly-evaluation"
 
@@ -100,6 +104,29 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
     assert "error: nightly-evaluation failed: Accuracy is significantly worse" in prefect.printed
 
 
+@pytest.mark.process
+def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_fp8_alias(tmp_path, tiny):
+    questions = {row.question for row in learnable(60, 1)}
+    problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in sorted(questions)])
+    overrides = (
+        *(f"model.name={save_coin(tmp_path / 'coin')}", f"data.path={problems}", "data.limit=null"),
+        *("prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8", "registry.name=retrained"),
+        *("verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"),
+        *("gate.fraction=0.5", "gate.min_spearman=0.9"),
+    )
+    job = Job("retrain", "", overrides=overrides)
+    config = _split_problems({"prm": job}, lambda more: compose_all(more)[0])["prm"]
+    jobs.save_job("prm", config, _check("prm", job, config))
+    connect()
+    jobs.retraining("prm")
+
+    champion, fp8 = resolve("models:/retrained@champion"), resolve("models:/retrained@champion-fp8")
+    assert (champion.tags["kind"], fp8.tags["precision"], fp8.tags["parent"]) == ("prm", "fp8", champion.uri)
+    quantized, trained = search_runs("tags.schedule = 'prm'")
+    assert (trained.info.status, quantized.info.status) == ("FINISHED", "FINISHED")
+    assert "labels.jsonl" in {artifact.path for artifact in client().list_artifacts(trained.info.run_id)}
+
+
 def test_what_is_retrained_on_is_not_evaluated_on():
     wanted = {"a": Job("evaluate", ""), "b": Job("retrain", ""), "c": Job("evaluate", "", overrides=("data.path=c",))}
     for given in ("null", "test"):
@@ -140,9 +167,7 @@ class Prefect:
 
 @contextmanager
 def serving(home, settings, stop=signal.SIGTERM):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     process = start(home, "schedule", *settings, f"schedule.port={port}", PREFECT_RUNNER_POLL_FREQUENCY="2")
     prefect, lines = Prefect(f"http://127.0.0.1:{port}/api"), []
     try:
@@ -153,11 +178,3 @@ def serving(home, settings, stop=signal.SIGTERM):
         prefect.printed = "".join(process.communicate(timeout=120))
         print(prefect.printed)
     assert psutil.wait_procs(processes_using(home), timeout=30)[1] == []
-
-
-def until(found, seconds=240):
-    deadline = time.monotonic() + seconds
-    while not (result := found()):
-        assert time.monotonic() < deadline
-        time.sleep(1)
-    return result
