@@ -17,6 +17,7 @@ from branchwise.flows import evaluate, train_prm
 from branchwise.flows import sweep as sweeping
 from branchwise.flows.cli import main
 from branchwise.flows.home import home
+from branchwise.flows.termination import end_with_this_process
 from branchwise.flows.tracking import client, outbox
 from support.labels import learnable, write_rows
 from support.waiting import free_port, until
@@ -36,6 +37,7 @@ class Server:
         command += ["--host", "127.0.0.1", "--backend-store-uri", f"sqlite:///{self.folder}/mlflow.db"]
         environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         self.process = subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True)
+        end_with_this_process(self.process)
         until(self.is_up, pause=0.2)
 
     def is_up(self):
@@ -94,7 +96,8 @@ def assert_logged_once(server, folder):
         store.download_artifacts(run_id, "", str(copy))
         for name in ("summary.json", "config.yaml", "scaling.png" if part == folder else "predictions.jsonl"):
             assert (copy / name).read_bytes() == (part / name).read_bytes()
-    assert outbox.waiting() == []
+    traces = store.search_traces(locations=[runs[run_id].info.experiment_id], run_id=run_id, include_spans=False)
+    assert (len(traces), outbox.waiting()) == (4, [])
 
 
 def test_a_sweep_that_starts_with_no_server_is_logged_by_the_next_command(server, small, run, tmp_path, capsys):
