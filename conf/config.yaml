@@ -62,6 +62,7 @@ verifier:
   devices: auto
   kv: { pages: null, memory_gb: null, page_size: 16 }
   quantize: null
+  workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
 
 labels:
   path: null # null: sample and label solutions to the training problems
@@ -97,6 +98,15 @@ gate:
 
 registry:
   name: null # null: GENERATOR-KIND
+
+serve: # `concurrency` requests are searched at once. An API key goes in the variable BRANCHWISE_API_KEY
+  host: 127.0.0.1 # one that other machines can reach needs a key, or allow_no_key
+  port: 8000
+  allow_no_key: false
+  queue: 256 # requests that may wait for a place. Any more get 429
+  deadline: 300 # seconds, after which a request gets the best answer so far. A request may ask for fewer
+  max_budget: 32768 # that a request may ask for
+  efforts: { minimal: 0.25, low: 0.5, medium: 1, high: 4, xhigh: 16, max: 64 } # reasoning_effort, in times `budget`
 
 workload: decode # or long-prefix, search, memory, bookkeeping, rounding
 bench:

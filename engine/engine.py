@@ -1,11 +1,12 @@
 """A generator and a prompt, ready to solve problems."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from branchwise.engine.concurrency import run_to_end
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.runtime.codec import Message
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.prompt import Prompt
@@ -42,11 +43,11 @@ class Engine:
         """`solve`, for an event loop. Cancelling it frees its pages."""
         return await search(self.tree(question, strategy))
 
-    def tree(self, question: str, strategy: Strategy) -> Tree:
-        """A tree to grow by hand, inside `async with`."""
+    def tree(self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None) -> Tree:
+        """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
         if strategy.verifier:
             strategy.verifier.check(self.generator)
-        tokens = self.encode(question)
+        tokens = tokens or self.encode(question)
         self._admit(len(tokens), strategy)
         return Tree(self.generator, self.prompt, strategy, question, tokens)
 
@@ -61,19 +62,21 @@ class Engine:
         if longest:
             self._admit(longest, strategy)
 
-    def encode(self, question: str) -> list[int]:
-        """The tokens of the whole prompt."""
+    def encode(self, question: str, history: Sequence[Message] = (), raw: bool = False) -> list[int]:
+        """The tokens of the whole prompt. A `raw` question is all of it, with no template and no examples."""
         if not question.strip():
             raise InputError("The question is empty.")
         context = self.generator.context
         remedy = f"the context of {context} tokens has no room left. Shorten it, or choose another prompt or model."
-        if len(question) > context * _MAX_CHARACTERS_PER_TOKEN:
-            raise TooLongError(f"The question is too long: it has {len(question)} characters, and {remedy}")
+        characters = len(question) + sum(len(turn["content"]) for turn in history)
+        if characters > context * _MAX_CHARACTERS_PER_TOKEN:
+            raise TooLongError(f"The question is too long: it has {characters} characters, and {remedy}")
         try:
             question.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
-        tokens = self.generator.codec.encode_chat(self.prompt.messages(question))
+        codec = self.generator.codec
+        tokens = codec.encode_raw(question) if raw else codec.encode_chat(self.prompt.messages(question, history))
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens

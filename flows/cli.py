@@ -1,7 +1,6 @@
 """The `branchwise` command. Each subcommand imports what it needs only when it runs, so that help is instant."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -10,10 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.errors import InputError
 from branchwise.flows.home import home, prepare_environment
-from branchwise.flows.logs import log_to_stderr
-from branchwise.flows.termination import exiting_on_sigterm
+from branchwise.flows.termination import as_command
 
 
 class _Command(NamedTuple):
@@ -41,6 +39,7 @@ _CONFIGURED = {
         "verifier.uri=models:/my-prm@champion",
         ("verifier=prm",),
     ),
+    "serve": _Command("answer OpenAI's API until stopped", "verifier=prm verifier.workers=2 serve.port=8000"),
     "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
     "schedule": _Command(
         "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
@@ -62,18 +61,8 @@ _SCHEDULE_ACTIONS = {"list": 0, "pause": 1, "resume": 1, "remove": 1}  # with th
 def main(argv: Sequence[str] | None = None) -> None:
     prepare_environment()
     arguments = _parse(sys.argv[1:] if argv is None else argv)
-    log_to_stderr()
-    try:
-        with exiting_on_sigterm():
-            _run(arguments)
-        sys.stdout.flush()
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except (InputError, WorkerError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    with as_command():
+        _run(arguments)
 
 
 def _run(arguments: argparse.Namespace) -> None:
@@ -98,7 +87,9 @@ def _run(arguments: argparse.Namespace) -> None:
     from branchwise.flows.settings import Settings
 
     jobs = [Settings.parse(config) for config in configs]  # a mistake in any of them stops them all now
-    if name != "solve":
+    if name == "serve" and len(jobs) > 1:
+        raise InputError("serve runs one config. Leave out --multirun.")
+    if name not in ("solve", "serve"):
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
     if name == "evaluate" and len(jobs) > 1:
         import_module("branchwise.flows.sweep").main(jobs)

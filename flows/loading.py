@@ -3,10 +3,10 @@
 import atexit
 import gc
 import logging
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,6 +18,8 @@ from branchwise.engine.runtime.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.serving.remote import VerifierWorkers
 from branchwise.flows.settings import Settings, VerifierSettings
 
 if TYPE_CHECKING:
@@ -60,8 +62,13 @@ class Stored:
         return frozenset(self.card.trained_on if self.card else ())
 
     @property
+    def separate(self) -> bool:
+        """Whether it is a model of its own, and not a head on the generator."""
+        return not (self.card and self.card.kind == "head")
+
+    @property
     def quantized(self) -> bool:
-        return not (self.card and self.card.kind == "head") and is_quantized(self.source)
+        return self.separate and is_quantized(self.source)
 
 
 @lru_cache(maxsize=1)
@@ -87,7 +94,14 @@ def locate_verifier(settings: Settings) -> Stored | None:
 def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
     if stored is None:
         return Confidence() if settings.verifier.kind == "confidence" else None
+    if settings.verifier.workers and stored.separate:
+        return _workers(replace(settings.verifier, uri=stored.source), stored.identity)
     return open_stored(stored, settings.verifier)
+
+
+def launch(config: dict[str, Any], processes: int) -> Launch:
+    """Of workers, for as many `processes` as share this machine's cores."""
+    return Launch("branchwise.flows.worker", config, max(1, torch.get_num_threads() // processes), str(Path.cwd()))
 
 
 def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
@@ -109,10 +123,17 @@ def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier
     return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
 
 
+@lru_cache(maxsize=1)
+def _workers(options: VerifierSettings, identity: str) -> Verifier:
+    assert options.workers
+    return VerifierWorkers(options.workers, launch({"verifier": asdict(options)}, options.workers + 1))
+
+
 def unload() -> None:
     """Leaves the memory to other processes."""
     _generator.cache_clear()
     _verifier.cache_clear()
+    _workers.cache_clear()
     gc.unfreeze()
     gc.collect()
     torch.cuda.empty_cache()

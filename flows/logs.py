@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 
 
 class _Stderr(logging.Handler):
@@ -9,6 +10,8 @@ class _Stderr(logging.Handler):
         # Looked up each time, because a progress bar replaces it in order to keep lines above itself.
         mark = "error: " if record.levelno >= logging.ERROR else "warning: " * (record.levelno >= logging.WARNING)
         print(mark + record.getMessage(), file=sys.stderr, flush=True)
+        if record.exc_info:  # of a bug in a server, which goes on
+            traceback.print_exception(*record.exc_info)
 
 
 def log_to_stderr() -> None:

@@ -21,6 +21,7 @@ from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Algorithm, Strategy
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.serving.config import ServeConfig
 from branchwise.flows.plugins import instantiate
 from branchwise.flows.schedule.config import ScheduleConfig
 from branchwise.flows.validation import validate
@@ -28,12 +29,19 @@ from branchwise.flows.validation import validate
 VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
 
 MAX_CONCURRENCY = 4096
+MAX_WORKERS = 64
 
 
 @dataclass(frozen=True)
 class VerifierSettings(VerifierConfig):
     kind: VerifierKind = "confidence"
     uri: str | None = None
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= (self.workers or 0) <= MAX_WORKERS:
+            raise InputError(f"verifier.workers must be from 0 to {MAX_WORKERS}, not {self.workers}.")
 
     @property
     def stored(self) -> bool:
@@ -91,6 +99,7 @@ class Settings:
     registry: RegistrySettings
     pipeline: PipelineSettings
     schedule: ScheduleConfig
+    serve: ServeConfig
     workload: Workload
     bench: BenchConfig
 

@@ -1,5 +1,6 @@
 """How a command ends: SIGTERM is an orderly exit that closes its runs, and no server of its own outlives it."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,7 +9,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.flows.logs import log_to_stderr
+
 _QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Logs to standard error, and ends a mistake with one message."""
+    log_to_stderr()
+    try:
+        with exiting_on_sigterm():
+            yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, WorkerError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
 
 
 @contextmanager

@@ -27,6 +27,17 @@ def score_solutions(
     return replay(verifier, engine, rows, lambda node: node.score, progress)
 
 
+async def score_steps(
+    verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str]
+) -> list[float | None]:
+    """The scores of one finished solution, from an event loop. Raises `TooLongError` if any lies beyond a context."""
+    async with _open(verifier, engine if verifier.taps else None, question) as tree:
+        node = tree.root
+        for number, text in enumerate(steps, 1):
+            node = await tree.step(node, text, last=number == len(steps))
+        return [step.score for step in node.lineage()]
+
+
 def replay(
     verifier: Verifier,
     engine: Engine | None,

@@ -12,7 +12,7 @@ from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.runtime.jobs import Account, State
-from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.runtime.runtime import PrunedError, Runtime
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 
@@ -26,6 +26,7 @@ class _Mirror:
     account: Account = field(default_factory=Account)
     branches: dict[Node, Branch] = field(default_factory=dict)
     scored: dict[bytes, tuple[Branch, float]] = field(default_factory=dict)  # by tokens
+    reading: dict[bytes, asyncio.Event] = field(default_factory=dict)  # by tokens, and set when it is over
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -50,23 +51,32 @@ class RewardModel(Verifier):
             if root not in mirror.branches:
                 await self._open(mirror, root)
         branch = mirror.branches[node] = self._extend([mirror.branches.get(above) for above in ancestors], tokens)
-        twin, score = mirror.scored.get(key := branch.tokens.tobytes(), (None, 0.0))
+        key = branch.tokens.tobytes()
+        while key in mirror.reading:  # from another process, a twin can arrive too late for the same pass
+            await mirror.reading[key].wait()
+        if branch.pruned:
+            raise PrunedError
+        twin, score = mirror.scored.get(key, (None, 0.0))
         if twin and not twin.pending:
             self.runtime.cache.follow(branch, twin)
         elif not (twin and node.terminal):  # a step that can go on needs its KV, and not just its score
-            score = await self._read(branch, mirror.account)
+            mirror.reading[key] = asyncio.Event()
+            try:
+                score = await self._read(branch, mirror.account)
+            finally:
+                mirror.reading.pop(key).set()
             mirror.scored[key] = branch, score
         if node.terminal:
             self.runtime.cache.evict(branch)
         return score
 
     def evict(self, node: Node) -> None:
-        mirror = self._mirrors.get([node, *_ancestors(node)][-1])
+        mirror = self._mirrors.get(node.root)
         if mirror and (branch := mirror.branches.get(node)):
             self.runtime.cache.evict(branch)
 
     def release(self, node: Node) -> None:
-        root = node if node.parent is None else _ancestors(node)[-1]
+        root = node.root
         if mirror := self._mirrors.pop(root, None) if node is root else self._mirrors.get(root):
             for doomed in list(mirror.branches) if node is root else node.walk():
                 if branch := mirror.branches.pop(doomed, None):

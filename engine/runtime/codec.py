@@ -34,6 +34,11 @@ class Codec:
         start = self.tokenizer.bos_token_id
         return ([] if start is None else [start]) + self.encode(text)
 
+    def encode_raw(self, text: str) -> list[int]:
+        """The tokens of plain text, after the start token only if this tokenizer puts one there by itself."""
+        starts = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        return self.encode_start(text) if starts else self.encode(text)
+
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
         """The tokens of a conversation, up to where the assistant's next turn begins."""
         # Text that spells a control token goes through the template in hex between two marks, and is encoded apart.

@@ -86,9 +86,12 @@ class Writer(Protocol):
     def accept(self, token: int, logprob: float) -> Then: ...
 
 
+_next_ticket = itertools.count().__next__
+
+
 @dataclass(eq=False)
 class Account:
-    """One tree's use of a model. The jobs of older accounts go first, so that trees finish and free their pages."""
+    """One tree's use of a model. The earliest ticket's jobs go first, so that trees finish and free their pages."""
 
     taps: tuple[int, ...] = ()  # layers to pool, counted from 1
     computed: int = 0
@@ -96,7 +99,13 @@ class Account:
     recomputed: int = 0
     # Sampled tokens, by a digest of their whole prefix, with a branch that computed them. None: none are kept.
     known: dict[bytes, tuple[Reading, Branch]] | None = None
-    arrival: int = field(default_factory=itertools.count().__next__)
+    ticket: int = field(default_factory=_next_ticket)
+    turn_began: int = 0  # at this count of computed tokens
+
+    def take_turns(self, quantum: int) -> None:
+        """Takes a new ticket after `quantum` new tokens. Recomputed ones do not count, so a turn gains ground."""
+        if self.computed - self.turn_began >= quantum:
+            self.ticket, self.turn_began = _next_ticket(), self.computed
 
 
 @dataclass(eq=False, slots=True)

@@ -27,6 +27,11 @@ class Runtime:
     def __init__(self, executor: Executor, cache: TreeCache, batch_tokens: int = 384) -> None:
         require_positive("model", batch_tokens=batch_tokens)
         self.executor, self.cache, self.batch_tokens = executor, cache, batch_tokens
+        # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. With none,
+        # each keeps its place to the end, which recomputes least.
+        self.quantum: int | None = None
+        self.sampled = self.evictions = 0
+        self.failure: BaseException | None = None  # of the last tick that failed
         self._jobs: dict[Branch, Job] = {}
         self._driver: asyncio.Task[None] | None = None
 
@@ -58,6 +63,7 @@ class Runtime:
                 self._tick()
             except BaseException as error:
                 self.cache.clear()  # pages were promised KV that they never got
+                self.failure = error
                 if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
                 for job in self._live():
@@ -73,15 +79,23 @@ class Runtime:
             if job.branch.pruned:
                 job.done.set_exception(PrunedError())
         self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
-        if batch := schedule(self.cache, [job for job in self._live() if job.state is None], self.batch_tokens):
+        pending = [job for job in self._live() if job.state is None]
+        if batch := schedule(self.cache, pending, self.batch_tokens, self._evict):
             readings = self.executor.forward([span for _, span in batch])
             for (twins, _), reading in zip(batch, readings, strict=True):
                 for job in twins:
                     self._absorb(job, reading)
                 self._remember(twins[0], reading)
+                if self.quantum:
+                    twins[0].account.take_turns(self.quantum)
+
+    def _evict(self, branch: Branch) -> None:
+        self.evictions += 1
+        self.cache.evict(branch)
 
     def _sample(self, ready: list[tuple[Job, Writer]]) -> None:
         draws = [Draw(job.state, writer.sampling, writer.next_key()) for job, writer in ready]
+        self.sampled += len(draws)
         for (job, writer), (token, logprob) in zip(ready, self.executor.sample(draws), strict=True):
             self.cache.append(job.branch, [token])
             job.state = None

@@ -1,20 +1,22 @@
 """Chooses the rows of the next forward pass. There is no prefill phase and no decode phase, only pending tokens."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.jobs import Job, Span
 
 Twins = list[Job]  # with the same tokens, which are computed for the first alone
+Evict = Callable[[Branch], None]
 
 
-def schedule(cache: TreeCache, jobs: Iterable[Job], rows: int) -> list[tuple[Twins, Span]]:
-    """Reserves up to `rows` pending tokens, oldest job first.
+def schedule(cache: TreeCache, jobs: Iterable[Job], rows: int, evict: Evict) -> list[tuple[Twins, Span]]:
+    """Reserves up to `rows` pending tokens, oldest ticket first.
 
     A job may take pages from idle branches and from younger jobs. Its path was admitted, so the oldest always advances.
+    It stays the oldest until it ends or its tree has computed new tokens, of which there are only so many.
     """
-    queue = sorted(jobs, key=lambda job: job.account.arrival)
+    queue = sorted(jobs, key=lambda job: job.account.ticket)
     batch: list[tuple[Twins, Span]] = []
     served: list[Branch] = []
     for twins in _twins(queue):
@@ -24,7 +26,7 @@ def schedule(cache: TreeCache, jobs: Iterable[Job], rows: int) -> list[tuple[Twi
         cache.reuse(branch, job.observe_from)
         account.cached += branch.reached - reached
         # Room for all its known tokens, not just this chunk: a prefill that cannot end would only be thrown away.
-        if not cache.fits(branch, branch.pending) and not _make_room(cache, branch, served, queue):
+        if not cache.fits(branch, branch.pending) and not _make_room(cache, branch, served, queue, evict):
             break
         reached = branch.reached
         write = cache.reserve(branch, min(branch.pending, rows))
@@ -55,7 +57,7 @@ def _twins(queue: Sequence[Job]) -> Iterator[Twins]:
         yield from alike.values()
 
 
-def _make_room(cache: TreeCache, branch: Branch, served: Sequence[Branch], queue: Sequence[Job]) -> bool:
+def _make_room(cache: TreeCache, branch: Branch, served: Sequence[Branch], queue: Sequence[Job], evict: Evict) -> bool:
     """Evicts until `branch` fits, sparing those already served. Evicts nothing if that would not be enough."""
     full = branch.length // cache.page_size
     pinned = set(branch.pages[:full]).union(*(older.pages for older in served))
@@ -64,5 +66,5 @@ def _make_room(cache: TreeCache, branch: Branch, served: Sequence[Branch], queue
     busy, spared = {job.branch for job in queue}, {branch, *served}
     younger = [job.branch for job in queue if job.branch not in spared]
     while not cache.fits(branch, branch.pending):
-        cache.evict(cache.coldest(busy) or younger.pop())
+        evict(cache.coldest(busy) or younger.pop())
     return True

@@ -57,6 +57,13 @@ class Node:
         return self.data.decode(errors="replace")
 
     @property
+    def root(self) -> "Node":
+        node = self
+        while node.parent is not None:
+            node = node.parent
+        return node
+
+    @property
     def depth(self) -> int:
         return len(self.path)
 

@@ -1,6 +1,7 @@
 """How the generator is asked, and where its steps and solutions end."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 
@@ -47,8 +48,11 @@ class Prompt:
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))
         return cls(**{**fields, "examples": tuple(Example(**example) for example in fields["examples"])})
 
-    def messages(self, question: str) -> list[Message]:
-        turns = [("system", self.system)] if self.system else []
+    def messages(self, question: str, history: Sequence[Message] = ()) -> list[Message]:
+        """`history` has a conversation's earlier turns. Its system turns take the place of this prompt's."""
+        system = "\n\n".join(turn["content"] for turn in history if turn["role"] == "system") or self.system
+        turns = [("system", system)] if system else []
         for example in self.examples:
             turns += [("user", example.question), ("assistant", example.solution)]
+        turns += [(turn["role"], turn["content"]) for turn in history if turn["role"] != "system"]
         return [{"role": role, "content": content} for role, content in [*turns, ("user", question)]]

@@ -53,9 +53,13 @@ class Tree:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.prune(self.root)
+        await self.halt()
+
+    async def halt(self) -> None:
+        """Drops the steps that are still being written. Their tokens count as spent."""
         for task in self._growing:
             task.cancel()
-        self.prune(self.root)
         await asyncio.gather(*self._growing, return_exceptions=True)
 
     @property

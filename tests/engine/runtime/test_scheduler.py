@@ -11,10 +11,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.jobs import Account, Sampling, Then
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
-from support.fakes import CheckingExecutor
+from support.fakes import CheckingExecutor, scripted_engine
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=7)  # so few kinds that prefixes often agree
 ANY = st.integers(0, 1000)
@@ -40,9 +41,15 @@ def fake_runtime(pages, page_size=4, rows=64):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(pages=st.integers(3, 8), page_size=st.sampled_from([4, 3, 1]), rows=st.sampled_from([64, 5, 1]))
-    def start(self, pages, page_size, rows):
+    @initialize(
+        pages=st.integers(3, 8),
+        page_size=st.sampled_from([4, 3, 1]),
+        rows=st.sampled_from([64, 5, 1]),
+        quantum=st.sampled_from([None, 1, 6]),
+    )
+    def start(self, pages, page_size, rows, quantum):
         self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
+        self.runtime.quantum = quantum
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
         self.branches, self.jobs, self.states, self.accounts = [], {}, {}, {}
         self.add([0, 1])
@@ -187,3 +194,20 @@ def test_a_parked_tree_adds_no_work_to_an_active_one():
         return lines
 
     assert 0 < asyncio.run(lines_run(parked=1000)) <= asyncio.run(lines_run(parked=0)) * 1.01
+
+
+@pytest.mark.parametrize(("pages", "rows"), [(16, 64), (4096, 2)], ids=["short of pages", "short of rows"])
+def test_with_a_quantum_a_huge_search_does_not_starve_a_small_one_and_no_tree_changes(pages, rows):
+    solutions = [f"{first} and {second}, it says.\nSo {first}" for first in range(10) for second in range(10)]
+
+    async def race(quantum):
+        engine = scripted_engine(solutions, pages, batch_tokens=rows, max_tokens=32)
+        engine.generator.runtime.quantum = quantum
+        huge = asyncio.create_task(engine.search("Huge?", Strategy(BestOfN(), budget=8000)))
+        await asyncio.sleep(0)
+        small = await engine.search("Small, but with a long text?", Strategy(Greedy()))
+        return engine.generator.runtime.sampled, small.tree, (await huge).tree
+
+    (waited, *trees), (waited_in_turns, *trees_in_turns) = asyncio.run(race(None)), asyncio.run(race(64))
+    assert waited_in_turns < 2000 < 6000 < waited
+    assert trees_in_turns == trees

@@ -1,0 +1,1 @@
+"""A gateway that speaks OpenAI's protocol, and the worker processes behind it."""

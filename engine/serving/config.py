@@ -1,0 +1,64 @@
+"""What a gateway serves, and within what limits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from branchwise.engine.errors import InputError, require_positive
+
+KEY_VARIABLE = "BRANCHWISE_API_KEY"  # not a setting, since settings are logged
+
+
+@dataclass(frozen=True)
+class ServeConfig:
+    """`conf/config.yaml` says what each field means."""
+
+    host: str
+    port: int
+    allow_no_key: bool
+    queue: int
+    deadline: float
+    max_budget: int
+    efforts: dict[str, float]
+
+    def __post_init__(self) -> None:
+        require_positive("serve", deadline=self.deadline, max_budget=self.max_budget)
+        require_positive("serve.efforts", **self.efforts)
+        if not 0 < self.port < 2**16:
+            raise InputError(f"serve.port must be from 1 to 65535, not {self.port}.")
+        if self.queue < 0:
+            raise InputError(f"serve.queue must be 0 or more, not {self.queue}.")
+
+    @property
+    def url(self) -> str:
+        """By which this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How workers start: `python -m module`, which is then asked to load `config`. Only the workers look into it."""
+
+    module: str
+    config: dict[str, Any]
+    threads: int
+    folder: str  # that relative paths start from
+
+
+@dataclass(frozen=True)
+class Release:
+    """One version of what is served."""
+
+    model: str
+    generator: str  # a digest: releases that agree in it share one process
+    verifier: str  # its uri or kind
+    scorers: int  # processes for the verifier. With none, it runs in the generator's
+    budget: int
+    concurrency: int
+    serve: ServeConfig
+    launch: Launch
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Release":
+        nested: dict[str, Any] = {"serve": ServeConfig(**fields["serve"]), "launch": Launch(**fields["launch"])}
+        return cls(**fields | nested)

@@ -1,0 +1,105 @@
+"""Calls between two processes, in both directions and many at once: one JSON object a line."""
+
+import asyncio
+import itertools
+import json
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.runtime.runtime import PrunedError
+
+log = logging.getLogger(__name__)
+
+Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
+
+MAX_LINE = 2**28
+# What crosses a link as itself, subclasses first. Any other error is a bug, and is logged where it happens.
+_ERRORS = {kind.__name__: kind for kind in (TooLongError, InputError, WorkerError, PrunedError)}
+
+
+class DisconnectedError(WorkerError):
+    """The other process has gone."""
+
+
+class Link:
+    """Handlers start in the order of their messages. Cancelling a call cancels its handler."""
+
+    def __init__(
+        self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handlers: Handlers
+    ) -> None:
+        self.handlers, self.closed = handlers, asyncio.Event()
+        self._name, self._writer, self._ids = name, writer, itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._handling: dict[int, asyncio.Task[None]] = {}
+        self._reading = asyncio.create_task(self._read(reader))
+
+    async def call(self, method: str, /, **arguments: Any) -> Any:
+        if self.closed.is_set():
+            raise self._gone()
+        number = next(self._ids)
+        self._send(id=number, call=method, arguments=arguments, reply=True)
+        self._waiting[number] = reply = asyncio.get_running_loop().create_future()
+        try:
+            return await reply
+        except asyncio.CancelledError:
+            self._send(id=number, cancel=True)
+            raise
+        finally:
+            del self._waiting[number]
+
+    def tell(self, method: str, /, **arguments: Any) -> None:
+        """A call whose outcome is of no interest."""
+        self._send(id=next(self._ids), call=method, arguments=arguments, reply=False)
+
+    def close(self) -> None:
+        self.closed.set()
+        self._writer.close()
+        for task in (self._reading, *self._handling.values()):
+            task.cancel()
+        for reply in self._waiting.values():
+            if not reply.done():
+                reply.set_exception(self._gone())
+
+    def _gone(self) -> DisconnectedError:
+        return DisconnectedError(f"The {self._name} process has died.")
+
+    def _send(self, **message: Any) -> None:
+        # It never waits for the other side to read: admission bounds what is in flight.
+        if not self._writer.is_closing():
+            self._writer.write(json.dumps(message, separators=(",", ":")).encode() + b"\n")
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        try:
+            with suppress(OSError, asyncio.IncompleteReadError):
+                while True:
+                    self._receive(json.loads(await reader.readuntil()))
+        finally:
+            self.close()
+
+    def _receive(self, message: dict[str, Any]) -> None:
+        number = message["id"]
+        if "call" in message:
+            self._handling[number] = task = asyncio.create_task(self._handle(message))
+            task.add_done_callback(lambda _: self._handling.pop(number))
+        elif "cancel" in message:
+            if number in self._handling:
+                self._handling[number].cancel()
+        elif (reply := self._waiting.get(number)) and not reply.done():
+            if "error" in message:
+                reply.set_exception(_ERRORS.get(message["error"], RuntimeError)(message["text"]))
+            else:
+                reply.set_result(message["result"])
+
+    async def _handle(self, message: dict[str, Any]) -> None:
+        try:
+            outcome = {"result": await self.handlers[message["call"]](**message["arguments"])}
+        except Exception as error:
+            kind = next((name for name, known in _ERRORS.items() if isinstance(error, known)), None)
+            if kind is None:
+                log.exception("The call %s failed: %s", message["call"], first_line(error))
+            outcome = {"error": kind, "text": str(error) if kind else first_line(error)}
+        if message["reply"]:
+            self._send(id=message["id"], **outcome)

@@ -1,0 +1,53 @@
+"""A worker process: the generator or a verifier, whichever its parent asks it to load."""
+
+from contextlib import suppress
+from dataclasses import replace
+from importlib import resources
+from typing import Any
+
+import yaml
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.prm.reward_model import RewardModel
+from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.serving.link import Handlers, Link
+from branchwise.engine.serving.scorer import Scorer
+from branchwise.engine.serving.searcher import Profile, Searcher
+from branchwise.engine.serving.worker import attend
+from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_stored, open_verifier
+from branchwise.flows.logs import log_to_stderr
+from branchwise.flows.settings import Settings, VerifierSettings
+from branchwise.flows.validation import validate
+
+
+def _handlers(link: Link) -> Handlers:
+    async def load_generator(config: Any) -> None:
+        link.handlers = Searcher(load_engine(Settings.parse(config)).generator, link, _profile).handlers
+
+    async def load_verifier(config: Any) -> dict[str, Any]:
+        options = validate(VerifierSettings, config["verifier"], "verifier")
+        verifier = open_stored(Stored.at(str(options.uri)), options)
+        assert isinstance(verifier, RewardModel)
+        link.handlers = (scorer := Scorer(verifier)).handlers
+        return await scorer.warm_up()
+
+    return {"load_generator": load_generator, "load_verifier": load_verifier}
+
+
+def _profile(config: Any, remote: Verifier | None) -> Profile:
+    """The configured search, and each built-in one that suits the verifier. A request can only name one of these."""
+    settings = Settings.parse(config)
+    verifier = remote or open_verifier(settings, locate_verifier(settings))
+    strategies, searches = {settings.search_name: settings.strategy(verifier)}, {settings.search_name: settings.search}
+    for file in sorted((resources.files("branchwise.conf") / "search").iterdir(), key=str):
+        other = replace(settings, search=yaml.safe_load(file.read_text(encoding="utf-8")))
+        if other.search_name not in strategies:
+            with suppress(InputError):
+                strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
+    options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
+    return Profile(settings.prompt, strategies, options)
+
+
+if __name__ == "__main__":
+    log_to_stderr()
+    attend(_handlers)
