@@ -15,6 +15,7 @@ aggregation: null # of a path's step scores: last, min, product or mean. null: t
 concurrency: 64 # problems searched at once
 reuse: true # in a sweep, take steps that another of its runs has sampled. Such problems give no latency
 tensor_parallel: 1 # ranks that the generator is sharded over
+url: null # of a gateway for `evaluate` to search through, with its model, prompt and verifier
 
 output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is resumed
 experiment: null # null: branchwise-COMMAND
@@ -108,7 +109,13 @@ serve: # `concurrency` requests are searched at once. An API key goes in the var
   max_budget: 32768 # that a request may ask for
   efforts: { minimal: 0.25, low: 0.5, medium: 1, high: 4, xhigh: 16, max: 64 } # reasoning_effort, in times `budget`
 
-workload: decode # or long-prefix, search, memory, bookkeeping, rounding
+deploy:
+  canaries: 16 # problems of `data` that a release is tried on
+  min_accuracy: 0.0 # on them. Whatever this is, it must not be significantly worse than the release that it replaces
+  summary_seconds: 60 # between summaries of the metrics in its MLflow run
+  on_promotion: false # scheduled retraining deploys what it promotes
+
+workload: decode # or long-prefix, search, memory, bookkeeping, rounding, gateway
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   peer_dtype: same # of transformers: or float32, bfloat16

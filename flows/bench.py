@@ -2,33 +2,39 @@
 
 import re
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 
 from prefect import flow
 
 from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.config import OURS, Measurement
 from branchwise.engine.benchmark.decoding import measure_decoding
+from branchwise.engine.benchmark.gateway import measure_gateway
 from branchwise.engine.benchmark.memory import measure_memory
 from branchwise.engine.benchmark.rounding import measure_rounding
 from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.searching import measure_searching
-from branchwise.engine.concurrency import Progress
+from branchwise.engine.concurrency import Progress, run_to_end
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
 from branchwise.engine.prm.loading import load_verifier
 from branchwise.engine.prm.reward_model import RewardModel
 from branchwise.engine.runtime.checkpoint import read_config
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
+from branchwise.engine.serving.client import Client
+from branchwise.flows import deployment
 from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import load_engine, locate_verifier
+from branchwise.flows.loading import load_engine, locate_verifier, open_verifier
 from branchwise.flows.orchestration import connect, stage
 from branchwise.flows.runs import FORMAT_VERSION, Run, open_run
+from branchwise.flows.serve import make_release
 from branchwise.flows.settings import Settings
 
 # The figures that are printed, where a row has them: their titles and formats.
 _SHOWN = {
     "tokens_per_second": ("tokens/s", ".0f"),
+    "share_of_engine": ("of the engine alone", ".1%"),
     "limit": ("machine's limit", ".0f"),
     "seconds": ("seconds", ".1f"),
     "speedup": ("branchwise is faster by", ".2f"),
@@ -90,11 +96,29 @@ def measure(settings: Settings) -> list[Measurement]:
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
             return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
+        if workload == "gateway":
+            return _measure_gateway(settings, questions, progress)
         if workload == "rounding":
             rounded = load_generator(replace(model, quantize="int8"), settings.kv)
             exact = load_engine(replace(settings, model=replace(model, quantize=None)))
             return measure_rounding(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)
+
+
+def _measure_gateway(settings: Settings, questions: list[str], progress: Progress) -> list[Measurement]:
+    stored, engine = locate_verifier(settings), load_engine(settings)
+    alone = partial(engine.search, strategy=settings.strategy(open_verifier(settings, stored)))
+    clients, bits = min(settings.concurrency, len(questions)), engine.generator.weight_bits
+
+    async def release() -> None:
+        async with own.connected() as link:
+            await link.call("prepare", release=asdict(make_release(replace(settings, serve=own.config), stored)))
+            await link.call("switch", note={})
+
+    with deployment.temporary(settings.serve) as own:
+        run_to_end(release())
+        served = Client(own.config.url).search
+        return measure_gateway(alone, served, questions, clients, bits, settings.bench.repeats, progress)
 
 
 def _measure_searches(settings: Settings, questions: list[str], progress: Progress) -> list[Measurement]:

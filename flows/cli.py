@@ -40,6 +40,10 @@ _CONFIGURED = {
         ("verifier=prm",),
     ),
     "serve": _Command("answer OpenAI's API until stopped", "verifier=prm verifier.workers=2 serve.port=8000"),
+    "deploy": _Command(
+        "try a release on canaries, then serve it in the background; or: status, stop, rollback",
+        "verifier=prm verifier.uri=models:/my-prm@champion-fp8",
+    ),
     "rollback": _Command("give @champion back to the version before", "registry.name=my-prm", ("verifier=head",)),
     "schedule": _Command(
         "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
@@ -56,6 +60,7 @@ _ON_FILES = {
 }
 _COMPARE = _Command("compare evaluations with the first, paired by problem", "runs/majority runs/beam")
 _SCHEDULE_ACTIONS = {"list": 0, "pause": 1, "resume": 1, "remove": 1}  # with the number of names that each takes
+_DEPLOY_ACTIONS = ("status", "stop", "rollback")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -76,6 +81,9 @@ def _run(arguments: argparse.Namespace) -> None:
     if name == "schedule" and not arguments.cfg:
         _schedule(arguments)
         return
+    if name == "deploy" and _words(arguments):
+        _manage_deployment(arguments)
+        return
     from branchwise.flows.composition import compose_all, to_yaml
 
     defaults = () if arguments.config_name else _CONFIGURED[name].defaults
@@ -87,8 +95,10 @@ def _run(arguments: argparse.Namespace) -> None:
     from branchwise.flows.settings import Settings
 
     jobs = [Settings.parse(config) for config in configs]  # a mistake in any of them stops them all now
-    if name == "serve" and len(jobs) > 1:
-        raise InputError("serve runs one config. Leave out --multirun.")
+    if name in ("serve", "deploy") and len(jobs) > 1:
+        raise InputError(f"{name} runs one config. Leave out --multirun.")
+    if name != "evaluate" and any(settings.url for settings in jobs):
+        raise InputError(f"url is for evaluate, and {name} would not use it. Leave it out.")
     if name not in ("solve", "serve"):
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
     if name == "evaluate" and len(jobs) > 1:
@@ -99,10 +109,27 @@ def _run(arguments: argparse.Namespace) -> None:
         command(settings, arguments.question) if name == "solve" else command(settings)
 
 
+def _words(arguments: argparse.Namespace) -> list[str]:
+    """Those that come before the overrides."""
+    return list(takewhile(lambda word: "=" not in word and not word.startswith("~"), arguments.overrides))
+
+
+def _manage_deployment(arguments: argparse.Namespace) -> None:
+    from branchwise.engine.serving.config import ServeConfig
+    from branchwise.flows.composition import compose_all
+    from branchwise.flows.validation import validate
+
+    action, *overrides = arguments.overrides
+    if arguments.multirun or arguments.cfg or action not in _DEPLOY_ACTIONS:
+        raise InputError("Write `deploy [OVERRIDES]`, or `deploy status|stop|rollback [serve.port=N]`.")
+    config = compose_all(overrides, False, arguments.config_dir, arguments.config_name)[0]
+    import_module("branchwise.flows.deployment").manage(action, validate(ServeConfig, config.get("serve", {}), "serve"))
+
+
 def _schedule(arguments: argparse.Namespace) -> None:
     from branchwise.flows.composition import Config, compose_all
 
-    words = list(takewhile(lambda word: "=" not in word and not word.startswith("~"), arguments.overrides))
+    words = _words(arguments)
     if arguments.multirun or (words and _SCHEDULE_ACTIONS.get(words[0]) != len(words) - 1):
         raise InputError("Write `schedule [OVERRIDES]`, `schedule list`, or `schedule pause|resume|remove NAME`.")
 

@@ -3,19 +3,22 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect import flow
 
 from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.data import digest
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate, seen_in_training
+from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate, evaluate_served, seen_in_training
 from branchwise.engine.evaluation.summary import Summary
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.serving.client import Client
 from branchwise.flows import plugins
 from branchwise.flows.console import print_table, showing_progress
 from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier, warn_of_other_steps
@@ -27,10 +30,11 @@ from branchwise.flows.tracking import flatten
 log = logging.getLogger(__name__)
 
 HEADER = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
+_SENT = ("sampling.temperature", "sampling.top_p")  # to a server, which has the last word on the rest
 
 
 def main(settings: Settings) -> None:
-    prepare(settings)
+    check(settings)
     connect()
     run = evaluate_flow(settings)
     print_table(HEADER, [cells(run.summary)])
@@ -40,6 +44,8 @@ def main(settings: Settings) -> None:
 @flow(name="evaluate", validate_parameters=False)
 def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
     """It takes what steps it can from the `earlier` evaluations."""
+    if settings.url:
+        return _evaluate_served(settings)
     problems, engine, strategy, stored = stage(prepare)(settings)
     if stored:  # the logged config names the version, since an alias moves on
         settings = settings.with_verifier(uri=stored.uri)
@@ -63,6 +69,39 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
             summary = search(run, engine, problems, strategy, settings, label, alike if settings.reuse else [])
             publish(run, what | asdict(summary))
     return run
+
+
+def _evaluate_served(settings: Settings) -> Run:
+    problems, client = stage(prepare_served)(settings)
+    card, label = client.card, f"{settings.search_name}, served"
+    name = f"{label}, budget {settings.budget}, {card['id']} on {settings.data.name}"
+    contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}
+    contents["plugins"] = plugins.digest(settings.grader)
+    with open_run("evaluate", name, settings, data_digest=digest(problems), **contents) as run:
+        if not run.finished:
+            sent = {key: x for key, x in _setup(settings).items() if key.startswith(("search.", "grader.", *_SENT))}
+            setup = sent | contents | {"served.url": client.url, "served.verifier": card["verifier"]}
+            what = {"strategy": label, "verifier": card["verifier"], "setup": setup}
+            what |= {"budget": settings.budget, "seed": settings.seed}
+            publish(run, what | asdict(ask(run, client, problems, settings, label)))
+    return run
+
+
+def check(settings: Settings) -> None:
+    (prepare_served if settings.url else prepare)(settings)
+
+
+def prepare_served(settings: Settings) -> tuple[list[Problem], Client]:
+    """A request names a strategy, and cannot change its settings."""
+    assert settings.url
+    problems, client = settings.data.load(settings.data.evaluation_split), Client(settings.url)
+    strategies, name = client.card["strategies"], settings.search_name
+    if name not in strategies:
+        raise InputError(f"{client.url} does not offer search={name}. Choose from {', '.join(strategies)}.")
+    for key, value in strategies[name].items():
+        if settings.search.get(key, value) != value:
+            raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
+    return problems, client
 
 
 def prepare(settings: Settings) -> tuple[list[Problem], Engine, Strategy, Stored | None]:
@@ -93,9 +132,27 @@ def search(
         summary = evaluate(
             engine, problems, strategy, run.folder, settings.concurrency, progress, settings.own_grader, reuse
         )
+    return _with_warnings(summary)
+
+
+@stage
+def ask(run: Run, client: Client, problems: Sequence[Problem], settings: Settings, label: str) -> Summary:
+    fields: dict[str, Any] = {"strategy": settings.search_name, "budget": settings.budget, "seed": settings.seed}
+    solve = partial(client.search, **fields, temperature=settings.sampling.temperature, top_p=settings.sampling.top_p)
+    facts = {key: client.card[key] for key in ("page_size", "kv_heads_per_rank")} | {"problems_seen_in_training": None}
+    with showing_progress(label) as progress:
+        summary = evaluate_served(
+            solve, problems, run.folder, client.card["id"], settings.concurrency, progress, settings.own_grader, **facts
+        )
+    if client.cut_short:
+        log.warning("%d searches reached the server's deadline. Lower concurrency or budget.", client.cut_short)
+    return _with_warnings(summary)
+
+
+def _with_warnings(summary: Summary) -> Summary:
     if failed := summary.failed_problems:
         log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
-    if (unfinished := summary.unfinished_problems) > len(problems) / 10:
+    if (unfinished := summary.unfinished_problems) > summary.problems / 10:
         log.warning("%d problems got no finished solution. Raise budget or prompt.max_tokens.", unfinished)
     if partly := summary.partly_scored_problems:
         log.warning("In %d problems, some steps lay beyond the verifier's context and have no score.", partly)
@@ -133,7 +190,7 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     return {
         key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
         for key, value in flatten(sections)
-        if not key.startswith("verifier.kv.")
+        if not key.startswith(("verifier.kv.", "verifier.workers"))
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from prefect import flow
@@ -9,7 +10,7 @@ from prefect import flow
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.flows import evaluate, quantize, train_prm
+from branchwise.flows import deploy, deployment, evaluate, quantize, train_prm
 from branchwise.flows.console import print_table
 from branchwise.flows.labelling import LABELS
 from branchwise.flows.orchestration import connect, stage
@@ -40,6 +41,8 @@ def pipeline_flow(settings: Settings) -> Run:
                 name: evaluate.evaluate_flow(_within(run, f"evaluate-{name}", _testing(search)))
                 for name, search in (_baselines(settings) | searches).items()
             }
+            if settings.pipeline.deploy:
+                evaluations["deployed"] = _evaluate_deployed(run, _testing(list(searches.values())[-1]))
             compare(run, made, evaluations)
     return run
 
@@ -49,6 +52,8 @@ def prepare(settings: Settings) -> None:
     if settings.data.split:
         raise InputError("The pipeline trains on one split and tests on the other. Leave data.split unset.")
     evaluate.prepare(_testing(_baselines(settings)["majority"]))
+    if settings.pipeline.deploy:
+        settings.serve.admit(settings.budget)
     for own in _each_verifier(settings):
         if _is_trained(own):
             train_prm.prepare(_training(own))
@@ -74,6 +79,15 @@ def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[
             made[f"{kind}-fp8"] = quantize.quantize_flow(_within(run, f"quantize-{kind}", own))
             searches[f"{kind}-fp8"] = _using(own, made[f"{kind}-fp8"])
     return made, searches
+
+
+def _evaluate_deployed(run: Run, settings: Settings) -> Run:
+    """Through a deployment that ends with this stage. A resumed run needs a new one, and so new folders."""
+    suffixes = (f"-{attempt}" * (attempt > 1) for attempt in count(1))
+    suffix = next(each for each in suffixes if not (run.folder / f"deploy{each}").exists())
+    with deployment.temporary(settings.serve) as own:
+        deploy.deploy_flow(_within(run, f"deploy{suffix}", replace(settings, serve=own.config)))
+        return evaluate.evaluate_flow(_within(run, f"evaluate-deployed{suffix}", replace(settings, url=own.config.url)))
 
 
 @stage

@@ -47,7 +47,7 @@ _OURS = (
 )
 _OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
 # These change no result, so they may differ when a run is resumed.
-_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv", "schedule", "serve")
+_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv", "schedule", "serve", "deploy")
 
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
 

@@ -6,7 +6,6 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.serving.config import Release
@@ -27,8 +26,7 @@ def main(settings: Settings) -> None:
 
 def make_release(settings: Settings, stored: Stored | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
-    if settings.budget > settings.serve.max_budget:
-        raise InputError(f"budget={settings.budget} is over serve.max_budget. Raise that, or lower the budget.")
+    settings.serve.admit(settings.budget)
     warn_of_other_steps(settings, stored)
     checkpoint.read_config(settings.model.name)
     weights = checkpoint.Weights(settings.model.name).fingerprint()

@@ -21,7 +21,7 @@ from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Algorithm, Strategy
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.serving.config import ServeConfig
+from branchwise.engine.serving.config import DeployConfig, ServeConfig
 from branchwise.flows.plugins import instantiate
 from branchwise.flows.schedule.config import ScheduleConfig
 from branchwise.flows.validation import validate
@@ -68,6 +68,7 @@ class RegistrySettings:
 class PipelineSettings:
     verifiers: tuple[VerifierKind, ...]
     quantize: bool
+    deploy: bool
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Settings:
     concurrency: int
     reuse: bool
     tensor_parallel: int
+    url: str | None
     output: str | None
     experiment: str | None
     run_name: str | None
@@ -100,6 +102,7 @@ class Settings:
     pipeline: PipelineSettings
     schedule: ScheduleConfig
     serve: ServeConfig
+    deploy: DeployConfig
     workload: Workload
     bench: BenchConfig
 
@@ -109,6 +112,8 @@ class Settings:
         require_positive("", concurrency=settings.concurrency, tensor_parallel=settings.tensor_parallel)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
+        if settings.url is not None and not re.fullmatch(r"https?://[^\s@?#]+", settings.url):
+            raise InputError("url must be like http://HOST:PORT/v1. Give a key in BRANCHWISE_API_KEY, not in it.")
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
         if verifier.kind == "none" and verifier.uri:
             raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")

@@ -20,7 +20,7 @@ from branchwise.flows.settings import Settings
 
 def main(jobs: Sequence[Settings]) -> None:
     for settings in jobs:
-        evaluate.prepare(settings)
+        evaluate.check(settings)
     connect()
     run = sweep_flow(jobs)
     rows = [[*evaluate.cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]

@@ -2,3 +2,4 @@
 verifiers:
   - ${verifier.kind}
 quantize: false
+deploy: false

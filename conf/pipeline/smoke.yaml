@@ -6,6 +6,7 @@ defaults:
 pipeline:
   verifiers: [head, prm]
   quantize: true
+  deploy: true
 budget: 128
 data:
   limit: 4
@@ -19,5 +20,7 @@ train:
   batch_packs: 2
 gate:
   fraction: 0.1
+deploy:
+  canaries: 2
 registry:
   name: smoke

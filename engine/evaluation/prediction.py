@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from branchwise.engine.answers import is_correct
@@ -29,14 +29,18 @@ class Prediction:
 
 async def predict(problem: Problem, tree: Tree, grader: Grader | None) -> Prediction:
     started = time.time()
-    result = await search(tree)
+    found = await graded(problem, await search(tree), grader)
+    times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
+    return replace(found, times=times, recording=record(tree))
+
+
+async def graded(problem: Problem, result: Result, grader: Grader | None) -> Prediction:
     # A user's grader runs on this thread, one call at a time: it may keep state, or use signals as math-verify does.
     responses = result.responses
     verdicts = (
         _own_verdicts(problem, responses, grader) if grader else await asyncio.to_thread(_verdicts, problem, responses)
     )
-    times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
-    return Prediction(_row(problem, result, verdicts), [asdict(step) for step in result.tree], times, record(tree))
+    return Prediction(_row(problem, result, verdicts), [asdict(step) for step in result.tree])
 
 
 def failed(problem: Problem, error: Exception) -> Prediction:

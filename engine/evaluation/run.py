@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from branchwise.engine.concurrency import Progress, for_each, no_progress
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.evaluation.prediction import Grader, Prediction, failed, predict
+from branchwise.engine.evaluation.prediction import Grader, Prediction, failed, graded, predict
 from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal
-from branchwise.engine.kv import TreeCache
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, shadow
+from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
 
 FORMAT_VERSION = 1
@@ -49,17 +50,11 @@ def evaluate(
         strategy.verifier.forget()
     with Journal(folder / _JOURNAL) as journal, ExitStack() as stack:
         sources = [stack.enter_context(Journal(other / _JOURNAL)) for other in reuse]
-        done, clock = journal.positions(), time.perf_counter()
-        resumed = len(done)
+        ledger = _Ledger(journal, len(problems), progress)
 
-        def save(position: int, found: Prediction, cache: TreeCache, reused: bool) -> None:
-            nonlocal clock
-            before, clock = clock, time.perf_counter()
-            entry = {"row": found.row, "nodes": found.nodes, "times": found.times, "seconds": clock - before}
-            entry |= {"reused": reused, "pages": (cache.peak_pages, cache.unshared_at_peak)}
-            journal.put(position, entry | {"recording": [] if reused else found.recording})
-            done.add(position)
-            progress(len(done), len(problems))
+        def save(position: int, found: Prediction, reused: bool) -> None:
+            cache = (stand_in if reused else generator).runtime.cache
+            ledger.save(position, found, (cache.peak_pages, cache.unshared_at_peak), reused)
 
         async def replay(position: int) -> None:
             problem = problems[position]
@@ -68,7 +63,7 @@ def evaluate(
                     tokens = engine.encode(problem.question)
                     tree = Replay(recording, stand_in, engine.prompt, strategy, problem.question, tokens)
                     with suppress(NotRecordedError):
-                        return save(position, await predict(problem, tree, grader), stand_in.runtime.cache, True)
+                        return save(position, await predict(problem, tree, grader), reused=True)
             return None
 
         async def sample(position: int) -> None:
@@ -77,20 +72,69 @@ def evaluate(
                 found = await predict(problem, engine.tree(problem.question, strategy), grader)
             except TooLongError as error:
                 found = failed(problem, error)
-            save(position, found, generator.runtime.cache, False)
+            save(position, found, reused=False)
 
-        progress(resumed, len(problems))
         for work in (replay, sample):
-            for_each((position for position in range(len(problems)) if position not in done), work, concurrency)
+            for_each(ledger.pending(), work, concurrency)
         tally = _write_results(journal, folder, generator.name)
 
     return tally.summary(
-        resumed_problems=resumed,
+        resumed_problems=ledger.resumed,
         problems_seen_in_training=seen_in_training(problems, strategy),
         page_size=generator.runtime.cache.page_size,
         kv_heads_per_rank=list(generator.kv_heads),
         data_digest=digest(problems),
     )
+
+
+def evaluate_served(
+    solve: Callable[[str], Awaitable[Result]],
+    problems: Sequence[Problem],
+    folder: Path,
+    generator: str,
+    concurrency: int,
+    progress: Progress = no_progress,
+    grader: Grader | None = None,
+    **facts: Any,
+) -> Summary:
+    """`evaluate`, for searches that a server runs. `facts` are the fields of the summary that only it knows."""
+    with Journal(folder / _JOURNAL) as journal:
+        ledger = _Ledger(journal, len(problems), progress)
+
+        async def ask(position: int) -> None:
+            problem, started = problems[position], time.time()
+            try:
+                found = await graded(problem, await solve(problem.question), grader)
+                found = replace(found, times=[(started, time.time())])
+            except TooLongError as error:
+                found = failed(problem, error)
+            ledger.save(position, found)
+
+        for_each(ledger.pending(), ask, concurrency)
+        tally = _write_results(journal, folder, generator)
+    summary = tally.summary(resumed_problems=ledger.resumed, data_digest=digest(problems), **facts)
+    return replace(summary, peak_pages=None, unshared_pages=None)  # other clients share its pool
+
+
+class _Ledger:
+    """Which problems are done, and each one's share of the run's time."""
+
+    def __init__(self, journal: Journal, problems: int, progress: Progress) -> None:
+        self._journal, self._problems, self._progress = journal, problems, progress
+        self._done, self._clock = journal.positions(), time.perf_counter()
+        self.resumed = len(self._done)
+        progress(self.resumed, problems)
+
+    def pending(self) -> Iterator[int]:
+        return (position for position in range(self._problems) if position not in self._done)
+
+    def save(self, position: int, found: Prediction, pages: tuple[int, int] = (0, 0), reused: bool = False) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        entry = {"row": found.row, "nodes": found.nodes, "times": found.times, "seconds": self._clock - before}
+        entry |= {"reused": reused, "pages": pages, "recording": [] if reused else found.recording}
+        self._journal.put(position, entry)
+        self._done.add(position)
+        self._progress(len(self._done), self._problems)
 
 
 def seen_in_training(problems: Sequence[Problem], strategy: Strategy) -> int:
@@ -119,7 +163,7 @@ def _write_results(journal: Journal, folder: Path, generator: str) -> Tally:
             if entry["times"] and not entry["reused"]:
                 whole, *steps = ({"started": started, "ended": ended} for started, ended in entry["times"])
                 latency = whole["ended"] - whole["started"]
-                if (traces := traces + 1) <= MAX_TRACES:
+                if len(steps) == len(nodes) and (traces := traces + 1) <= MAX_TRACES:  # a server times no step
                     write_trace(row | whole | {"nodes": [n | times for n, times in zip(nodes, steps, strict=True)]})
             tally.add(row, latency, entry["seconds"], tuple(entry["pages"]), entry["reused"])
     return tally

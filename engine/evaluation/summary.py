@@ -31,7 +31,7 @@ class Summary:
     resumed_problems: int
     reused_problems: int
     partly_scored_problems: int
-    problems_seen_in_training: int
+    problems_seen_in_training: int | None
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
@@ -42,8 +42,8 @@ class Summary:
     latency_p50: float | None
     latency_p90: float | None
     latency_p99: float | None
-    peak_pages: int
-    unshared_pages: int
+    peak_pages: int | None
+    unshared_pages: int | None
     page_size: int
     kv_heads_per_rank: list[int]
     data_digest: str

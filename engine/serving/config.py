@@ -6,6 +6,7 @@ from typing import Any
 from branchwise.engine.errors import InputError, require_positive
 
 KEY_VARIABLE = "BRANCHWISE_API_KEY"  # not a setting, since settings are logged
+ANY_MODEL = "branchwise"  # a name that stays when the generator changes
 
 
 @dataclass(frozen=True)
@@ -28,11 +29,28 @@ class ServeConfig:
         if self.queue < 0:
             raise InputError(f"serve.queue must be 0 or more, not {self.queue}.")
 
+    def admit(self, budget: int) -> None:
+        if budget > self.max_budget:
+            raise InputError(f"budget={budget} is over serve.max_budget. Raise that, or lower the budget.")
+
     @property
     def url(self) -> str:
         """By which this machine reaches it."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
+
+
+@dataclass(frozen=True)
+class DeployConfig:
+    canaries: int
+    min_accuracy: float
+    summary_seconds: float
+    on_promotion: bool
+
+    def __post_init__(self) -> None:
+        require_positive("deploy", canaries=self.canaries, summary_seconds=self.summary_seconds)
+        if not 0 <= self.min_accuracy <= 1:
+            raise InputError(f"deploy.min_accuracy must be from 0 to 1, not {self.min_accuracy}.")
 
 
 @dataclass(frozen=True)

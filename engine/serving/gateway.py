@@ -20,8 +20,9 @@ class Gateway:
 
     async def prepare(self, release: Release) -> Stack:
         """Starts a stack that takes no traffic yet. It shares the current generator, if that is the same."""
-        if self.current and self.current.release.generator == release.generator:
-            stack = Stack(release, self.current.generator)
+        current = self.current
+        if current and current.release.generator == release.generator and current.generator.worker.up:
+            stack = Stack(release, current.generator)
         else:
             stack = Stack(release, GeneratorProcess(release.launch))
         self._stacks.add(stack)

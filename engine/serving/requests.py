@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 from pydantic_core import from_json
 
+from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.refusals import RefusalError
 from branchwise.engine.serving.stack import Stack
-
-ANY_MODEL = "branchwise"  # a name that stays when the generator changes
 
 _MAX_ITEMS = 1000  # messages or steps
 _LEAST_TEMPERATURE = 1e-4

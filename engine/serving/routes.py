@@ -15,11 +15,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from branchwise.engine.errors import WorkerError
+from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.refusals import RefusalError
 from branchwise.engine.serving.replies import Document, Reply
-from branchwise.engine.serving.requests import ANY_MODEL, Body, Chat, Completion, Scoring, Search
+from branchwise.engine.serving.requests import Body, Chat, Completion, Scoring, Search
 from branchwise.engine.serving.stack import Stack
 
 MAX_BODY_BYTES = 2**20

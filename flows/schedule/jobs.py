@@ -23,6 +23,7 @@ from prefect.states import Cancelled
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
+from branchwise.flows import deploy
 from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.home import home
 from branchwise.flows.logs import log_to_stderr
@@ -116,10 +117,17 @@ def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
 
 
 def _retrain(name: str, settings: Settings, _: str | None) -> None:
-    trained = train_prm_flow(settings).summary
-    log.info("%s", describe(trained))
-    if trained["promoted"] and settings.verifier.kind != "head":
-        log.info("%s", describe(quantize_flow(settings.with_verifier(uri=trained["uri"])).summary))
+    best = train_prm_flow(settings).summary
+    log.info("%s", describe(best))
+    if not best["promoted"]:
+        return
+    if settings.verifier.kind != "head":
+        quantized = quantize_flow(settings.with_verifier(uri=best["uri"])).summary
+        log.info("%s", describe(quantized))
+        best = quantized if quantized["promoted"] else best
+    if settings.deploy.on_promotion:
+        settings = replace(settings.with_verifier(uri=best["uri"]), data=replace(settings.data, split="test"))
+        log.info("%s", deploy.describe(deploy.deploy_flow(settings).summary))
 
 
 def _open_job(name: str) -> tuple[Settings, str | None]:

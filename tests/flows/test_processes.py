@@ -25,14 +25,14 @@ def test_the_smoke_pipeline_runs_every_stage_and_leaves_no_process(tmp_path):
 
     summary = json.loads((tmp_path / "out/summary.json").read_text())
     assert list(summary["verifiers"]) == ["head", "prm", "prm-fp8"]
-    assert list(summary["evaluations"]) == ["greedy", "majority", "head", "prm", "prm-fp8"]
+    assert list(summary["evaluations"]) == ["greedy", "majority", "head", "prm", "prm-fp8", "deployed"]
     assert len({row["data_digest"] for row in summary["evaluations"].values()}) == 1
     assert not any(row["problems_seen_in_training"] for row in summary["evaluations"].values())
     assert "95% interval" in output
     store = mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db")
     experiment = store.get_experiment_by_name("branchwise-pipeline").experiment_id
     nested = store.search_runs([experiment], f"tags.mlflow.parentRunId = '{summary['mlflow_run_id']}'")
-    assert [run.info.status for run in nested] == ["FINISHED"] * 8
+    assert [run.info.status for run in nested] == ["FINISHED"] * 10
     assert sorted(path.name for path in tmp_path.iterdir()) == ["home", "out"]
 
 

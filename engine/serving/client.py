@@ -1,0 +1,76 @@
+"""Searches through a gateway's public routes, as any client would."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+
+from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.search.node import Stop
+from branchwise.engine.search.result import Result, Step, Usage
+from branchwise.engine.serving.config import ANY_MODEL, KEY_VARIABLE
+
+_ATTEMPTS = 30  # while the gateway is busy, or a worker starts again
+_LONGEST_PAUSE = 60
+_TIMEOUT = httpx.Timeout(30, read=None)  # the gateway has the deadline
+
+
+class Client:
+    """`card` says what was served when the client was made. It refuses to go on with another verifier or generator."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self.cut_short = 0  # searches that reached their deadline
+        self._tls = httpx.create_ssl_context()
+        self.card: dict[str, Any] = run_to_end(self._request("GET", "models", timeout=30))["data"][0]
+        if "strategies" not in self.card:
+            raise InputError(f"{self.url} is not a Branchwise gateway. Check url.")
+
+    async def search(self, question: str, **fields: Any) -> Result:
+        body = {"model": ANY_MODEL, "messages": [{"role": "user", "content": question}], "include": ["tree", "steps"]}
+        reply = await self._request("POST", "chat/completions", json=body | fields)
+        found = reply["search"]
+        if (reply["model"], found["verifier"]) != (self.card["id"], self.card["verifier"]):
+            raise InputError(f"{self.url} has changed to {reply['model']} with {found['verifier']}. Start a new run.")
+        self.cut_short += found["deadline_reached"]
+        return Result(
+            **{name: found[name] for name in ("answer", "finished", "score", "solutions", "unscored_steps")},
+            response=reply["choices"][0]["message"]["content"],
+            stop=Stop(found["stop"]),
+            steps=tuple(map(_step, found["steps"])),
+            responses=tuple(found["responses"]),
+            tree=tuple(map(_step, found["tree"])),
+            usage=Usage(**found["usage"]),
+            path=tuple(found["path"]),
+        )
+
+    async def _request(self, method: str, route: str, **options: Any) -> Any:
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
+        for _ in range(_ATTEMPTS):
+            try:
+                # A connection for each search, which outlasts its setting up by far, and so no tie to one event loop.
+                async with httpx.AsyncClient(verify=self._tls, headers=headers, timeout=_TIMEOUT) as http:
+                    reply = await http.request(method, f"{self.url}/{route}", **options)
+                document = reply.json()
+                if reply.is_success and "object" in document:
+                    return document
+                message, code = document["error"]["message"], document["error"]["code"]
+            except (httpx.HTTPError, httpx.InvalidURL) as error:
+                raise WorkerError(f"Cannot reach {self.url}: {first_line(error).rstrip('.')}. Check url.") from None
+            except (ValueError, LookupError, TypeError):
+                raise InputError(f"{self.url} does not answer as a Branchwise gateway. Check url.") from None
+            if code == "context_length_exceeded":
+                raise TooLongError(message)
+            if reply.status_code not in (429, 503):
+                remedy = f" Set {KEY_VARIABLE}." * (reply.status_code == 401)
+                raise InputError(f"{self.url} refuses the request: {message}{remedy}")
+            pause = reply.headers.get("Retry-After", "")
+            await asyncio.sleep(min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else 1)
+        raise WorkerError(f"{self.url} has refused {_ATTEMPTS} attempts: {message}")
+
+
+def _step(fields: Mapping[str, Any]) -> Step:
+    return Step(**{**fields, "path": tuple(fields["path"]), "stop": Stop(fields["stop"])})

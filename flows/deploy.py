@@ -1,0 +1,84 @@
+"""`deploy`: starts a release behind the gateway's address, tries it on canaries, and only then gives it the traffic."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from prefect import flow
+
+from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.errors import InputError, WorkerError, first_line
+from branchwise.engine.problem import Problem
+from branchwise.engine.serving.canary import Verdict, try_candidate
+from branchwise.engine.serving.config import Release
+from branchwise.engine.serving.server import listen
+from branchwise.flows.deployment import Deployment
+from branchwise.flows.loading import locate_verifier, unload
+from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.runs import Run, open_run
+from branchwise.flows.serve import make_release
+from branchwise.flows.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    connect()
+    run = deploy_flow(settings)
+    print(describe(run.summary))
+    run.print_whereabouts()
+
+
+@flow(name="deploy", validate_parameters=False)
+def deploy_flow(settings: Settings) -> Run:
+    """Fails if the release is refused."""
+    release, problems = stage(prepare)(settings)
+    if settings.verifier.stored:  # the logged config names the version, since an alias moves on
+        settings = settings.with_verifier(uri=release.verifier)
+    name = f"deploy {settings.model_name} + {release.verifier}"
+    with open_run("deploy", name, settings, generator_digest=release.generator, verifier=release.verifier) as run:
+        if not run.finished:
+            verdict = roll_out(run, settings, release, problems)
+            what = {"url": release.serve.url, "model": release.model, "verifier": release.verifier}
+            figures = {f"canary_{key}": value for key, value in verdict.figures.items()}
+            run.finish({"deployed": verdict.passed, "reason": verdict.reason, **what, **figures})
+        if not run.summary["deployed"]:
+            raise InputError(f"The release is refused, and what was served stays as it was. {run.summary['reason']}")
+    return run
+
+
+def prepare(settings: Settings) -> tuple[Release, list[Problem]]:
+    if not Deployment(settings.serve).running:
+        listen(settings.serve).close()
+    problems = settings.data.load(settings.data.evaluation_split, settings.deploy.canaries)
+    return make_release(settings, locate_verifier(settings)), problems
+
+
+@stage
+def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[Problem]) -> Verdict:
+    deployment = Deployment(release.serve)
+    note = {"run_key": run.tracker.key, "mlflow_run_id": run.tracker.run_id, "seconds": settings.deploy.summary_seconds}
+
+    async def try_and_switch() -> Verdict:
+        async with deployment.connected() as link:
+            try:
+                await link.call("prepare", release=asdict(release))
+            except (InputError, WorkerError) as error:
+                return Verdict(False, f"It does not start: {first_line(error)}", {})
+            log.info("Trying it on %d canaries.", len(problems))
+            verdict = await try_candidate(link, problems, release.concurrency, settings.deploy.min_accuracy)
+            if verdict.passed:
+                await link.call("switch", note=note)
+            return verdict
+
+    unload()  # what earlier stages have loaded
+    with deployment.changing():
+        deployment.start()
+        log.info("Starting the release. The gateway's log is in %s", deployment.folder)
+        return run_to_end(try_and_switch())
+
+
+def describe(summary: dict[str, Any]) -> str:
+    return f"Serving {summary['model']} with {summary['verifier']} at {summary['url']}\n{summary['reason']}"

@@ -1,0 +1,31 @@
+import pytest
+
+from branchwise.engine import InputError, Problem, TooLongError
+from branchwise.engine.serving.canary import judge
+
+PROBLEMS = [Problem(str(number), "Toss?", "1") for number in range(8)]
+
+
+def found(answer, score=None, **fields):
+    tree = [{"text": digit, "score": int(digit) / 10 if score is None else score} for digit in "12"]
+    search = {"finished": True, "deadline_reached": False, "verifier": "models:/a/1", "unscored_steps": 0}
+    return {"text": answer, "search": search | {"tree": tree, "usage": {"generated_tokens": 4}} | fields}
+
+
+@pytest.mark.parametrize(
+    ("new", "passed", "reason"),
+    [
+        ([found("1")] * 4 + [found("2")] * 4, True, "solves 4 of 8"),  # within noise
+        ([found("1")] * 7 + [TooLongError("Too long.")], True, "solves 7 of 7"),
+        ([found("1")] * 3 + [found("2")] * 5, False, "loses 5 canaries"),
+        ([found("2")] * 8, False, "under deploy.min_accuracy"),
+        ([found("1", score=0.5)] * 8, False, "the same score"),
+        ([found("1", tree=[], unscored_steps=1)] * 8, False, "verifier's context"),
+        ([found("1", deadline_reached=True)] * 8, False, "serve.deadline"),
+        ([found("1")] * 7 + [InputError("The score is NaN.")], False, "NaN"),
+        ([TooLongError("Too long.")] * 8, False, "Too long"),
+    ],
+)
+def test_a_candidate_is_refused_if_it_is_broken_or_significantly_worse(new, passed, reason):
+    verdict = judge(PROBLEMS, new, [found("1")] * 8, min_accuracy=0.25)
+    assert (verdict.passed, reason in verdict.reason) == (passed, True)

@@ -1,0 +1,140 @@
+"""The weekly chain, into a deployment under load."""
+
+import json
+import os
+import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import count
+
+import psutil
+import pytest
+
+from branchwise.flows.cli import main
+from branchwise.flows.composition import compose_all
+from branchwise.flows.home import home
+from branchwise.flows.registry import resolve
+from branchwise.flows.schedule import jobs
+from branchwise.flows.tracking import client
+from support.coin import save_coin, save_coin_head
+from support.labels import learnable, write_rows
+from support.servers import Server, chat
+from support.waiting import free_port, until
+
+pytestmark = pytest.mark.process
+
+
+@contextmanager
+def under_load(server):
+    """Counts the replies by their status and their verifier."""
+    replies, enough = Counter(), threading.Event()
+
+    def keep_asking(lane):
+        for seed in count():
+            reply = server.post(chat(f"count the lane {lane}", seed=seed))
+            yield reply.status_code, reply.json().get("search", {}).get("verifier")
+            if enough.wait(0.2):
+                return
+
+    with ThreadPoolExecutor(4) as pool:
+        lanes = [pool.submit(lambda lane=lane: list(keep_asking(lane))) for lane in range(4)]
+        try:
+            yield replies
+        finally:
+            enough.set()
+    replies.update(reply for lane in lanes for reply in lane.result())
+
+
+def no_gateway_runs():
+    own = [each.info for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid()]
+    return not any("branchwise.flows.gateway" in (child["cmdline"] or []) for child in own)
+
+
+@pytest.mark.timeout(900)
+def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_is_refused(tmp_path, tiny, capsys):
+    coin, server = save_coin(tmp_path / "coin"), Server(home(), free_port())
+    good, broken = (str(save_coin_head(tmp_path / digit, coin, digit)) for digit in "12")
+    questions = sorted({row.question for row in learnable(60, 1)})
+    problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in questions])
+    port, prompt = f"serve.port={server.port}", ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8"]
+    common = [f"model.name={coin}", *prompt, f"data.path={problems}", "data.limit=null", port]
+    common += ["search=best_of_n", "budget=16", "vote=best", "deploy.summary_seconds=1"]
+
+    def run(command, output, *overrides):
+        main([command, *common, f"output={tmp_path / output}", *overrides])
+        return json.loads((tmp_path / output / "summary.json").read_text())
+
+    def status(action="status"):
+        capsys.readouterr()
+        main(["deploy", action, port])
+        fields = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
+        return fields["verifier"], dict(pair.split() for pair in fields["processes"].split(", "))
+
+    try:
+        first = run("deploy", "first", f"verifier.uri={good}")
+        assert (first["deployed"], first["canary_accuracy"]) == (True, 1)
+        _, before = status()
+        with under_load(server) as replies:
+            with pytest.raises(SystemExit, match=r"refused.*loses \d+ canaries"):
+                run("deploy", "broken", f"verifier.uri={broken}")
+            assert status() == (good, before)
+
+            training = ["verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"]
+            training += ["gate.fraction=0.5", "gate.min_spearman=0.9", "registry.name=weekly", "data.split=train"]
+            jobs.save_job("weekly", compose_all([*common, *training, "deploy.on_promotion=true"])[0], None)
+            jobs.retraining("weekly")
+            (served, after), fp8 = status(), resolve("models:/weekly@champion-fp8").uri
+            assert (served, after["generator"], after["gateway"]) == (fp8, before["generator"], before["gateway"])
+
+            remote = run("evaluate", "remote", f"url={server.url}", "data.limit=8")
+            assert status("rollback") == (good, before)
+            assert not psutil.pid_exists(int(after["verifier-0"]))
+        assert replies.keys() == {(200, good), (200, fp8)}
+
+        local = run("evaluate", "local", "verifier=prm", f"verifier.uri={fp8}", "data.limit=8")
+        same = [
+            [(row["response"], row["score"], row["correct"]) for row in map(json.loads, path.read_text().splitlines())]
+            for path in (tmp_path / "remote/predictions.jsonl", tmp_path / "local/predictions.jsonl")
+        ]
+        assert same[0] == same[1]
+        assert (remote["verifier"], remote["generated_tokens"]) == (fp8, local["generated_tokens"])
+        with pytest.raises(SystemExit, match=r"with search\.n=None"):
+            run("evaluate", "other", f"url={server.url}", "search.n=2")
+        assert client().get_run(first["mlflow_run_id"]).data.metrics["serving/requests_total.200"] > 0
+
+        control = json.loads((home() / f"deployments/{server.port}/control.json").read_text())
+        with socket.create_connection(("127.0.0.1", control["port"])) as stranger:
+            stranger.sendall(b"0" * len(control["secret"]))
+            assert stranger.recv(1) == b""
+    finally:
+        main(["deploy", "stop", port])
+    assert not psutil.pid_exists(int(before["generator"]))
+    until(lambda: not psutil.pid_exists(int(before["gateway"])), seconds=30, pause=0.1)
+    with pytest.raises(SystemExit, match="Nothing is deployed"):
+        status()
+
+
+def test_a_first_release_that_does_not_start_gets_one_message_and_leaves_nothing_running(run):
+    port = f"serve.port={free_port()}"
+    with pytest.raises(SystemExit, match=r"does not start: tensor_parallel=3 is more than the model's 2 KV heads"):
+        run("deploy", "out", port, "tensor_parallel=3")
+    until(no_gateway_runs, 30, 0.1)
+
+
+def test_bench_measures_the_gateway_beside_the_engine(run):
+    engine, gateway = run("bench", "out", "workload=gateway", "bench.repeats=1")["rows"]
+    assert (engine["case"], gateway["case"], gateway["branches"]) == ("engine", "gateway", 4)
+    assert gateway["share_of_engine"] == pytest.approx(gateway["tokens_per_second"] / engine["tokens_per_second"])
+
+
+def test_a_pipeline_can_end_with_an_evaluation_through_a_deployment_of_its_own(run):
+    evaluations = run("pipeline", "out", "verifier=confidence", "pipeline.deploy=true", "deploy.canaries=2")[
+        "evaluations"
+    ]
+    own, served = (
+        [evaluations[name][key] for key in ("accuracy", "generated_tokens")] for name in ("confidence", "deployed")
+    )
+    assert own == served
+    until(no_gateway_runs, 30, 0.1)
