@@ -64,6 +64,7 @@ verifier:
   kv: { pages: null, memory_gb: null, page_size: 16 }
   quantize: null
   workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
+  socket: null # of `branchwise host-verifiers`, which then starts those workers
 
 labels:
   path: null # null: sample and label solutions to the training problems

@@ -59,6 +59,7 @@ _ON_FILES = {
     "grade": _Command("print rows that have `answer` and `response` again, with `correct`", "responses.jsonl"),
 }
 _COMPARE = _Command("compare evaluations with the first, paired by problem", "runs/majority runs/beam")
+_HOST = _Command("start the workers of a gateway that names this socket in verifier.socket", "/sockets/verifiers")
 _SCHEDULE_ACTIONS = {"list": 0, "pause": 1, "resume": 1, "remove": 1}  # with the number of names that each takes
 _DEPLOY_ACTIONS = ("status", "stop", "rollback")
 
@@ -74,6 +75,9 @@ def _run(arguments: argparse.Namespace) -> None:
     name = arguments.command
     if name in _ON_FILES:
         getattr(import_module("branchwise.flows.inspection"), name)(arguments.file, arguments.overrides)
+        return
+    if name == "host-verifiers":
+        import_module("branchwise.flows.hosting").main(arguments.socket)
         return
     if name == "compare":
         import_module("branchwise.flows.compare").main(arguments.runs, arguments.report)
@@ -145,10 +149,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="branchwise", description="Verifier-guided tree search for language models.")
     parser.add_argument("--version", action="version", version=version("branchwise"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (purpose, example, _) in (_CONFIGURED | {"compare": _COMPARE} | _ON_FILES).items():
+    for name, (purpose, example, _) in (
+        _CONFIGURED | {"compare": _COMPARE, "host-verifiers": _HOST} | _ON_FILES
+    ).items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         command.epilog = f"example: branchwise {name} {example}"
         command.set_defaults(command=name)
+        if name == "host-verifiers":
+            command.add_argument("socket", type=Path)
+            continue
         if name == "compare":
             command.add_argument(
                 "runs", nargs="+", metavar="RUN", help="an output folder, or an MLflow run's id or name"

@@ -190,7 +190,7 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     return {
         key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
         for key, value in flatten(sections)
-        if not key.startswith(("verifier.kv.", "verifier.workers"))
+        if not key.startswith(("verifier.kv.", "verifier.workers", "verifier.socket"))
     }
 
 

@@ -20,6 +20,7 @@ from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.config import Launch
 from branchwise.engine.serving.remote import VerifierWorkers
+from branchwise.flows import hosting
 from branchwise.flows.settings import Settings, VerifierSettings
 
 if TYPE_CHECKING:
@@ -101,7 +102,8 @@ def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
 
 def launch(config: dict[str, Any], processes: int) -> Launch:
     """Of workers, for as many `processes` as share this machine's cores."""
-    return Launch("branchwise.flows.worker", config, max(1, torch.get_num_threads() // processes), str(Path.cwd()))
+    threads = max(1, torch.get_num_threads() // processes)
+    return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"])
 
 
 def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:

@@ -47,7 +47,19 @@ _OURS = (
 )
 _OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
 # These change no result, so they may differ when a run is resumed.
-_FREE = ("output", "experiment", "run_name", "tags", "concurrency", "kv", "schedule", "serve", "deploy")
+_FREE = (
+    "output",
+    "experiment",
+    "run_name",
+    "tags",
+    "concurrency",
+    "reuse",
+    "tensor_parallel",
+    "kv",
+    "schedule",
+    "serve",
+    "deploy",
+)
 
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
 

@@ -37,6 +37,7 @@ class VerifierSettings(VerifierConfig):
     kind: VerifierKind = "confidence"
     uri: str | None = None
     workers: int | None = None
+    socket: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -61,6 +61,7 @@ class Launch:
     config: dict[str, Any]
     threads: int
     folder: str  # that relative paths start from
+    verifier_socket: str | None = None  # of a host that starts the verifier's workers
 
 
 @dataclass(frozen=True)

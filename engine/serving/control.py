@@ -55,7 +55,7 @@ class Control:
             "earlier_releases": len(earlier),
             "requests": stack.running + stack.waiting,
             "processes": {"gateway": os.getpid()}
-            | {each.name: each.pid if each.up else None for each in stack.workers},
+            | {each.name: (each.pid or "hosted") if each.up else None for each in stack.workers},
         }
 
     async def rollback(self) -> None:

@@ -20,7 +20,10 @@ class Scorers:
     def __init__(self, count: int, launch: Launch) -> None:
         self.traits: dict[str, Any] = {}
         self._launch, self._changed = launch, asyncio.Event()
-        self.workers = [Worker(f"verifier-{n}", launch, self._load, {}, self._changed.set) for n in range(count)]
+        self.workers = [
+            Worker(f"verifier-{n}", launch, self._load, {}, self._changed.set, launch.verifier_socket)
+            for n in range(count)
+        ]
         self._homes: dict[str, Worker | None] = {}
 
     async def start(self) -> None:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import KEY_VARIABLE, Launch
@@ -23,6 +23,7 @@ _LONGEST_PAUSE = 30  # seconds between starts that fail
 class Worker:
     """It listens nowhere: its only connection is one end of a socket pair, so nothing but its parent can reach it.
 
+    With a `host`, that starts the process, and the connection is to its Unix socket.
     `prepare` makes each new process ready, and `changed` hears when that has succeeded or failed.
     """
 
@@ -33,8 +34,10 @@ class Worker:
         prepare: Callable[[Link], Awaitable[None]],
         handlers: Handlers,
         changed: Callable[[], None] = lambda: None,
+        host: str | None = None,
     ) -> None:
         self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
+        self._host = host
         self.pid: int | None = None
         self.restarts = 0
         self.failures = 0  # of starts, since the last that succeeded
@@ -66,7 +69,7 @@ class Worker:
     async def _supervise(self, started: "asyncio.Future[None]") -> None:
         while True:
             try:
-                async with self._process() as link:
+                async with self._hosted(self._host) if self._host else self._process() as link:
                     await self._prepare(link)
                     self._link, self.failures = link, 0
                     if not started.done():
@@ -85,12 +88,22 @@ class Worker:
             await asyncio.sleep(min(2**self.failures - 1, _LONGEST_PAUSE))
 
     @asynccontextmanager
+    async def _hosted(self, path: str) -> AsyncIterator[Link]:
+        try:
+            streams = await asyncio.open_unix_connection(path, limit=MAX_LINE)
+        except OSError as error:
+            remedy = f"Run `branchwise host-verifiers {path}` as this user"
+            raise WorkerError(f"No workers can be had at {path}: {error.strerror or error}. {remedy}.") from None
+        with closing(Link(self.name, *streams, self._handlers)) as link:
+            yield link
+
+    @asynccontextmanager
     async def _process(self) -> AsyncIterator[Link]:
         ours, theirs = socket.socketpair()
         scratch = tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True)  # a kill cleans nothing
         with theirs:
             link = Link(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
-            process = _spawn(self._launch, theirs, scratch.name)
+            process = spawn(self._launch, theirs, scratch.name)
         self.pid = process.pid
         try:
             yield link
@@ -103,7 +116,7 @@ class Worker:
                 await asyncio.to_thread(process.communicate)
 
 
-def _spawn(launch: Launch, end: socket.socket, scratch: str) -> "subprocess.Popen[bytes]":
+def spawn(launch: Launch, end: socket.socket, scratch: str) -> "subprocess.Popen[bytes]":
     environment = {"OMP_NUM_THREADS": str(launch.threads), **os.environ, "TMPDIR": scratch}
     environment.pop(KEY_VARIABLE, None)
     return subprocess.Popen(

@@ -36,7 +36,7 @@ assert not {{"prefect", "mlflow", "hydra", "deepspeed"}} & set(sys.modules)
         (["evaluate", "verifier=head"], "Run `branchwise train-prm`"),
         (["evaluate", "verifier.uri=models:/a/b"], "Write models:/NAME@ALIAS"),
         (["pipeline", "kv.pages=2"], "Set kv.pages="),
-        (["pipeline", "verifier=orm"], "search=best_of_n"),
+        (["pipeline", "verifier=orm", "search=beam"], "search=best_of_n"),
         (["train-prm", "verifier=confidence"], "nothing to train"),
         (["train-prm", "labels.test=[nothing.jsonl]"], "nothing.jsonl does not exist"),
         (["train-prm", "train.layers=[9]"], "train.layers must be from 1 to 2"),

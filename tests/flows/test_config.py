@@ -3,7 +3,7 @@ from importlib import resources
 
 import pytest
 
-from branchwise.engine import BestOfN, InputError, ModelConfig, Prompt, Strategy
+from branchwise.engine import Adaptive, InputError, ModelConfig, Prompt, Strategy
 from branchwise.flows.composition import compose_all, to_yaml
 from branchwise.flows.plugins import digest
 from branchwise.flows.settings import Settings
@@ -32,7 +32,7 @@ def test_the_command_line_and_python_have_the_same_defaults():
     for section in ("kv", "sampling", "data", "verifier", "labels", "train", "gate", "registry", "bench"):
         assert getattr(found, section) == type(getattr(found, section))()
     assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
-    assert found.strategy(None) == Strategy(BestOfN(), None)
+    assert found.strategy(None) == Strategy(Adaptive(), None)
     for choice in CHOICES:
         algorithm = settings(choice).algorithm
         assert algorithm == type(algorithm)()
@@ -45,10 +45,10 @@ def test_the_command_line_and_python_have_the_same_defaults():
         ("+kv.pagse=9", "no setting kv.pagse"),
         ("+search.m=9", "no setting search.m"),
         ("tags.team=a", r"\+tags.team=VALUE"),
-        ("search=beem", "Choose from beam"),
+        ("search=beem", "Choose from adaptive, beam"),
         ("budget=lots", "budget cannot be 'lots'"),
         ("budget=0", "budget must be above 0"),
-        ("search.n=2.5", "search.n cannot be 2.5"),
+        ("search.wave=2.5", "search.wave cannot be 2.5"),
         ("labels.test=a.jsonl", r"as in \[A,B\]"),
         ("seed=1,2", "--multirun"),
         ("budget", "KEY=VALUE"),

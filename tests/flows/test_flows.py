@@ -174,6 +174,12 @@ def test_a_sweep_nests_its_runs_and_can_be_compared_by_folder_id_or_name(small, 
             main(["compare", str(tmp_path / "sweep/0"), str(reference)])
 
 
+def test_a_sweep_reuses_samples_only_under_the_same_sampling_and_unless_told_not_to(run):
+    sweep = run("evaluate", "out", "-m", "search=best_of_n", "search.n=1,2", "sampling.top_k=5,40", "reuse=true,false")
+    assert [row["reused_problems"] for row in sweep["evaluations"]] == [4, 0, 4, 0, 0, 0, 0, 0]
+    assert len({(row["flops"], row["generated_tokens"]) for row in sweep["evaluations"][:2]}) == 1
+
+
 def test_bench_leaves_a_row_for_each_system(run, tmp_path):
     run("bench", "out", "bench.branches=[2]", "bench.new_tokens=3", "bench.repeats=1", "bench.peers=[transformers]")
     rows = json.loads((tmp_path / "out/bench.json").read_text())
