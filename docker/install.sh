@@ -14,7 +14,7 @@ python3 -m venv "$folder"
 pip_install() {
     "$folder/bin/python" -m pip install --quiet --no-cache-dir --constraint "$source/constraints.txt" "$@"
 }
-pip_install torch "$@" # first and alone, so that no other package chooses its build
+pip_install --no-deps torch "$@" # first and alone, so that no other package chooses its build
 pip_install "${copy}[train,hub,postgres]"
 install "$source/docker/deploy.sh" "$folder/bin/branchwise-deploy-and-wait"
 install "$source/docker/probe.sh" "$folder/bin/branchwise-probe"

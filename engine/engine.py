@@ -47,7 +47,8 @@ class Engine:
         """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
         if strategy.verifier:
             strategy.verifier.check(self.generator)
-        tokens = tokens or self.encode(question)
+        if not (tokens := self.encode(question) if tokens is None else tokens):
+            raise InputError("The prompt has no text that the tokenizer knows.")
         self._admit(len(tokens), strategy)
         return Tree(self.generator, self.prompt, strategy, question, tokens)
 

@@ -39,13 +39,15 @@ def deploy_flow(settings: Settings) -> Run:
         settings = settings.with_verifier(uri=release.verifier)
     name = f"deploy {settings.model_name} + {release.verifier}"
     with open_run("deploy", name, settings, generator_digest=release.generator, verifier=release.verifier) as run:
-        if not run.finished:
+        if not (repeated := run.finished):
             verdict = roll_out(run, settings, release, problems)
             what = {"url": release.serve.url, "model": release.model, "verifier": release.verifier}
             figures = {f"canary_{key}": value for key, value in verdict.figures.items()}
             run.finish({"deployed": verdict.passed, "reason": verdict.reason, **what, **figures})
-        if not run.summary["deployed"]:
+        if not (repeated or run.summary["deployed"]):
             raise InputError(f"The release is refused, and what was served stays as it was. {run.summary['reason']}")
+    if repeated:  # what is served may have changed since
+        raise InputError(f"{run.folder} holds a deployment that has ended. Choose another output to deploy again.")
     return run
 
 

@@ -76,7 +76,7 @@ def _evaluate_served(settings: Settings) -> Run:
     card, label = client.card, f"{settings.search_name}, served"
     name = f"{label}, budget {settings.budget}, {card['id']} on {settings.data.name}"
     contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}
-    contents["plugins"] = plugins.digest(settings.grader)
+    contents |= {"release": card["release"], "plugins": plugins.digest(settings.grader)}
     with open_run("evaluate", name, settings, data_digest=digest(problems), **contents) as run:
         if not run.finished:
             sent = {key: x for key, x in _setup(settings).items() if key.startswith(("search.", "grader.", *_SENT))}

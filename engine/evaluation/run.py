@@ -3,8 +3,9 @@
 import json
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, shadow
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
@@ -45,37 +47,41 @@ def evaluate(
     `reuse` names evaluations of the same problems whose steps a `Replay` of this one could take.
     """
     generator, stand_in = engine.generator, shadow(engine.generator)
-    generator.runtime.cache.clear()  # so that no run is cheaper for having followed another
-    if strategy.verifier:
-        strategy.verifier.forget()
-    with Journal(folder / _JOURNAL) as journal, ExitStack() as stack:
-        sources = [stack.enter_context(Journal(other / _JOURNAL)) for other in reuse]
+    with Journal(folder / _JOURNAL) as journal:
         ledger = _Ledger(journal, len(problems), progress)
 
-        def save(position: int, found: Prediction, reused: bool) -> None:
-            cache = (stand_in if reused else generator).runtime.cache
-            ledger.save(position, found, (cache.peak_pages, cache.unshared_at_peak), reused)
+        def go_through(model: Generator, work: Callable[[int], Awaitable[Prediction | None]]) -> None:
+            cache = model.runtime.cache
+            cache.clear()  # so that no search is cheaper for having followed another run, or a replay that failed
+            if strategy.verifier:
+                strategy.verifier.forget()
 
-        async def replay(position: int) -> None:
+            async def attempt(position: int) -> None:
+                if found := await work(position):
+                    ledger.save(position, found, (cache.peak_pages, cache.unshared_at_peak), model is not generator)
+
+            for_each(ledger.pending(), attempt, concurrency)
+
+        async def replay(source: Journal, position: int) -> Prediction | None:
             problem = problems[position]
-            for source in sources:
-                if recording := [Recorded(*step) for step in source.get(position)["recording"]]:
-                    tokens = engine.encode(problem.question)
+            if recording := [Recorded(*step) for step in source.get(position)["recording"]]:
+                tokens = engine.encode(problem.question)
+                with suppress(NotRecordedError):
                     tree = Replay(recording, stand_in, engine.prompt, strategy, problem.question, tokens)
-                    with suppress(NotRecordedError):
-                        return save(position, await predict(problem, tree, grader), reused=True)
+                    return await predict(problem, tree, grader)
             return None
 
-        async def sample(position: int) -> None:
+        async def sample(position: int) -> Prediction:
             problem = problems[position]
             try:
-                found = await predict(problem, engine.tree(problem.question, strategy), grader)
+                return await predict(problem, engine.tree(problem.question, strategy), grader)
             except TooLongError as error:
-                found = failed(problem, error)
-            save(position, found, reused=False)
+                return failed(problem, error)
 
-        for work in (replay, sample):
-            for_each(ledger.pending(), work, concurrency)
+        for other in reuse:
+            with Journal(other / _JOURNAL) as source:
+                go_through(stand_in, partial(replay, source))
+        go_through(generator, sample)
         tally = _write_results(journal, folder, generator.name)
 
     return tally.summary(

@@ -97,6 +97,8 @@ class _Replay:
         parent.children.append(node)
         if engine := self._engine:
             tokens = engine.generator.codec.encode(text if last else text + engine.prompt.step_separator)
+            if not tokens:
+                raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
             self.cache.append(node.branch, tokens)
             if len(node.branch.tokens) > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")

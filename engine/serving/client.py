@@ -19,7 +19,7 @@ _TIMEOUT = httpx.Timeout(30, read=None)  # the gateway has the deadline
 
 
 class Client:
-    """`card` says what was served when the client was made. It refuses to go on with another verifier or generator."""
+    """`card` says what was served when the client was made. It refuses to go on with another release."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -33,7 +33,7 @@ class Client:
         body = {"model": ANY_MODEL, "messages": [{"role": "user", "content": question}], "include": ["tree", "steps"]}
         reply = await self._request("POST", "chat/completions", json=body | fields)
         found = reply["search"]
-        if (reply["model"], found["verifier"]) != (self.card["id"], self.card["verifier"]):
+        if found["release"] != self.card["release"]:
             raise InputError(f"{self.url} has changed to {reply['model']} with {found['verifier']}. Start a new run.")
         self.cut_short += found["deadline_reached"]
         return Result(

@@ -1,9 +1,11 @@
 """What a gateway serves, and within what limits."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.files import short_digest
 
 KEY_VARIABLE = "BRANCHWISE_API_KEY"  # not a setting, since settings are logged
 ANY_MODEL = "branchwise"  # a name that stays when the generator changes
@@ -76,6 +78,13 @@ class Release:
     concurrency: int
     serve: ServeConfig
     launch: Launch
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides an answer."""
+        deciding = {key: self.launch.config.get(key) for key in ("prompt", "sampling", "search", "vote", "aggregation")}
+        options = self.launch.config.get("verifier")
+        return short_digest(json.dumps([self.generator, self.verifier, options, deciding], sort_keys=True).encode())
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Release":

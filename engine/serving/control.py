@@ -9,12 +9,12 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.errors import InputError
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.link import MAX_LINE, DisconnectedError, Link
 from branchwise.engine.serving.query import Query
-from branchwise.engine.serving.stack import BusyError, Stack
+from branchwise.engine.serving.stack import Stack
 
 _LOOPBACK = "127.0.0.1"
 _SECRET_SECONDS = 10
@@ -97,10 +97,8 @@ class _Trial:
 
     async def search(self, question: str, candidate: bool) -> Any:
         stack = self._candidate if candidate else self._gateway.current
-        try:
-            return stack and await stack.search(Query(question, include=["tree"]))
-        except BusyError as error:
-            raise WorkerError(str(error)) from None
+        # A canary waits for no place behind the traffic: left out, it could not show that the candidate is worse.
+        return stack and await stack.search(Query(question, include=["tree"]), queued=False)
 
     async def switch(self, note: dict[str, Any]) -> None:
         stack, self._candidate = self._candidate, None

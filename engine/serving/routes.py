@@ -64,6 +64,7 @@ class _Routes:
         stack = self._stack(name := request.path_params.get("name", ANY_MODEL))
         release = stack.release
         card = {"object": "model", "created": self._started, "owned_by": "branchwise", **stack.facts}
+        card |= {"release": release.digest}
         card |= {"verifier": release.verifier, "budget": release.budget, "max_budget": release.serve.max_budget}
         cards = [{"id": each, **card} for each in (release.model, ANY_MODEL)]
         return JSONResponse({"id": name, **card} if request.path_params else {"object": "list", "data": cards})

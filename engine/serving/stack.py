@@ -107,11 +107,14 @@ class Stack:
         self.generator.uninstall(self._profile)
         await self.scorers.stop()
 
-    async def search(self, query: Query, seconds: float | None = None, on_progress: OnProgress | None = None) -> Any:
-        async with self._admitted(seconds or self.release.serve.deadline) as left:
+    async def search(
+        self, query: Query, seconds: float | None = None, on_progress: OnProgress | None = None, queued: bool = True
+    ) -> Any:
+        seconds = seconds or self.release.serve.deadline
+        async with self._admitted(seconds) if queued else _bounded(seconds) as left:
             arguments = {"seconds": left, "progress": on_progress is not None, "query": vars(query)}
             found = await self.generator.call("search", self.scorers, on_progress, profile=self._profile, **arguments)
-        found["search"]["verifier"] = self.release.verifier
+        found["search"] |= {"verifier": self.release.verifier, "release": self.release.digest}
         return found
 
     async def score(self, question: str, steps: list[str]) -> Any:
@@ -137,10 +140,8 @@ class Stack:
             self._count(waiting=-1)
         started = clock()
         try:
-            async with asyncio.timeout_at(deadline + GRACE_SECONDS):
-                yield deadline - started
-        except TimeoutError:
-            raise WorkerError(f"The generator has not answered {GRACE_SECONDS} seconds after the deadline.") from None
+            async with _bounded(deadline - started) as left:
+                yield left
         finally:
             self._usual_seconds += (clock() - started - self._usual_seconds) / 8
             self._places.release()
@@ -153,3 +154,12 @@ class Stack:
     def _busy(self, cause: str) -> BusyError:
         seconds = self._usual_seconds * (self.waiting + 1) / self.release.concurrency
         return BusyError(f"{cause} Try again later.", min(math.ceil(seconds), 60))
+
+
+@asynccontextmanager
+async def _bounded(seconds: float) -> AsyncIterator[float]:
+    try:
+        async with asyncio.timeout(seconds + GRACE_SECONDS):
+            yield seconds
+    except TimeoutError:
+        raise WorkerError(f"The generator has not answered {GRACE_SECONDS} seconds after the deadline.") from None

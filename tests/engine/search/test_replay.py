@@ -3,12 +3,24 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine import MCTS, Beam, BestOfN, Confidence, EarlyStop, Greedy, Problem, Strategy
+from branchwise.engine import (
+    MCTS,
+    Adaptive,
+    Beam,
+    BestOfN,
+    Confidence,
+    EarlyStop,
+    Greedy,
+    Problem,
+    Strategy,
+    load_verifier,
+)
 from branchwise.engine.evaluation.run import evaluate
 from support.fakes import Rule, scripted_engine
+from support.reward_models import save_trl
 
 SOLUTIONS = ["add\nso 1", "add\nagain\nso 2", "take away\nso 2", "take away\nand halve\nso 1", "x" * 99]
-PROBLEMS = [Problem(str(number), f"q{number}", "1") for number in range(8)]
+PROBLEMS = [Problem(str(number), f"{number} is a question of several pages", "1") for number in range(8)]
 
 
 class Tapping(Rule):
@@ -55,6 +67,18 @@ def test_what_was_not_recorded_is_sampled(tmp_path, search, budget):
     assert files["trees"] == expected["trees"]
     assert sampled
     assert summary.latency_p50 > 0
+
+
+def test_a_replay_that_fails_makes_nothing_cheaper(tmp_path):
+    verifier = load_verifier(save_trl(tmp_path / "prm"))
+    for name, search in [("plain", BestOfN()), ("large", Adaptive())]:
+        run(tmp_path / name, Strategy(search, verifier, 200))
+    for search, all_reused in [(Adaptive(), True), (Beam(), False)]:
+        strategy, folder = Strategy(search, verifier, 100), tmp_path / str(all_reused)
+        fresh, _, _ = run(folder / "fresh", strategy)
+        found, _, _ = run(folder / "later", strategy, [tmp_path / "plain", tmp_path / "large"])
+        assert (found.reused_problems == len(PROBLEMS)) == all_reused
+        assert (found.scored_tokens, found.flops) == (fresh.scored_tokens, fresh.flops)
 
 
 def test_traces_time_each_step_inside_its_search(tmp_path):

@@ -62,3 +62,8 @@ def test_the_context_ends_a_solution_and_refuses_a_longer_question():
 def test_a_prompt_that_cannot_work_is_refused(change):
     with pytest.raises(InputError, match=f"prompt.{next(iter(change))}"):
         replace(Prompt.preset("boxed"), **change)
+
+
+def test_a_prompt_with_no_tokens_is_refused_and_not_replaced_by_the_template():
+    with pytest.raises(InputError, match="no text that the tokenizer knows"):
+        scripted_engine(["so 1"]).tree("\x04", Strategy(Greedy()), [])

@@ -76,6 +76,8 @@ def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_i
         first = run("deploy", "first", f"verifier.uri={good}")
         assert (first["deployed"], first["canary_accuracy"]) == (True, 1)
         _, before = status()
+        with pytest.raises(SystemExit, match="a deployment that has ended"):
+            run("deploy", "first", f"verifier.uri={good}")
         with under_load(server) as replies:
             with pytest.raises(SystemExit, match=r"refused.*loses \d+ canaries"):
                 run("deploy", "broken", f"verifier.uri={broken}")
