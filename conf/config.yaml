@@ -132,3 +132,13 @@ bench:
   children: 4 # of each path that is kept
   depth: 4
   nodes: [1000, 10000] # in the trees that bookkeeping is timed on
+
+plan:
+  memory_gb: 79.0 # of one GPU, in GiB: an 80 GB H100's
+  reserve_gb: 4.0 # of that, for activations, logits and CUDA itself
+  fp8: false # count the layers' matrices in FP8, though the checkpoint is not
+  prompt_tokens: 512
+  paths: 4 # kept at each depth, as search.width
+  children: 4 # sampled from each of them
+  depth: 16
+  step_tokens: 128

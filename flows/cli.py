@@ -49,6 +49,7 @@ _CONFIGURED = {
         "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
         "data.path=problems.csv schedule.jobs.nightly-evaluation.timezone=Europe/Paris",
     ),
+    "plan": _Command("calculate how many searches fit on a GPU", "model=smollm2-1.7b plan.memory_gb=24 plan.paths=8"),
     "bench": _Command(
         "measure speed and memory beside llama.cpp and transformers", "workload=long-prefix", ("model=smollm2-135m",)
     ),
@@ -103,7 +104,7 @@ def _run(arguments: argparse.Namespace) -> None:
         raise InputError(f"{name} runs one config. Leave out --multirun.")
     if name != "evaluate" and any(settings.url for settings in jobs):
         raise InputError(f"url is for evaluate, and {name} would not use it. Leave it out.")
-    if name not in ("solve", "serve"):
+    if name not in ("solve", "serve", "plan"):
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
     if name == "evaluate" and len(jobs) > 1:
         import_module("branchwise.flows.sweep").main(jobs)

@@ -59,6 +59,7 @@ _FREE = (
     "schedule",
     "serve",
     "deploy",
+    "plan",
 )
 
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from branchwise.engine.benchmark.config import BenchConfig, Workload
+from branchwise.engine.capacity import PlanConfig
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.data import DataConfig
 from branchwise.engine.evaluation.prediction import Grader
@@ -106,6 +107,7 @@ class Settings:
     deploy: DeployConfig
     workload: Workload
     bench: BenchConfig
+    plan: PlanConfig
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":

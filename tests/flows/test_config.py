@@ -29,7 +29,7 @@ def test_every_preset_composes(choice):
 
 def test_the_command_line_and_python_have_the_same_defaults():
     found = settings()
-    for section in ("kv", "sampling", "data", "verifier", "labels", "train", "gate", "registry", "bench"):
+    for section in ("kv", "sampling", "data", "verifier", "labels", "train", "gate", "registry", "bench", "plan"):
         assert getattr(found, section) == type(getattr(found, section))()
     assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
     assert found.strategy(None) == Strategy(Adaptive(), None)
