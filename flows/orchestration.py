@@ -16,9 +16,9 @@ from prefect.settings import PREFECT_API_URL
 from prefect.states import Crashed
 from prefect.utilities.annotations import quote
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
 from branchwise.flows.home import home
-from branchwise.flows.store import redact
 from branchwise.flows.termination import end_with_this_process, exiting_on_sigterm
 from branchwise.flows.tracking import outbox
 

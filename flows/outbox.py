@@ -11,9 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import first_line
 from branchwise.engine.files import read_document, replacing, write_document
-from branchwise.flows.store import StoreAwayError, connection, is_away, reaching, redact, store_folder
+from branchwise.flows.store import StoreAwayError, connection, is_away, reaching, store_folder
 
 log = logging.getLogger(__name__)
 

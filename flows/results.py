@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation
 from branchwise.engine.evaluation.report import Source
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, TREES
 from branchwise.engine.files import read_document
-from branchwise.flows.tracking import client, redact
+from branchwise.flows.tracking import client
 
 _SUMMARY = "summary.json"
 

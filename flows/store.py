@@ -16,6 +16,7 @@ from filelock import FileLock
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.exceptions import RestException
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import short_digest
 from branchwise.flows.home import home
@@ -37,11 +38,6 @@ class StoreAwayError(InputError):
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home() / 'mlflow.db'}"
-
-
-def redact(text: str) -> str:
-    """Without the credentials of any URL in it."""
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
 
 
 def store_folder() -> Path:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.logs import log_to_stderr
 
@@ -26,7 +27,7 @@ def as_command() -> Iterator[None]:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, WorkerError, OSError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {redact(str(error))}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -16,13 +16,14 @@ import mlflow
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import read_document, replacing, write_document
 from branchwise.flows.home import home
 from branchwise.flows.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
-from branchwise.flows.store import connection, redact, store_folder, tracking_uri, waiting_longer
+from branchwise.flows.store import connection, store_folder, tracking_uri, waiting_longer
 
-__all__ = ["PENDING", "Tracker", "client", "flatten", "outbox", "redact", "tracking_uri"]
+__all__ = ["PENDING", "Tracker", "client", "flatten", "outbox", "tracking_uri"]
 
 PENDING = re.compile(r"pending-([0-9a-f]{32})")  # stands for the id of a run that MLflow has not heard of yet
 

@@ -35,6 +35,15 @@ def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
 
 
+@pytest.fixture
+def bus(tmp_path):
+    """A real server, on loopback."""
+    from support.bus import running
+
+    with running(tmp_path) as server:
+        yield server
+
+
 @pytest.fixture(scope="session")
 def smol():
     from branchwise.engine import Engine

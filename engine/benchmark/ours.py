@@ -32,7 +32,7 @@ class Ours:
         self.weight_bits, self._runtime, self._sampling = generator.weight_bits, generator.runtime, sampling
 
     def prefill(self, prompt: list[int]) -> None:
-        self._runtime.cache.clear()
+        self._runtime.clear()
         self._root = self._runtime.cache.add(prompt)
         self._state = run_to_end(self._runtime.read(self._root, Account())).state
 

@@ -63,7 +63,7 @@ class Searches:
                 done[index] = Searched(tree.root, usage, tree.account.computed + tree.account.recomputed)
 
         if cold:
-            generator.runtime.cache.clear()
+            generator.runtime.clear()
             self.verifier.forget()
         for_each(range(len(self.questions)), search, len(self.questions))
         return [done[index] for index in sorted(done)]

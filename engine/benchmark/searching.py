@@ -82,7 +82,7 @@ def measure_searching(
 
 def _cache_only_the_examples(searches: Searches) -> None:
     """As llama.cpp has. Otherwise we would find a problem's steps left over from the run of them all."""
-    searches.engine.generator.runtime.cache.clear()
+    searches.engine.generator.runtime.clear()
     searches.verifier.forget()
     searches.engine.solve("?", Strategy(Greedy(), None, budget=1))
 

@@ -154,6 +154,14 @@ class TreeCache:
         self._advance(branch, end)
         return Write(branch.tokens[start:end].tolist(), start, branch.pages[:], copy)
 
+    def digests(self, branch: Branch, column: int, end: int) -> list[bytes]:
+        """Names each page from `column` up to position `end` by its tokens and all those before them."""
+        digests = [self.pool.digest(branch.pages[column - 1]) if column else bytes(16)]
+        for start in range(column * self.page_size, end, self.page_size):
+            tokens = branch.tokens[start : min(start + self.page_size, end)]
+            digests.append(blake2b(digests[-1] + tokens.tobytes(), digest_size=16).digest())
+        return digests[1:]
+
     def coldest(self, spare: Container[Branch] = ()) -> Branch | None:
         """The next branch to evict, leaves first."""
         return next((branch for branch in self._resident if branch not in spare), None)
@@ -193,10 +201,7 @@ class TreeCache:
         return self.pool.references[branch.pages[-1]] > 1 and self.pool.filled[branch.pages[-1]] > used
 
     def _digest(self, branch: Branch, column: int) -> bytes:
-        """Names a full page by its tokens and all those before them."""
-        before = self.pool.digest(branch.pages[column - 1]) if column else b""
-        tokens = branch.tokens[column * self.page_size : (column + 1) * self.page_size]
-        return blake2b(before + tokens.tobytes(), digest_size=16).digest()
+        return self.digests(branch, column, (column + 1) * self.page_size)[0]
 
     def _advance(self, branch: Branch, length: int) -> None:
         if self.pages_for(length) > (held := self.pages_for(branch.length)):

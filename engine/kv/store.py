@@ -1,17 +1,23 @@
 """The tensors behind a pool of pages, and how large a pool to make."""
 
 import mmap
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from branchwise.engine.errors import InputError, first_line, require_positive
+from branchwise.engine.kv.bus import BusStore
+from branchwise.engine.kv.tiers import Data, HostStore, PageStore
+from branchwise.engine.kv.transfers import Transfers
 
 _GIB = 2**30
 _CPU_DEFAULT_BYTES = 4 * _GIB
+_TRANSFER_BYTES = 2**26  # bounds the device memory that a transfer takes beside the pool
 MAX_PAGES = 2**22
 
 
@@ -29,14 +35,23 @@ class KVShape:
 
 @dataclass(frozen=True)
 class KVConfig:
-    """`pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or half of a GPU's free memory."""
+    """`pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or half of a GPU's free memory.
+
+    `host_gb` and `bus` are tiers, in which pages are kept outside the pool.
+    """
 
     pages: int | None = None
     memory_gb: float | None = None
     page_size: int = 16
+    host_gb: float | None = None
+    bus: str | None = field(default=None, repr=False)  # it may hold a password
 
     def __post_init__(self) -> None:
-        require_positive("kv", pages=self.pages, memory_gb=self.memory_gb, page_size=self.page_size)
+        require_positive(
+            "kv", pages=self.pages, memory_gb=self.memory_gb, page_size=self.page_size, host_gb=self.host_gb
+        )
+        if self.bus is not None and not re.match(r"((redis|valkey)s?|unix)://.", self.bus):
+            raise InputError("kv.bus must be like redis://HOST:PORT, or rediss:// for TLS, or unix:///SOCKET.")
         if (self.pages or 0) > MAX_PAGES:
             raise InputError(f"kv.pages can be at most {MAX_PAGES}, not {self.pages}.")
 
@@ -48,6 +63,14 @@ class KVConfig:
         else:
             budget = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else _CPU_DEFAULT_BYTES
         return max(1, int(min(budget / (shape.bytes_per_token * self.page_size), MAX_PAGES)))
+
+    def transfers(self, store: "KVStore", identity: str, warn: Callable[[str], None]) -> Transfers | None:
+        """`identity` is that of the model, or of one rank's shard of it. Only the bus needs it."""
+        stores: list[PageStore] = [HostStore(int(self.host_gb * _GIB))] if self.host_gb else []
+        if self.bus:
+            namespace = f"{identity}:{str(store.keys.dtype).removeprefix('torch.')}:{self.page_size}"
+            stores.append(BusStore(self.bus, namespace, store.page_bytes, warn))
+        return Transfers(store, stores, warn) if stores else None
 
 
 class KVStore:
@@ -72,6 +95,41 @@ class KVStore:
         if pairs:
             sources, targets = zip(*pairs, strict=True)
             self._pool[:, list(targets)] = self._pool[:, list(sources)]
+
+    def export(self, pages: Sequence[int]) -> Callable[[], list[bytes]]:
+        """Queues a copy of the pages as they are now. Any thread can wait for it, by calling what is returned."""
+        device, copies = self._pool.device, []
+        for part in self._parts(len(pages)):
+            index = torch.tensor(pages[part]).to(device, non_blocking=True)
+            copies.append(self._pool.transpose(0, 1).index_select(0, index).to("cpu", non_blocking=True))
+        copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+        def contents() -> list[bytes]:
+            if copied:
+                copied.synchronize()
+            return [page.tobytes() for copy in copies for page in copy.view(torch.uint8).numpy()]
+
+        return contents
+
+    def stage(self, pages: Sequence[Data]) -> Tensor:
+        """For another thread. It copies by NumPy, since torch would start a second OpenMP team on the same cores."""
+        with torch.cuda.device(self._pool.get_device()):
+            staged = torch.empty(len(pages), self.page_bytes, dtype=torch.uint8, pin_memory=self._pool.is_cuda)
+        for row, page in zip(staged.numpy(), pages, strict=True):
+            row[:] = np.frombuffer(page, np.uint8)
+        return staged
+
+    def land(self, staged: Tensor, pages: Sequence[int]) -> None:
+        """Queues a copy of staged pages into the pool."""
+        for part in self._parts(len(pages)):
+            index, data = (
+                each.to(self._pool.device, non_blocking=True) for each in (torch.tensor(pages[part]), staged[part])
+            )
+            self._pool[:, index] = data.view(self._pool.dtype).view(len(data), len(self._pool), -1).transpose(0, 1)
+
+    def _parts(self, pages: int) -> list[slice]:
+        step = max(1, _TRANSFER_BYTES // self.page_bytes)
+        return [slice(start, start + step) for start in range(0, pages, step)]
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:

@@ -61,7 +61,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings)
     form.layout(codec, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     return RewardModel(
-        build_runtime(model.decoder(config, weights), head, options.kv, model.batch_tokens),
+        build_runtime(model, weights, model.decoder(config, weights), head, options.kv),
         encode=lambda question, steps: form.layout(codec, question, steps, separator),
         log_odds=lambda state: float(head(state[None])),
         context=context,

@@ -87,7 +87,7 @@ class RewardModel(Verifier):
         return tokens, 2 * self._parameters * tokens
 
     def forget(self) -> None:
-        self.runtime.cache.clear()
+        self.runtime.clear()
 
     async def _read(self, branch: Branch, account: Account) -> float:
         if math.isnan(log_odds := self._log_odds((await self.runtime.read(branch, account)).state)):

@@ -6,8 +6,9 @@ Only JSON, tokenizer files and safetensors are read: no pickle, and no code from
 import json
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from hashlib import blake2b
+from hashlib import blake2b, file_digest
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +88,8 @@ class Weights:
         with loading(name):
             index = _read_json(name, "model.safetensors.index.json", optional=True)
             shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-            files = [safe_open(str(cached_file(name, shard)), "pt") for shard in shards]
+            self._paths = [str(cached_file(name, shard)) for shard in shards]
+            files = [safe_open(path, "pt") for path in self._paths]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
     def __contains__(self, key: str) -> bool:
@@ -118,6 +120,17 @@ class Weights:
         for weight in (self.get(key).flatten() for key in self if key.startswith("model.")):
             digest.update(weight[:: max(1, len(weight) // 1021)].bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
+
+    def digest(self) -> str:
+        """Of every byte of the weights and the config. KV from a model that differs anywhere would be wrong."""
+
+        def of(path: str) -> bytes:
+            with Path(path).open("rb") as file:
+                return file_digest(file, "sha256").digest()
+
+        with loading(self.name), ThreadPoolExecutor() as threads:
+            parts = threads.map(of, [str(cached_file(self.name, "config.json")), *self._paths])
+            return blake2b(b"".join(parts), digest_size=16).hexdigest()
 
 
 def read_model(name: str, auto_class: Any, **options: Any) -> Any:

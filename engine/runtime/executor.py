@@ -12,6 +12,7 @@ from torch import Tensor
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVStore
+from branchwise.engine.kv.transfers import Transfers
 from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.jobs import Draw, Features, Reading, Sampling, Span
 from branchwise.kernels.backend import Backend
@@ -69,9 +70,9 @@ class Sampler:
 
 
 class ModelExecutor(Sampler):
-    def __init__(self, decoder: Decoder, head: Head, store: KVStore) -> None:
+    def __init__(self, decoder: Decoder, head: Head, store: KVStore, transfers: Transfers | None = None) -> None:
         super().__init__(head, decoder.device, decoder.backend)
-        self.decoder, self.store = decoder, store
+        self.decoder, self.store, self.transfers = decoder, store, transfers
 
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> list[Reading]:
@@ -81,6 +82,9 @@ class ModelExecutor(Sampler):
         taps = sorted({tap for span in spans for tap in span.taps})
         with self._timed():
             self.store.copy([write.copy for write in writes if write.copy])
+            for span in spans:
+                if span.load and self.transfers:
+                    self.transfers.load(span.load)
             hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
         self.passes, self.rows = self.passes + 1, self.rows + len(tokens)
         ends = np.cumsum([len(write.tokens) for write in writes]).tolist()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, Write
+from branchwise.engine.kv.transfers import Load
 
 State = Any  # a token's final hidden state, which only the executor looks into
 Features = NDArray[np.float32]  # [taps, width]
@@ -49,6 +51,7 @@ class Span:
     write: Write
     observed: int
     taps: tuple[int, ...]
+    load: Load | None = None  # of pages that come before those rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,7 @@ class Reading:
 
 class Executor(Protocol):
     def forward(self, spans: Sequence[Span]) -> Sequence[Reading]:
-        """Makes the spans' copies, then computes and stores their KV in one pass."""
+        """Makes the spans' copies and then their loads, and computes and stores their KV in one pass."""
 
     def sample(self, draws: Sequence[Draw]) -> Sequence[tuple[int, float]]:
         """A token and its log-probability for each draw."""
@@ -108,6 +111,17 @@ class Account:
             self.ticket, self.turn_began = _next_ticket(), self.computed
 
 
+@dataclass(frozen=True, eq=False)
+class Fetch:
+    """Pages that the tiers are asked for: those from `column` of a page table, up to position `end`."""
+
+    number: int
+    keys: list[bytes]
+    column: int
+    end: int
+    found: "Future[int]"
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """A branch whose computed tokens are catching up with its known ones, to which a writer may add."""
@@ -119,3 +133,5 @@ class Job:
     writer: Writer | None = None
     state: State = None
     features: Features | None = None
+    fetch: Fetch | None = None
+    looked: bool = False  # in the tiers, since it was last evicted

@@ -1,5 +1,6 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -8,15 +9,21 @@ import torch
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVConfig, KVStore
+from branchwise.engine.kv.transfers import Mover
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.decoder import EMBEDDINGS, Decoder
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.jobs import Executor
 from branchwise.engine.runtime.parallel.executor import ShardedExecutor, check_ranks
+from branchwise.engine.runtime.parallel.transfers import RankTransfers
 from branchwise.engine.runtime.projections import Projections, Shard
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.runtime.tiering import Tiering
 from branchwise.kernels.backend import select
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -68,13 +75,14 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         check_ranks(ranks, config, source.device)
     logits = source.linear(config.hidden_size, {head: config.vocab_size})
     if ranks > 1:
-        job = {"model": asdict(model), "kv": asdict(kv)}
+        job = {"model": asdict(model), "kv": asdict(kv), "identity": _identity(model, weights, kv)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
-        runtime = Runtime(executor, TreeCache(executor.shards[0]["pages"], kv.page_size), model.batch_tokens)
+        mover = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
+        runtime = _runtime(executor, mover, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
-        runtime = build_runtime(decoder, logits, kv, model.batch_tokens)
+        runtime = build_runtime(model, weights, decoder, logits, kv)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     return Generator(
         name=model.name,
@@ -89,7 +97,20 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
     )
 
 
-def build_runtime(decoder: Decoder, head: Head, kv: KVConfig, batch_tokens: int) -> Runtime:
+def build_runtime(
+    model: ModelConfig, weights: checkpoint.Weights, decoder: Decoder, head: Head, kv: KVConfig
+) -> Runtime:
     pages = kv.pool_pages(decoder.kv_shape, decoder.device)
     store = KVStore(decoder.kv_shape, pages, kv.page_size, decoder.device)
-    return Runtime(ModelExecutor(decoder, head, store), TreeCache(pages, kv.page_size), batch_tokens)
+    transfers = kv.transfers(store, _identity(model, weights, kv), log.warning)
+    return _runtime(ModelExecutor(decoder, head, store, transfers), transfers, pages, model, kv)
+
+
+def _runtime(executor: Executor, mover: Mover | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
+    cache = TreeCache(pages, kv.page_size)
+    return Runtime(executor, cache, model.batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None)
+
+
+def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:
+    """The model's name on the bus. It takes a reading of all the weights, which nothing else needs."""
+    return f"{weights.digest()}:{model.quantize or 'stored'}" if kv.bus else ""

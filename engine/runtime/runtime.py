@@ -7,10 +7,12 @@ from branchwise.engine.errors import require_positive
 from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.jobs import Account, Draw, Executor, Job, Reading, State, Then, Writer
 from branchwise.engine.runtime.scheduler import schedule
+from branchwise.engine.runtime.tiering import Tiering
 
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
+_IDLE_SECONDS = 0.0005  # between ticks in which every job waits for its pages
 _MOST_KNOWN = 4096  # tokens of one tree: their states lie outside the pool, and the earliest are the most repeated
 
 
@@ -24,9 +26,11 @@ class Runtime:
     Passes run on the event loop's own thread: a second thread would get a second OpenMP team on the same cores.
     """
 
-    def __init__(self, executor: Executor, cache: TreeCache, batch_tokens: int = 384) -> None:
+    def __init__(
+        self, executor: Executor, cache: TreeCache, batch_tokens: int = 384, tiering: Tiering | None = None
+    ) -> None:
         require_positive("model", batch_tokens=batch_tokens)
-        self.executor, self.cache, self.batch_tokens = executor, cache, batch_tokens
+        self.executor, self.cache, self.batch_tokens, self.tiering = executor, cache, batch_tokens, tiering
         # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. With none,
         # each keeps its place to the end, which recomputes least.
         self.quantum: int | None = None
@@ -40,11 +44,20 @@ class Runtime:
         if not 0 < observe <= branch.pending:
             raise ValueError(f"Cannot observe {observe} tokens of a branch with {branch.pending} pending.")
         self.cache.admit(len(branch.tokens))
-        return await self._run(Job(branch, account, len(branch.tokens) - observe, asyncio.Future()))
+        reading = await self._run(Job(branch, account, len(branch.tokens) - observe, asyncio.Future()))
+        if self.tiering:
+            self.tiering.offer(branch)
+        return reading
 
     async def write(self, branch: Branch, account: Account, state: State, writer: Writer) -> Reading:
         """Samples onto the branch, from the `state` of its last token, until `writer` stops it."""
         return await self._run(Job(branch, account, len(branch.tokens), asyncio.Future(), writer, state))
+
+    def clear(self) -> None:
+        """Forgets all that this process has cached, so that the cost of what follows is its own."""
+        self.cache.clear()
+        if self.tiering:
+            self.tiering.mover.clear()
 
     async def _run(self, job: Job) -> Reading:
         if job.branch in self._jobs:
@@ -59,8 +72,9 @@ class Runtime:
 
     async def _drive(self) -> None:
         while self._jobs:
+            passed = False
             try:
-                self._tick()
+                passed = self._tick()
             except BaseException as error:
                 self.cache.clear()  # pages were promised KV that they never got
                 self.failure = error
@@ -70,17 +84,22 @@ class Runtime:
                     job.done.set_exception(error)
             for _ in range(_TURNS_TO_SETTLE if len(self._live()) < len(self._jobs) else 1):
                 await asyncio.sleep(0)
+            if self.tiering:
+                if not passed and any(job.fetch for job in self._live()):
+                    await asyncio.sleep(_IDLE_SECONDS)
+                self.tiering.drop_unwanted(self._jobs.values())
 
     def _live(self) -> list[Job]:
         return [job for job in self._jobs.values() if not job.done.done()]
 
-    def _tick(self) -> None:
+    def _tick(self) -> bool:
+        """Returns whether there was a pass."""
         for job in self._live():
             if job.branch.pruned:
                 job.done.set_exception(PrunedError())
         self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
         pending = [job for job in self._live() if job.state is None]
-        if batch := schedule(self.cache, pending, self.batch_tokens, self._evict):
+        if batch := schedule(self.cache, pending, self.batch_tokens, self._evict, self.tiering):
             readings = self.executor.forward([span for _, span in batch])
             for (twins, _), reading in zip(batch, readings, strict=True):
                 for job in twins:
@@ -88,9 +107,14 @@ class Runtime:
                 self._remember(twins[0], reading)
                 if self.quantum:
                     twins[0].account.take_turns(self.quantum)
+        return bool(batch)
 
     def _evict(self, branch: Branch) -> None:
         self.evictions += 1
+        if self.tiering:
+            self.tiering.keep(branch)
+        if job := self._jobs.get(branch):
+            job.looked = False
         self.cache.evict(branch)
 
     def _sample(self, ready: list[tuple[Job, Writer]]) -> None:

@@ -16,6 +16,7 @@ from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
 
+from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.data import digest
 from branchwise.engine.files import read_document, write_document
@@ -29,7 +30,6 @@ from branchwise.flows.schedule import jobs
 from branchwise.flows.schedule.config import Job
 from branchwise.flows.schedule.server import prefect_server
 from branchwise.flows.settings import Settings
-from branchwise.flows.tracking import redact
 
 log = logging.getLogger(__name__)
 

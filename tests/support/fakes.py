@@ -1,5 +1,7 @@
 """An executor with no tensors, which checks every slot that it reads, and an engine that writes given solutions."""
 
+from concurrent.futures import Future
+from itertools import takewhile
 from random import Random
 
 from branchwise.engine.engine import Engine
@@ -18,13 +20,16 @@ class CheckingExecutor:
 
     def __init__(self, page_size, choose):
         self.page_size, self.choose = page_size, choose
-        self.slots, self.sampled, self.batches = {}, 0, []
+        self.slots, self.sampled, self.batches, self.staged = {}, 0, [], {}
 
     def forward(self, spans):
         writes = [span.write for span in spans]
         self.batches.append(len(writes))
         copies = [(*write.copy, offset) for write in writes if write.copy for offset in range(self.page_size)]
         self.slots |= {(target, offset): self.slots.get((source, offset)) for source, target, offset in copies}
+        for load in filter(None, (span.load for span in spans)):
+            for index, page in enumerate(load.pages, load.first):
+                self.slots |= {(page, offset): kv for offset, kv in enumerate(self.staged[load.fetch][index])}
         written = {}
         for write in writes:
             for position, token in enumerate(write.tokens, write.start):
@@ -46,6 +51,30 @@ class CheckingExecutor:
 
     def _slot(self, write, position):
         return write.pages[position // self.page_size], position % self.page_size
+
+
+class SlowTier:
+    """The mover of a `CheckingExecutor`. A fetch ends only when it is told to `arrive`."""
+
+    def __init__(self, executor):
+        self.executor, self.pages, self.fetches = executor, {}, {}
+
+    def save(self, pages, share):
+        for key, page in pages.items():
+            self.pages.setdefault(key, [self.executor.slots.get((page, at)) for at in range(self.executor.page_size)])
+
+    def fetch(self, number, keys):
+        self.fetches[number] = keys, Future()
+        return self.fetches[number][1]
+
+    def arrive(self, number, most=None):
+        keys, found = self.fetches.pop(number)
+        self.executor.staged[number] = [self.pages[key] for key in takewhile(self.pages.__contains__, keys[:most])]
+        found.set_result(len(self.executor.staged[number]))
+
+    def drop(self, number):
+        self.fetches.pop(number, None)
+        self.executor.staged.pop(number, None)
 
 
 class ByteCodec:

@@ -20,7 +20,7 @@ from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.runtime.executor import Head, Sampler
 from branchwise.engine.runtime.jobs import Reading, Span
 from branchwise.engine.runtime.parallel.group import death_of, require_package, start_ranks
-from branchwise.engine.runtime.parallel.messages import pack_spans, unpack_readings
+from branchwise.engine.runtime.parallel.messages import ORDER, PASS, pack_spans, unpack_readings
 from branchwise.kernels.backend import Backend
 
 
@@ -43,10 +43,11 @@ class ShardedExecutor(Sampler):
         self.close = weakref.finalize(self, stack.close)
         self._failure = WorkerError("The generator's ranks have been stopped. Load the model again.")
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="branchwise-ranks-")))
-        ours, theirs = zip(*(Pipe() for _ in range(count)), strict=True)
-        self._channels: list[Connection] = [stack.enter_context(channel) for channel in ours]
-        module = f"{__package__}.rank"
-        self.ranks = stack.enter_context(start_ranks(module, count, self._folder, [end.fileno() for end in theirs]))
+        ours, theirs = zip(*(Pipe() for _ in range(2 * count)), strict=True)
+        ends: list[Connection] = [stack.enter_context(end) for end in ours]
+        self._channels, self.replies = ends[:count], ends[count:]  # the second is for fetches, which end at any time
+        numbers = [[end.fileno() for end in theirs[rank::count]] for rank in range(count)]
+        self.ranks = stack.enter_context(start_ranks(f"{__package__}.rank", count, self._folder, numbers))
         for end in theirs:
             end.close()
         with self._talking():
@@ -56,11 +57,16 @@ class ShardedExecutor(Sampler):
     @torch.inference_mode()
     def forward(self, spans: Sequence[Span]) -> list[Reading]:
         with self._timed(), self._talking():
-            self._send(pack_spans(spans))
+            self._send(PASS + pack_spans(spans))
             _, data = self._receive()
         readings, self.reduce_seconds = unpack_readings(data, spans, self.device)
         self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.write.tokens) for span in spans)
         return readings
+
+    def order(self, data: bytes) -> None:
+        """For the ranks' transfers."""
+        with self._talking():
+            self._send(ORDER + data)
 
     def _reports(self) -> list[dict[str, Any]]:
         reports: dict[int, dict[str, Any]] = {}

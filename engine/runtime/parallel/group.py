@@ -25,8 +25,8 @@ def require_package(package: str, purpose: str) -> None:
 
 
 @contextmanager
-def start_ranks(module: str, count: int, folder: Path, channels: Sequence[int] = ()) -> Iterator[list[Rank]]:
-    """Runs `python -m MODULE FOLDER [CHANNEL]`, each with its log in `folder`, and with its own file descriptor."""
+def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequence[int]] = ()) -> Iterator[list[Rank]]:
+    """Runs `python -m MODULE FOLDER [CHANNEL...]`, each with its log in `folder`, and its own file descriptors."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     with ExitStack() as stack:
         shared = {
@@ -39,7 +39,10 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[int] =
         }
         ranks = []
         for rank in range(count):
-            output, own = stack.enter_context((folder / f"rank-{rank}.log").open("wb")), channels[rank : rank + 1]
+            output, own = (
+                stack.enter_context((folder / f"rank-{rank}.log").open("wb")),
+                channels[rank] if channels else (),
+            )
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(folder), *map(str, own)],
                 stdin=subprocess.PIPE,

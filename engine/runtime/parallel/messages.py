@@ -9,14 +9,17 @@ import torch
 from safetensors.torch import load, save
 
 from branchwise.engine.kv import Write
+from branchwise.engine.kv.transfers import Load
 from branchwise.engine.runtime.jobs import Reading, Span
+
+PASS, ORDER = b"p", b"o"  # the first byte of a message to the ranks
 
 
 def pack_spans(spans: Sequence[Span]) -> bytes:
     numbers = array("i")
     for span in spans:
-        write = span.write
-        for part in ((write.start, span.observed), write.tokens, write.pages, write.copy or (), span.taps):
+        write, moved = span.write, (span.load.fetch, span.load.first, *span.load.pages) if span.load else ()
+        for part in ((write.start, span.observed), write.tokens, write.pages, write.copy or (), span.taps, moved):
             numbers.append(len(part))
             numbers.extend(part)
     return numbers.tobytes()
@@ -25,10 +28,11 @@ def pack_spans(spans: Sequence[Span]) -> bytes:
 def unpack_spans(data: bytes) -> list[Span]:
     numbers = iter(array("i", data))
     parts = [list(islice(numbers, length)) for length in numbers]
-    return [
-        Span(Write(tokens, start, pages, (copy[0], copy[1]) if copy else None), observed, tuple(taps))
-        for (start, observed), tokens, pages, copy, taps in (parts[at : at + 5] for at in range(0, len(parts), 5))
-    ]
+    spans = []
+    for (start, observed), tokens, pages, copy, taps, moved in (parts[at : at + 6] for at in range(0, len(parts), 6)):
+        write = Write(tokens, start, pages, (copy[0], copy[1]) if copy else None)
+        spans.append(Span(write, observed, tuple(taps), Load(moved[0], moved[1], moved[2:]) if moved else None))
+    return spans
 
 
 def pack_readings(readings: Sequence[Reading], reduce_seconds: float) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections import deque
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,11 +17,12 @@ from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.runtime.parallel.group import exit_with_launcher, join
-from branchwise.engine.runtime.parallel.messages import pack_readings, unpack_spans
+from branchwise.engine.runtime.parallel.messages import ORDER, pack_readings, unpack_spans
+from branchwise.engine.runtime.parallel.transfers import obey
 from branchwise.engine.runtime.projections import Shard
 
 
-def serve(driver: Connection) -> None:
+def serve(driver: Connection, replies: Connection) -> None:
     job, rank = json.loads(driver.recv_bytes()), int(os.environ["RANK"])
     model, kv = ModelConfig(**job["model"]), KVConfig(**job["kv"])
     device, _ = model.placement()
@@ -46,9 +48,14 @@ def serve(driver: Connection) -> None:
         page_bytes=store.page_bytes,
         cuts=shard.cuts,
     )
-    executor = ModelExecutor(decoder, torch.nn.Identity(), store)
-    while True:
-        readings = executor.forward(unpack_spans(driver.recv_bytes()))
+    warnings, (_, start, length) = deque[str](maxlen=16), shard.cuts["k_proj"]
+    transfers = kv.transfers(store, f"{job['identity']}:{start}+{length}", warnings.append)
+    executor = ModelExecutor(decoder, torch.nn.Identity(), store, transfers)
+    while message := driver.recv_bytes():
+        if transfers and message.startswith(ORDER):
+            obey(message[1:], transfers, replies, warnings)
+            continue
+        readings = executor.forward(unpack_spans(message[1:]))
         if rank == 0:
             driver.send_bytes(pack_readings(readings, reduce.seconds))
 
@@ -61,7 +68,7 @@ if __name__ == "__main__":
     exit_with_launcher()
     with Connection(int(sys.argv[2])) as channel:
         try:
-            serve(channel)
+            serve(channel, Connection(int(sys.argv[3])))
         except InputError as error:
             _tell(channel, error=str(error))
             channel.poll(None)  # so that the driver hears the cause before any peer's complaint

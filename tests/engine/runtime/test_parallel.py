@@ -12,6 +12,7 @@ import torch
 from branchwise.engine import Beam, BestOfN, Engine, InputError, KVConfig, ModelConfig, Strategy
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.kv import Write
+from branchwise.engine.kv.transfers import Load
 from branchwise.engine.prm.head import Tap, encode
 from branchwise.engine.runtime.jobs import Span
 from branchwise.engine.runtime.parallel.messages import pack_spans, unpack_spans
@@ -43,7 +44,7 @@ def assert_alike(sharded, whole, tolerance):
 
 
 def test_a_plan_survives_the_wire():
-    spans = [Span(Write([5, 6], 15, [3, 9], (1, 3)), 1, (2, 7)), Span(Write([0], 0, [4], None), 0, ())]
+    spans = [Span(Write([5, 6], 15, [3, 9], (1, 3)), 1, (2, 7), Load(4, 1, [3])), Span(Write([0], 0, [4], None), 0, ())]
     assert unpack_spans(pack_spans(spans)) == spans
 
 

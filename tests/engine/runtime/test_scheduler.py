@@ -1,4 +1,4 @@
-"""The cache and the scheduler under any order of forks, appends, prunes, evictions and cancellations."""
+"""The cache and the scheduler under any order of forks, appends, prunes, evictions, fetches and cancellations."""
 
 import asyncio
 import sys
@@ -15,7 +15,8 @@ from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.jobs import Account, Sampling, Then
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
-from support.fakes import CheckingExecutor, scripted_engine
+from branchwise.engine.runtime.tiering import Tiering
+from support.fakes import CheckingExecutor, SlowTier, scripted_engine
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=7)  # so few kinds that prefixes often agree
 ANY = st.integers(0, 1000)
@@ -46,14 +47,16 @@ class Machine(RuleBasedStateMachine):
         page_size=st.sampled_from([4, 3, 1]),
         rows=st.sampled_from([64, 5, 1]),
         quantum=st.sampled_from([None, 1, 6]),
+        tier=st.sampled_from([None, "host", "bus"]),
     )
-    def start(self, pages, page_size, rows, quantum):
+    def start(self, pages, page_size, rows, quantum, tier):
         self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
-        self.runtime.quantum = quantum
+        self.runtime.quantum, self.tier = quantum, SlowTier(self.runtime.executor)
+        self.runtime.tiering = tier and Tiering(self.runtime.cache, self.tier, tier == "bus")
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
         self.branches, self.jobs, self.states, self.accounts = [], {}, {}, {}
         self.add([0, 1])
-        self.run(20)
+        self.settle()
 
     @rule(tokens=TOKENS)
     def add(self, tokens):
@@ -66,7 +69,7 @@ class Machine(RuleBasedStateMachine):
         rng = Random(seed)
         for _ in range(8):
             self.fork_and_append(rng.randrange(1000), rng.choices([0, 1], k=rng.randint(1, 2)), rng.random() < 0.5, 1)
-        self.run(20)
+        self.settle()
 
     @rule(pick=ANY, tokens=TOKENS, sampled=st.booleans(), children=st.integers(1, 3))
     def fork_and_append(self, pick, tokens, sampled, children):
@@ -92,6 +95,18 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=ANY)
     def cancel(self, pick):
         list(self.jobs.values())[pick % len(self.jobs)].cancel()
+
+    @precondition(lambda self: self.tier.fetches)
+    @rule(pick=ANY, most=st.sampled_from([None, None, 0, 1]))
+    def arrive(self, pick, most):
+        self.tier.arrive(list(self.tier.fetches)[pick % len(self.tier.fetches)], most)
+
+    @rule()
+    def settle(self):
+        for _ in range(4):
+            self.run(5)
+            for number in list(self.tier.fetches):
+                self.tier.arrive(number)
 
     @rule(turns=st.integers(1, 20))
     def run(self, turns):
@@ -129,17 +144,64 @@ class Machine(RuleBasedStateMachine):
         if not hasattr(self, "loop"):
             return
         for _ in range(len(self.jobs) * self.room):
-            self.run(20 * bool(self.jobs))
+            if self.jobs:
+                self.settle()
         assert not self.jobs, "stalled"
         self.run(20)
         for branch in self.branches:
             self.cache.prune(branch)
         assert self.cache.used_pages == 0
+        assert not self.runtime.executor.staged
         self.loop.close()
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=150, stateful_step_count=40)
+TestMachine.settings = settings(max_examples=200, stateful_step_count=40)
+
+
+@pytest.fixture(autouse=True)
+def turns_in_place_of_time(monkeypatch):
+    monkeypatch.setattr("branchwise.engine.runtime.runtime._IDLE_SECONDS", 0)
+
+
+def test_other_jobs_run_while_one_waits_for_its_pages_and_it_then_computes_only_what_is_new():
+    runtime = fake_runtime(8)
+    cache, tier, account = runtime.cache, SlowTier(runtime.executor), Account()
+    runtime.tiering = Tiering(cache, tier, shared=False)
+
+    async def backtrack():
+        await runtime.read(parent := cache.add(range(10)), account)
+        await runtime.read(cache.add([7] * 32), Account())  # takes the whole pool
+        cache.append(child := cache.fork(parent), [10])
+        waiting = asyncio.create_task(runtime.read(child, account))
+        await runtime.read(cache.add([8] * 6), Account())
+        assert not waiting.done()
+        tier.arrive(*tier.fetches)
+        return (await waiting).state
+
+    assert asyncio.run(backtrack()) == tuple(range(11))
+    assert (account.computed, account.recomputed, runtime.tiering.restored) == (11, 0, 10)
+
+
+def test_prompts_that_arrive_together_fetch_what_they_share_once():
+    runtime = fake_runtime(64)
+    cache, tier, accounts = runtime.cache, SlowTier(runtime.executor), [Account() for _ in range(4)]
+    runtime.tiering = Tiering(cache, tier, shared=True)
+
+    async def fetching(*reads):
+        together, asked = asyncio.gather(*reads), []
+        while not together.done():
+            await asyncio.sleep(0)
+            for number, (keys, _) in list(tier.fetches.items()):
+                asked.append(len(keys))
+                tier.arrive(number)
+        return asked
+
+    asyncio.run(fetching(runtime.read(cache.add(range(17)), Account())))
+    cache.clear()
+    reads = [runtime.read(cache.add([*range(16), *[n] * 5]), account) for n, account in enumerate(accounts)]
+    assert asyncio.run(fetching(*reads)) == [5, 1, 1, 1]
+    assert [(account.cached, account.computed) for account in accounts] == [(16, 5)] * 4
 
 
 def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed():
