@@ -47,7 +47,7 @@ setup: .venv/.extras
 	touch $@
 
 .venv/.extras: .venv/.base
-	$(INSTALL) --editable ".[train,hub,dev]"
+	$(INSTALL) --editable ".[train,hub,ray,bus,dev]"
 	touch $@
 
 # From source and never from pip's cache, since a build for another processor is no peer.

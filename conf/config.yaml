@@ -5,16 +5,19 @@ defaults:
   - data: builtin
   - search: adaptive
   - verifier: confidence
+  - cluster: local
   - pipeline: default
   - schedule: default
+  - recipe: null
 
 budget: 384 # the most tokens that the generator may sample for one problem
 seed: 0
 vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
-concurrency: 64 # problems searched at once
+concurrency: 64 # problems searched at once, by each replica
 reuse: true # in a sweep, take steps that another of its runs has sampled. Such problems give no latency
 tensor_parallel: 1 # ranks that the generator is sharded over
+replicas: null # processes that each hold a generator. null: 1, but on Ray as many as fit for evaluation and labelling
 url: null # of a gateway for `evaluate` to search through, with its model, prompt and verifier
 
 output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is resumed
@@ -34,6 +37,14 @@ kv:
   pages: null # null: what fits in memory_gb
   memory_gb: null # null: 4 on a CPU, half of the free memory on a GPU
   page_size: 16
+  host_gb: null # of host memory on each rank, for evicted pages. null: they are computed again
+  bus: null # redis://HOST:PORT of a Valkey or Redis server, through which processes share pages
+
+cluster: # where workers run
+  kind: ???
+  address: null # HOST:PORT of Ray's head. null: a Ray of its own, on this machine
+  threads: null # cores for each worker. null: an equal share of this machine's, and 1 on Ray
+  wait_seconds: 60 # for Ray to have room for a worker
 
 sampling:
   temperature: 0.7
@@ -61,7 +72,7 @@ verifier:
   context: null
   dtype: auto
   devices: auto
-  kv: { pages: null, memory_gb: null, page_size: 16 }
+  kv: { pages: null, memory_gb: null, page_size: 16, host_gb: null, bus: null }
   quantize: null
   workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
   socket: null # of `branchwise host-verifiers`, which then starts those workers
@@ -116,7 +127,7 @@ deploy:
   summary_seconds: 60 # between summaries of the metrics in its MLflow run
   on_promotion: false # scheduled retraining deploys what it promotes
 
-workload: decode # or long-prefix, search, memory, bookkeeping, rounding, gateway
+workload: decode # or long-prefix, search, memory, bookkeeping, rounding, gateway, replicas, bus
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   peer_dtype: same # of transformers: or float32, bfloat16

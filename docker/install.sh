@@ -15,6 +15,6 @@ pip_install() {
     "$folder/bin/python" -m pip install --quiet --no-cache-dir --constraint "$source/constraints.txt" "$@"
 }
 pip_install --no-deps torch "$@" # first and alone, so that no other package chooses its build
-pip_install "${copy}[train,hub,postgres]"
+pip_install "${copy}[train,hub,postgres,ray,bus]"
 install "$source/docker/deploy.sh" "$folder/bin/branchwise-deploy-and-wait"
 install "$source/docker/probe.sh" "$folder/bin/branchwise-probe"

@@ -3,11 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 Progress = Callable[[int, int], None]  # receives (done, total)
+
+# Work that can be done in this process or in others, so its arguments and results are what JSON can hold.
+Task = tuple[int, Any]  # a number, and arguments
+Done = Callable[[int, int, Any], None]  # receives a task's number, the number of the worker that did it, and the result
+Spread = Callable[[Iterable[Task], Done], None]  # returns when every task is done
 
 
 def no_progress(done: int, total: int) -> None:
@@ -21,9 +27,28 @@ def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
     except RuntimeError:
         pass
     else:
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(asyncio.run, coroutine).result()
+        return _on_another_thread(coroutine)
     return asyncio.run(coroutine)
+
+
+def _on_another_thread(coroutine: Coroutine[Any, Any, T]) -> T:
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(coroutine)
+
+    async def outcome() -> T:
+        return await task
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            return runner.run(outcome())
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(run).result()
+        except BaseException:  # an interruption reaches only this thread
+            with suppress(RuntimeError):  # the loop has closed already
+                loop.call_soon_threadsafe(task.cancel)
+            raise
 
 
 def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
@@ -38,3 +63,12 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurren
         await asyncio.gather(*(lane() for _ in range(concurrency)))
 
     run_to_end(lanes())
+
+
+def work_through(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: Iterable[Task], done: Done) -> None:
+    """With its first two arguments, a `Spread` whose one worker is this process."""
+
+    async def attempt(task: Task) -> None:
+        done(task[0], 0, await work(**task[1]))
+
+    for_each(tasks, attempt, concurrency)

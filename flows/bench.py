@@ -1,17 +1,19 @@
 """`bench`: one workload, beside the peers in the same run."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from functools import partial
 
 from prefect import flow
 
 from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
+from branchwise.engine.benchmark.bus import measure_bus
 from branchwise.engine.benchmark.config import OURS, Measurement
 from branchwise.engine.benchmark.decoding import measure_decoding
 from branchwise.engine.benchmark.gateway import measure_gateway
 from branchwise.engine.benchmark.memory import measure_memory
+from branchwise.engine.benchmark.replicas import measure_replicas
 from branchwise.engine.benchmark.rounding import measure_rounding
 from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.searching import measure_searching
@@ -20,13 +22,16 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
 from branchwise.engine.prm.loading import load_verifier
 from branchwise.engine.prm.reward_model import RewardModel
+from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.checkpoint import read_config
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.serving.client import Client
+from branchwise.engine.serving.pool import Pool
 from branchwise.flows import deployment
 from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import load_engine, locate_verifier, open_verifier
+from branchwise.flows.loading import launch, load_engine, locate_verifier, open_verifier
 from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.pooling import hire
 from branchwise.flows.runs import FORMAT_VERSION, Run, open_run
 from branchwise.flows.serve import make_release
 from branchwise.flows.settings import Settings
@@ -35,6 +40,7 @@ from branchwise.flows.settings import Settings
 _SHOWN = {
     "tokens_per_second": ("tokens/s", ".0f"),
     "share_of_engine": ("of the engine alone", ".1%"),
+    "times_one_worker": ("times one worker", ".2f"),
     "limit": ("machine's limit", ".0f"),
     "seconds": ("seconds", ".1f"),
     "speedup": ("branchwise is faster by", ".2f"),
@@ -91,6 +97,8 @@ def measure(settings: Settings) -> list[Measurement]:
         if workload in ("decode", "long-prefix"):
             length = config.prompt_tokens if workload == "decode" else config.long_prompt_tokens
             return measure_decoding(load_engine(settings).generator, model, sampling, config, length, progress)
+        if workload == "bus":
+            return measure_bus(model, settings.kv, config, progress)
         count = min(config.problems, settings.data.limit or config.problems)
         problems = settings.data.load(settings.data.evaluation_split, count)
         questions = [problem.question for problem in problems]
@@ -98,6 +106,8 @@ def measure(settings: Settings) -> list[Measurement]:
             return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
         if workload == "gateway":
             return _measure_gateway(settings, questions, progress)
+        if workload == "replicas":
+            return _measure_replicas(settings, problems, progress)
         if workload == "rounding":
             rounded = load_generator(replace(model, quantize="int8"), settings.kv)
             exact = load_engine(replace(settings, model=replace(model, quantize=None)))
@@ -119,6 +129,19 @@ def _measure_gateway(settings: Settings, questions: list[str], progress: Progres
         run_to_end(release())
         served = Client(own.config.url).search
         return measure_gateway(alone, served, questions, clients, bits, settings.bench.repeats, progress)
+
+
+def _measure_replicas(settings: Settings, problems: list[Problem], progress: Progress) -> list[Measurement]:
+    """Every worker has the same cores, however many there are."""
+    settings = replace(settings, cluster=replace(settings.cluster, threads=settings.cluster.threads or 1))
+    stored, workers = locate_verifier(settings), launch(asdict(settings), 1)
+    with ExitStack() as stack:
+        pools = {
+            size: stack.enter_context(closing(Pool(size, workers))) for size in sorted({1, settings.replicas or 2})
+        }
+        spreads = {size: hire("evaluate", settings, problems, stored, pool) for size, pool in pools.items()}
+        bits = pools[1].facts["weight_bits"]
+        return measure_replicas(spreads, problems, settings.concurrency, bits, settings.bench.repeats, progress)
 
 
 def _measure_searches(settings: Settings, questions: list[str], progress: Progress) -> list[Measurement]:

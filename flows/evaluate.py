@@ -1,28 +1,35 @@
 """`evaluate`: the accuracy and cost of one strategy on a set of problems."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect import flow
 
-from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.data import digest
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate, evaluate_served, seen_in_training
+from branchwise.engine.evaluation.run import (
+    PREDICTIONS,
+    TRACES,
+    TREES,
+    evaluate,
+    evaluate_over,
+    evaluate_served,
+    seen_in_training,
+)
 from branchwise.engine.evaluation.summary import Summary
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
-from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.serving.client import Client
 from branchwise.flows import plugins
 from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_verifier, warn_of_other_steps
+from branchwise.flows.loading import Stored, load_engine, load_pool, locate_verifier, open_verifier, warn_of_other_steps
 from branchwise.flows.orchestration import connect, stage
+from branchwise.flows.pooling import hire
 from branchwise.flows.runs import Run, open_run
 from branchwise.flows.settings import Settings
 from branchwise.flows.tracking import flatten
@@ -31,6 +38,14 @@ log = logging.getLogger(__name__)
 
 HEADER = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
 _SENT = ("sampling.temperature", "sampling.top_p")  # to a server, which has the last word on the rest
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    problems: list[Problem]
+    stored: Stored | None
+    fingerprint: str  # of the generator
+    evaluate: Callable[..., Summary]  # into a folder, with `progress` and `reuse`
 
 
 def main(settings: Settings) -> None:
@@ -46,14 +61,15 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
     """It takes what steps it can from the `earlier` evaluations."""
     if settings.url:
         return _evaluate_served(settings)
-    problems, engine, strategy, stored = stage(prepare)(settings)
+    prepared = stage(prepare)(settings)
+    problems, stored = prepared.problems, prepared.stored
     if stored:  # the logged config names the version, since an alias moves on
         settings = settings.with_verifier(uri=stored.uri)
     warn_of_other_steps(settings, stored)
     label = _describe(settings, stored)
     name = f"{label}, budget {settings.budget}, {settings.model_name} on {settings.data.name}"
     contents = {
-        "generator_fingerprint": engine.generator.fingerprint,
+        "generator_fingerprint": prepared.fingerprint,
         "verifier_id": stored.identity if stored else None,
         "plugins": plugins.digest(settings.search, settings.grader),
     }
@@ -65,8 +81,8 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
                 "setup": _setup(settings) | contents,
             }
             what |= {"budget": settings.budget, "seed": settings.seed, "data_digest": digest(problems)}
-            alike = [other.folder for other in earlier if _draws(other.summary, strategy) == _draws(what, strategy)]
-            summary = search(run, engine, problems, strategy, settings, label, alike if settings.reuse else [])
+            alike = [other.folder for other in earlier if _draws(other.summary, stored) == _draws(what, stored)]
+            summary = search(run, prepared, settings, label, alike if settings.reuse else [])
             publish(run, what | asdict(summary))
     return run
 
@@ -104,35 +120,39 @@ def prepare_served(settings: Settings) -> tuple[list[Problem], Client]:
     return problems, client
 
 
-def prepare(settings: Settings) -> tuple[list[Problem], Engine, Strategy, Stored | None]:
+def prepare(settings: Settings) -> _Prepared:
     """Raises whatever the settings would make the search raise. The quickest checks come first."""
     problems = settings.data.load(settings.data.evaluation_split)
     stored = locate_verifier(settings)
+    if settings.pooled:
+        spread, facts = hire("evaluate", settings, problems, stored), load_pool(settings).facts
+        known = {"page_size": facts["page_size"], "kv_heads_per_rank": facts["kv_heads"]}
+        known["problems_seen_in_training"] = _seen(problems, stored)
+        over = partial(evaluate_over, spread, problems, generator=facts["name"], **known)
+        return _Prepared(problems, stored, facts["fingerprint"], over)
     strategy = settings.strategy(open_verifier(settings, stored))
     engine = load_engine(settings)
     engine.check((problem.question for problem in problems), strategy)
-    return problems, engine, strategy, stored
+    here = partial(evaluate, engine, problems, strategy, concurrency=settings.concurrency, grader=settings.own_grader)
+    return _Prepared(problems, stored, engine.generator.fingerprint, here)
 
 
 @stage
-def search(
-    run: Run,
-    engine: Engine,
-    problems: Sequence[Problem],
-    strategy: Strategy,
-    settings: Settings,
-    label: str,
-    reuse: Sequence[Path],
-) -> Summary:
-    if seen := seen_in_training(problems, strategy):
+def search(run: Run, prepared: _Prepared, settings: Settings, label: str, reuse: Sequence[Path]) -> Summary:
+    problems, guided = prepared.problems, getattr(settings.algorithm, "needs_verifier", False)
+    if seen := _seen(problems, prepared.stored):
         log.warning("The verifier was trained on %d of these %d problems. Try data.split=test.", seen, len(problems))
-    if getattr(strategy.search, "needs_verifier", False) and strategy.budget < 2 * engine.prompt.max_step_tokens:
+    if guided and settings.budget < 2 * settings.prompt.max_step_tokens:
         log.warning("The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from.")
+    if settings.kv.bus:
+        log.warning("Pages from kv.bus count as cached, so this run's FLOPs depend on what the bus holds.")
     with showing_progress(label) as progress:
-        summary = evaluate(
-            engine, problems, strategy, run.folder, settings.concurrency, progress, settings.own_grader, reuse
-        )
+        summary = prepared.evaluate(run.folder, progress=progress, reuse=reuse)
     return _with_warnings(summary)
+
+
+def _seen(problems: Sequence[Problem], stored: Stored | None) -> int:
+    return seen_in_training(problems, stored.trained_on if stored else ())
 
 
 @stage
@@ -194,11 +214,11 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     }
 
 
-def _draws(summary: Mapping[str, Any], strategy: Strategy) -> list[Any]:
+def _draws(summary: Mapping[str, Any], stored: Stored | None) -> list[Any]:
     """All that decides the tokens at a path of a tree, and the scores that a replay cannot compute again."""
     deciding = ("model.", "prompt.", "sampling.", "generator_fingerprint")
     setup = {key: value for key, value in summary["setup"].items() if key.startswith(deciding)}
-    head = summary["setup"]["verifier_id"] if strategy.verifier and strategy.verifier.taps else None
+    head = summary["setup"]["verifier_id"] if stored and not stored.separate else None
     return [summary["data_digest"], summary["seed"], setup, head]
 
 

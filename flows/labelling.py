@@ -2,20 +2,20 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.prm.head import choose_layers
 from branchwise.engine.prm.labels.labelled import LabelSource, write_labels
 from branchwise.engine.prm.labels.reading import read_labels
-from branchwise.engine.prm.labels.sampling import labelling_strategy, sample_labels
+from branchwise.engine.prm.labels.sampling import sample_labels, sample_labels_over
 from branchwise.engine.problem import Problem, family
-from branchwise.engine.search.strategy import Strategy
 from branchwise.flows.console import showing_progress
 from branchwise.flows.loading import load_engine
 from branchwise.flows.orchestration import stage
+from branchwise.flows.pooling import hire, strategy_for_labels
 from branchwise.flows.runs import Run
 from branchwise.flows.settings import Settings
 
@@ -32,7 +32,7 @@ def check_labels(settings: Settings) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:16]
     problems = _problems(settings)
-    load_engine(settings).check((problem.question for problem in problems), _strategy(settings))
+    _sampler(settings, problems)
     return digest(problems)
 
 
@@ -40,9 +40,9 @@ def check_labels(settings: Settings) -> str:
 def collect_labels(run: Run, settings: Settings) -> LabelSource:
     if settings.labels.path:
         return partial(read_labels, Path(settings.labels.path).expanduser())
-    job = load_engine(settings), _problems(settings), settings.labels, _strategy(settings)
+    sample = _sampler(settings, _problems(settings))
     with showing_progress("Labelling problems") as progress:
-        labels = sample_labels(*job, run.folder / "labels.db", settings.concurrency, progress)
+        labels = sample(run.folder / "labels.db", progress=progress)
     write_labels(run.folder / LABELS, labels())
     run.tracker.log_files(run.folder / LABELS)
     return labels
@@ -62,7 +62,11 @@ def _problems(settings: Settings) -> list[Problem]:
     return settings.data.load(settings.data.split or "train", settings.train.problems)
 
 
-def _strategy(settings: Settings) -> Strategy:
-    head = settings.verifier.kind == "head"
-    layers = choose_layers(load_engine(settings).generator, settings.train.layers) if head else ()
-    return labelling_strategy(settings.sampling, settings.seed, layers)
+def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., LabelSource]:
+    """Raises now what sampling would raise."""
+    if settings.pooled:
+        return partial(sample_labels_over, hire("label", settings, problems), problems)
+    engine = load_engine(settings)
+    strategy = strategy_for_labels(settings, engine.generator)
+    engine.check((problem.question for problem in problems), strategy)
+    return partial(sample_labels, engine, problems, settings.labels, strategy, concurrency=settings.concurrency)

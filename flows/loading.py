@@ -2,7 +2,9 @@
 
 import atexit
 import gc
+import json
 import logging
+import os
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -10,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from branchwise.engine.credentials import BUS_VARIABLE
 from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.card import Card
 from branchwise.engine.prm.loading import load_verifier
@@ -18,7 +22,9 @@ from branchwise.engine.runtime.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.serving.cluster.client import leave
+from branchwise.engine.serving.config import ClusterConfig, Launch
+from branchwise.engine.serving.pool import Pool
 from branchwise.engine.serving.remote import VerifierWorkers
 from branchwise.flows import hosting
 from branchwise.flows.settings import Settings, VerifierSettings
@@ -27,6 +33,10 @@ if TYPE_CHECKING:
     from branchwise.flows.registry import Version
 
 log = logging.getLogger(__name__)
+
+# Variables that a worker needs on whatever machine it runs.
+_PASSED_ON = (BUS_VARIABLE, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
+_pools: dict[str, Pool] = {}  # the last one, by all that its workers have loaded
 
 atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
 
@@ -86,6 +96,37 @@ def load_engine(settings: Settings) -> Engine:
     return Engine(_generator(settings.model, settings.kv, settings.tensor_parallel), settings.prompt)
 
 
+def load_pool(settings: Settings) -> Pool:
+    config = asdict(settings)
+    loaded = [config[name] for name in ("model", "kv", "tensor_parallel", "replicas", "cluster")]
+    if (key := json.dumps([*loaded, str(Path.cwd())])) not in _pools:
+        _close_pool()
+        _pools[key] = Pool(
+            settings.replicas, launch(config, (settings.replicas or 1) + (settings.verifier.workers or 0))
+        )
+    return _pools[key]
+
+
+def _close_pool() -> None:
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def load_replica(settings: Settings, replica: int) -> Generator:
+    """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
+    device, ranks = settings.model.placement()[0], settings.tensor_parallel
+    if device.type == "cuda" and settings.cluster.kind == "local":
+        first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()
+        if first + ranks > gpus:
+            raise InputError(
+                f"Replica {replica} needs GPUs up to cuda:{first + ranks - 1}, and this machine has {gpus}. "
+                "Lower replicas or tensor_parallel."
+            )
+        torch.cuda.set_device(first)  # for a verifier in this process too
+        settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))
+    return load_engine(settings).generator
+
+
 def locate_verifier(settings: Settings) -> Stored | None:
     if not settings.verifier.stored:
         return None
@@ -95,15 +136,21 @@ def locate_verifier(settings: Settings) -> Stored | None:
 def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
     if stored is None:
         return Confidence() if settings.verifier.kind == "confidence" else None
-    if settings.verifier.workers and stored.separate:
-        return _workers(replace(settings.verifier, uri=stored.source), stored.identity)
-    return open_stored(stored, settings.verifier)
+    return open_verifier_workers(settings, stored) or open_stored(stored, settings.verifier)
+
+
+def open_verifier_workers(settings: Settings, stored: Stored | None) -> VerifierWorkers | None:
+    if not (settings.verifier.workers and stored and stored.separate):
+        return None
+    options = replace(settings.verifier, uri=stored.source)
+    return _workers(options, stored.identity, settings.cluster, settings.replicas or 1)
 
 
 def launch(config: dict[str, Any], processes: int) -> Launch:
     """Of workers, for as many `processes` as share this machine's cores."""
-    threads = max(1, torch.get_num_threads() // processes)
-    return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"])
+    threads, cluster = max(1, torch.get_num_threads() // processes), ClusterConfig(**config["cluster"])
+    secrets = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets, cluster)
 
 
 def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
@@ -126,16 +173,19 @@ def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier
 
 
 @lru_cache(maxsize=1)
-def _workers(options: VerifierSettings, identity: str) -> Verifier:
+def _workers(options: VerifierSettings, identity: str, cluster: ClusterConfig, replicas: int) -> VerifierWorkers:
     assert options.workers
-    return VerifierWorkers(options.workers, launch({"verifier": asdict(options)}, options.workers + 1))
+    config = {"verifier": asdict(options), "cluster": asdict(cluster)}
+    return VerifierWorkers(options.workers, launch(config, options.workers + replicas))
 
 
 def unload() -> None:
     """Leaves the memory to other processes."""
+    _close_pool()
     _generator.cache_clear()
     _verifier.cache_clear()
     _workers.cache_clear()
     gc.unfreeze()
     gc.collect()
+    leave()
     torch.cuda.empty_cache()

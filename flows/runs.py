@@ -20,7 +20,7 @@ from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, replacing, short_digest, write_document
 from branchwise.flows.abandoned import watched
-from branchwise.flows.composition import to_yaml
+from branchwise.flows.composition import to_yaml, versioned
 from branchwise.flows.home import home
 from branchwise.flows.orchestration import close_flow_run, name_flow_run
 from branchwise.flows.outbox import PATIENCE
@@ -55,6 +55,8 @@ _FREE = (
     "concurrency",
     "reuse",
     "tensor_parallel",
+    "replicas",
+    "cluster",
     "kv",
     "schedule",
     "serve",
@@ -173,7 +175,8 @@ def _ending(run: Run) -> Iterator[None]:
 
 def _save_config(run: Run, config: Mapping[str, Any]) -> None:
     with replacing(run.folder / _CONFIG) as scratch:
-        scratch.write_text(to_yaml({**config, "output": None}), encoding="utf-8")  # a repeat gets a folder of its own
+        # A repeat gets a folder of its own.
+        scratch.write_text(to_yaml(versioned({**config, "output": None})), encoding="utf-8")
     run.tracker.log_files(run.folder / _CONFIG)
 
 

@@ -22,7 +22,8 @@ from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Algorithm, Strategy
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.serving.config import DeployConfig, ServeConfig
+from branchwise.engine.serving.cluster.client import require_ray
+from branchwise.engine.serving.config import ClusterConfig, DeployConfig, ServeConfig
 from branchwise.flows.plugins import instantiate
 from branchwise.flows.schedule.config import ScheduleConfig
 from branchwise.flows.validation import validate
@@ -31,6 +32,7 @@ VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
 
 MAX_CONCURRENCY = 4096
 MAX_WORKERS = 64
+MAX_REPLICAS = 256
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ class Settings:
     concurrency: int
     reuse: bool
     tensor_parallel: int
+    replicas: int | None
     url: str | None
     output: str | None
     experiment: str | None
@@ -91,6 +94,7 @@ class Settings:
     tags: dict[str, str | bool]
     model: ModelConfig
     kv: KVConfig
+    cluster: ClusterConfig
     sampling: Sampling
     prompt: Prompt
     data: DataConfig
@@ -117,6 +121,7 @@ class Settings:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
         if settings.url is not None and not re.fullmatch(r"https?://[^\s@?#]+", settings.url):
             raise InputError("url must be like http://HOST:PORT/v1. Give a key in BRANCHWISE_API_KEY, not in it.")
+        settings._check_workers()
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
         if verifier.kind == "none" and verifier.uri:
             raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
@@ -130,6 +135,20 @@ class Settings:
             prompt=replace(prompt, step_separator=_unescape(prompt.step_separator)),
             verifier=replace(verifier, step_separator=separator),
         )
+
+    def _check_workers(self) -> None:
+        if self.replicas is not None and not 1 <= self.replicas <= MAX_REPLICAS:
+            raise InputError(f"replicas must be from 1 to {MAX_REPLICAS}, not {self.replicas}.")
+        if self.cluster.kind == "ray":
+            require_ray()
+            for name, devices in {"model": self.model.devices, "verifier": self.verifier.devices}.items():
+                if devices.startswith("cuda:"):
+                    raise InputError(f"Ray chooses the GPUs, so {name}.devices cannot be {devices}. Set it to cuda.")
+
+    @property
+    def pooled(self) -> bool:
+        """Whether evaluation and labelling are done by workers."""
+        return self.cluster.kind == "ray" or (self.replicas or 1) > 1
 
     @property
     def algorithm(self) -> Algorithm:

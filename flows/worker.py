@@ -10,19 +10,26 @@ import yaml
 from branchwise.engine.errors import InputError
 from branchwise.engine.prm.reward_model import RewardModel
 from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.serving.contractor import Contractor
 from branchwise.engine.serving.link import Handlers, Link
 from branchwise.engine.serving.scorer import Scorer
 from branchwise.engine.serving.searcher import Profile, Searcher
 from branchwise.engine.serving.worker import attend
-from branchwise.flows.loading import Stored, load_engine, locate_verifier, open_stored, open_verifier
+from branchwise.flows.loading import Stored, load_replica, locate_verifier, open_stored, open_verifier
 from branchwise.flows.logs import log_to_stderr
+from branchwise.flows.pooling import read_job
 from branchwise.flows.settings import Settings, VerifierSettings
 from branchwise.flows.validation import validate
 
 
 def _handlers(link: Link) -> Handlers:
-    async def load_generator(config: Any) -> None:
-        link.handlers = Searcher(load_engine(Settings.parse(config)).generator, link, _profile).handlers
+    async def load_generator(config: Any, replica: int) -> None:
+        link.handlers = Searcher(load_replica(Settings.parse(config), replica), link, _profile).handlers
+
+    async def load_contractor(config: Any, replica: int) -> dict[str, Any]:
+        contractor = Contractor(load_replica(Settings.parse(config), replica), link, read_job)
+        link.handlers = contractor.handlers
+        return contractor.facts
 
     async def load_verifier(config: Any) -> dict[str, Any]:
         options = validate(VerifierSettings, config["verifier"], "verifier")
@@ -31,7 +38,7 @@ def _handlers(link: Link) -> Handlers:
         link.handlers = (scorer := Scorer(verifier)).handlers
         return await scorer.warm_up()
 
-    return {"load_generator": load_generator, "load_verifier": load_verifier}
+    return {"load_generator": load_generator, "load_contractor": load_contractor, "load_verifier": load_verifier}
 
 
 def _profile(config: Any, remote: Verifier | None) -> Profile:

@@ -11,7 +11,7 @@ import torch
 
 from branchwise.engine.errors import require_positive
 
-Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "rounding", "gateway"]
+Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "rounding", "gateway", "replicas", "bus"]
 PeerName = Literal["llama.cpp", "transformers"]
 
 OURS = "branchwise"

@@ -2,16 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from branchwise.engine.answers import is_correct
-from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
+from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Stop
-from branchwise.engine.search.replay import Recorded, record
+from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage, search
+from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
 Grader = Callable[[Problem, str], bool]  # whether a finished response is right
@@ -25,13 +29,47 @@ class Prediction:
     nodes: list[dict[str, Any]] = field(default_factory=list)  # of trees.jsonl
     times: list[tuple[float, float]] = field(default_factory=list)  # from and to: of the search, then of each node
     recording: list[Recorded] = field(default_factory=list)
+    pages: tuple[int, int] = (0, 0)  # its worker's peak so far, and what that would have been with no sharing
 
 
-async def predict(problem: Problem, tree: Tree, grader: Grader | None) -> Prediction:
-    started = time.time()
-    found = await graded(problem, await search(tree), grader)
-    times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
-    return replace(found, times=times, recording=record(tree))
+class Predictor:
+    """For one pass over the problems, in this process or in a worker."""
+
+    def __init__(self, engine: Engine, strategy: Strategy, grader: Grader | None) -> None:
+        self._engine, self._strategy, self._grader = engine, strategy, grader
+        # So that no search is cheaper for having followed another run, or a replay that failed.
+        engine.generator.runtime.clear()
+        if strategy.verifier:
+            strategy.verifier.forget()
+
+    async def predict(
+        self, problem: Mapping[str, Any], recording: Sequence[Sequence[Any]] = ()
+    ) -> dict[str, Any] | None:
+        """The fields of a `Prediction`. A `recording` is replayed, which gives None unless it holds every step."""
+        asked, engine, strategy = Problem(**problem), self._engine, self._strategy
+        try:
+            if not recording:
+                return await self._search(asked, engine.tree(asked.question, strategy))
+            steps, tokens = [Recorded(*step) for step in recording], engine.encode(asked.question)
+            return await self._search(
+                asked, Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens)
+            )
+        except NotRecordedError:
+            return None
+        except TooLongError as error:
+            return vars(failed(asked, error))
+
+    @cached_property
+    def _shadow(self) -> Generator:
+        return shadow(self._engine.generator)
+
+    async def _search(self, problem: Problem, tree: Tree) -> dict[str, Any]:
+        started, cache = time.time(), tree.generator.runtime.cache
+        found = await graded(problem, await search(tree), self._grader)
+        times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
+        return vars(
+            replace(found, times=times, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
+        )
 
 
 async def graded(problem: Problem, result: Result, grader: Grader | None) -> Prediction:

@@ -2,24 +2,21 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.concurrency import Progress, for_each, no_progress
+from branchwise.engine.concurrency import Done, Progress, Spread, Task, for_each, no_progress, work_through
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.evaluation.prediction import Grader, Prediction, failed, graded, predict
+from branchwise.engine.evaluation.prediction import Grader, Prediction, Predictor, failed, graded
 from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem, family
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, shadow
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
 
@@ -46,51 +43,45 @@ def evaluate(
 
     `reuse` names evaluations of the same problems whose steps a `Replay` of this one could take.
     """
-    generator, stand_in = engine.generator, shadow(engine.generator)
+
+    def here(tasks: Iterable[Task], done: Done) -> None:
+        work_through(Predictor(engine, strategy, grader).predict, concurrency, tasks, done)
+
+    generator, trained_on = engine.generator, strategy.verifier.trained_on if strategy.verifier else frozenset()
+    facts = {"page_size": generator.runtime.cache.page_size, "kv_heads_per_rank": list(generator.kv_heads)}
+    facts |= {"problems_seen_in_training": seen_in_training(problems, trained_on)}
+    return evaluate_over(here, problems, folder, generator.name, progress, reuse, **facts)
+
+
+def evaluate_over(
+    spread: Spread,
+    problems: Sequence[Problem],
+    folder: Path,
+    generator: str,
+    progress: Progress = no_progress,
+    reuse: Sequence[Path] = (),
+    **facts: Any,
+) -> Summary:
+    """`evaluate`, on workers that make a new `Predictor` for each call of `spread`. `facts` complete the summary."""
     with Journal(folder / _JOURNAL) as journal:
         ledger = _Ledger(journal, len(problems), progress)
 
-        def go_through(model: Generator, work: Callable[[int], Awaitable[Prediction | None]]) -> None:
-            cache = model.runtime.cache
-            cache.clear()  # so that no search is cheaper for having followed another run, or a replay that failed
-            if strategy.verifier:
-                strategy.verifier.forget()
+        def task(position: int, **more: Any) -> Task:
+            return position, {"problem": asdict(problems[position]), **more}
 
-            async def attempt(position: int) -> None:
-                if found := await work(position):
-                    ledger.save(position, found, (cache.peak_pages, cache.unshared_at_peak), model is not generator)
-
-            for_each(ledger.pending(), attempt, concurrency)
-
-        async def replay(source: Journal, position: int) -> Prediction | None:
-            problem = problems[position]
-            if recording := [Recorded(*step) for step in source.get(position)["recording"]]:
-                tokens = engine.encode(problem.question)
-                with suppress(NotRecordedError):
-                    tree = Replay(recording, stand_in, engine.prompt, strategy, problem.question, tokens)
-                    return await predict(problem, tree, grader)
-            return None
-
-        async def sample(position: int) -> Prediction:
-            problem = problems[position]
-            try:
-                return await predict(problem, engine.tree(problem.question, strategy), grader)
-            except TooLongError as error:
-                return failed(problem, error)
+        def save(position: int, worker: int, fields: dict[str, Any] | None, reused: bool = False) -> None:
+            if fields:
+                ledger.save(position, Prediction(**fields | {"row": fields["row"] | {"worker": worker}}), reused)
 
         for other in reuse:
             with Journal(other / _JOURNAL) as source:
-                go_through(stand_in, partial(replay, source))
-        go_through(generator, sample)
-        tally = _write_results(journal, folder, generator.name)
-
-    return tally.summary(
-        resumed_problems=ledger.resumed,
-        problems_seen_in_training=seen_in_training(problems, strategy),
-        page_size=generator.runtime.cache.page_size,
-        kv_heads_per_rank=list(generator.kv_heads),
-        data_digest=digest(problems),
-    )
+                replays = (
+                    task(at, recording=steps) for at in ledger.pending() if (steps := source.get(at)["recording"])
+                )
+                spread(replays, partial(save, reused=True))
+        spread(map(task, ledger.pending()), save)
+        tally = _write_results(journal, folder, generator)
+    return tally.summary(resumed_problems=ledger.resumed, data_digest=digest(problems), **facts)
 
 
 def evaluate_served(
@@ -134,18 +125,17 @@ class _Ledger:
     def pending(self) -> Iterator[int]:
         return (position for position in range(self._problems) if position not in self._done)
 
-    def save(self, position: int, found: Prediction, pages: tuple[int, int] = (0, 0), reused: bool = False) -> None:
+    def save(self, position: int, found: Prediction, reused: bool = False) -> None:
         before, self._clock = self._clock, time.perf_counter()
         entry = {"row": found.row, "nodes": found.nodes, "times": found.times, "seconds": self._clock - before}
-        entry |= {"reused": reused, "pages": pages, "recording": [] if reused else found.recording}
+        entry |= {"reused": reused, "pages": found.pages, "recording": [] if reused else found.recording}
         self._journal.put(position, entry)
         self._done.add(position)
         self._progress(len(self._done), self._problems)
 
 
-def seen_in_training(problems: Sequence[Problem], strategy: Strategy) -> int:
-    """How many problems the verifier was trained on, up to names and numbers."""
-    families = strategy.verifier.trained_on if strategy.verifier else frozenset()
+def seen_in_training(problems: Sequence[Problem], families: Collection[str]) -> int:
+    """How many problems are in the `families` that a verifier was trained on."""
     return sum(family(problem.question) in families for problem in problems) if families else 0
 
 

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.serving.supervision import spawn
+from branchwise.engine.serving.spawning import spawn
 
 
 def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:

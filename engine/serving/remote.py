@@ -1,7 +1,6 @@
 """A verifier whose model is in worker processes, as a search sees it."""
 
 import asyncio
-import threading
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,7 +10,9 @@ from typing import Any
 
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.serving.background import Background
 from branchwise.engine.serving.config import Launch
+from branchwise.engine.serving.link import Handlers
 from branchwise.engine.serving.scorers import Scorers
 
 
@@ -62,40 +63,35 @@ class RemoteVerifier(Verifier):
 
 
 class VerifierWorkers(RemoteVerifier):
-    """Starts workers of its own, for searches with no gateway. They end when it is dropped.
-
-    They are supervised from a thread, since each run of searches has a new event loop.
-    """
+    """Starts workers of its own, for searches with no gateway. They end when it is dropped."""
 
     def __init__(self, count: int, launch: Launch) -> None:
         self.scorers = scorers = Scorers(count, launch)
-        self._loop = loop = asyncio.new_event_loop()
-        threading.Thread(target=_run, args=[loop], daemon=True).start()
-        # At exit they end with this process, and by then no thread can start to wait for them.
-        weakref.finalize(self, _close, scorers, loop).atexit = False
-        asyncio.run_coroutine_threadsafe(scorers.start(), loop).result()
+        self._background = background = Background(scorers.stop)
+        weakref.finalize(self, background.stop)
+        background.submit(scorers.start()).result()
         super().__init__(
             scorers.traits,
-            lambda **step: asyncio.wrap_future(asyncio.run_coroutine_threadsafe(scorers.score(**step), loop)),
-            lambda **place: asyncio.run_coroutine_threadsafe(_in_turn(partial(scorers.free, **place)), loop),
+            lambda **step: asyncio.wrap_future(background.submit(scorers.score(**step))),
+            lambda **place: background.submit(_in_turn(partial(scorers.free, **place))),
             lambda: uuid.uuid4().hex,
         )
         self.trained_on = frozenset(scorers.traits["trained_on"])
 
+    @property
+    def traits(self) -> dict[str, Any]:
+        return {"aggregation": self.aggregation, "scores_steps": self.scores_steps}
+
+    @property
+    def handlers(self) -> Handlers:
+        """For the link of another process, whose `RemoteVerifier` has these `traits`."""
+        free = self._free
+        return {"score": self._score, "free": lambda **place: _in_turn(partial(free, **place))}
+
     def forget(self) -> None:
-        asyncio.run_coroutine_threadsafe(_in_turn(self.scorers.forget), self._loop)
+        self._background.submit(_in_turn(self.scorers.forget))
 
 
-async def _in_turn(action: Callable[[], None]) -> None:
+async def _in_turn(action: Callable[[], object]) -> None:
     """As a task, like a score, so that it cannot overtake one."""
     action()
-
-
-def _run(loop: asyncio.AbstractEventLoop) -> None:
-    loop.run_forever()
-    loop.close()
-
-
-def _close(scorers: Scorers, loop: asyncio.AbstractEventLoop) -> None:
-    stopped = asyncio.run_coroutine_threadsafe(scorers.stop(), loop)
-    stopped.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))

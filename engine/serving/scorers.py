@@ -13,16 +13,15 @@ from branchwise.engine.serving.link import DisconnectedError, Link
 from branchwise.engine.serving.supervision import Worker
 
 _ATTEMPTS = 3  # at one step, which may be what kills the workers
-_FAILED_STARTS = 2  # of every worker, after which steps stop waiting for one
 
 
 class Scorers:
     def __init__(self, count: int, launch: Launch) -> None:
         self.traits: dict[str, Any] = {}
         self._launch, self._changed = launch, asyncio.Event()
+        place = launch.verifier_socket, launch.verifier_gpus
         self.workers = [
-            Worker(f"verifier-{n}", launch, self._load, {}, self._changed.set, launch.verifier_socket)
-            for n in range(count)
+            Worker(f"verifier-{n}", launch, self._load, {}, self._changed.set, *place) for n in range(count)
         ]
         self._homes: dict[str, Worker | None] = {}
 
@@ -45,6 +44,8 @@ class Scorers:
             home.link.tell("free", tree=tree, path=path, for_good=for_good)
 
     def forget(self) -> None:
+        for tree in list(self._homes):  # of a generator that died
+            self.free(tree)
         for worker in self.workers:
             if worker.up:
                 worker.link.tell("forget")
@@ -58,7 +59,7 @@ class Scorers:
                 return home
             if running := [worker for worker in self.workers if worker.up]:
                 self._homes[tree] = min(running, key=Counter(self._homes.values()).__getitem__)
-            elif all(worker.failures >= _FAILED_STARTS for worker in self.workers):
+            elif all(worker.given_up for worker in self.workers):
                 raise WorkerError("The verifier's processes have died, and do not start again. The log says why.")
             else:
                 self._changed.clear()

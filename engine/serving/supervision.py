@@ -2,28 +2,27 @@
 
 import asyncio
 import logging
-import os
-import signal
 import socket
-import subprocess
-import sys
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
-from branchwise.engine.errors import WorkerError
-from branchwise.engine.serving.config import KEY_VARIABLE, Launch
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.serving.cluster.client import placed
+from branchwise.engine.serving.config import Launch
 from branchwise.engine.serving.link import MAX_LINE, Handlers, Link
+from branchwise.engine.serving.spawning import running
 
 log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE = 30  # seconds between starts that fail
+_FAILED_STARTS = 2  # in a row, after which work stops waiting for it
 
 
 class Worker:
     """It listens nowhere: its only connection is one end of a socket pair, so nothing but its parent can reach it.
 
-    With a `host`, that starts the process, and the connection is to its Unix socket.
+    With a `host`, that starts the process, and the connection is to its Unix socket. Otherwise, with `cluster=ray`,
+    each start is on whichever node has the cores and the `gpus` free, and Ray carries the connection's bytes.
     `prepare` makes each new process ready, and `changed` hears when that has succeeded or failed.
     """
 
@@ -35,18 +34,25 @@ class Worker:
         handlers: Handlers,
         changed: Callable[[], None] = lambda: None,
         host: str | None = None,
+        gpus: int = 0,
     ) -> None:
         self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
-        self._host = host
+        self._host, self._gpus = host, gpus
         self.pid: int | None = None
+        self.node: str | None = None  # of Ray, as HOST/ID
         self.restarts = 0
-        self.failures = 0  # of starts, since the last that succeeded
+        self._failures = 0  # of starts, since the last that succeeded
         self._link: Link | None = None
         self._supervising: asyncio.Task[None] | None = None
 
     @property
     def up(self) -> bool:
         return self._link is not None and not self._link.closed.is_set()
+
+    @property
+    def given_up(self) -> bool:
+        """It is still tried again, but nothing should wait for that."""
+        return self._failures >= _FAILED_STARTS
 
     @property
     def link(self) -> Link:
@@ -70,8 +76,8 @@ class Worker:
         while True:
             try:
                 async with self._hosted(self._host) if self._host else self._process() as link:
-                    await self._prepare(link)
-                    self._link, self.failures = link, 0
+                    await self._make_ready(link)
+                    self._link, self._failures = link, 0
                     if not started.done():
                         started.set_result(None)
                     self._changed()
@@ -82,10 +88,18 @@ class Worker:
                     started.set_exception(error)
                     return
                 log.error("The %s process did not start again: %s", self.name, error)
-                self.failures += 1
+                self._failures += 1
                 self._changed()
             self.restarts += 1
-            await asyncio.sleep(min(2**self.failures - 1, _LONGEST_PAUSE))
+            await asyncio.sleep(min(2**self._failures - 1, _LONGEST_PAUSE))
+
+    async def _make_ready(self, link: Link) -> None:
+        try:
+            await self._prepare(link)
+        except InputError as error:
+            if not (self.node and self._launch.cluster.address):
+                raise
+            raise InputError(f"On the node {self.node}: {error}") from None  # it may lack files that this machine has
 
     @asynccontextmanager
     async def _hosted(self, path: str) -> AsyncIterator[Link]:
@@ -100,31 +114,12 @@ class Worker:
     @asynccontextmanager
     async def _process(self) -> AsyncIterator[Link]:
         ours, theirs = socket.socketpair()
-        scratch = tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True)  # a kill cleans nothing
-        with theirs:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(theirs)
             link = Link(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
-            process = spawn(self._launch, theirs, scratch.name)
-        self.pid = process.pid
-        try:
-            yield link
-        finally:
-            link.close()
-            # It holds only caches. Its group has its ranks and its grader, and keeps its id until it is waited for.
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with scratch:
-                await asyncio.to_thread(process.communicate)
-
-
-def spawn(launch: Launch, end: socket.socket, scratch: str) -> "subprocess.Popen[bytes]":
-    environment = {"OMP_NUM_THREADS": str(launch.threads), **os.environ, "TMPDIR": scratch}
-    environment.pop(KEY_VARIABLE, None)
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", launch.module, str(end.fileno())],
-        stdin=subprocess.PIPE,  # closes when this process ends, however it ends
-        stdout=sys.__stderr__,
-        pass_fds=[end.fileno()],
-        env=environment,
-        cwd=launch.folder,
-        start_new_session=True,  # Ctrl-C is for the parent, which drains first
-    )
+            if self._launch.cluster.kind == "ray":
+                self.pid, self.node = await stack.enter_async_context(placed(self._launch, theirs, self._gpus))
+            else:
+                self.pid = await stack.enter_async_context(running(self._launch, theirs))
+            with closing(link):
+                yield link

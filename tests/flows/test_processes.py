@@ -3,13 +3,13 @@
 import json
 import re
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing
 
 import mlflow
 import psutil
 import pytest
 
-from support.processes import processes_using, start
+from support.processes import journal_size, processes_using, start
 from support.waiting import until
 
 
@@ -74,9 +74,3 @@ def test_a_killed_sweep_leaves_nothing_running_and_goes_on_to_the_predictions_of
         states = prefect.execute("SELECT state_type FROM flow_run UNION SELECT state_type FROM task_run").fetchall()
     assert ("CRASHED",) in states
     assert ("RUNNING",) not in states
-
-
-def journal_size(path):
-    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as journal:
-        return journal.execute("SELECT COUNT(*) FROM entries").fetchone()[0]
-    return 0

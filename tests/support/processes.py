@@ -1,8 +1,10 @@
 """The command, in a process and a home of its own."""
 
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing, suppress
 
 import psutil
 
@@ -19,3 +21,9 @@ def start(home, *arguments, output="out", **variables):
 def processes_using(home):
     processes = psutil.process_iter(["environ"])
     return [process for process in processes if (process.info["environ"] or {}).get("BRANCHWISE_HOME") == str(home)]
+
+
+def journal_size(path):
+    with suppress(sqlite3.OperationalError), closing(sqlite3.connect(f"file:{path}?mode=ro", uri=True)) as journal:
+        return journal.execute("SELECT COUNT(*) FROM entries").fetchone()[0]
+    return 0

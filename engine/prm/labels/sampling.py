@@ -1,17 +1,19 @@
 """Labels from the generator's own samples, graded against the gold answer."""
 
 import asyncio
+import base64
 import io
 import logging
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from branchwise.engine.answers import is_correct
-from branchwise.engine.concurrency import Progress, for_each, no_progress
+from branchwise.engine.concurrency import Progress, Spread, no_progress, work_through
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError, require_positive
 from branchwise.engine.journal import Journal
@@ -41,6 +43,10 @@ class Labelling:
     def __post_init__(self) -> None:
         require_positive("labels", solutions=self.solutions, rollouts=self.rollouts)
 
+    def lanes(self, concurrency: int) -> int:
+        """The problems to label at once. Each fills many rows of a batch."""
+        return -(-concurrency * 4 // self.solutions)
+
 
 def labelling_strategy(sampling: Sampling, seed: int, taps: tuple[int, ...] = ()) -> Strategy:
     """With `taps`, labels come with a head's input, pooled while the steps were sampled."""
@@ -57,25 +63,40 @@ def sample_labels(
     progress: Progress = no_progress,
 ) -> LabelSource:
     """Problems that are already in the journal are not sampled again."""
+    here = partial(work_through, partial(label_as_entry, engine, labelling, strategy), labelling.lanes(concurrency))
+    return sample_labels_over(here, problems, journal_path, progress)
+
+
+def sample_labels_over(
+    spread: Spread, problems: Sequence[Problem], journal_path: Path, progress: Progress
+) -> LabelSource:
+    """`sample_labels`, on workers that run `label_as_entry`."""
     with Journal(journal_path) as journal:
         done = journal.positions()
 
-        async def work(position: int) -> None:
-            try:
-                rows = await label_problem(engine, problems[position], labelling, strategy)
-            except TooLongError as error:
-                log.warning("Problem %s gives no labels. %s", problems[position].id, error)
-                rows = []
-            arrays = io.BytesIO()
-            np.savez(arrays, *(row.encodings for row in rows if row.encodings is not None))
-            journal.put(position, [row.to_row() for row in rows], arrays.getvalue())
+        def save(position: int, _: int, entry: dict[str, Any]) -> None:
+            if entry["error"]:
+                log.warning("Problem %s gives no labels. %s", problems[position].id, entry["error"])
+            journal.put(position, entry["rows"], base64.b64decode(entry["encodings"]))
             done.add(position)
             progress(len(done), len(problems))
 
         progress(len(done), len(problems))
-        lanes = -(-concurrency * 4 // labelling.solutions)  # each problem fills many rows of a batch
-        for_each([position for position in range(len(problems)) if position not in done], work, lanes)
+        spread(((at, {"problem": asdict(problem)}) for at, problem in enumerate(problems) if at not in done), save)
     return lambda: _read_journal(journal_path)
+
+
+async def label_as_entry(
+    engine: Engine, labelling: Labelling, strategy: Strategy, problem: Mapping[str, Any]
+) -> dict[str, Any]:
+    rows, error, arrays = [], None, io.BytesIO()
+    try:
+        rows = await label_problem(engine, Problem(**problem), labelling, strategy)
+    except TooLongError as cause:
+        error = str(cause)
+    np.savez(arrays, *(row.encodings for row in rows if row.encodings is not None))
+    encodings = base64.b64encode(arrays.getvalue()).decode()
+    return {"rows": [row.to_row() for row in rows], "encodings": encodings, "error": error}
 
 
 def _read_journal(path: Path) -> Iterator[Labelled]:

@@ -1,0 +1,2 @@
+kind: ray
+threads: 1

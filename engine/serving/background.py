@@ -1,0 +1,42 @@
+"""An event loop on a thread, to supervise workers from plain code: each run of searches has a new loop of its own."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Background:
+    """`stop_workers` is the last thing that it runs, at exit if not before."""
+
+    def __init__(self, stop_workers: Callable[[], Awaitable[None]]) -> None:
+        self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run, args=[stop_workers], daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def stop(self) -> None:
+        """Waits for nothing, so the garbage collector can call it on any thread."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def close(self) -> None:
+        """Returns when the workers have ended."""
+        self.stop()
+        self._thread.join()
+
+    def _run(self, stop_workers: Callable[[], Awaitable[None]]) -> None:
+        async def until_stopped() -> None:
+            await self._stopping.wait()
+            await stop_workers()
+
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(until_stopped())
+        atexit.unregister(self.close)

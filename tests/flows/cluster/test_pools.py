@@ -1,0 +1,152 @@
+"""Evaluation and labelling on several workers give what one process gives."""
+
+import json
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from branchwise.engine.evaluation.run import read_predictions
+from branchwise.flows import labelling, loading
+from branchwise.flows.cli import main
+from branchwise.flows.composition import compose_all
+from branchwise.flows.settings import Settings
+from support.cluster import cluster, kill
+from support.processes import journal_size
+from support.reward_models import save_trl
+from support.waiting import until
+
+pytestmark = pytest.mark.process
+
+OWN = """
+async def twice(tree):
+    for _ in range(2):
+        await tree.rollout(tree.root)
+
+def even(problem, response):
+    return len(response) % 2 == 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_workers_left():
+    loading.unload()
+    yield
+    loading.unload()
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0123456789abcdef")
+    with cluster() as started:
+        yield started
+        loading.unload()
+
+
+def predictions(folder):
+    """Without the costs that depend on what else a worker has computed."""
+    rows = list(read_predictions(folder))
+    kept = ("id", "response", "correct", "chosen", "steps", "solutions", "generated_tokens", "error")
+    return [{key: row[key] for key in kept} for row in rows], [row["worker"] for row in rows]
+
+
+def pool():
+    (only,) = loading._pools.values()
+    return only
+
+
+@contextmanager
+def killing_midway(node, journal):
+    def strike():
+        until(lambda: journal_size(journal) >= 20, pause=0.01)
+        kill(node)
+
+    with ThreadPoolExecutor(1) as thread:
+        struck = thread.submit(strike)
+        yield
+        struck.result()
+
+
+def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_one_is_killed(
+    ray, run, small, tmp_path
+):
+    node, search = ray.add_node(), ["search=beam", "data.limit=120", "concurrency=2"]
+    run("evaluate", "both", *search, *ray.overrides)
+    assert loading._generator.cache_info().currsize == 0
+    assert len({worker.node for worker in pool().workers}) == 2
+    pids = [worker.pid for worker in pool().workers]
+    with killing_midway(node, tmp_path / "killed/progress.db"):
+        summary = run("evaluate", "killed", *search, *ray.overrides)
+    assert [worker.pid for worker in pool().workers] == pids
+    assert sorted(worker.up for worker in pool().workers) == [False, True]
+    node = ray.add_node()
+    assert summary["accuracy"] == run("evaluate", "alone", *search)["accuracy"]
+    for name in ("both", "killed"):
+        rows, workers = predictions(tmp_path / name)
+        assert (rows, set(workers)) == (predictions(tmp_path / "alone")[0], {0, 1})
+
+    def label(name, *overrides):
+        settings = Settings.parse(
+            compose_all([*small, "verifier=head", "data.limit=80", "concurrency=2", *overrides])[0]
+        )
+        sample = labelling._sampler(settings, labelling._problems(settings))
+        return list(sample(tmp_path / name, progress=lambda *_: None)())
+
+    alone = label("alone.db")
+    until(lambda: all(worker.up for worker in pool().workers), pause=0.2)
+    with killing_midway(node, tmp_path / "killed.db"):
+        shared = label("killed.db", *ray.overrides)
+    assert shared == alone
+    assert not all(worker.up for worker in pool().workers)
+    for ours, theirs in zip(shared, alone, strict=True):
+        np.testing.assert_allclose(ours.encodings, theirs.encodings, atol=1e-5)
+
+
+def test_local_replicas_run_a_sweep_with_a_users_own_code_and_a_verifiers_workers(small, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pooled_own.py").write_text(OWN)
+    own = ["search=greedy", "search._target_=pooled_own.twice", "grader._target_=pooled_own.even"]
+    sweep = [
+        "evaluate",
+        *small,
+        *own,
+        f"verifier.uri={save_trl(tmp_path / 'prm')}",
+        "data.limit=16",
+        "-m",
+        "budget=96,64",
+    ]
+    main([*sweep, "output=alone"])
+    main([*sweep, "output=pooled", "replicas=2", "verifier.workers=1"])
+    assert [worker.restarts for worker in pool().workers] == [0, 0]
+    for part in "01":
+        assert predictions(tmp_path / "pooled" / part)[0] == predictions(tmp_path / "alone" / part)[0]
+    assert set(predictions(tmp_path / "pooled/0")[1]) == {0, 1}
+    assert json.loads((tmp_path / "pooled/1/summary.json").read_text())["reused_problems"] == 16
+
+    (tmp_path / "pooled_own.py").write_text(OWN.replace("len(response)", "1 / 0"))
+    loading.unload()
+    with pytest.raises(SystemExit, match="The grader failed on problem"):
+        main(["evaluate", *small, *own, "replicas=2"])
+
+
+def test_what_ray_has_no_room_for_gets_one_message(ray, run):
+    with pytest.raises(SystemExit, match=r"needs 2 CPUs on one node.*Lower cluster\.threads"):
+        run("evaluate", "out", *ray.overrides, "cluster.threads=2")
+    with pytest.raises(SystemExit, match=r"no room for a worker with 1 CPU in 3 seconds\. Lower replicas"):
+        run("evaluate", "out", *ray.overrides, "replicas=2", "cluster.wait_seconds=3")
+
+
+@pytest.mark.parametrize("listening", [False, True])
+def test_an_address_that_is_not_rays_is_refused_soon(run, listening):
+    with socket.socket() as other:
+        other.bind(("127.0.0.1", 0))
+        if listening:
+            other.listen()
+        started, address = time.monotonic(), f"127.0.0.1:{other.getsockname()[1]}"
+        with pytest.raises(SystemExit, match=rf"Cannot join Ray at {address}: .*Check cluster\.address"):
+            run("evaluate", "out", "cluster=ray", f"cluster.address={address}")
+    assert time.monotonic() - started < 45
