@@ -31,17 +31,18 @@ def make_release(settings: Settings, stored: Stored | None) -> Release:
     checkpoint.read_config(settings.model.name)
     weights = checkpoint.Weights(settings.model.name).fingerprint()
     loaded = [asdict(settings.model), asdict(settings.kv), settings.tensor_parallel, plugins.digest(settings.search)]
-    workers, source = 0, None
+    replicas, workers, source = settings.replicas or 1, 0, None
     if stored:
         workers = stored.separate * (1 if settings.verifier.workers is None else settings.verifier.workers)
         source = str(Path(stored.source).absolute()) if Path(stored.source).exists() else stored.source
     return Release(
         model=settings.model.name,
-        generator=short_digest(json.dumps([weights, *loaded]).encode()),
+        generator=short_digest(json.dumps([weights, *loaded, asdict(settings.cluster)]).encode()),
         verifier=stored.uri if stored else settings.verifier.kind,
+        replicas=replicas,
         scorers=workers,
         budget=settings.budget,
         concurrency=settings.concurrency,
         serve=settings.serve,
-        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)), workers + 1),
+        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)), workers + replicas),
     )

@@ -15,6 +15,7 @@ from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.link import MAX_LINE, DisconnectedError, Link
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.stack import Stack
+from branchwise.engine.serving.supervision import Worker
 
 _LOOPBACK = "127.0.0.1"
 _SECRET_SECONDS = 10
@@ -55,7 +56,7 @@ class Control:
             "earlier_releases": len(earlier),
             "requests": stack.running + stack.waiting,
             "processes": {"gateway": os.getpid()}
-            | {each.name: (each.pid or "hosted") if each.up else None for each in stack.workers},
+            | {each.name: _whereabouts(each) if each.up else None for each in stack.workers},
         }
 
     async def rollback(self) -> None:
@@ -79,6 +80,10 @@ class Control:
         methods = self.status, self.rollback, self.stop, trial.prepare, trial.search, trial.switch
         await Link("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
         await trial.end()
+
+
+def _whereabouts(worker: Worker) -> int | str:
+    return f"{worker.pid} on {worker.node}" if worker.node else worker.pid or "hosted"
 
 
 class _Trial:

@@ -4,7 +4,8 @@ import asyncio
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
-from branchwise.engine.serving.stack import GeneratorProcess, Stack
+from branchwise.engine.serving.replica import Replica
+from branchwise.engine.serving.stack import Stack
 
 
 class Gateway:
@@ -19,12 +20,10 @@ class Gateway:
         return self.current
 
     async def prepare(self, release: Release) -> Stack:
-        """Starts a stack that takes no traffic yet. It shares the current generator, if that is the same."""
-        current = self.current
-        if current and current.release.generator == release.generator and current.generator.worker.up:
-            stack = Stack(release, current.generator)
-        else:
-            stack = Stack(release, GeneratorProcess(release.launch))
+        """Starts a stack that takes no traffic yet. It shares the current generators, if they are the same."""
+        same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
+        kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
+        stack = Stack(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
         self._stacks.add(stack)
         try:
             await stack.start()
@@ -43,8 +42,13 @@ class Gateway:
         await stack.idle.wait()
         await stack.stop()
         self._stacks.discard(stack)
-        if all(other.generator is not stack.generator for other in self._stacks):
-            await stack.generator.worker.stop()
+        unused = set(stack.replicas).difference(*(other.replicas for other in self._stacks))
+        await asyncio.gather(*(replica.worker.stop() for replica in unused))
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in {w for stack in self._stacks for w in stack.workers}))
+
+
+def _same_generators(first: Release, second: Release) -> bool:
+    """The secrets are not in the digest, since that is logged."""
+    return (first.generator, first.launch.secrets) == (second.generator, second.launch.secrets)

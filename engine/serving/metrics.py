@@ -24,6 +24,7 @@ _GAUGES = {
 _COUNTERS = {
     "worker_restarts": "Times that the worker was started again.",
     "evictions": "Branches evicted for want of pages.",
+    "restored_tokens": "Tokens whose KV came from the host tier or the bus.",
     "passes": "Forward passes.",
     "rows": "Tokens in forward passes. Divided by the passes, the batch size.",
     "sampled_tokens": "Tokens sampled, also for clients that left.",

@@ -1,21 +1,19 @@
-"""A release that is running, as the gateway sees it: a generator, its verifier's workers, and a bounded queue."""
+"""A release that is running, as the gateway sees it: its generators, its verifier's workers, and a bounded queue."""
 
 import asyncio
 import math
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.runtime.runtime import PrunedError
-from branchwise.engine.serving.config import Launch, Release
-from branchwise.engine.serving.link import Link
+from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.replica import OnProgress, Replica
+from branchwise.engine.serving.routing import Router
 from branchwise.engine.serving.scorers import Scorers
 from branchwise.engine.serving.supervision import Worker
-
-OnProgress = Callable[[dict[str, int]], None]
 
 GRACE_SECONDS = 30  # after a deadline, for the pass in flight and the vote
 
@@ -28,83 +26,48 @@ class BusyError(Exception):
         self.retry_after = retry_after
 
 
-class GeneratorProcess:
-    """Serves one release, or two during a swap. A search's steps come back through here, on their way to be scored."""
-
-    def __init__(self, launch: Launch) -> None:
-        handlers = {"score": self._score, "free": self._free, "progress": self._progress}
-        self.worker, self._launch = Worker("generator", launch, self._load, handlers), launch  # type: ignore[arg-type]
-        self._profiles: dict[str, dict[str, Any]] = {}
-        self._requests: dict[str, tuple[Scorers, OnProgress | None]] = {}
-
-    async def install(self, profile: str, **contents: Any) -> Any:
-        facts = await self.worker.link.call("install", profile=profile, **contents)
-        self._profiles[profile] = contents
-        return facts
-
-    def uninstall(self, profile: str) -> None:
-        if self._profiles.pop(profile, None) and self.worker.up:
-            self.worker.link.tell("uninstall", profile=profile)
-
-    async def call(self, method: str, scorers: Scorers, on_progress: OnProgress | None, **arguments: Any) -> Any:
-        request = uuid.uuid4().hex
-        self._requests[request] = scorers, on_progress
-        try:
-            return await self.worker.link.call(method, request=request, **arguments)
-        finally:
-            del self._requests[request]
-            scorers.free(request)  # a generator that dies frees nothing
-
-    async def _load(self, link: Link) -> None:
-        await link.call("load_generator", config=self._launch.config)
-        for profile, contents in list(self._profiles.items()):
-            await link.call("install", profile=profile, **contents)
-
-    async def _score(self, tree: str, **step: Any) -> Any:
-        if tree not in self._requests:
-            raise PrunedError
-        return await self._requests[tree][0].score(tree, **step)
-
-    async def _free(self, tree: str, **place: Any) -> None:
-        if tree in self._requests:
-            self._requests[tree][0].free(tree, **place)
-
-    async def _progress(self, request: str, figures: dict[str, int]) -> None:
-        if request in self._requests and (on_progress := self._requests[request][1]):
-            on_progress(figures)
-
-
 class Stack:
     """A request stays with the stack that took it, so one verifier scores all of a search."""
 
-    def __init__(self, release: Release, generator: GeneratorProcess) -> None:
-        self.release, self.generator, self.scorers = release, generator, Scorers(release.scorers, release.launch)
+    def __init__(self, release: Release, replicas: Sequence[Replica]) -> None:
+        self.release, self.replicas, self.scorers = release, replicas, Scorers(release.scorers, release.launch)
         self.facts: dict[str, Any] = {}  # about the loaded model, with its `strategies`
         self.running = self.waiting = 0
         self.idle = asyncio.Event()
         self.idle.set()
-        self._profile, self._places = uuid.uuid4().hex, asyncio.Semaphore(release.concurrency)
+        self._profile, self._router = uuid.uuid4().hex, Router[Replica]()
+        self._capacity = release.concurrency * len(replicas)
+        self._places = asyncio.Semaphore(self._capacity)
         self._usual_seconds = 1.0  # that a request holds its place
 
     @property
     def workers(self) -> list[Worker]:
-        return [self.generator.worker, *self.scorers.workers]
+        return [*(replica.worker for replica in self.replicas), *self.scorers.workers]
 
     @property
     def ready(self) -> bool:
         scorers = self.scorers.workers
-        return self.generator.worker.up and (not scorers or any(worker.up for worker in scorers))
+        return any(replica.worker.up for replica in self.replicas) and (
+            not scorers or any(worker.up for worker in scorers)
+        )
 
     async def start(self) -> None:
         """Leaves a generator that is running as it is."""
-        worker = self.generator.worker
-        await asyncio.gather(self.scorers.start(), *([] if worker.pid else [worker.start()]))
+        await asyncio.gather(
+            self.scorers.start(), *(each.worker.start() for each in self.replicas if not each.worker.pid)
+        )
         config, traits = self.release.launch.config, self.scorers.traits or None
-        self.facts = await self.generator.install(self._profile, config=config, traits=traits)
+        facts = await asyncio.gather(
+            *(each.install(self._profile, config=config, traits=traits) for each in self.replicas)
+        )
+        if len({own["fingerprint"] for own in facts}) > 1:
+            raise WorkerError(f"The replicas have found different weights under the name {self.release.model}.")
+        self.facts = facts[0]
 
     async def stop(self) -> None:
-        """All but the generator."""
-        self.generator.uninstall(self._profile)
+        """All but the generators."""
+        for replica in self.replicas:
+            replica.uninstall(self._profile)
         await self.scorers.stop()
 
     async def search(
@@ -112,20 +75,39 @@ class Stack:
     ) -> Any:
         seconds = seconds or self.release.serve.deadline
         async with self._admitted(seconds) if queued else _bounded(seconds) as left:
-            arguments = {"seconds": left, "progress": on_progress is not None, "query": vars(query)}
-            found = await self.generator.call("search", self.scorers, on_progress, profile=self._profile, **arguments)
+            clock, arguments = (
+                asyncio.get_running_loop().time,
+                {"progress": on_progress is not None, "query": vars(query)},
+            )
+            text, deadline = "".join(turn["content"] for turn in query.history) + query.question, clock() + left
+            found = await self._call("search", text, on_progress, lambda: arguments | {"seconds": deadline - clock()})
         found["search"] |= {"verifier": self.release.verifier, "release": self.release.digest}
         return found
 
     async def score(self, question: str, steps: list[str]) -> Any:
         async with self._admitted(self.release.serve.deadline):
-            arguments = {"profile": self._profile, "question": question, "steps": steps}
-            return await self.generator.call("score", self.scorers, None, **arguments)
+            return await self._call("score", question, None, lambda: {"question": question, "steps": steps})
+
+    async def _call(
+        self, method: str, text: str, on_progress: OnProgress | None, arguments: Callable[[], dict[str, Any]]
+    ) -> Any:
+        """If its replica dies, a request starts again on another. Only once, since it may be what kills them."""
+        first = self._choose(text) or self.replicas[0]
+        try:
+            return await first.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+        except WorkerError:
+            if (second := self._choose(text, but=first)) is None:
+                raise
+        return await second.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+
+    def _choose(self, text: str, but: Replica | None = None) -> Replica | None:
+        loads = {replica: replica.load for replica in self.replicas if replica.worker.up and replica is not but}
+        return self._router.choose(text, loads) if loads else None
 
     @asynccontextmanager
     async def _admitted(self, seconds: float) -> AsyncIterator[float]:
         """Waits for a place, first come first served, and yields the seconds that are left."""
-        if self.running + self.waiting >= self.release.concurrency + self.release.serve.queue:
+        if self.running + self.waiting >= self._capacity + self.release.serve.queue:
             raise self._busy("The queue is full.")
         clock = asyncio.get_running_loop().time
         deadline = clock() + seconds
@@ -152,7 +134,7 @@ class Stack:
         self.idle.clear() if self.running or self.waiting else self.idle.set()
 
     def _busy(self, cause: str) -> BusyError:
-        seconds = self._usual_seconds * (self.waiting + 1) / self.release.concurrency
+        seconds = self._usual_seconds * (self.waiting + 1) / self._capacity
         return BusyError(f"{cause} Try again later.", min(math.ceil(seconds), 60))
 
 

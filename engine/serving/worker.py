@@ -35,6 +35,7 @@ class Service:
             "used_pages": cache.used_pages,
             "unshared_pages": cache.unshared_pages,
             "evictions": runtime.evictions,
+            "restored_tokens": runtime.tiering.restored if runtime.tiering else 0,
             "passes": executor.passes,
             "rows": executor.rows,
             "sampled_tokens": runtime.sampled,

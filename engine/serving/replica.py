@@ -1,0 +1,64 @@
+"""One generator's process, as the gateway sees it."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.serving.link import Handlers, Link
+from branchwise.engine.serving.scorers import Scorers
+from branchwise.engine.serving.supervision import Worker
+
+OnProgress = Callable[[dict[str, int]], None]
+
+
+class Replica:
+    """Serves one release, or two during a swap. A search's steps come back through here, on their way to be scored."""
+
+    def __init__(self, launch: Launch, number: int) -> None:
+        handlers: Handlers = {"score": self._score, "free": self._free, "progress": self._progress}
+        name, self._launch, self._number = f"generator-{number}".removesuffix("-0"), launch, number
+        self.worker = Worker(name, launch, self._load, handlers, gpus=launch.generator_gpus)
+        self._profiles: dict[str, dict[str, Any]] = {}
+        self._requests: dict[str, tuple[Scorers, OnProgress | None]] = {}
+
+    @property
+    def load(self) -> int:
+        return len(self._requests)
+
+    async def install(self, profile: str, **contents: Any) -> Any:
+        facts = await self.worker.link.call("install", profile=profile, **contents)
+        self._profiles[profile] = contents
+        return facts
+
+    def uninstall(self, profile: str) -> None:
+        if self._profiles.pop(profile, None) and self.worker.up:
+            self.worker.link.tell("uninstall", profile=profile)
+
+    async def call(self, method: str, scorers: Scorers, on_progress: OnProgress | None, **arguments: Any) -> Any:
+        request = uuid.uuid4().hex
+        self._requests[request] = scorers, on_progress
+        try:
+            return await self.worker.link.call(method, request=request, **arguments)
+        finally:
+            del self._requests[request]
+            scorers.free(request)  # a generator that dies frees nothing
+
+    async def _load(self, link: Link) -> None:
+        await link.call("load_generator", config=self._launch.config, replica=self._number)
+        for profile, contents in list(self._profiles.items()):
+            await link.call("install", profile=profile, **contents)
+
+    async def _score(self, tree: str, **step: Any) -> Any:
+        if tree not in self._requests:
+            raise PrunedError
+        return await self._requests[tree][0].score(tree, **step)
+
+    async def _free(self, tree: str, **place: Any) -> None:
+        if tree in self._requests:
+            self._requests[tree][0].free(tree, **place)
+
+    async def _progress(self, request: str, figures: dict[str, int]) -> None:
+        if request in self._requests and (on_progress := self._requests[request][1]):
+            on_progress(figures)
