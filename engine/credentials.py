@@ -8,16 +8,19 @@ BUS_VARIABLE = "BRANCHWISE_BUS_AUTH"  # USER:PASSWORD, as a URL would have them
 
 def redact(text: str) -> str:
     """Without the credentials of any URL in it. People leave `/` and `@` unescaped in a password."""
-    return re.sub(r"(?<=://)\S*@|(?<=[?&]password=)[^&\s]*", "", text)
+    return re.sub(r"(?<=://)(?!/)\S*@|(?<=password=)[^&\s]*", "", text)
 
 
 def split_credentials(url: str) -> tuple[str, str]:
-    """The URL without them, and USER:PASSWORD or nothing. One for a Unix socket may have them in its query."""
+    """The URL without them, and USER:PASSWORD or nothing. They may come before the host, or in the query."""
+    query = ""
+    if found := re.search(r"\?(\w+=.*)", url):
+        url, query = url[: found.start()], found[1]
     scheme, separator, rest = url.partition("://")
-    if not re.match(r"[^@]*[?&]password=", rest):
-        credentials, _, place = rest.rpartition("@")
-        return scheme + separator + place, credentials
-    place, _, query = url.partition("?")
-    options = dict(parse_qsl(query))
-    credentials = ":".join(quote(options.pop(key, ""), safe="") for key in ("username", "password"))
-    return f"{place}?{urlencode(options)}".removesuffix("?"), credentials
+    before, _, place = ("", "", rest) if rest.startswith("/") else rest.rpartition("@")
+    options, (user, _, password) = dict(parse_qsl(query)), before.partition(":")
+    user, password = (
+        quote(options.pop(key, ""), "") or own for key, own in (("username", user), ("password", password))
+    )
+    bare = f"{scheme}{separator}{place}?{urlencode(options)}".removesuffix("?")
+    return bare, f"{user}:{password}" if user or password else ""

@@ -1,8 +1,9 @@
 """From Hydra overrides to plain, resolved configs."""
 
 import itertools
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,15 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from branchwise.engine.credentials import BUS_VARIABLE, split_credentials
 from branchwise.engine.errors import InputError, first_line
 
 Config = dict[str, Any]
 
 MAX_JOBS = 1000
+FORMAT_VERSION = 1  # of a stored config
 _PACKAGE = "branchwise.conf"
+_OWN_KEYS = ("search", "prompt", "grader", "tags")  # sections whose keys depend on the choice
 
 
 def compose_all(
@@ -33,13 +37,31 @@ def compose_all(
         jobs = list(itertools.islice(itertools.product(*choices), MAX_JOBS + 1))
         if len(jobs) > MAX_JOBS:
             raise InputError(f"A multirun can have at most {MAX_JOBS} jobs. Sweep fewer values.")
-        configs = [_compose(job, folder, name) for job in jobs]
+        configs = [upgraded(_compose(job, folder, name)) for job in jobs]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise InputError(_explain(error)) from None
+    configs = _without_credentials(configs)
     for number, config in enumerate(configs):
         if multirun and config.get("output") and not any("output=" in options[0] for options in choices if options[1:]):
             config["output"] = str(Path(str(config["output"]), str(number)))
     return configs
+
+
+def versioned(config: Mapping[str, Any]) -> Config:
+    """For storing."""
+    return {"format_version": FORMAT_VERSION, **config}
+
+
+def upgraded(config: Config) -> Config:
+    """A stored config, with the defaults of the settings that have been added since. Any other stays as it is."""
+    if (version := config.pop("format_version", None)) is None:
+        return config
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"The config has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
+    for key, default in _compose([], None, None).items():
+        if isinstance(own := config.setdefault(key, default), dict) and key not in _OWN_KEYS:
+            config[key] = default | own
+    return config
 
 
 def to_yaml(config: Config) -> str:
@@ -53,6 +75,32 @@ def to_yaml(config: Config) -> str:
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
     return OmegaConf.to_yaml(escape(config))
+
+
+def _without_credentials(configs: list[Config]) -> list[Config]:
+    """Moves those of the bus into the environment, since a config is logged, and stored by Prefect and MLflow."""
+    found = set()
+
+    def bare(url: str) -> str:
+        url, credentials = split_credentials(url)
+        found.add((url, credentials))
+        return url
+
+    def strip(value: Any, key: str = "") -> Any:
+        if isinstance(value, dict):
+            return {name: strip(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return [strip(item, key) for item in value]
+        if isinstance(value, str) and key == "overrides":  # of a scheduled job
+            return re.sub(r"""((redis|valkey)s?|unix)://[^\s'"}]+""", lambda url: bare(url[0]), value)
+        return bare(value) if isinstance(value, str) and key == "bus" else value
+
+    configs = strip(configs)
+    if given := {credentials for _, credentials in found if credentials}:
+        if len(given) > 1 or {url for url, _ in found} != {url for url, credentials in found if credentials}:
+            raise InputError("The kv.bus settings have different credentials, and a command can have only one set.")
+        os.environ[BUS_VARIABLE] = given.pop()
+    return configs
 
 
 def _parse(text: str) -> Override:

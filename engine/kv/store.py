@@ -52,6 +52,8 @@ class KVConfig:
         )
         if self.bus is not None and not re.match(r"((redis|valkey)s?|unix)://.", self.bus):
             raise InputError("kv.bus must be like redis://HOST:PORT, or rediss:// for TLS, or unix:///SOCKET.")
+        if "ssl_password=" in (self.bus or ""):
+            raise InputError("kv.bus cannot hold an ssl_password, since it would be logged. Use a key that has none.")
         if (self.pages or 0) > MAX_PAGES:
             raise InputError(f"kv.pages can be at most {MAX_PAGES}, not {self.pages}.")
 
@@ -106,7 +108,8 @@ class KVStore:
 
         def contents() -> list[bytes]:
             if copied:
-                copied.synchronize()
+                with torch.cuda.device(device):  # or a new thread would open a context on the first GPU
+                    copied.synchronize()
             return [page.tobytes() for copy in copies for page in copy.view(torch.uint8).numpy()]
 
         return contents

@@ -12,6 +12,7 @@ from branchwise.engine.errors import first_line
 from branchwise.engine.kv.tiers import Data, PageStore
 
 PAUSE_SECONDS = 30  # for which a tier that has failed is left alone
+_PATIENCE_SECONDS = 0.25  # for pages that are still on their way to the tier, behind which all fetches wait
 _BACKLOG_BYTES = 2**30  # on their way to one tier. Any more are not saved
 
 
@@ -108,7 +109,7 @@ class _Tier:
 
     def get(self, keys: Sequence[bytes]) -> list[Data]:
         if keys and not self._paused("read"):
-            wait({sent for key in keys if (sent := self.unsent.get(key))})
+            wait({sent for key in keys if (sent := self.unsent.get(key))}, _PATIENCE_SECONDS)
             with self.trying("read"):
                 return self.store.get(keys)
         return []

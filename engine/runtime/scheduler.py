@@ -10,6 +10,8 @@ from branchwise.engine.runtime.tiering import Tiering
 Twins = list[Job]  # with the same tokens, which are computed for the first alone
 Evict = Callable[[Branch], None]
 
+_MOST_AWAITED = 1024  # pages on their way from the tiers, which take pinned host memory
+
 
 def schedule(
     cache: TreeCache, jobs: Iterable[Job], rows: int, evict: Evict, tiering: Tiering | None
@@ -31,7 +33,7 @@ def schedule(
         account.cached += branch.reached - reached
         if tiering and tiering.holds_up(job):
             served += _follow(cache, twins)  # it keeps its place, so younger jobs cannot take its pages meanwhile
-            if (awaited := awaited + cache.pages_for(branch.pending)) >= cache.pool.size:
+            if (awaited := awaited + cache.pages_for(branch.pending)) >= min(cache.pool.size, _MOST_AWAITED):
                 break
             continue
         # Room for all its known tokens, not just this chunk: a prefill that cannot end would only be thrown away.

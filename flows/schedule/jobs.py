@@ -24,6 +24,7 @@ from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
 from branchwise.flows import deploy
+from branchwise.flows.composition import upgraded, versioned
 from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.home import home
 from branchwise.flows.logs import log_to_stderr
@@ -48,7 +49,8 @@ class RegressionError(Exception):
 
 
 def save_job(name: str, config: Mapping[str, Any], baseline: str | None) -> None:
-    write_document(job_file(name), _FORMAT_VERSION, {"config": config, "baseline": baseline, "folder": str(Path.cwd())})
+    job = {"config": versioned(config), "baseline": baseline, "folder": str(Path.cwd())}
+    write_document(job_file(name), _FORMAT_VERSION, job)
 
 
 def job_file(name: str) -> Path:
@@ -133,7 +135,7 @@ def _retrain(name: str, settings: Settings, _: str | None) -> None:
 def _open_job(name: str) -> tuple[Settings, str | None]:
     job = read_document(job_file(name), _FORMAT_VERSION)
     os.chdir(job["folder"])  # which its relative paths start from
-    settings = Settings.parse(job["config"])
+    settings = Settings.parse(upgraded(job["config"]))
     run_name = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}"
     return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]
 

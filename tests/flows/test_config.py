@@ -1,10 +1,11 @@
+import os
 from dataclasses import asdict
 from importlib import resources
 
 import pytest
 
 from branchwise.engine import Adaptive, InputError, ModelConfig, Prompt, Strategy
-from branchwise.flows.composition import compose_all, to_yaml
+from branchwise.flows.composition import compose_all, to_yaml, versioned
 from branchwise.flows.plugins import digest
 from branchwise.flows.settings import Settings
 from support.fakes import scripted_engine
@@ -33,7 +34,7 @@ def test_the_command_line_and_python_have_the_same_defaults():
         assert getattr(found, section) == type(getattr(found, section))()
     assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
     assert found.strategy(None) == Strategy(Adaptive(), None)
-    for choice in CHOICES:
+    for choice in filter(lambda choice: choice.startswith("search="), CHOICES):
         algorithm = settings(choice).algorithm
         assert algorithm == type(algorithm)()
 
@@ -101,6 +102,50 @@ def test_a_model_folder_may_start_with_a_tilde(monkeypatch):
 def test_a_multirun_gives_each_combination_a_folder():
     configs = compose_all(["seed=range(2)", "search=beam,mcts", "output=out"], multirun=True)
     assert [(config["seed"], config["output"]) for config in configs] == [(n // 2, f"out/{n}") for n in range(4)]
+
+
+def test_a_recipe_gives_way_to_the_command_line():
+    found = settings("recipe=llama-70b")
+    assert (found.tensor_parallel, found.verifier.format, found.data.hub.test) == (4, "qwen", "test")
+    found = settings("recipe=llama-70b", "model=smollm2-135m", "verifier=none", "search=best_of_n", "budget=9")
+    assert (found.model_name, found.verifier.uri, found.search_name, found.budget) == (
+        "smollm2-135m",
+        None,
+        "best_of_n",
+        9,
+    )
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "kv.bus={}",
+        "verifier.kv.bus={}",
+        "schedule.jobs.weekly-retraining.overrides=['kv.bus={}']",
+        """schedule.jobs.weekly-retraining.overrides=["kv={{bus:'{}'}}"]""",
+    ],
+)
+def test_the_credentials_of_the_bus_leave_the_config_for_the_environment(override, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_BUS_AUTH", "")
+    (config,) = compose_all([override.format("redis://me:s3cr@t@cache:6379/1")])
+    assert "redis://cache:6379/1" in to_yaml(config)
+    assert "s3cr" not in to_yaml(config)
+    assert os.environ["BRANCHWISE_BUS_AUTH"] == "me:s3cr@t"
+
+
+def test_the_password_of_one_bus_is_not_sent_to_another():
+    with pytest.raises(InputError, match="different credentials"):
+        compose_all(["kv.bus=redis://:s3cr@a", "verifier.kv.bus=redis://b"])
+
+
+def test_a_stored_config_takes_the_defaults_of_later_settings_and_one_from_a_later_release_is_refused(tmp_path):
+    config = versioned(asdict(expected := settings("search=mcts", "prompt=boxed", "serve.port=9")))
+    del config["plan"], config["reuse"], config["serve"]["queue"]
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert settings(folder=tmp_path, name="config") == expected
+    (tmp_path / "config.yaml").write_text(to_yaml(config | {"format_version": 2}))
+    with pytest.raises(InputError, match="format 2"):
+        settings(folder=tmp_path, name="config")
 
 
 def test_a_users_own_group_is_found(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -169,11 +170,14 @@ def test_a_bus_that_cannot_be_used_is_one_warning_with_no_credentials(tiny, room
         ("rediss://me:a%20b@h", "rediss://h", "me:a%20b"),
         ("redis://:a/b@c#?@h:1", "redis://h:1", ":a/b@c#?"),
         ("unix:///r.sock?db=1&password=a%20b", "unix:///r.sock?db=1", ":a%20b"),
+        ("unix://me@/r.sock?password=x@y", "unix:///r.sock", "me:x%40y"),
+        ("unix:///home/me@corp/r.sock", "unix:///home/me@corp/r.sock", ""),
     ],
 )
 def test_credentials_come_out_of_a_url_however_they_are_typed(url, bare, credentials):
     assert split_credentials(url) == (bare, credentials)
-    assert not credentials or credentials.partition(":")[2] not in redact(f"Cannot reach {url}.")
+    assert not re.search(r"a%20b|a/b|x@y", redact(f"Cannot reach {url}."))
+    assert credentials or redact(url) == url
     assert url not in repr(KVConfig(bus=url))
 
 

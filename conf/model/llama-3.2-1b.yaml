@@ -1,0 +1,1 @@
+name: meta-llama/Llama-3.2-1B-Instruct
