@@ -1,7 +1,7 @@
 """`evaluate --multirun`: each combination as a nested run, and accuracy against compute for them all."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,15 +22,16 @@ def main(jobs: Sequence[Settings]) -> None:
     for settings in jobs:
         evaluate.check(settings)
     connect()
-    run = sweep_flow(jobs)
+    run = sweep_flow(lambda: jobs)
     rows = [[*evaluate.cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
     print_table([*evaluate.HEADER, "budget", "seed"], rows)
     run.print_whereabouts()
 
 
 @flow(name="sweep", validate_parameters=False)
-def sweep_flow(jobs: Sequence[Settings]) -> Run:
+def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
     """Jobs that were given no folders of their own go into numbered ones, inside the sweep's."""
+    jobs = settings()  # not a parameter themselves: Prefect stores those, and refuses as few as 150 jobs for their size
     first = jobs[0]
     output = first.output and str(Path(first.output).parent)
     numbered = all(job.output == (output and str(Path(output, str(number)))) for number, job in enumerate(jobs))

@@ -25,12 +25,21 @@ _NEUTRAL: dict[str, Any] = {
     "tools": [],
     "tool_calls": [],
     "annotations": [],
-    "tool_choice": "none",
     "modalities": ["text"],
     "response_format": {"type": "text"},
     "include_obfuscation": False,
 }
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "name")  # they change no answer
+# At any value, these change no answer. LiteLLM puts the last on a reply, which then comes back as history.
+_LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "name",
+    "service_tier",
+    "parallel_tool_calls",
+    "provider_specific_fields",
+)
 
 _Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
@@ -49,6 +58,8 @@ class _Strict(BaseModel):
 def _asks_nothing(key: str, value: Any) -> bool:
     if key == "logprobs":  # 0 equals False, and asks for those of the sampled tokens
         return value is None or value is False
+    if key == "tool_choice":  # there are no tools to choose from
+        return value in (None, "none", "auto")
     return value is None or key in _LABELS or value == _NEUTRAL.get(key)
 
 

@@ -39,6 +39,12 @@ def server(tmp_path_factory, tiny, prm):
         yield running
 
 
+def test_what_common_clients_add_by_themselves_is_taken(server):
+    turns = [*chat()["messages"], {"role": "assistant", "content": "4", "provider_specific_fields": {"refusal": None}}]
+    body = chat(messages=[*turns, *chat()["messages"]], tool_choice="auto", service_tier="auto")
+    assert [server.post(body | more).status_code for more in ({}, {"tool_choice": "required"})] == [200, 400]
+
+
 def test_a_chat_completion_is_the_engines_own_search_with_its_true_usage(server, tiny, prm):
     extra = {"strategy": "beam", "budget": 200, "include": ["steps", "tree"]}
     reply = server.client.chat.completions.create(**chat(), seed=3, n=1, user="ann", extra_body=extra)
