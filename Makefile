@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Two files at a time, since most of a test's time is one core importing.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 # -P keeps this folder off the path, where transformers would take kernels/ for a package of its own.
 FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 TRITON_INTERPRET=0 $(GPU_PYTHON) -P
@@ -12,11 +14,11 @@ run: .venv/.base
 	$(BIN)/branchwise pipeline $(ARGS)
 
 test: .venv/.extras
-	$(BIN)/pytest -m "not process" $(ARGS)
+	$(PYTEST) -m "not process" $(ARGS)
 
-# Whole flows on Prefect and MLflow, DeepSpeed ranks, and pipeline=smoke.
+# Whole flows on Prefect and MLflow, DeepSpeed ranks, gateways, Ray, and pipeline=smoke from the wheel.
 test-process: .venv/.extras
-	$(BIN)/pytest -m process $(ARGS)
+	$(PYTEST) -m process $(ARGS)
 
 # As in: make bench ARGS="workload=long-prefix"
 bench: .venv/.bench

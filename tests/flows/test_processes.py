@@ -11,14 +11,15 @@ import pytest
 
 from support.processes import journal_size, processes_using, start
 from support.waiting import until
+from support.wheel import install_wheel
 
 
 @pytest.mark.model
 @pytest.mark.process
 @pytest.mark.timeout(1200)
-def test_the_smoke_pipeline_runs_every_stage_and_leaves_no_process(tmp_path):
+def test_the_smoke_pipeline_runs_every_stage_from_the_wheel_and_leaves_no_process(tmp_path, tmp_path_factory):
     home = tmp_path / "home"
-    process = start(home, "pipeline", "pipeline=smoke")
+    process = start(home, "pipeline", "pipeline=smoke", program=[install_wheel(tmp_path_factory.mktemp("wheel"))])
     output, errors = process.communicate()
     assert process.returncode == 0, errors
     assert processes_using(home) == []

@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 import psutil
 
 
-def start(home, *arguments, output="out", **variables):
+def start(home, *arguments, output="out", program=(sys.executable, "-m", "branchwise.flows"), **variables):
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("PREFECT_", "MLFLOW_"))}
-    command = [sys.executable, "-m", "branchwise.flows", *arguments, f"output={output}"]
+    command = [*program, *arguments, f"output={output}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
         command, cwd=home.parent, env=environment | variables | {"BRANCHWISE_HOME": str(home)}, **pipes
