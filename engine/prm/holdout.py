@@ -1,20 +1,28 @@
 """Keeps the problems that a verifier is judged on apart from those that it is trained on."""
 
 import logging
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from hashlib import blake2b
 from pathlib import Path
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.prm.labels.labelled import Labelled, LabelSource
 from branchwise.engine.prm.labels.reading import read_labels
-from branchwise.engine.prm.labels.survey import hold_out, within
+from branchwise.engine.prm.labels.survey import within
 from branchwise.engine.problem import family
 
 log = logging.getLogger(__name__)
 
 GATE_FILE = "gate.jsonl"  # beside a verifier's weights: the solutions that it was judged on
 MAX_GATE_FAMILIES = 1000  # set aside from the training labels; more would cost time and decide nothing
+
+
+def hold_out(families: Collection[str], fraction: float, purpose: str) -> frozenset[str]:
+    """A fixed, arbitrary share of the families, which always leaves at least one behind."""
+    ranked = sorted(families, key=lambda key: blake2b(f"{purpose}:{key}".encode()).digest())
+    return frozenset(ranked[: min(math.ceil(fraction * len(ranked)), len(ranked) - 1)])
 
 
 def choose_gate(
@@ -32,7 +40,7 @@ def choose_gate(
 
 def mixed_problems(rows: Iterable[Labelled]) -> int:
     """How many families have a problem with both right and wrong solutions. Only those can show a verifier's worth."""
-    verdicts = {(row.question, row.correct) for row in rows}
+    verdicts = {(row.question, row.correct) for row in rows if row.rankable}
     return len({family(question) for question, correct in verdicts if correct and (question, False) in verdicts})
 
 

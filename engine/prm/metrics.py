@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 from sklearn.metrics import roc_auc_score
@@ -11,8 +12,8 @@ from branchwise.engine.answers import final_answer
 from branchwise.engine.prm.labels.labelled import Labelled
 from branchwise.engine.problem import family
 from branchwise.engine.search.verifier import AGGREGATIONS
-from branchwise.engine.search.voting import Ballot, vote
-from branchwise.engine.statistics import mean, proportion
+from branchwise.engine.search.voting import Ballot, leaders
+from branchwise.engine.statistics import mean
 
 Scores = Sequence[Sequence[float | None]]  # for each solution, for each step
 
@@ -31,8 +32,7 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Repor
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
     for row, step_scores in zip(rows, scores, strict=True):
         known = [score for score in step_scores if score is not None]
-        # An unfinished sample never votes, and is too easy to tell from a right one unless its steps are the point.
-        if row.correct is not None and (row.finished or (row.kind == "step" and known)):
+        if row.rankable and (row.finished or known):
             problems[row.question].append((row, AGGREGATIONS[aggregation](known) if known else 0.0))
     variants: dict[str, list[float]] = defaultdict(list)  # of one question: together they are one piece of evidence
     for question, solutions in problems.items():
@@ -71,18 +71,24 @@ def _step_metrics(rows: Sequence[Labelled], scores: Scores) -> tuple[list[tuple[
 
 
 def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]]) -> dict[str, float]:
-    wins: dict[str, list[bool]] = {"majority": [], "weighted": []}
+    majority, weighted = [], []
     for solutions in problems:
         answered = [(row, final_answer("\n".join(row.steps)), score) for row, score in solutions if row.finished]
         voters = [(row, Ballot(answer, score)) for row, answer, score in answered if answer is not None]
-        for rule, outcomes in wins.items():
-            ballots = [ballot if rule == "weighted" else ballot._replace(score=1) for _, ballot in voters]
-            outcomes.append(bool(voters and voters[vote(ballots, rule)][0].correct))
-    lift = mean([float(ours) - theirs for ours, theirs in zip(wins["weighted"], wins["majority"], strict=True)])
-    metrics = _with_interval("lift", lift)
-    for rule, outcomes in wins.items():
-        metrics |= _with_interval(f"{rule}_accuracy", proportion(sum(outcomes), len(outcomes)))
-    return metrics
+        majority.append(_chance_right([(row, ballot._replace(score=1)) for row, ballot in voters], "majority"))
+        weighted.append(_chance_right(voters, "weighted"))
+    lifts = [ours - theirs for ours, theirs in zip(weighted, majority, strict=True)]
+    return (
+        _with_interval("lift", mean(lifts))
+        | _with_interval("majority_accuracy", mean(majority))
+        | _with_interval("weighted_accuracy", mean(weighted))
+    )
+
+
+def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str) -> float:
+    """With ties drawn by lot. The first row must not win them, since a file may be sorted by its labels."""
+    tied = leaders([ballot for _, ballot in voters], rule) if voters else []
+    return fmean(fmean(bool(voters[index][0].correct) for index in best) for best in tied) if tied else 0.0
 
 
 def _first_error_metrics(rows: Sequence[Labelled], scores: Scores) -> dict[str, float]:

@@ -27,6 +27,18 @@ def vote(ballots: Sequence[Ballot], rule: str) -> int:
     return max(winners, key=lambda index: ballots[index].score)
 
 
+def leaders(ballots: Sequence[Ballot], rule: str) -> list[list[int]]:
+    """All that `vote` could return in another order: for each answer that ties for the win, its best-scored ballots."""
+    standings = _standings(ballots, VOTES[rule])
+    most, first = standings[0]
+    found = []
+    for support, group in standings:
+        if (support, len(group)) == (most, len(first)):
+            best = max(ballots[index].score for index in group)
+            found.append([index for index in group if ballots[index].score == best])
+    return found
+
+
 def certainty(ballots: Sequence[Ballot], rule: str) -> float:
     """The chance that the leading answer is likelier than the second, from a uniform prior.
 

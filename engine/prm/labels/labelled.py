@@ -28,6 +28,11 @@ class Labelled:
     generator: str | None = None  # the model whose samples made the labels
     encodings: NDArray[np.float32] | None = field(default=None, compare=False)  # a head's input for each step
 
+    @property
+    def rankable(self) -> bool:
+        """An unfinished sample never votes, and is too easy to tell from a right one unless its steps are the point."""
+        return self.correct is not None and (self.finished or self.kind == "step")
+
     def targets(self, soft: bool) -> list[float | None]:
         if soft and self.values is not None:
             return list(self.values)

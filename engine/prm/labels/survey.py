@@ -1,11 +1,10 @@
-"""One pass over labels that finds what training needs to know of them, and the choice of problems to hold out."""
+"""One pass over labels that finds what training needs to know of them."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from hashlib import blake2b, sha256
+from hashlib import sha256
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.prm.labels.labelled import LabelKind, Labelled, LabelSource
@@ -15,8 +14,6 @@ from branchwise.engine.problem import family
 @dataclass(frozen=True)
 class Survey:
     solutions: int
-    right_steps: int
-    wrong_steps: int
     kind: LabelKind
     generators: tuple[str, ...]
     families: frozenset[str]
@@ -41,13 +38,7 @@ def survey(rows: Iterable[Labelled], what: str = "labels") -> Survey:
     if len(kinds) > 1:
         raise InputError(f"The {what} mix the kinds step and value, which mean different things. Use one kind.")
     (kind,), names = kinds, tuple(sorted(filter(None, generators)))
-    return Survey(kinds[kind], marks[True], marks[False], kind, names, frozenset(families), digest.hexdigest()[:16])
-
-
-def hold_out(families: Collection[str], fraction: float, purpose: str) -> frozenset[str]:
-    """A fixed, arbitrary share of the families, which always leaves at least one behind."""
-    ranked = sorted(families, key=lambda key: blake2b(f"{purpose}:{key}".encode()).digest())
-    return frozenset(ranked[: min(math.ceil(fraction * len(ranked)), len(ranked) - 1)])
+    return Survey(kinds[kind], kind, names, frozenset(families), digest.hexdigest()[:16])
 
 
 def within(source: LabelSource, families: Collection[str]) -> LabelSource:

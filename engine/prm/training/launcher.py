@@ -15,8 +15,9 @@ from branchwise.engine.files import replacing
 from branchwise.engine.journal import Journal
 from branchwise.engine.prm.card import Card
 from branchwise.engine.prm.formats import FORMATS
+from branchwise.engine.prm.holdout import hold_out
 from branchwise.engine.prm.labels.labelled import LabelSource
-from branchwise.engine.prm.labels.survey import hold_out, within
+from branchwise.engine.prm.labels.survey import within
 from branchwise.engine.prm.training.config import TrainConfig
 from branchwise.engine.prm.training.job import CURVE, ERROR, EXPORT, JOB, PACKS, TrainingJob
 from branchwise.engine.prm.training.packing import Packer

@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from branchwise.engine.prm.gate import GateConfig, agreement, judge, judge_quantized
+from branchwise.engine.prm.holdout import mixed_problems
 from branchwise.engine.prm.labels.labelled import Labelled
 from branchwise.engine.prm.metrics import measure
 from support.labels import learnable
@@ -39,6 +40,21 @@ def test_lift_is_weighted_voting_minus_majority_voting():
     rows = [Labelled("q", (f"so {answer}",), (answer == 7,), correct=answer == 7) for answer in (1, 1, 7)]
     metrics = measure(rows, [[0.2], [0.2], [0.9]], "last").metrics
     assert (metrics["majority_accuracy"], metrics["weighted_accuracy"], metrics["lift"]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("answers", [(7, 1), (7, 7)], ids=["two answers", "one answer with a faulty solution"])
+@pytest.mark.parametrize("order", [1, -1], ids=["right first", "wrong first"])
+def test_a_tied_vote_is_worth_the_same_in_any_order_of_the_rows(answers, order):
+    rows = [Labelled("q", (f"so {n}",), (v,), correct=v) for n, v in zip(answers, (True, False), strict=True)][::order]
+    blind, seeing = (measure(rows, scores[::order], "last").metrics for scores in ([[0.5], [0.5]], [[0.9], [0.1]]))
+    assert (blind["majority_accuracy"], blind["weighted_accuracy"], blind["lift"]) == (0.5, 0.5, 0)
+    assert seeing["lift"] == 0.5
+
+
+@pytest.mark.parametrize(("kind", "mixed"), [("value", 0), ("step", 1)])
+def test_the_count_of_mixed_problems_before_training_is_that_of_the_gate(kind, mixed):
+    rows = [Labelled("q", ("so 1",), (right,), kind, correct=right, finished=right) for right in (True, False)]
+    assert mixed_problems(rows) == measure(rows, [[0.9], [0.1]], "last").metrics["mixed_problems"] == mixed
 
 
 def test_first_error_f1_is_the_harmonic_mean_over_faulty_and_clean_solutions():
