@@ -1,25 +1,15 @@
 """Whether two answers are the same: numbers exactly, words by their spelling, and the rest by math-verify."""
 
-import atexit
-import json
-import logging
 import re
-import select
-import subprocess
-import sys
-import threading
 import unicodedata
 from fractions import Fraction
 from functools import lru_cache
 
+from branchwise.engine.answers.algebra import same_by_algebra
 from branchwise.engine.answers.extraction import final_answer
 from branchwise.engine.answers.numbers import is_rounded, parse_number, plain_digits
 from branchwise.engine.answers.words import is_phrase, option, quantity, spelling
 
-log = logging.getLogger(__name__)
-
-_TIMEOUT_SECONDS = 5.0
-_START_SECONDS = 120.0
 _MAX_PHRASE = 400  # characters
 _PERCENT = re.compile(r"\\?%$")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mbox|mathrm|mathbf)\{([^{}]*)\}")
@@ -43,7 +33,7 @@ def equivalent(gold: str, answer: str) -> bool:
         scale = Fraction(100) ** ((bare[0] != first) - (bare[1] != second))  # 20% stands for 20, or for 0.2
         return min(abs(ours - theirs), abs(ours - theirs * scale)) <= slack
     verdict = _same_in_words(first, second) if max(len(first), len(second)) <= _MAX_PHRASE else None
-    return _algebra.compare(gold, answer) if verdict is None else verdict
+    return same_by_algebra(gold, answer) if verdict is None else verdict
 
 
 def _plain(text: str) -> str:
@@ -66,47 +56,3 @@ def _same_in_words(first: str, second: str) -> bool | None:
     if all(simple) and (is_phrase(first) or is_phrase(second)):
         return spelling(first) == spelling(second)
     return None
-
-
-class _Algebra:
-    """math-verify in a process of its own: it needs a main thread, and only a kill stops a tower of powers."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
-
-    def compare(self, gold: str, answer: str) -> bool:
-        with self._lock:
-            if self._process is None or self._process.poll() is not None:
-                self._start()
-            assert self._process
-            assert self._process.stdin
-            print(json.dumps([gold, answer]), file=self._process.stdin, flush=True)
-            verdict = self._reply(_TIMEOUT_SECONDS)
-            if not verdict:
-                log.warning("Gave up comparing %.60r with %.60r; they count as different.", gold, answer)
-                self.stop()
-            return verdict == "true"
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.kill()
-            self._process.communicate()
-            self._process = None
-
-    def _start(self) -> None:
-        command = [sys.executable, "-P", "-m", "branchwise.engine.answers.worker"]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        if self._reply(_START_SECONDS) != "ready":
-            self.stop()
-            raise RuntimeError("The grading process did not start. Is math-verify installed?")
-
-    def _reply(self, seconds: float) -> str:
-        assert self._process
-        assert self._process.stdout
-        readable, _, _ = select.select([self._process.stdout], [], [], seconds)
-        return self._process.stdout.readline().strip() if readable else ""
-
-
-_algebra = _Algebra()
-atexit.register(_algebra.stop)

@@ -1,8 +1,12 @@
+import os
+import resource
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import pytest
 
-from branchwise.engine.answers import equivalent, is_correct
+from branchwise.engine.answers import algebra, equivalent, is_correct
 from branchwise.engine.evaluation.data import DataConfig
 from branchwise.engine.evaluation.reading import regrade
 from branchwise.engine.rows import read_rows
@@ -82,6 +86,22 @@ def test_a_tower_of_powers_gets_a_verdict_on_a_worker_thread_and_grading_goes_on
     with ThreadPoolExecutor(1) as pool:
         assert not pool.submit(is_correct, "1", r"\boxed{9^{9^{9^{9^9}}}}").result()
         assert pool.submit(equivalent, "x+1", "1+x").result()
+
+
+def test_an_interrupted_comparison_leaves_no_verdict_for_the_next():
+    assert equivalent("y+1", "1+y")
+    with patch.object(algebra, "wait", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        equivalent("y+2", "2+y")
+    assert not equivalent("y+3", "4+y")
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048, reason="too few files can be open")
+def test_grading_works_in_a_process_with_a_thousand_files_open():
+    with ExitStack() as stack:
+        for _ in range(1024):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        stack.callback((worker := algebra._Worker()).stop)
+        assert worker.compare("y+1", "1+y")
 
 
 @pytest.mark.timeout(60)
