@@ -88,7 +88,7 @@ class Point(NamedTuple):
 
 
 def labels(runs: Sequence[Evaluation]) -> list[str]:
-    """Each run's strategy, with whatever settings tell it from other runs of that strategy, but scale and seed."""
+    """Each run's strategy, with whatever settings and data tell it from the other runs, but scale and seed."""
     found = []
     for run in runs:
         strategy, setup = run.summary["strategy"], run.setup
@@ -98,21 +98,29 @@ def labels(runs: Sequence[Evaluation]) -> list[str]:
         # The digests are needed only where the settings alone leave two setups alike.
         if any(rival != setup and all(rival.get(key) == setup[key] for key in named) for rival in rivals):
             named = telling
-        found.append(", ".join([strategy, *(f"{key}={setup[key]}" for key in named)]))
+        parts = [strategy, *(f"{key}={setup[key]}" for key in named)]
+        if any(other.summary["data_digest"] != run.summary["data_digest"] for other in runs):
+            parts.append(f"data {run.summary['data_digest'][:8]}")
+        found.append(", ".join(parts))
     return found
 
 
-def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
-    """A curve for the runs that differ only in scale and seed: a point for each scale, averaged over the seeds."""
-    setups: dict[str, dict[str, list[Evaluation]]] = {}
+def setups(runs: Sequence[Evaluation]) -> dict[str, list[list[Evaluation]]]:
+    """By label, the runs that differ only in scale and seed: for each scale, those of its seeds."""
+    found: dict[str, dict[str, list[Evaluation]]] = {}
     for label, run in zip(labels(runs), runs, strict=True):
-        setups.setdefault(label, {}).setdefault(run.scale, []).append(run)
+        found.setdefault(label, {}).setdefault(run.scale, []).append(run)
+    return {label: list(scales.values()) for label, scales in found.items()}
+
+
+def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
+    """A curve for each setup, with a point for each scale, averaged over the seeds."""
     return {
         label: sorted(
             Point(statistics.fmean(run.cost for run in seeds), statistics.fmean(run.accuracy for run in seeds))
-            for seeds in scales.values()
+            for seeds in scales
         )
-        for label, scales in setups.items()
+        for label, scales in setups(runs).items()
     }
 
 

@@ -4,21 +4,18 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from branchwise.engine.evaluation.comparison import Evaluation
+from branchwise.engine.evaluation.comparison import Evaluation, setups
 from branchwise.engine.evaluation.report.text import visible
 from branchwise.engine.statistics import mean, proportion
 
 
-def series(runs: Sequence[Evaluation], labels: Sequence[str]) -> list[dict[str, Any]]:
-    """One for each label, with a point for each scale. A run that cost nothing has no place on a log axis."""
-    setups: dict[str, dict[str, list[Evaluation]]] = {}
-    for run, label in zip(runs, labels, strict=True):
-        if run.cost > 0:
-            setups.setdefault(label, {}).setdefault(run.scale, []).append(run)
-    return [
-        {"label": label, "points": sorted(map(_point, scales.values()), key=lambda point: point["flops"])}
-        for label, scales in setups.items()
-    ]
+def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
+    """One for each setup, with a point for each scale. What cost nothing has no place on a log axis."""
+    found = []
+    for label, scales in setups(runs).items():
+        if points := [point for point in map(_point, scales) if point["flops"] > 0]:
+            found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["flops"])})
+    return found
 
 
 def _point(seeds: Sequence[Evaluation]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from branchwise.engine.evaluation.comparison import Evaluation, labels
+from branchwise.engine.evaluation.comparison import labels
 from branchwise.engine.evaluation.report import chart, sample, tables
 from branchwise.engine.evaluation.report.source import Source
 from branchwise.engine.evaluation.report.text import MAX_CHARACTERS, visible
@@ -20,17 +20,16 @@ REPORT = "report.html"
 def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
     """Differences are from the first of the `sources`."""
     runs = [source.evaluation for source in sources]
-    names = _labels(runs)
     shown = [
         {
-            "label": label,
+            "label": visible(label),
             "name": visible(run.name),
             "settings": visible(f"budget {run.scale}, seed {run.summary['seed']}"),
             "problems": len(run.correct),
             "page_size": run.summary.get("page_size"),
             "trees": trees,
         }
-        for run, label, trees in zip(runs, names, sample.sample(sources), strict=True)
+        for run, label, trees in zip(runs, labels(runs), sample.sample(sources), strict=True)
     ]
     style = _asset("report.css")
     script = "\n".join(map(_asset, ("dom.js", "chart.js", "tree.js", "explorer.js")))
@@ -47,7 +46,7 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
             "bytes": sample.MAX_BYTES,
             "characters": MAX_CHARACTERS,
         },
-        data=sample.embedded({"series": chart.series(runs, names), "runs": shown}),
+        data=sample.embedded({"series": chart.series(runs), "runs": shown}),
         style=style,
         script=script,
         style_hash=_hash(style),
@@ -55,15 +54,6 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
     )
     with replacing(path) as scratch:
         scratch.write_bytes(page.encode())
-
-
-def _labels(runs: Sequence[Evaluation]) -> list[str]:
-    """Runs on different problems must not share a curve."""
-    digests = [run.summary["data_digest"] for run in runs]
-    return [
-        visible(label if len(set(digests)) == 1 else f"{label}, data {digest[:8]}")
-        for label, digest in zip(labels(runs), digests, strict=True)
-    ]
 
 
 def _asset(name: str) -> str:

@@ -59,6 +59,11 @@ def test_seeds_are_averaged_and_other_settings_are_kept_apart():
     assert list(curves([*runs, retrained])) == ["beam, verifier_id=a", "beam, verifier_id=b"]
 
 
+def test_runs_on_different_problems_are_not_averaged_as_if_they_were_seeds():
+    runs = [evaluation(range(180), data_digest="easy"), evaluation(range(20), data_digest="hard")]
+    assert curves(runs) == {"beam, data easy": [(1, 0.9)], "beam, data hard": [(1, 0.1)]}
+
+
 def test_the_cost_of_an_accuracy_is_interpolated_and_never_extrapolated():
     curve = [Point(1, 0.4), Point(4, 0.6), Point(16, 0.55)]
     assert [cost_of(accuracy, curve) for accuracy in (0.3, 0.5, 0.7)] == [

@@ -103,9 +103,10 @@ def test_memory_does_not_grow_with_the_problems(beam, tmp_path):
 
 def test_seeds_are_one_point_and_do_not_count_as_more_problems(beam):
     run = beam.evaluation
-    opposite = replace(run, correct=run.correct | {"p1": True})
-    free = replace(run, summary=run.summary | {"flops": 0})
-    same, mixed = chart.series([run, run, run, opposite, free], ["same", "same", "mixed", "mixed", "free"])
+    other = replace(run, summary=run.summary | {"strategy": "mixed"})
+    opposite = replace(other, correct=run.correct | {"p1": True})
+    free = replace(run, summary=run.summary | {"strategy": "free", "flops": 0})
+    same, mixed = chart.series([run, run, other, opposite, free])
     assert [(point["value"], point["low"], point["high"]) for point in same["points"]] == [proportion(3, 6)]
     assert [(point["runs"], point["value"]) for point in mixed["points"]] == [(2, pytest.approx(3.5 / 6))]
 
