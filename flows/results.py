@@ -69,13 +69,16 @@ def _in_mlflow(run: Any, downloads: Path, trees: bool) -> list[Source]:
     logged = {artifact.path for artifact in client().list_artifacts(identifier)}
     if _SUMMARY not in logged:
         raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
-    if run.data.tags.get("command") != "evaluate":
-        parts = list(search_runs(f"tags.mlflow.parentRunId = '{identifier}'"))
-        return [source for part in reversed(parts) for source in _in_mlflow(part, downloads, trees)]
-    folder = tempfile.mkdtemp(dir=downloads)
+    folder, is_evaluation = Path(tempfile.mkdtemp(dir=downloads)), run.data.tags.get("command") == "evaluate"
+    rows = [PREDICTIONS, *([TREES] if trees and TREES in logged else [])] if is_evaluation else []
     try:
-        for file in (_SUMMARY, PREDICTIONS, *([TREES] if trees and TREES in logged else [])):
-            client().download_artifacts(identifier, file, folder)
+        for file in (_SUMMARY, *rows):
+            client().download_artifacts(identifier, file, str(folder))
     except Exception as error:  # each artifact store fails in its own way
         raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
-    return [Source.read(Path(folder), name)]
+    if is_evaluation:
+        return [Source.read(folder, name)]
+    # Not its nested runs: a sweep starts those in another order, and a resumed pipeline leaves some unfinished.
+    listed = read_document(folder / _SUMMARY, FORMAT_VERSION).get("evaluations", [])
+    parts = [_locate(part["mlflow_run_id"]) for part in (listed.values() if isinstance(listed, dict) else listed)]
+    return [source for part in parts for source in _in_mlflow(part, downloads, trees)]

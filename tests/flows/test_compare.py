@@ -2,6 +2,7 @@ import pytest
 
 from branchwise.engine import Greedy
 from branchwise.flows.cli import main
+from branchwise.flows.results import find_evaluations
 from branchwise.flows.tracking import client
 from support.reports import searched
 
@@ -19,6 +20,20 @@ def test_a_report_has_the_trees_of_folders_and_of_mlflow_runs(folders, tmp_path,
     assert "within noise" in capsys.readouterr().out
     page = (tmp_path / "new/both.html").read_text()
     assert (page.count('"question":"question 0"'), run_id[:8] in page) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["sweep", "pipeline"])
+def test_a_run_in_mlflow_stands_for_the_evaluations_that_its_summary_lists(folders, tmp_path, command):
+    experiment = client().create_experiment(str(tmp_path), (tmp_path / "artifacts").as_uri())
+    parent = client().create_run(experiment, tags={"command": command}).info.run_id
+    tags = {"command": "evaluate", "mlflow.parentRunId": parent}
+    _interrupted, beam, greedy = (client().create_run(experiment, start, tags).info.run_id for start in (1, 2, 3))
+    for run_id, folder in zip((greedy, beam), folders, strict=True):
+        client().log_artifacts(run_id, folder)
+    parts = {"greedy": {"mlflow_run_id": greedy}, "beam": {"mlflow_run_id": beam}}
+    summary = {"format_version": 1, "evaluations": parts if command == "pipeline" else list(parts.values())}
+    client().log_dict(parent, summary, "summary.json")
+    assert [run.summary["strategy"] for run in find_evaluations(parent)] == ["greedy", "beam"]
 
 
 def test_one_run_is_enough_for_a_report_but_not_for_a_comparison(folders, tmp_path):
