@@ -16,12 +16,16 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         try:
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             if self._db.execute("PRAGMA user_version").fetchone()[0] > _FORMAT_VERSION:
                 raise InputError(f"{path} was written by a later release. Upgrade Branchwise.")
             self._db.execute("CREATE TABLE IF NOT EXISTS entries (position INTEGER PRIMARY KEY, value TEXT, data BLOB)")
             self._db.execute(f"PRAGMA user_version = {_FORMAT_VERSION}")
+        except sqlite3.OperationalError as error:  # the file may be sound, and hold hours of work
+            raise InputError(
+                f"Cannot use {path} ({error}). Check that it is writable, and the disk has room."
+            ) from None
         except sqlite3.DatabaseError as error:
             raise InputError(f"{path} is damaged ({error}). Delete it to start this run again.") from None
 
