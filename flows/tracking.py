@@ -23,8 +23,6 @@ from branchwise.flows.home import home
 from branchwise.flows.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
 from branchwise.flows.store import connection, store_folder, tracking_uri, waiting_longer
 
-__all__ = ["PENDING", "Tracker", "client", "flatten", "outbox", "tracking_uri"]
-
 PENDING = re.compile(r"pending-([0-9a-f]{32})")  # stands for the id of a run that MLflow has not heard of yet
 
 _KEY_TAG = "run_key"
@@ -145,7 +143,7 @@ def _make(call: Call) -> None:
             with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
                 _upload(run_id, [_fill_in(file, Path(folder, file.name)) for file in call.files])
         case "traces":
-            from branchwise.flows.traces import log_traces  # which imports this module
+            from branchwise.flows.traces import log_traces  # which loads torch, and the gateway must not
 
             log_traces(experiment_id, run_id, call.files[0])
         case "ids":

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
@@ -44,23 +44,12 @@ def open_peers(
     """The peers, with room for so many branches and so many distinct tokens."""
     from branchwise.engine.benchmark.stock import Stock
 
-    obstacle = None
-    if not (find_spec("llama_cpp") and find_spec("gguf")):
-        obstacle = "it is not installed. `make bench` compiles it, as does `pip install 'branchwise[bench]'`"
-    elif model.placement()[0].type != "cpu":
-        obstacle = "it is a peer on the CPU only. Set model.devices=cpu"
     names = ("llama.cpp", "transformers") if config.peers is None else dict.fromkeys(config.peers)
     with ExitStack() as stack:
         peers: list[Peer] = []
         if "llama.cpp" in names:
             try:
-                if obstacle:
-                    raise InputError(f"llama.cpp cannot take part: {obstacle}.")
-                try:
-                    from branchwise.engine.benchmark.llama import open_llama
-                except (ImportError, OSError, RuntimeError) as error:
-                    raise InputError(f"llama.cpp cannot take part: {first_line(error)}") from error
-                peers += stack.enter_context(open_llama(model, branches, tokens))
+                peers += stack.enter_context(_llama(model, branches, tokens))
             except InputError as error:
                 if config.peers:
                     raise
@@ -68,3 +57,16 @@ def open_peers(
         if "transformers" in names:
             peers.append(Stock(model, sampling, config))
         yield peers
+
+
+def _llama(model: ModelConfig, branches: int, tokens: int) -> AbstractContextManager[Sequence[Peer]]:
+    if not (find_spec("llama_cpp") and find_spec("gguf")):
+        remedy = "`make bench` compiles it, as does `pip install 'branchwise[bench]'`"
+        raise InputError(f"llama.cpp cannot take part: it is not installed. {remedy}.")
+    if model.placement()[0].type != "cpu":
+        raise InputError("llama.cpp cannot take part: it is a peer on the CPU only. Set model.devices=cpu.")
+    try:
+        from branchwise.engine.benchmark.llama import open_llama
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(f"llama.cpp cannot take part: {first_line(error)}") from error
+    return open_llama(model, branches, tokens)

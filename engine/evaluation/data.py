@@ -109,7 +109,7 @@ def _hub_rows(hub: HubData, split: str | None) -> Iterator[Row]:
     try:
         import datasets
     except ImportError:
-        raise InputError('Data sets from the hub need the "hub" extra: pip install ".[hub]".') from None
+        raise InputError("Data sets from the hub need the hub extra: pip install 'branchwise[hub]'.") from None
     try:
         rows = datasets.load_dataset(hub.id, hub.subset, split=split)
     except Exception as error:  # the hub client and the data set builders share no narrower class

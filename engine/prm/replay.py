@@ -31,7 +31,7 @@ async def score_steps(
     verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str]
 ) -> list[float | None]:
     """The scores of one finished solution, from an event loop. Raises `TooLongError` if any lies beyond a context."""
-    async with _open(verifier, engine if verifier.taps else None, question) as tree:
+    async with _open(verifier, engine, question) as tree:
         node = tree.root
         for number, text in enumerate(steps, 1):
             node = await tree.step(node, text, last=number == len(steps))
@@ -56,7 +56,7 @@ def replay(
     async def work(indices: list[int]) -> None:
         nonlocal done
         with suppress(TooLongError):
-            async with _open(verifier, engine if verifier.taps else None, rows[indices[0]].question) as tree:
+            async with _open(verifier, engine, rows[indices[0]].question) as tree:
                 await asyncio.gather(*(follow(tree, index) for index in indices))
         done += len(indices)
         progress(done, len(rows))
@@ -110,6 +110,7 @@ class _Replay:
 
 @asynccontextmanager
 async def _open(verifier: Verifier, engine: Engine | None, question: str) -> AsyncIterator[_Replay]:
+    engine = engine if verifier.taps else None  # only a head reads the generator
     tree = _Replay(verifier, engine, question)
     try:
         if engine:

@@ -8,14 +8,12 @@ from branchwise.engine.files import read_document, write_document
 from branchwise.engine.prm.training.config import TrainConfig
 
 _FORMAT_VERSION = 1
-JOB, PACKS, CURVE, ERROR, CHECKPOINTS, EXPORT = (
-    "job.json",
-    "packs.db",
-    "curve.jsonl",
-    "error.txt",
-    "checkpoints",
-    "export",
-)
+JOB = "job.json"
+PACKS = "packs.db"
+CURVE = "curve.jsonl"
+ERROR = "error.txt"
+CHECKPOINTS = "checkpoints"
+EXPORT = "export"
 
 
 @dataclass(frozen=True)

@@ -60,10 +60,9 @@ class MCTS:
         path = [root]
         while path[-1].children:
             path.append(self._best_child(path[-1]))
-        path[-1].open = False
         for edge in reversed(path):
             edge.visits += 1  # virtual loss: a visit worth nothing, which turns the next selection elsewhere
-            edge.open = any(child.open for child in edge.children)
+            edge.open = any(child.open for child in edge.children)  # the leaf has none, and so closes
         return path
 
     def _best_child(self, parent: _Edge) -> _Edge:
