@@ -35,7 +35,7 @@ services:
 
   schedule:
     <<: *engine
-    command: [branchwise, schedule, --config-dir, /conf, +site=compose]
+    command: [branchwise, schedule, verifier=prm, --config-dir, /conf, +site=compose]
     network_mode: service:gateway # a deployment is changed through its loopback
     healthcheck: { test: [CMD, branchwise-probe, "http://prefect:4200/api/health"] }
     depends_on:

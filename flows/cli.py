@@ -48,6 +48,7 @@ _CONFIGURED = {
     "schedule": _Command(
         "serve scheduled evaluation and retraining; or: list, pause NAME, resume NAME, remove NAME",
         "data.path=problems.csv schedule.jobs.nightly-evaluation.timezone=Europe/Paris",
+        ("verifier=head",),
     ),
     "plan": _Command("calculate how many searches fit on a GPU", "model=smollm2-1.7b plan.memory_gb=24 plan.paths=8"),
     "bench": _Command(
@@ -91,9 +92,7 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     from branchwise.flows.composition import compose_all, to_yaml
 
-    defaults = () if arguments.config_name else _CONFIGURED[name].defaults
-    overrides = [*defaults, *arguments.overrides]
-    configs = compose_all(overrides, arguments.multirun, arguments.config_dir, arguments.config_name)
+    configs = compose_all(_overrides(arguments), arguments.multirun, arguments.config_dir, arguments.config_name)
     if arguments.cfg:
         print("---\n".join(map(to_yaml, configs)), end="")
         return
@@ -112,6 +111,12 @@ def _run(arguments: argparse.Namespace) -> None:
     command = import_module(f"branchwise.flows.{name.replace('-', '_')}").main
     for settings in jobs:
         command(settings, arguments.question) if name == "solve" else command(settings)
+
+
+def _overrides(arguments: argparse.Namespace) -> list[str]:
+    """The user's, after the command's own. Those would outrank a recipe or a whole config, and so give way to them."""
+    whole = arguments.config_name or any(word.startswith("recipe=") for word in arguments.overrides)
+    return [*(() if whole else _CONFIGURED[arguments.command].defaults), *arguments.overrides]
 
 
 def _words(arguments: argparse.Namespace) -> list[str]:
@@ -139,7 +144,7 @@ def _schedule(arguments: argparse.Namespace) -> None:
         raise InputError("Write `schedule [OVERRIDES]`, `schedule list`, or `schedule pause|resume|remove NAME`.")
 
     def compose(more: Sequence[str]) -> Config:
-        return compose_all([*arguments.overrides, *more], False, arguments.config_dir, arguments.config_name)[0]
+        return compose_all([*_overrides(arguments), *more], False, arguments.config_dir, arguments.config_name)[0]
 
     home().mkdir(parents=True, exist_ok=True)
     command = import_module("branchwise.flows.schedule.command")

@@ -5,10 +5,10 @@ jobs:
     flow: evaluate
     cron: "0 2 * * *"
     timezone: UTC
-    overrides: [verifier=head]
+    overrides: []
     baseline: null # a run's id, name or folder. null: this job's last good run
   weekly-retraining:
     flow: retrain # label, train, gate; then quantize and gate again, for a separate model
     cron: "0 4 * * 0"
     timezone: UTC
-    overrides: [verifier=head]
+    overrides: []

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from branchwise.flows.cli import main
 from branchwise.flows.console import plain
@@ -10,6 +11,17 @@ from branchwise.flows.console import plain
 def test_flags_may_stand_between_overrides(capsys):
     main(["evaluate", "budget=77", "--cfg", "job", "seed=5"])
     assert "budget: 77\nseed: 5\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "kind"),
+    [(["schedule"], "head"), (["schedule", "verifier=prm"], "prm"), (["pipeline", "recipe=qwen-math500"], "prm")],
+)
+def test_a_commands_own_verifier_gives_way_to_the_users_choice(capsys, words, kind):
+    main([*words, "--cfg", "job"])
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert config["verifier"]["kind"] == kind
+    assert not any(job["overrides"] for job in config["schedule"]["jobs"].values())
 
 
 def test_a_models_text_cannot_drive_the_terminal():

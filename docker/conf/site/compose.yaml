@@ -10,9 +10,5 @@ serve:
   host: 0.0.0.0
 deploy:
   on_promotion: true
-schedule:
-  jobs:
-    nightly-evaluation: { overrides: [] }
-    weekly-retraining: { overrides: [] }
 # data:
 #   path: /data/problems.csv
