@@ -100,7 +100,8 @@ class Launch:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Launch":
-        return cls(**fields | {"cluster": ClusterConfig(**fields["cluster"])})
+        nested: dict[str, Any] = {"cluster": ClusterConfig(**fields["cluster"])}
+        return cls(**fields | nested)
 
 
 @dataclass(frozen=True)

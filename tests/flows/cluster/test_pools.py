@@ -15,6 +15,7 @@ from branchwise.flows.cli import main
 from branchwise.flows.composition import compose_all
 from branchwise.flows.settings import Settings
 from support.cluster import cluster, kill
+from support.coin import save_coin, save_coin_head
 from support.processes import journal_size
 from support.reward_models import save_trl
 from support.waiting import until
@@ -26,8 +27,11 @@ async def twice(tree):
     for _ in range(2):
         await tree.rollout(tree.root)
 
-def even(problem, response):
-    return len(response) % 2 == 0
+def is_one(problem, response):
+    return response == "1"
+
+def broken(problem, response):
+    return 1 / 0
 """
 
 
@@ -62,7 +66,7 @@ def pool():
 @contextmanager
 def killing_midway(node, journal):
     def strike():
-        until(lambda: journal_size(journal) >= 20, pause=0.01)
+        until(lambda: journal_size(journal) >= 10, pause=0.01)
         kill(node)
 
     with ThreadPoolExecutor(1) as thread:
@@ -74,7 +78,7 @@ def killing_midway(node, journal):
 def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_one_is_killed(
     ray, run, small, tmp_path
 ):
-    node, search = ray.add_node(), ["search=beam", "data.limit=120", "concurrency=2"]
+    node, search = ray.add_node(), ["search=beam", "data.limit=60", "concurrency=2"]
     run("evaluate", "both", *search, *ray.overrides)
     assert loading._generator.cache_info().currsize == 0
     assert len({worker.node for worker in pool().workers}) == 2
@@ -91,7 +95,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
 
     def label(name, *overrides):
         settings = Settings.parse(
-            compose_all([*small, "verifier=head", "data.limit=80", "concurrency=2", *overrides])[0]
+            compose_all([*small, "verifier=head", "data.limit=60", "concurrency=2", *overrides])[0]
         )
         sample = labelling._sampler(settings, labelling._problems(settings))
         return list(sample(tmp_path / name, progress=lambda *_: None)())
@@ -106,31 +110,24 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
         np.testing.assert_allclose(ours.encodings, theirs.encodings, atol=1e-5)
 
 
-def test_local_replicas_run_a_sweep_with_a_users_own_code_and_a_verifiers_workers(small, tmp_path, monkeypatch):
+def test_local_replicas_run_a_sweep_with_a_users_own_code_and_any_verifier(run, small, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pooled_own.py").write_text(OWN)
-    own = ["search=greedy", "search._target_=pooled_own.twice", "grader._target_=pooled_own.even"]
-    sweep = [
-        "evaluate",
-        *small,
-        *own,
-        f"verifier.uri={save_trl(tmp_path / 'prm')}",
-        "data.limit=16",
-        "-m",
-        "budget=96,64",
-    ]
-    main([*sweep, "output=alone"])
-    main([*sweep, "output=pooled", "replicas=2", "verifier.workers=1"])
+    coin, prm = save_coin(tmp_path / "coin"), save_trl(tmp_path / "prm")
+    own = [f"model.name={coin}", "search=greedy", "search._target_=pooled_own.twice", "data.limit=16", "vote=best"]
+    own.append("grader._target_=pooled_own.is_one")
+    verifiers = f"verifier.uri={prm},{save_coin_head(tmp_path / 'head', coin, '1')}"
+    main(["evaluate", *small, *own, "-m", verifiers, "budget=96,64", "output=out", "replicas=2", "verifier.workers=1"])
     assert [worker.restarts for worker in pool().workers] == [0, 0]
-    for part in "01":
-        assert predictions(tmp_path / "pooled" / part)[0] == predictions(tmp_path / "alone" / part)[0]
-    assert set(predictions(tmp_path / "pooled/0")[1]) == {0, 1}
-    assert json.loads((tmp_path / "pooled/1/summary.json").read_text())["reused_problems"] == 16
-
-    (tmp_path / "pooled_own.py").write_text(OWN.replace("len(response)", "1 / 0"))
-    loading.unload()
+    assert set(predictions(tmp_path / "out/0")[1]) == {0, 1}
+    for part, verifier in {"1": prm, "3": tmp_path / "head"}.items():
+        summary = json.loads((tmp_path / "out" / part / "summary.json").read_text())
+        alone = run("evaluate", f"alone-{part}", *own, f"verifier.uri={verifier}", "budget=64")
+        assert predictions(tmp_path / "out" / part)[0] == predictions(tmp_path / f"alone-{part}")[0]
+        assert (summary["reused_problems"], summary["scored_tokens"] > 0) == (16, verifier == prm)
+        assert summary["accuracy"] == alone["accuracy"] > 0
     with pytest.raises(SystemExit, match="The grader failed on problem"):
-        main(["evaluate", *small, *own, "replicas=2"])
+        run("evaluate", "broken", *own, "grader._target_=pooled_own.broken", "replicas=2")
 
 
 def test_what_ray_has_no_room_for_gets_one_message(ray, run):

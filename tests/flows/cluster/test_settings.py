@@ -33,7 +33,7 @@ def test_a_mistake_is_refused_and_no_password_is_shown(overrides, message):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[ray\]"'):
+    with pytest.raises(InputError, match=r"pip install 'branchwise\[ray\]'"):
         parse("cluster=ray")
     assert parse("replicas=2").pooled
 
