@@ -79,7 +79,7 @@ def to_yaml(config: Config) -> str:
 
 def _without_credentials(configs: list[Config]) -> list[Config]:
     """Moves those of the bus into the environment, since a config is logged, and stored by Prefect and MLflow."""
-    found = set()
+    found: set[tuple[str, str]] = set()
 
     def bare(url: str) -> str:
         url, credentials = split_credentials(url)
@@ -95,7 +95,7 @@ def _without_credentials(configs: list[Config]) -> list[Config]:
             return re.sub(r"""((redis|valkey)s?|unix)://[^\s'"}]+""", lambda url: bare(url[0]), value)
         return bare(value) if isinstance(value, str) and key == "bus" else value
 
-    configs = strip(configs)
+    configs = [strip(config) for config in configs]
     if given := {credentials for _, credentials in found if credentials}:
         if len(given) > 1 or {url for url, _ in found} != {url for url, credentials in found if credentials}:
             raise InputError("The kv.bus settings have different credentials, and a command can have only one set.")

@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,14 @@ def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
 
 def search_runs(condition: str) -> Iterator[Any]:
     """In every experiment, newest first."""
-    experiments = [experiment.experiment_id for experiment in client().search_experiments()]
+    experiments = [experiment.experiment_id for experiment in _paged(client().search_experiments)]
+    return _paged(partial(client().search_runs, experiments, condition, order_by=["start_time DESC"]))
+
+
+def _paged(search: Callable[..., Any]) -> Iterator[Any]:
     token = None
     while True:
-        page = client().search_runs(experiments, condition, order_by=["start_time DESC"], page_token=token)
-        yield from page
+        yield from (page := search(page_token=token))
         if not (token := page.token):
             return
 

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from branchwise import engine
 from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import read_document, replacing, short_digest, write_document
 from branchwise.flows.abandoned import watched
 from branchwise.flows.composition import to_yaml, versioned
@@ -30,7 +31,7 @@ from branchwise.flows.tracking import PENDING, Tracker, outbox
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = evaluation.FORMAT_VERSION  # of a run's folder, which the engine reads too
 _STATE, _SUMMARY, _CONFIG = "run.json", "summary.json", "config.yaml"
 # What flows write. A folder of the user's that has any of these is refused, so that nothing of theirs is replaced.
 _OURS = (
@@ -63,6 +64,7 @@ _FREE = (
     "deploy",
     "plan",
 )
+_FREE_WITHIN = ("verifier.kv.", "verifier.workers", "verifier.socket", "labels.test")  # the last is read after training
 
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
 
@@ -119,7 +121,6 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
     folder = Path(settings.output or new_folder).expanduser().absolute()
     identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
-    identity["labels"] = {**config["labels"], "test": None}  # they are read after training, and can be mended
     with _exclusive(folder):
         earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()
         earlier_id = earlier.get("mlflow_run_id")
@@ -204,7 +205,9 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
         return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
-    if changed := next(_changes(state["identity"], identity), None):
+    if changed := next(
+        (key for key in _changes(state["identity"], identity) if not key.startswith(_FREE_WITHIN)), None
+    ):
         raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")
     return state
 

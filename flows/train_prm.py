@@ -85,7 +85,7 @@ def prepare(settings: Settings) -> _Inputs:
         raise InputError("train-prm makes a new verifier. To start from another, set train.init, not verifier.uri.")
     if kind == "head" and config.init:
         raise InputError("A head is fitted afresh in seconds, and takes no train.init. Did you mean verifier=prm?")
-    for path in filter(None, (settings.gate.path, *settings.labels.test)):
+    for path in filter(None, (settings.gate.path, *_test_files(settings).values())):
         sum(1 for _ in read_labels(Path(path).expanduser()))
     parent = Stored.at(config.init) if config.init else None
     if parent and parent.card and parent.card.kind == "head":
@@ -202,8 +202,18 @@ def describe(summary: dict[str, Any]) -> str:
 
 
 def _test_sets(settings: Settings, trained_on: Collection[str]) -> dict[str, list[Labelled]]:
-    paths = [Path(path).expanduser().absolute() for path in settings.labels.test]
-    return {f"{path.parent.name}-{path.stem}": unseen(read_labels(path), trained_on, str(path)) for path in paths}
+    return {name: unseen(read_labels(path), trained_on, str(path)) for name, path in _test_files(settings).items()}
+
+
+def _test_files(settings: Settings) -> dict[str, Path]:
+    """By the name that their metrics go under."""
+    paths = dict.fromkeys(Path(path).expanduser().absolute() for path in settings.labels.test)
+    named = {f"{path.parent.name}-{path.stem}": path for path in paths}
+    if len(named) < len(paths):
+        raise InputError(
+            "Two files of labels.test have the same stem and folder name, as would their metrics. Rename one."
+        )
+    return named
 
 
 def _cell(metrics: dict[str, float], key: str) -> str:

@@ -67,7 +67,7 @@ class BusStore:
             from redis.backoff import NoBackoff
             from redis.retry import Retry
         except ImportError:
-            raise RuntimeError('it needs redis-py: pip install ".[bus]"') from None
+            raise RuntimeError("it needs redis-py: pip install 'branchwise[bus]'") from None
         user, _, password = (self._credentials or os.environ.get(BUS_VARIABLE, "")).partition(":")
         return Redis.from_url(
             re.sub("^valkey", "redis", self._url),

@@ -51,6 +51,7 @@ assert not {{"prefect", "mlflow", "hydra", "deepspeed"}} & set(sys.modules)
         (["pipeline", "verifier=orm", "search=beam"], "search=best_of_n"),
         (["train-prm", "verifier=confidence"], "nothing to train"),
         (["train-prm", "labels.test=[nothing.jsonl]"], "nothing.jsonl does not exist"),
+        (["train-prm", "labels.test=[a.jsonl,a.csv]"], "Rename one"),
         (["train-prm", "train.layers=[9]"], "train.layers must be from 1 to 2"),
         (["bench", "model.name=./nothing"], "does not exist"),
         (["rollback"], "No verifier is registered"),

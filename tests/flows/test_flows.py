@@ -58,7 +58,7 @@ def test_a_failed_run_is_resumed_as_the_same_mlflow_run_but_not_under_other_sett
     assert client().get_run(run_id).info.status == "FAILED"
     with pytest.raises(SystemExit, match=r"another sampling\.top_k"):
         run("evaluate", "out", "sampling.top_k=5")
-    summary = run("evaluate", "out", "concurrency=2")
+    summary = run("evaluate", "out", "concurrency=2", "verifier.kv.host_gb=1")
     assert (summary["mlflow_run_id"], summary["resumed_problems"]) == (run_id, 4)
     assert client().get_run(run_id).info.status == "FINISHED"
 

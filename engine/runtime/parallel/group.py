@@ -21,7 +21,7 @@ Rank = subprocess.Popen[bytes]
 
 def require_package(package: str, purpose: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise InputError(f'{purpose} needs {package}: pip install ".[train]".')
+        raise InputError(f"{purpose} needs {package}: pip install 'branchwise[train]'.")
 
 
 @contextmanager

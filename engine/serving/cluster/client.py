@@ -46,7 +46,7 @@ _lock = threading.Lock()  # workers are supervised from several threads
 
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
-        raise InputError('cluster=ray needs ray: pip install ".[ray]".')
+        raise InputError("cluster=ray needs ray: pip install 'branchwise[ray]'.")
 
 
 @asynccontextmanager

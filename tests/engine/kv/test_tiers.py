@@ -159,7 +159,7 @@ def test_a_bus_that_cannot_be_used_is_one_warning_with_no_credentials(tiny, room
     assert load(tiny, roomy[1], bus=urls.get(fault, bus.url)).solve(QUESTION, SEARCH).tree == roomy[0].tree
     (warning,) = warnings()
     assert "kv.bus" in warning
-    assert {"nobody listens": "refused", "wrong password": "password", "no extra": '".[bus]"'}[fault] in warning
+    assert {"nobody listens": "refused", "wrong password": "password", "no extra": "branchwise[bus]"}[fault] in warning
     assert PASSWORD[:4] not in warning
 
 
