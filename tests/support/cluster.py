@@ -31,12 +31,12 @@ class Cluster:
         self.head, self.address = self._start(_HEAD)
         self.overrides = ["cluster=ray", f"cluster.address={self.address}"]
 
-    def add_node(self):
-        return self._start(_NODE.format(address=self.address))[0]
+    def add_node(self, **variables):
+        return self._start(_NODE.format(address=self.address), **variables)[0]
 
-    def _start(self, script):
+    def _start(self, script, **variables):
         command = [sys.executable, "-P", "-c", f"{script}\ninput()"]
-        environment = os.environ | _VARIABLES | {"TMPDIR": self._folder}
+        environment = os.environ | _VARIABLES | variables | {"TMPDIR": self._folder}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         process = self._stack.enter_context(subprocess.Popen(command, cwd=self._folder, env=environment, **pipes))
         self._stack.callback(kill, node := psutil.Process(process.pid))

@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import cache
 from importlib import import_module
 from typing import Any, NoReturn
@@ -56,7 +56,8 @@ async def _converse(connection: socket.socket, *ends: socket.socket) -> None:
     async with AsyncExitStack() as stack:
         own = _Conversation(stack, list(ends))
         handlers: Any = {method.__name__: method for method in (own.room, own.start, own.stop)}
-        await Link("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers).closed.wait()
+        link = Link("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
+        await stack.enter_context(closing(link)).closed.wait()  # the stack keeps it from the garbage collector
 
 
 def _receive(door: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:

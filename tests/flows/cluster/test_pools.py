@@ -130,11 +130,16 @@ def test_local_replicas_run_a_sweep_with_a_users_own_code_and_any_verifier(run, 
         run("evaluate", "broken", *own, "grader._target_=pooled_own.broken", "replicas=2")
 
 
-def test_what_ray_has_no_room_for_gets_one_message(ray, run):
+def test_a_cluster_with_no_room_or_another_version_gets_one_message(ray, run, tmp_path):
     with pytest.raises(SystemExit, match=r"needs 2 CPUs on one node.*Lower cluster\.threads"):
         run("evaluate", "out", *ray.overrides, "cluster.threads=2")
     with pytest.raises(SystemExit, match=r"no room for a worker with 1 CPU in 3 seconds\. Lower replicas"):
         run("evaluate", "out", *ray.overrides, "replicas=2", "cluster.wait_seconds=3")
+    (tmp_path / "branchwise-99.dist-info").mkdir()
+    (tmp_path / "branchwise-99.dist-info/METADATA").write_text("Name: branchwise\nVersion: 99\n")
+    ray.add_node(PYTHONPATH=str(tmp_path))
+    with pytest.raises(SystemExit, match=r"The node \S+ has Branchwise 99"):
+        run("evaluate", "out", *ray.overrides, "replicas=2")
 
 
 @pytest.mark.parametrize("listening", [False, True])
