@@ -66,6 +66,12 @@ _FREE = (
 )
 _FREE_WITHIN = ("verifier.kv.", "verifier.workers", "verifier.socket", "labels.test")  # the last is read after training
 
+_REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."
+_REGISTERED = "The [registry](#/models) shows which version is `@champion`, and **Artifacts** has the gate's reason."
+# A run's description in MLflow, which is Markdown, and so holds no text of the user's.
+_GUIDES = {"evaluate": _REPORT, "sweep": _REPORT, "train-prm": _REGISTERED, "quantize": _REGISTERED}
+_GUIDES["pipeline"] = f"{_REPORT} Its stages are nested runs, and the [registry](#/models) has its verifiers."
+
 _enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
 
 
@@ -127,6 +133,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
         tracker = Tracker(earlier.get("run_key") or earlier_id or uuid.uuid4().hex)
         run = Run(name, folder, tracker)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
+        tags = {"mlflow.note.content": _GUIDES.get(command), **tags}
         tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": flow_run_id}
         tags["mlflow.parentRunId"] = parent.run_id if parent else tags.get("mlflow.parentRunId")
         if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone

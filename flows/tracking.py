@@ -25,6 +25,8 @@ from branchwise.flows.store import connection, store_folder, tracking_uri, waiti
 
 PENDING = re.compile(r"pending-([0-9a-f]{32})")  # stands for the id of a run that MLflow has not heard of yet
 
+# Since we log traces, the UI would otherwise open in its GenAI view, which hides the runs and the registry.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _KEY_TAG = "run_key"
 _MAX_PARAM_LENGTH = 6000  # MLflow's limit; config.yaml has the whole value
 _SLOW_BYTES_A_SECOND = 5_000_000
@@ -113,7 +115,7 @@ class Tracker:
         uri = redact(tracking_uri())
         if outbox.waiting(self.key) or not self._ids_file.exists():
             return f"not all logged yet. The next command that reaches {uri} sends the rest."
-        page = "#/experiments/{}/runs/{}".format(*self.ids())
+        page = "#/experiments/{}/runs/{}?workflowType=machine_learning".format(*self.ids())
         if uri.startswith("http"):
             return f"{uri.rstrip('/')}/{page}"
         program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
@@ -197,7 +199,7 @@ def _experiment_id(name: str) -> str:
     location = (home() / "artifacts").as_uri() if tracking_uri().startswith("sqlite:") else None
     if (found := connection().get_experiment_by_name(name)) is None:
         try:
-            return connection().create_experiment(name, location)
+            return connection().create_experiment(name, location, _EXPERIMENT_TAGS)
         except MlflowException:
             if (found := connection().get_experiment_by_name(name)) is None:  # else another process has just made it
                 raise

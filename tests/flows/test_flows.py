@@ -34,6 +34,10 @@ def test_evaluate_logs_its_config_metrics_and_files_and_repeats_from_them(run, t
     logged = client().get_run(summary["mlflow_run_id"])
     assert (logged.info.status, logged.info.run_name) == ("FINISHED", "beam + confidence, budget 48, tiny on builtin")
     assert client().get_experiment(logged.info.experiment_id).name == "it's mine"
+    assert (
+        client().get_experiment(logged.info.experiment_id).tags["mlflow.experimentKind"] == "custom_model_development"
+    )
+    assert "report.html" in logged.data.tags["mlflow.note.content"]
     assert (logged.data.params["search.width"], logged.data.tags["team"]) == ("4", "a")
     assert logged.data.metrics["generated_tokens"] == summary["generated_tokens"] > 0
     assert summary["mlflow_run_id"] in capsys.readouterr().out
