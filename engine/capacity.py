@@ -7,6 +7,7 @@ import torch
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv.store import KVShape
+from branchwise.engine.runtime.checkpoint import head_dim
 
 GIB = 2**30
 
@@ -45,8 +46,7 @@ class Capacity:
 def capacity(config: Any, plan: PlanConfig, dtype: torch.dtype, ranks: int = 1, page_size: int = 16) -> Capacity:
     if ranks > config.num_key_value_heads:
         raise InputError(f"tensor_parallel={ranks} is more than the model's {config.num_key_value_heads} KV heads.")
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    shape = KVShape(config.num_hidden_layers, -(-config.num_key_value_heads // ranks), head_dim, dtype)
+    shape = KVShape(config.num_hidden_layers, -(-config.num_key_value_heads // ranks), head_dim(config), dtype)
     fp8 = plan.fp8 or bool(getattr(config, "quantization_config", None))
     weights = projection_weights(config, shape, ranks) * (1 if fp8 else dtype.itemsize)
     # The embeddings are whole on each rank, and a generator's output head is a matrix of its own even where tied.

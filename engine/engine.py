@@ -9,8 +9,9 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.codec import Message
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
+from branchwise.engine.search.conclusion import search
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.result import Result, search
+from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 

@@ -17,7 +17,7 @@ def export(name: str, path: Path, bits: int) -> None:
             f"llama.cpp cannot take part: {name} is not an unquantized Llama with plain RoPE and widths divisible by "
             "32, which is all that the benchmark converts. Set bench.peers=[transformers]."
         )
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = checkpoint.head_dim(config)
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

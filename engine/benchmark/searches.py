@@ -17,8 +17,9 @@ from branchwise.engine.prm.reward_model import RewardModel
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.jobs import Sampling
 from branchwise.engine.search.algorithms import Beam
+from branchwise.engine.search.conclusion import conclude
 from branchwise.engine.search.node import Node
-from branchwise.engine.search.result import Usage, conclude
+from branchwise.engine.search.result import Usage
 from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
 
 

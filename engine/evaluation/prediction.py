@@ -12,9 +12,10 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.conclusion import search
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
-from branchwise.engine.search.result import Result, Usage, search
+from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 

@@ -49,6 +49,11 @@ def read_config(name: str) -> Any:
     return config
 
 
+def head_dim(config: Any) -> int:
+    """Qwen2's config leaves it out."""
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
 def is_quantized(name: str) -> bool:
     return bool(getattr(read_config(name), "quantization_config", None))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from branchwise.engine.kv.store import KVShape, KVStore
+from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.projections import Projections
 from branchwise.kernels.backend import Data, Linear
 from branchwise.kernels.plan import AttentionPlan
@@ -37,7 +38,7 @@ class Decoder:
         self.device, self.dtype, self.backend = device, dtype, source.backend
         self._config, self._source, self.linear = config, source, source.linear
         self.width: int = config.hidden_size
-        head_dim = getattr(config, "head_dim", None) or self.width // config.num_attention_heads
+        head_dim = checkpoint.head_dim(config)
         kv_heads = cut.length // head_dim if (cut := source.cut("k_proj")) else config.num_key_value_heads
         self.kv_shape = KVShape(config.num_hidden_layers, kv_heads, head_dim, dtype)
         self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)

@@ -16,6 +16,8 @@ class Reply:
         kind = ("chat.completion.chunk" if body.stream else "chat.completion") if self._chat else "text_completion"
         identifier = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
+        if self._with_usage:  # OpenAI gives null in every chunk but the last
+            self._head["usage"] = None
         self._role = {"role": "assistant"}  # for the first chunk alone
 
     def whole(self, found: Mapping[str, Any]) -> Document:

@@ -12,8 +12,9 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.prm.replay import score_steps
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
+from branchwise.engine.search.conclusion import conclude
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.result import Result, conclude
+from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier

@@ -5,11 +5,11 @@ import logging
 import os
 import socket
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.serving.link import MAX_LINE, Handlers, Link
 
@@ -60,10 +60,6 @@ class Service:
 def attend(handlers: Callable[[Link], Handlers]) -> None:
     """The main function of a process that `supervision.Worker` starts."""
 
-    def end_with_parent() -> None:  # on a thread, since loading a model holds up the event loop
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(0)
-
     async def answer() -> None:
         streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)
         link = Link("gateway", *streams, {})
@@ -71,5 +67,5 @@ def attend(handlers: Callable[[Link], Handlers]) -> None:
         await link.closed.wait()
 
     os.set_inheritable(int(sys.argv[1]), False)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    exit_with_parent(status=0)
     asyncio.run(answer())

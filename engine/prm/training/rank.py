@@ -10,10 +10,11 @@ from torch import distributed
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.journal import Journal
+from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.prm.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.prm.training.loop import Loop
 from branchwise.engine.prm.training.scorer import Scorer
-from branchwise.engine.runtime.parallel.group import exit_with_launcher, join
+from branchwise.engine.runtime.parallel.group import join
 
 
 def train(folder: Path) -> None:
@@ -42,7 +43,7 @@ def train(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    exit_with_launcher()
+    exit_with_parent()
     try:
         train(Path(sys.argv[1]))
     except InputError as error:

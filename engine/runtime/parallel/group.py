@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -59,16 +58,6 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequen
 def death_of(rank: int, status: int, folder: Path) -> WorkerError:
     tail = (folder / f"rank-{rank}.log").read_text(errors="replace")[-1500:].strip()
     return WorkerError(f"Rank {rank} ended with status {status}." + (f" Its log ends:\n{tail}" if tail else ""))
-
-
-def exit_with_launcher() -> None:
-    """The launcher holds the other end of standard input, so it closes however the launcher dies."""
-
-    def wait() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=wait, daemon=True).start()
 
 
 def join(gpu: int | None) -> None:

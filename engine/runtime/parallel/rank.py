@@ -13,10 +13,11 @@ from torch import distributed
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig, KVStore
+from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loading import ModelConfig
-from branchwise.engine.runtime.parallel.group import exit_with_launcher, join
+from branchwise.engine.runtime.parallel.group import join
 from branchwise.engine.runtime.parallel.messages import ORDER, pack_readings, unpack_spans
 from branchwise.engine.runtime.parallel.transfers import obey
 from branchwise.engine.runtime.projections import Shard
@@ -65,7 +66,7 @@ def _tell(driver: Connection, **fields: Any) -> None:
 
 
 if __name__ == "__main__":
-    exit_with_launcher()
+    exit_with_parent()
     with Connection(int(sys.argv[2])) as channel:
         try:
             serve(channel, Connection(int(sys.argv[3])))

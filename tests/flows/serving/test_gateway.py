@@ -69,6 +69,7 @@ def test_a_stream_has_a_role_first_a_finish_reason_last_and_the_same_text(server
     assert (chunks[0].choices[0].delta.role, chunks[0].progress["budget"]) == ("assistant", 48)
     assert [chunk.choices[0].finish_reason for chunk in chunks[-2:]] == [None, whole.choices[0].finish_reason]
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.to_dict()["usage"] for chunk in chunks] == [None] * len(chunks)
     assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
 
 
