@@ -35,6 +35,10 @@ class VerifierConfig:
             raise InputError(f"verifier.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
 
 
+class _RewardModelConfig(ModelConfig):
+    section = "verifier"
+
+
 def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind: str | None = None) -> Verifier:
     """`source` is a folder or a Hugging Face id. A `kind` is checked against what was stored."""
     card = Card.find(Path(source))
@@ -52,7 +56,7 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
 
 
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
-    model = ModelConfig(name, options.dtype, options.devices, options.context, quantize=options.quantize)
+    model = _RewardModelConfig(name, options.dtype, options.devices, options.context, quantize=options.quantize)
     config = checkpoint.read_config(name)
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -32,6 +32,8 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 class ModelConfig:
     """`dtype` is that of the arithmetic and the KV: by default float32 on a CPU and bfloat16 on a GPU."""
 
+    section: ClassVar[str] = "model"  # of the settings, as messages name them
+
     name: str
     dtype: str = "auto"
     devices: str = "auto"
@@ -40,17 +42,19 @@ class ModelConfig:
     quantize: str | None = None
 
     def __post_init__(self) -> None:
-        require_positive("model", context=self.context, batch_tokens=self.batch_tokens)
+        require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
         if self.dtype not in ("auto", *_DTYPES):
-            raise InputError(f"model.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
+            raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.quantize not in (None, "int8"):
-            raise InputError(f"quantize must be int8 or null, not {self.quantize!r}.")
+            raise InputError(f"{self.section}.quantize must be int8 or null, not {self.quantize!r}.")
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
         gpus = torch.cuda.device_count()
         choices = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
         if self.devices not in choices:
-            raise InputError(f"model.devices={self.devices} is not on this machine. Choose from {', '.join(choices)}.")
+            raise InputError(
+                f"{self.section}.devices={self.devices} is not on this machine. Choose from {', '.join(choices)}."
+            )
         device = torch.device(("cuda" if gpus else "cpu") if self.devices == "auto" else self.devices)
         return device, _DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
 

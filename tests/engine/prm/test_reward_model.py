@@ -115,3 +115,9 @@ def test_a_head_that_does_not_fit_the_named_format_is_refused(tmp_path, stored, 
     save_format(tmp_path, stored)
     with pytest.raises(InputError, match=f"does not fit the format {named}"):
         load(tmp_path, format=named)
+
+
+@pytest.mark.parametrize("setting", [{"dtype": "float8"}, {"devices": "cuda:99"}, {"quantize": "int4"}])
+def test_a_wrong_setting_is_named_as_the_verifiers(tmp_path, setting):
+    with pytest.raises(InputError, match=rf"^verifier\.{next(iter(setting))}"):
+        load_verifier(save_trl(tmp_path), VerifierConfig(**setting))
