@@ -27,7 +27,7 @@ from branchwise.flows.orchestration import close_flow_run, name_flow_run
 from branchwise.flows.outbox import PATIENCE
 from branchwise.flows.settings import Settings
 from branchwise.flows.store import StoreAwayError
-from branchwise.flows.tracking import PENDING, Tracker, outbox
+from branchwise.flows.tracking import PENDING, Tracker, flatten, outbox
 
 log = logging.getLogger(__name__)
 
@@ -107,9 +107,11 @@ class Run:
 
 
 def fingerprint(*jobs: Settings) -> str:
-    """Of the settings that can change a result."""
-    configs = [{key: value for key, value in asdict(job).items() if key not in _FREE} for job in jobs]
-    return short_digest(json.dumps(configs, sort_keys=True).encode())
+    """Of what can change a result and differs among the jobs, so that a release with new settings finds the same."""
+    configs = [set(flatten({key: value for key, value in asdict(job).items() if key not in _FREE})) for job in jobs]
+    shared = set.intersection(*configs)
+    own = [sorted(entry for entry in config - shared if not entry[0].startswith(_FREE_WITHIN)) for config in configs]
+    return short_digest(json.dumps(own).encode())
 
 
 @cache
