@@ -47,10 +47,11 @@ def test_what_common_clients_add_by_themselves_is_taken(server):
 
 def test_a_chat_completion_is_the_engines_own_search_with_its_true_usage(server, tiny, prm):
     extra = {"strategy": "beam", "budget": 200, "include": ["steps", "tree"]}
-    reply = server.client.chat.completions.create(**chat(), seed=3, n=1, user="ann", extra_body=extra)
+    question = "Add 19 and 23."  # that no other test asks, since cached pages would lower the count of scored tokens
+    reply = server.client.chat.completions.create(**chat(question), seed=3, n=1, user="ann", extra_body=extra)
     ChatCompletion.model_validate(reply.to_dict())
     engine = tiny_engine(tiny, prompt=Prompt(max_step_tokens=7, max_tokens=20))
-    own = engine.solve(QUESTION, Strategy(Beam(), load_verifier(prm), budget=200, seed=3))
+    own = engine.solve(question, Strategy(Beam(), load_verifier(prm), budget=200, seed=3))
     assert reply.choices[0].message.content == own.response
     assert [(node["text"], node["score"]) for node in reply.search["tree"]] == [(n.text, n.score) for n in own.tree]
     assert [step["score"] for step in reply.search["steps"]] == [step.score for step in own.steps]
