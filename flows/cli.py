@@ -30,7 +30,7 @@ _CONFIGURED = {
     ),
     "evaluate": _Command("measure the accuracy and cost of a search", "data=gsm8k data.limit=100 search=mcts"),
     "train-prm": _Command(
-        "train a verifier, register it, and promote it if it is no worse than the champion",
+        "train a verifier, register it, and promote it if it passes the gate",
         "verifier=prm labels.path=labels.jsonl train.ranks=2",
         ("verifier=head",),
     ),

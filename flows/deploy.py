@@ -70,7 +70,9 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
             except (InputError, WorkerError) as error:
                 return Verdict(False, f"It does not start: {first_line(error)}", {})
             log.info("Trying it on %d canaries.", len(problems))
-            verdict = await try_candidate(link, problems, release.concurrency, settings.deploy.min_accuracy)
+            verdict = await try_candidate(
+                link, problems, release.concurrency, settings.deploy.min_accuracy, settings.own_grader
+            )
             if verdict.passed:
                 await link.call("switch", note=note)
             return verdict

@@ -69,4 +69,5 @@ def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., Label
     engine = load_engine(settings)
     strategy = strategy_for_labels(settings, engine.generator)
     engine.check((problem.question for problem in problems), strategy)
-    return partial(sample_labels, engine, problems, settings.labels, strategy, concurrency=settings.concurrency)
+    how = settings.labels, strategy
+    return partial(sample_labels, engine, problems, *how, concurrency=settings.concurrency, grader=settings.own_grader)

@@ -49,7 +49,7 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> Job:
             raise InputError(f"A worker finds another {name} than this machine has. Give every node the same files.")
     if job["kind"] == "label":
         strategy = strategy_for_labels(settings, generator)
-        return Job(engine, strategy, partial(label_as_entry, engine, settings.labels, strategy))
+        return Job(engine, strategy, partial(label_as_entry, engine, settings.labels, strategy, settings.own_grader))
     strategy = settings.strategy(remote or open_verifier(settings, stored))
     return Job(engine, strategy, Predictor(engine, strategy, settings.own_grader).predict)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from branchwise.engine.answers.grading import Grader
 from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.capacity import PlanConfig
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.data import DataConfig
-from branchwise.engine.evaluation.prediction import Grader
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.prm.gate import GateConfig
 from branchwise.engine.prm.labels.sampling import Labelling

@@ -21,6 +21,7 @@ from branchwise.engine.prm.labels.reading import read_labels
 from branchwise.engine.prm.labels.survey import Survey, survey, within
 from branchwise.engine.prm.training.config import TrainConfig
 from branchwise.engine.prm.training.launcher import check_trainable, train_reward_model
+from branchwise.flows import plugins
 from branchwise.flows.console import print_table, showing_progress
 from branchwise.flows.judging import plot_calibration, score_labels
 from branchwise.flows.labelling import check_labels, collect_labels, count_overlap
@@ -61,7 +62,8 @@ def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
     name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
-    with open_run("train-prm", name, settings, data_digest=inputs.digest, parent_id=parent) as run:
+    contents = {"data_digest": inputs.digest, "parent_id": parent, "plugins": plugins.digest(settings.grader)}
+    with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
             labels = collect_labels(run, settings)
             gate, trained = set_gate_aside(run, settings, inputs, labels)
@@ -128,7 +130,7 @@ def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelS
             log.info("The gate is that of %s. For another task, set registry.name or gate.path.", inputs.champion.uri)
     gate = list(read_labels(path))
     if (mixed := mixed_problems(gate)) < MIN_MIXED_PROBLEMS:
-        log.warning("Only %d of the gate's problems have right and wrong solutions, so nothing can pass it.", mixed)
+        log.warning("Only %d of the gate's families of problems have right and wrong solutions: none can pass.", mixed)
     return gate, survey(within(labels, training_families(families, gate))(), "labels outside the gate")
 
 

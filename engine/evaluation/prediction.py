@@ -1,15 +1,14 @@
 """Searches one problem, and grades what it finds."""
 
-import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from branchwise.engine.answers import is_correct
+from branchwise.engine.answers.grading import Grader, grade_aside
 from branchwise.engine.engine import Engine
-from branchwise.engine.errors import InputError, TooLongError, first_line
+from branchwise.engine.errors import TooLongError
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.conclusion import search
@@ -18,8 +17,6 @@ from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, 
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
-
-Grader = Callable[[Problem, str], bool]  # whether a finished response is right
 
 FORMAT_VERSION = 1
 
@@ -74,12 +71,17 @@ class Predictor:
 
 
 async def graded(problem: Problem, result: Result, grader: Grader | None) -> Prediction:
-    # A user's grader runs on this thread, one call at a time: it may keep state, or use signals as math-verify does.
-    responses = result.responses
-    verdicts = (
-        _own_verdicts(problem, responses, grader) if grader else await asyncio.to_thread(_verdicts, problem, responses)
-    )
-    return Prediction(_row(problem, result, verdicts), [asdict(step) for step in result.tree])
+    own = _solutions(result) if grader else {}  # whoever reads the tree can repeat only the built-in grader
+    verdicts = await grade_aside(problem, [*result.responses, *own.values()], grader)
+    nodes = [asdict(step) | ({"correct": verdicts[own[step.path]]} if step.path in own else {}) for step in result.tree]
+    return Prediction(_row(problem, result, verdicts), nodes)
+
+
+def _solutions(result: Result) -> dict[tuple[int, ...], str]:
+    """The finished ones, pruned or not, by the path of their last node."""
+    texts = {step.path: step.text for step in result.tree}
+    ends = (step.path for step in result.tree if step.stop.finished)
+    return {end: "".join(texts[end[:depth]] for depth in range(1, len(end) + 1)).strip() for end in ends}
 
 
 def failed(problem: Problem, error: Exception) -> Prediction:
@@ -107,17 +109,3 @@ def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[st
         "error": None,
         **asdict(result.usage),
     }
-
-
-def _verdicts(problem: Problem, responses: Sequence[str]) -> dict[str, bool]:
-    return {response: is_correct(problem.answer, response) for response in set(responses)}
-
-
-def _own_verdicts(problem: Problem, responses: Sequence[str], grader: Grader) -> dict[str, bool]:
-    try:
-        verdicts = {response: grader(problem, response) for response in dict.fromkeys(responses)}
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(f"The grader failed on problem {problem.id}: {first_line(error)}") from error
-    if odd := [verdict for verdict in verdicts.values() if verdict not in (True, False)]:
-        raise InputError(f"The grader gave {odd[0]!r:.80} on problem {problem.id}. Make it return True or False.")
-    return {response: bool(verdict) for response, verdict in verdicts.items()}

@@ -8,11 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from branchwise.engine.answers.grading import Grader
 from branchwise.engine.concurrency import Done, Progress, Spread, Task, for_each, no_progress, work_through
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.evaluation.prediction import Grader, Prediction, Predictor, failed, graded
+from branchwise.engine.evaluation.prediction import Prediction, Predictor, failed, graded
 from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal

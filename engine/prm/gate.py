@@ -35,11 +35,12 @@ def judge(candidate: Report, champion: Report | None) -> Verdict:
     if (mixed := len(candidate.auroc_by_problem)) < MIN_MIXED_PROBLEMS:
         return Verdict(
             False,
-            f"Only {mixed} of the gate's problems have both right and wrong solutions, and {MIN_MIXED_PROBLEMS} are "
-            "needed. Label more problems, or set gate.path to labels with several solutions a problem.",
+            f"Only {mixed} of the gate's families of problems have both right and wrong solutions, and "
+            f"{MIN_MIXED_PROBLEMS} are needed. Label more kinds of problem, or set gate.path to labels with several "
+            "solutions a problem.",
         )
     auroc, low, high = (candidate.metrics[f"auroc_within{suffix}"] for suffix in ("", "_low", "_high"))
-    found = f"AUROC within a problem is {auroc:.3f} (95% interval {low:.3f} to {high:.3f}, {mixed} problems)"
+    found = f"AUROC within a problem is {auroc:.3f} (95% interval {low:.3f} to {high:.3f}, {mixed} families)"
     if low <= 0.5:
         return Verdict(False, f"{found}, not significantly above chance.")
     if champion is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from branchwise.engine.answers import is_correct
+from branchwise.engine.answers.grading import Grader, grade
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
 from branchwise.engine.serving.link import Link
@@ -26,7 +26,9 @@ class Verdict:
     figures: dict[str, float]
 
 
-async def try_candidate(link: Link, problems: Sequence[Problem], concurrency: int, min_accuracy: float) -> Verdict:
+async def try_candidate(
+    link: Link, problems: Sequence[Problem], concurrency: int, min_accuracy: float, grader: Grader | None
+) -> Verdict:
     """`link` leads to a gateway's control, which has prepared the candidate."""
     places = asyncio.Semaphore(concurrency)
 
@@ -42,7 +44,7 @@ async def try_candidate(link: Link, problems: Sequence[Problem], concurrency: in
     new = await asyncio.gather(*(search(problem, True) for problem in problems))
     seconds = time.monotonic() - started
     old = await asyncio.gather(*(search(problem, False) for problem in problems))
-    verdict = judge(problems, new, old, min_accuracy)
+    verdict = judge(problems, new, old, min_accuracy, grader)
     return Verdict(verdict.passed, verdict.reason, verdict.figures | {"seconds": seconds})
 
 
@@ -51,13 +53,14 @@ def judge(
     new: Sequence[Found | Exception | None],
     old: Sequence[Found | Exception | None],
     min_accuracy: float,
+    grader: Grader | None = None,
 ) -> Verdict:
     """A problem that is too long for the candidate is left out, and one that the old release fails is not compared."""
     errors = [found for found in new if isinstance(found, Exception)]
     searches = [found["search"] for found in new if isinstance(found, Mapping)]
     if fatal := [error for error in errors if not (searches and isinstance(error, TooLongError))]:
         return Verdict(False, f"A canary failed: {first_line(fatal[0])}", {})
-    ours, theirs = _marks(problems, new), _marks(problems, old)
+    ours, theirs = _marks(problems, new, grader), _marks(problems, old, grader)
     gained, lost = (sum(ours[at] - theirs[at] == change for at in ours.keys() & theirs.keys()) for change in (1, -1))
     accuracy = sum(ours.values()) / len(ours)
     figures = {"problems": len(ours), "accuracy": accuracy, "gained": gained, "lost": lost}
@@ -78,9 +81,11 @@ def judge(
     return Verdict(True, f"It solves {sum(ours.values())} of {len(ours)} canaries.", figures)
 
 
-def _marks(problems: Sequence[Problem], outcomes: Sequence[Found | Exception | None]) -> dict[int, bool]:
+def _marks(
+    problems: Sequence[Problem], outcomes: Sequence[Found | Exception | None], grader: Grader | None
+) -> dict[int, bool]:
     return {
-        index: found["search"]["finished"] and is_correct(problem.answer, found["text"])
+        index: found["search"]["finished"] and all(grade(problem, [found["text"]], grader).values())
         for index, (problem, found) in enumerate(zip(problems, outcomes, strict=True))
         if isinstance(found, Mapping)
     }

@@ -152,9 +152,12 @@ def _processbench(fields: Fields) -> Iterator[Labelled]:
 def _search_tree(fields: Fields) -> Iterator[Labelled]:
     """One row a finished solution. A step's value is the share of right ones among the solutions through it."""
     texts = {tuple(node["path"]): node["text"] for node in fields["nodes"]}
-    ends = [tuple(node["path"]) for node in fields["nodes"] if Stop(node["stop"]).finished]
+    ends = {tuple(node["path"]): node.get("correct") for node in fields["nodes"] if Stop(node["stop"]).finished}
     paths = [[end[:depth] for depth in range(1, len(end) + 1) if texts[end[:depth]].strip()] for end in ends]
-    verdicts = [is_correct(fields["answer"], "".join(map(texts.__getitem__, path))) for path in paths]
+    verdicts = [
+        is_correct(fields["answer"], "".join(map(texts.__getitem__, path))) if given is None else bool(given)
+        for path, given in zip(paths, ends.values(), strict=True)  # a user's own grader leaves its verdicts
+    ]
     through: dict[tuple[int, ...], list[bool]] = defaultdict(list)
     for path, correct in zip(paths, verdicts, strict=True):
         for step in path:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from branchwise.engine.answers import is_correct
+from branchwise.engine.answers.grading import Grader, grade_aside
 from branchwise.engine.concurrency import Progress, Spread, no_progress, work_through
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError, require_positive
@@ -61,9 +61,11 @@ def sample_labels(
     journal_path: Path,
     concurrency: int = 64,
     progress: Progress = no_progress,
+    grader: Grader | None = None,
 ) -> LabelSource:
     """Problems that are already in the journal are not sampled again."""
-    here = partial(work_through, partial(label_as_entry, engine, labelling, strategy), labelling.lanes(concurrency))
+    label = partial(label_as_entry, engine, labelling, strategy, grader)
+    here = partial(work_through, label, labelling.lanes(concurrency))
     return sample_labels_over(here, problems, journal_path, progress)
 
 
@@ -87,11 +89,11 @@ def sample_labels_over(
 
 
 async def label_as_entry(
-    engine: Engine, labelling: Labelling, strategy: Strategy, problem: Mapping[str, Any]
+    engine: Engine, labelling: Labelling, strategy: Strategy, grader: Grader | None, problem: Mapping[str, Any]
 ) -> dict[str, Any]:
     rows, error, arrays = [], None, io.BytesIO()
     try:
-        rows = await label_problem(engine, Problem(**problem), labelling, strategy)
+        rows = await label_problem(engine, Problem(**problem), labelling, strategy, grader)
     except TooLongError as cause:
         error = str(cause)
     np.savez(arrays, *(row.encodings for row in rows if row.encodings is not None))
@@ -107,9 +109,11 @@ def _read_journal(path: Path) -> Iterator[Labelled]:
                 yield replace(parse_labels(make_row(str(path), fields))[0], encodings=arrays.get(f"arr_{index}"))
 
 
-async def label_problem(engine: Engine, problem: Problem, labelling: Labelling, strategy: Strategy) -> list[Labelled]:
+async def label_problem(
+    engine: Engine, problem: Problem, labelling: Labelling, strategy: Strategy, grader: Grader | None = None
+) -> list[Labelled]:
     async with engine.tree(problem.question, strategy) as tree:
-        labeller = _Labeller(tree, problem, labelling, engine.generator.name)
+        labeller = _Labeller(tree, problem, labelling, engine.generator.name, grader)
         rows = await asyncio.gather(*(labeller.solution() for _ in range(labelling.solutions)))
     return [row for row in rows if row is not None]
 
@@ -120,6 +124,7 @@ class _Labeller:
     problem: Problem
     labelling: Labelling
     generator: str
+    grader: Grader | None
 
     async def solution(self) -> Labelled | None:
         # Step by step, unlike a rollout, so that each step keeps its pages for the rollouts that fork it.
@@ -162,4 +167,4 @@ class _Labeller:
     async def _grade(self, end: Node | None) -> bool:
         if end is None or not end.finished:
             return False
-        return await asyncio.to_thread(is_correct, self.problem.answer, end.response)
+        return all((await grade_aside(self.problem, [end.response], self.grader)).values())

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine import InputError, Sampling, Strategy
+from branchwise.engine import BestOfN, InputError, Sampling, Strategy
 from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.prm.holdout import choose_gate, training_families
 from branchwise.engine.prm.labels.labelled import write_labels
@@ -42,6 +42,16 @@ def test_bisection_finds_the_first_wrong_step_for_fewer_tokens():
 def test_bisection_with_one_rollout_runs_it():
     rows = asyncio.run(label_problem(scripted_engine(FORK), PROBLEM, Labelling("first_error", 30, 1), STRATEGY))
     assert any(row.labels[0] for row in rows if not row.correct)
+
+
+def test_a_users_own_grader_decides_sampled_labels_and_those_from_an_evaluations_trees(tmp_path):
+    def grader(problem, response):
+        return "worse" in response
+
+    sampled = sample_labels(scripted_engine(FORK), [PROBLEM], Labelling(), STRATEGY, tmp_path / "db", grader=grader)
+    evaluate(scripted_engine(FORK), [PROBLEM], Strategy(BestOfN(8)), tmp_path, grader=grader)
+    for rows in (sampled(), read_labels(tmp_path / "trees.jsonl")):
+        assert {(row.steps[-1], row.correct) for row in rows} == {("so 0", True), ("so 7", False)}
 
 
 def test_labelling_resumes_and_its_file_says_where_the_labels_came_from(tmp_path):

@@ -29,3 +29,8 @@ def found(answer, score=None, **fields):
 def test_a_candidate_is_refused_if_it_is_broken_or_significantly_worse(new, passed, reason):
     verdict = judge(PROBLEMS, new, [found("1")] * 8, min_accuracy=0.25)
     assert (verdict.passed, reason in verdict.reason) == (passed, True)
+
+
+def test_canaries_are_graded_by_the_users_own_grader():
+    verdict = judge(PROBLEMS, [found("2")] * 8, [found("1")] * 8, 0.25, lambda problem, response: response == "2")
+    assert (verdict.passed, verdict.figures["gained"]) == (True, 8)
