@@ -54,7 +54,7 @@ sampling:
 data:
   path: null # JSONL, JSON, CSV, TSV or Parquet, gzipped or not
   train_path: null # null: training problems are a share of `path`
-  hub: { id: null, subset: null, test: test, train: null }
+  hub: { id: null, subset: null, test: test, train: null } # a data set, its configuration and the names of its splits
   columns: { question: null, answer: null, id: null } # null: the usual names
   split: null # train, test or all. null: what the command needs
   test_fraction: 0.25
@@ -97,7 +97,7 @@ train:
   learning_rate: null # null: 5e-5, or 3e-4 with LoRA
   epochs: 2
   max_steps: null
-  pack_tokens: 512
+  pack_tokens: 512 # a pack of solutions closes at the first new question after this many
   batch_packs: 4 # in one step, over all the ranks
   validation_fraction: 0.1
   validate_every: 25 # steps; a checkpoint is saved each time

@@ -16,8 +16,8 @@ examples:
       The baker has 6 * 8 = 48 rolls.
       Each shop gets 48 / 4 = 12 rolls.
       The answer is 12.
-step_separator: "\n"
-final_step: '[Tt]he answer is[\s:]*[^\s:]'
-max_step_tokens: 64
-max_steps: 12
-max_tokens: 192
+step_separator: "\n" # ends a step
+final_step: '[Tt]he answer is[\s:]*[^\s:]' # a step that matches ends the solution
+max_step_tokens: 64 # after which a step is ended, and the solution goes on
+max_steps: 12 # in one solution
+max_tokens: 192 # in one solution
