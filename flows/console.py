@@ -1,7 +1,9 @@
 """Results on standard output and progress on standard error. No text is ever read as markup."""
 
+import json
 import logging
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,11 +20,18 @@ log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 20
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NOT_ASCII = re.compile(r"[^ -~]")
 
 
 def plain(text: str) -> str:
     """With control characters spelled out, so that a model cannot drive the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def print_json(value: object) -> None:
+    """On one line, with letters of any script legible. What is invisible, or could drive the terminal, is escaped."""
+    text = json.dumps(value, ensure_ascii=str(sys.stdout.encoding).lower() != "utf-8", default=str)
+    print(_NOT_ASCII.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,7 +1,6 @@
 """`inspect` and `grade`: a user's file, printed as JSON rows."""
 
 import itertools
-import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict
@@ -11,6 +10,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.reading import Columns, columns_used, header_names, parse_problems, regrade
 from branchwise.engine.prm.labels.reading import LABEL_NAMES, label_format, parse_labels
 from branchwise.engine.rows import Row, field_name, read_rows
+from branchwise.flows.console import print_json
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ def inspect(path: Path, overrides: Sequence[str] = ()) -> None:
         log.info("Read as: %s labels", name)
         for row in rows:
             for labelled in parse_labels(row):
-                print(json.dumps(labelled.to_row()))
+                print_json(labelled.to_row())
         return
     columns = Columns(**named)
     log.info("Read as: %s", ", ".join(f"{role} from {name}" for role, name in columns_used(first, columns).items()))
     problems = parse_problems(rows, columns)
     for problem in problems:
-        print(json.dumps({key: value for key, value in asdict(problem).items() if value is not None}))
+        print_json({key: value for key, value in asdict(problem).items() if value is not None})
     log.info("Problems: %d", len(problems))
 
 
@@ -37,7 +37,7 @@ def grade(path: Path, overrides: Sequence[str] = ()) -> None:
     verdicts = []
     for row, correct in regrade(_open(path, header_names(*named.values()))[1], **named):
         kept = {name: value for name, value in row.original.items() if field_name(name) != "correct"}
-        print(json.dumps({**kept, "correct": correct}, default=str))
+        print_json({**kept, "correct": correct})
         verdicts.append(correct)
     log.info("Correct: %d of %d", sum(verdicts), len(verdicts))
 

@@ -79,3 +79,12 @@ def test_a_fault_ends_the_command_before_any_row_is_printed(call, capsys, argume
     with pytest.raises(SystemExit, match=message):
         call(*arguments)
     assert capsys.readouterr().out == ""
+
+
+def test_inspect_shows_letters_as_they_are_and_escapes_what_is_invisible(tmp_path, capsys):
+    question = "Zoë: 梨子\x9b\u202e\u2028\x7f?"
+    write_rows(tmp_path / "file", [{"question": question, "answer": 1}])
+    main(["inspect", str(tmp_path / "file")])
+    out = capsys.readouterr().out
+    assert question[:7] + r"\u009b\u202e\u2028\u007f?" in out
+    assert json.loads(out)["question"] == question
