@@ -67,6 +67,7 @@ services:
       PGPASSWORD: *password
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://branchwise@postgres/prefect
       PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
+      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /state/prefect-ui # the package's own folder is root's
     ports: ["127.0.0.1:4200:4200"]
     healthcheck: { test: [CMD, branchwise-probe, "http://127.0.0.1:4200/api/health"], interval: 10s, start_period: 3m }
