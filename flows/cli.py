@@ -147,8 +147,10 @@ def _schedule(arguments: argparse.Namespace) -> None:
         return compose_all([*_overrides(arguments), *more], False, arguments.config_dir, arguments.config_name)[0]
 
     home().mkdir(parents=True, exist_ok=True)
-    command = import_module("branchwise.flows.schedule.command")
-    command.manage(words[0], words[-1]) if words else command.serve(compose)
+    if words:
+        import_module("branchwise.flows.schedule.deployments").manage(words[0], words[-1])
+    else:
+        import_module("branchwise.flows.schedule.command").serve(compose)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -1,17 +1,14 @@
-"""`schedule`: serves the jobs of the config, or lists, pauses, resumes or removes their deployments."""
+"""`schedule`: serves the jobs of the config."""
 
 import asyncio
 import logging
-import uuid
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from zoneinfo import available_timezones
 
 from filelock import FileLock, Timeout
-from prefect import get_client
-from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
 from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
 from prefect.types.entrypoint import EntrypointType
@@ -19,22 +16,18 @@ from prefect.types.entrypoint import EntrypointType
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.data import digest
-from branchwise.engine.files import read_document, write_document
 from branchwise.flows import train_prm
 from branchwise.flows.composition import Config
-from branchwise.flows.console import print_table
 from branchwise.flows.home import home
 from branchwise.flows.loading import unload
 from branchwise.flows.orchestration import connect
 from branchwise.flows.schedule import jobs
 from branchwise.flows.schedule.config import Job
+from branchwise.flows.schedule.deployments import TAG, make_way, owner_tag, print_schedules
 from branchwise.flows.schedule.server import prefect_server
 from branchwise.flows.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_TAG = "branchwise"
-_OWNER = "branchwise-home:"
 
 
 def serve(compose: Callable[[Sequence[str]], Config]) -> None:
@@ -53,9 +46,9 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
         raise InputError(f"Another `branchwise schedule` is serving from {home()}. Stop it first.") from None
     with lock, prefect_server(schedule.port) as url:
         connect()
-        owner = _owner()
-        paused = _make_way(wanted, owner)
-        runner = Runner(name=_TAG, limit=None, pause_on_shutdown=False)
+        owner = owner_tag()
+        paused = make_way(wanted, owner)
+        runner = Runner(name=TAG, limit=None, pause_on_shutdown=False)
         for name, job in wanted.items():
             jobs.save_job(name, configs[name], baselines[name])
             deployment: Any = (jobs.evaluation if job.flow == "evaluate" else jobs.retraining).to_deployment(
@@ -63,27 +56,13 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
                 schedule=times[name],
                 paused=name in paused,
                 parameters={"name": name},
-                tags=[_TAG, owner, job.flow],
+                tags=[TAG, owner, job.flow],
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )
             runner.add_deployment(deployment)
-        _print(wanted)
+        print_schedules(wanted)
         log.info("Serving until stopped. Prefect: %s", redact(url).removesuffix("/api"))
         asyncio.run(runner.start())
-
-
-def manage(action: str, name: str) -> None:
-    connect()
-    deployments = _deployments()
-    if action != "list":
-        if name not in deployments:
-            raise InputError(f"There is no schedule {name}. Choose from: {', '.join(deployments) or 'none so far'}.")
-        with get_client(sync_client=True) as prefect:
-            acts = {"pause": prefect.pause_deployment, "resume": prefect.resume_deployment}
-            acts.get(action, prefect.delete_deployment)(deployments[name].id)
-        if action == "remove":
-            jobs.job_file(name).unlink(missing_ok=True)
-    _print()
 
 
 def _times(name: str, job: Job) -> Schedule:
@@ -135,41 +114,3 @@ def _naming(job: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"In the scheduled job {job}: {error}") from None
-
-
-def _owner() -> str:
-    """The tag that tells this home's deployments from those of others on a team's server."""
-    if not (file := home() / "schedule.json").exists():
-        write_document(file, 1, {"id": uuid.uuid4().hex[:12]})
-    return f"{_OWNER}{read_document(file, 1)['id']}"
-
-
-def _make_way(wanted: Mapping[str, Job], owner: str) -> set[str]:
-    """Deletes our deployments that the config no longer has, and returns the names of those that are paused."""
-    deployments = _deployments()
-    if taken := [name for name in wanted if name in deployments and owner not in deployments[name].tags]:
-        raise InputError(
-            f"Another BRANCHWISE_HOME has a schedule called {taken[0]} on this Prefect server. "
-            f"Rename yours, or run `branchwise schedule remove {taken[0]}`."
-        )
-    with get_client(sync_client=True) as prefect:
-        for name, found in deployments.items():
-            if owner in found.tags and not (name in wanted and wanted[name].flow in found.tags):
-                prefect.delete_deployment(found.id)
-    return {name for name, found in deployments.items() if found.paused}
-
-
-def _deployments() -> dict[str, Any]:
-    with get_client(sync_client=True) as prefect:
-        found = prefect.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[_TAG])))
-    return {deployment.name: deployment for deployment in found}
-
-
-def _print(only: Container[str] | None = None) -> None:
-    rows = [
-        [name, getattr(times.schedule, "cron", ""), times.schedule.timezone or "", "paused" if found.paused else "on"]
-        for name, found in _deployments().items()
-        for times in found.schedules
-        if only is None or name in only
-    ]
-    print_table(["schedule", "cron", "time zone", "state"], rows)

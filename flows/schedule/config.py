@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from branchwise.engine.errors import InputError
+from branchwise.flows.home import home
 
 
 @dataclass(frozen=True)
@@ -32,3 +34,8 @@ def require_job_name(name: str) -> None:
     """It goes into file names and MLflow's filters."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
         raise InputError(f"A scheduled job's name takes up to 100 letters, digits, '_' and '-', not {name!r}.")
+
+
+def job_file(name: str) -> Path:
+    require_job_name(name)
+    return home() / "schedules" / f"{name}.json"

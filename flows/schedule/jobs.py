@@ -26,13 +26,12 @@ from branchwise.engine.files import read_document, write_document
 from branchwise.flows import deploy
 from branchwise.flows.composition import upgraded, versioned
 from branchwise.flows.evaluate import evaluate_flow
-from branchwise.flows.home import home
 from branchwise.flows.logs import log_to_stderr
 from branchwise.flows.orchestration import close_flow_run
 from branchwise.flows.quantize import quantize_flow
 from branchwise.flows.results import find_evaluations, search_runs
 from branchwise.flows.runs import Run
-from branchwise.flows.schedule.config import require_job_name
+from branchwise.flows.schedule.config import job_file
 from branchwise.flows.settings import Settings
 from branchwise.flows.store import StoreAwayError
 from branchwise.flows.tracking import client
@@ -51,11 +50,6 @@ class RegressionError(Exception):
 def save_job(name: str, config: Mapping[str, Any], baseline: str | None) -> None:
     job = {"config": versioned(config), "baseline": baseline, "folder": str(Path.cwd())}
     write_document(job_file(name), _FORMAT_VERSION, job)
-
-
-def job_file(name: str) -> Path:
-    require_job_name(name)
-    return home() / "schedules" / f"{name}.json"
 
 
 @flow(name="scheduled-evaluation")

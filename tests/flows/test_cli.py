@@ -40,6 +40,11 @@ assert not {{"prefect", "mlflow", "hydra", "deepspeed"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_managing_a_schedule_does_not_import_torch():
+    program = "import sys, branchwise.flows.schedule.deployments; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

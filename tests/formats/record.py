@@ -28,6 +28,7 @@ from branchwise.engine.prm.replay import score_solutions  # noqa: E402
 from branchwise.flows.cli import main  # noqa: E402
 from branchwise.flows.composition import compose_all  # noqa: E402
 from branchwise.flows.schedule import jobs  # noqa: E402
+from branchwise.flows.schedule.config import job_file  # noqa: E402
 from branchwise.flows.store import store_folder  # noqa: E402
 from branchwise.flows.tracking import Tracker  # noqa: E402
 from support.labels import learnable, write_rows  # noqa: E402
@@ -53,7 +54,7 @@ engine, problems = Engine(engine.generator, Prompt(max_tokens=6)), DataConfig("p
 sample_labels(engine, problems, Labelling(solutions=1), labelling_strategy(Sampling(), 0, (1,)), Path("labels.db"))
 
 jobs.save_job("nightly", compose_all(common)[0], None)
-job = json.loads(jobs.job_file("nightly").read_text())
+job = json.loads(job_file("nightly").read_text())
 Path("nightly.json").write_text(json.dumps(job | {"folder": "."}))
 
 os.environ["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{free_port()}"

@@ -16,6 +16,7 @@ from branchwise.flows import store, tracking
 from branchwise.flows.cli import main
 from branchwise.flows.composition import compose_all
 from branchwise.flows.schedule import jobs
+from branchwise.flows.schedule.config import job_file
 from branchwise.flows.settings import Settings
 from support.labels import learnable
 
@@ -57,8 +58,8 @@ def test_results_are_compared_and_reported(capsys):
 def test_a_config_and_a_scheduled_job_give_their_settings():
     for folder in ("head", "prm", "fp8", "evaluation"):
         assert Settings.parse(compose_all([], folder=Path(folder), name="config")[0]).budget == 24
-    jobs.job_file("stored").parent.mkdir(exist_ok=True)
-    shutil.copy("nightly.json", jobs.job_file("stored"))
+    job_file("stored").parent.mkdir(exist_ok=True)
+    shutil.copy("nightly.json", job_file("stored"))
     assert jobs._open_job("stored")[0].prompt.max_tokens == 12
 
 
