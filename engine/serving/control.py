@@ -54,7 +54,7 @@ class Control:
             "verifier": now.release.verifier,
             "note": now.note,
             "earlier_releases": len(earlier),
-            "requests": stack.running + stack.waiting,
+            "requests_in_flight": stack.running + stack.waiting,
             "processes": {"gateway": os.getpid()}
             | {each.name: _whereabouts(each) if each.up else None for each in stack.workers},
         }
