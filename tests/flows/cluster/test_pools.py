@@ -23,9 +23,16 @@ from support.waiting import until
 pytestmark = pytest.mark.process
 
 OWN = """
+import asyncio, os, pathlib
+
 async def twice(tree):
     for _ in range(2):
         await tree.rollout(tree.root)
+    # Waits for a second process, since one worker could do all these problems while the other warms up.
+    folder = pathlib.Path(__file__).parent
+    (folder / f"{os.getpid()}.searched").touch()
+    while len(list(folder.glob("*.searched"))) < 2:
+        await asyncio.sleep(0.05)
 
 def is_one(problem, response):
     return response == "1"
@@ -63,6 +70,11 @@ def pool():
     return only
 
 
+def one_is_down():
+    """Which may be noticed only after the run, since the other worker takes over its problems unasked."""
+    return sorted(worker.up for worker in pool().workers) == [False, True]
+
+
 @contextmanager
 def killing_midway(node, journal):
     def strike():
@@ -79,6 +91,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
     ray, run, small, tmp_path
 ):
     node, search = ray.add_node(), ["search=beam", "data.limit=60", "concurrency=2"]
+    run("evaluate", "warm", *search, *ray.overrides)  # or the first worker to load its kernels may do it all
     run("evaluate", "both", *search, *ray.overrides)
     assert loading._generator.cache_info().currsize == 0
     assert len({worker.node for worker in pool().workers}) == 2
@@ -86,7 +99,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
     with killing_midway(node, tmp_path / "killed/progress.db"):
         summary = run("evaluate", "killed", *search, *ray.overrides)
     assert [worker.pid for worker in pool().workers] == pids
-    assert sorted(worker.up for worker in pool().workers) == [False, True]
+    until(one_is_down)
     node = ray.add_node()
     assert summary["accuracy"] == run("evaluate", "alone", *search)["accuracy"]
     for name in ("both", "killed"):
@@ -105,7 +118,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
     with killing_midway(node, tmp_path / "killed.db"):
         shared = label("killed.db", *ray.overrides)
     assert shared == alone
-    assert not all(worker.up for worker in pool().workers)
+    until(one_is_down)
     for ours, theirs in zip(shared, alone, strict=True):
         np.testing.assert_allclose(ours.encodings, theirs.encodings, atol=1e-5)
 
@@ -119,7 +132,7 @@ def test_local_replicas_run_a_sweep_with_a_users_own_code_and_any_verifier(run, 
     verifiers = f"verifier.uri={prm},{save_coin_head(tmp_path / 'head', coin, '1')}"
     main(["evaluate", *small, *own, "-m", verifiers, "budget=96,64", "output=out", "replicas=2", "verifier.workers=1"])
     assert [worker.restarts for worker in pool().workers] == [0, 0]
-    assert set(predictions(tmp_path / "out/0")[1]) == {0, 1}
+    assert {worker.pid for worker in pool().workers} <= {int(file.stem) for file in tmp_path.glob("*.searched")}
     for part, verifier in {"1": prm, "3": tmp_path / "head"}.items():
         summary = json.loads((tmp_path / "out" / part / "summary.json").read_text())
         alone = run("evaluate", f"alone-{part}", *own, f"verifier.uri={verifier}", "budget=64")
