@@ -43,6 +43,9 @@ class Backend(Protocol):
     def rms_norm(self, x: Data, weight: Data, eps: float) -> Data:
         """Normalizes each row of `x` [rows, width]."""
 
+    def add_rms_norm(self, x: Data, update: Data, weight: Data, eps: float) -> Data:
+        """Adds `update` to the contiguous residual stream `x` in place, and returns the sum normalized."""
+
     def silu_mul(self, gate_up: Data) -> Data:
         """silu(gate) * up, for the two halves of each row."""
 
@@ -53,7 +56,7 @@ class Backend(Protocol):
         """
 
     def attend(self, queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
-        """Causal attention of `queries` [rows, heads, head_dim] over each row's branch."""
+        """Causal attention of `queries` [rows, heads, head_dim] over each row's branch. Unused slots may hold NaN."""
 
     def sample(
         self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float

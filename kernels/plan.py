@@ -24,39 +24,44 @@ class Group(NamedTuple):
     rows: slice
     first_column: int
     pages: Tensor
+    last_position: int  # of any of the rows
 
 
 @dataclass(frozen=True, eq=False)
 class AttentionPlan:
-    """One row a token. A row attends to its branch's positions up to its own.
+    """One row a token. A row attends to its branch's positions up to its own. A branch's rows are adjacent.
 
     Adjacent rows read the pages that they share once, so callers sort branches by page table. Any order is correct.
+    The Triton kernels skip a row at position -1, which pads a batch to a fixed size.
     """
 
-    tables: Tensor  # [branches, columns], padded with -1
+    tables: Tensor  # [any number, columns] of int32, padded with -1
     branches: Tensor  # [rows], the row's index into `tables`
     positions: Tensor  # [rows]
     host: tuple[np.ndarray, np.ndarray, np.ndarray]  # the same three, since reading them back would stall a GPU
+    runs: int  # at least the number of branches that have rows
 
     @classmethod
     def of(cls, runs: Sequence[Run], device: torch.device) -> "AttentionPlan":
-        tables = np.full((len(runs), max(len(run.pages) for run in runs)), -1)
+        tables = np.full((len(runs), max(len(run.pages) for run in runs)), -1, np.int32)
         for table, run in zip(tables, runs, strict=True):
             table[: len(run.pages)] = run.pages
-        branches = np.repeat(np.arange(len(runs)), [run.size for run in runs])
-        positions = np.array([p for run in runs for p in range(run.start, run.start + run.size)])
+        branches = np.repeat(np.arange(len(runs), dtype=np.int32), [run.size for run in runs])
+        positions = np.array([p for run in runs for p in range(run.start, run.start + run.size)], np.int32)
         host = tables, branches, positions
-        return cls(upload(tables, device), upload(branches, device), upload(positions, device), host)
+        return cls(upload(tables, device), upload(branches, device), upload(positions, device), host, len(runs))
 
     @cached_property
     def groups(self) -> list[Group]:
         """The edges of the forest that the page tables spell out, each after its parent."""
-        tables, branches, _ = self.host
-        first_row = np.searchsorted(branches, np.arange(len(tables) + 1)).tolist()
-        return [
-            Group(slice(first_row[low], first_row[high]), start, self.tables[low, start:end])
-            for low, high, start, end in edges(tables)
-        ]
+        tables, branches, positions = self.host
+        first_row = [*np.flatnonzero(np.diff(branches, prepend=-1)).tolist(), len(branches)]
+        used = branches[first_row[:-1]].tolist()
+        groups = []
+        for low, high, start, end in _edges(tables[used]):
+            rows = slice(first_row[low], first_row[high])
+            groups.append(Group(rows, start, self.tables[used[low], start:end], int(positions[rows].max())))
+        return groups
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
@@ -65,7 +70,7 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+def _edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
     """Yields (first branch, end branch, first column, end column) for each run of pages that branches share."""
     lengths = (tables >= 0).sum(1)
     common = ((tables[1:] == tables[:-1]) & (tables[1:] >= 0)).cumprod(1).sum(1)  # with the next branch

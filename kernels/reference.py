@@ -46,6 +46,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype) * weight
 
 
+def add_rms_norm(x: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return rms_norm(x.add_(update), weight, eps)
+
+
 def silu_mul(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
@@ -68,14 +72,16 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -
     scaled = queries.float().unflatten(1, (kv_heads, -1)) * head_dim**-0.5  # [rows, kv_heads, group, head_dim]
     out = torch.zeros_like(scaled)
     log_mass = torch.full_like(scaled[..., :1], -torch.inf)
-    for rows, first_column, pages in plan.groups:
+    for rows, first_column, pages, last_position in plan.groups:
         scores = torch.einsum("rhgd,phdt->rhgpt", scaled[rows], keys[pages].float()).flatten(3)
         key_positions = first_column * page_size + torch.arange(scores.shape[-1], device=scores.device)
         scores.masked_fill_(key_positions > plan.positions[rows, None, None, None], -torch.inf)
         # Finite even where a row sees none of this run: the group that holds position 0 came first.
         merged = torch.logaddexp(log_mass[rows], scores.logsumexp(-1, keepdim=True))
         weights = (scores - merged).exp().unflatten(3, (-1, page_size))
-        part = torch.einsum("rhgpt,phtd->rhgd", weights, values[pages].float())
+        # Slots past the last token hold what the page's earlier owner left, and 0 times its NaN would be NaN.
+        unused = (key_positions > last_position).view(-1, 1, page_size, 1)
+        part = torch.einsum("rhgpt,phtd->rhgd", weights, values[pages].float().masked_fill_(unused, 0))
         out[rows] = out[rows] * (log_mass[rows] - merged).exp() + part
         log_mass[rows] = merged
     return out.flatten(1, 2).to(queries.dtype)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+SPLITMIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
 _SLICE_ROWS = 8
 _BLOCK = 32
 
@@ -51,9 +53,10 @@ def _top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _gumbel(keys: Tensor, counters: Tensor) -> Tensor:
     """SplitMix64 of (key, counter), as Gumbel noise."""
-    bits = keys[:, None] + (counters + 1) * _signed(0x9E3779B97F4A7C15)
-    bits = (bits ^ _shift_right(bits, 30)) * _signed(0xBF58476D1CE4E5B9)
-    bits = (bits ^ _shift_right(bits, 27)) * _signed(0x94D049BB133111EB)
+    golden, first_mix, second_mix = map(_signed, SPLITMIX)
+    bits = keys[:, None] + (counters + 1) * golden
+    bits = (bits ^ _shift_right(bits, 30)) * first_mix
+    bits = (bits ^ _shift_right(bits, 27)) * second_mix
     # In fp64, since fp32 would cut off the tail of the noise, which is where rare tokens win.
     uniform = (_shift_right(bits, 12).double() + 0.5) * 2.0**-52
     return -(-uniform.log()).log()

@@ -1,6 +1,6 @@
 """The forward pass of a Llama-shaped backbone, over packed rows and paged KV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,16 @@ from branchwise.engine.runtime.projections import Projections
 from branchwise.kernels.backend import Data, Linear
 from branchwise.kernels.plan import AttentionPlan
 
-Norm = Callable[[Data], Data]
-
 EMBEDDINGS = "model.embed_tokens"
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
+    attention_norm: Data
     qkv: Linear
-    head_norms: tuple[Norm, Norm] | None  # Qwen3 normalizes each query and key head
+    head_norms: tuple[Data, Data] | None  # Qwen3 normalizes each query and key head
     out: Linear
-    mlp_norm: Norm
+    mlp_norm: Data
     gate_up: Linear
     down: Linear
 
@@ -43,7 +41,8 @@ class Decoder:
         self.kv_shape = KVShape(config.num_hidden_layers, kv_heads, head_dim, dtype)
         self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)
         self._layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
-        self._final_norm = self._norm("model.norm", self.width)
+        # The norm after each layer, into which the layer's last addition is fused.
+        self._next_norms = [*(layer.attention_norm for layer in self._layers[1:]), self._norm("model.norm", self.width)]
         frequencies, self._rope_scale = _rope(config, head_dim)
         self._frequencies = frequencies.to(device)  # in fp32: in bf16 the angle at position 1,000 is off by a radian
 
@@ -67,20 +66,22 @@ class Decoder:
         angles = plan.positions[:, None] * self._frequencies
         cos, sin = (backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin()))
         x, rows = backend.adopt(self._embeddings[tokens].to(self.dtype)), len(tokens)
-        layers = zip(self._layers, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
-        tapped = {}
-        for number, (layer, keys, values) in enumerate(layers, 1):
-            qkv = layer.qkv(layer.attention_norm(x)).reshape(rows, -1, head_dim)
+        layers = zip(self._layers, self._next_norms, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
+        tapped, eps = {}, self._config.rms_norm_eps
+        normal = backend.rms_norm(x, self._layers[0].attention_norm, eps)
+        for number, (layer, next_norm, keys, values) in enumerate(layers, 1):
+            qkv = layer.qkv(normal).reshape(rows, -1, head_dim)
             if layer.head_norms:
                 parts = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads : -kv_heads]
                 for part, norm in zip(parts, layer.head_norms, strict=True):
-                    part[:] = norm(part.reshape(-1, head_dim)).reshape(part.shape)
+                    part[:] = backend.rms_norm(part.reshape(-1, head_dim), norm, eps).reshape(part.shape)
             queries = backend.rope_store(qkv, cos, sin, keys, values, plan)
-            x += layer.out(backend.attend(queries, keys, values, plan).reshape(rows, -1))
-            x += layer.down(backend.silu_mul(layer.gate_up(layer.mlp_norm(x))))
+            attended = backend.attend(queries, keys, values, plan).reshape(rows, -1)
+            normal = backend.add_rms_norm(x, layer.out(attended), layer.mlp_norm, eps)
+            normal = backend.add_rms_norm(x, layer.down(backend.silu_mul(layer.gate_up(normal))), next_norm, eps)
             if number in taps:
                 tapped[number] = torch.as_tensor(x).clone()
-        return torch.as_tensor(self._final_norm(x)), [tapped[number] for number in taps]
+        return torch.as_tensor(normal), [tapped[number] for number in taps]
 
     def _layer(self, name: str) -> Layer:
         attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
@@ -100,10 +101,8 @@ class Decoder:
             down=self.linear(inner, {f"{mlp}.down_proj": self.width}),
         )
 
-    def _norm(self, name: str, width: int) -> Norm:
-        weight = self.backend.adopt(self._source.place(self._source.weights.get(f"{name}.weight", width)))
-        backend, eps = self.backend, self._config.rms_norm_eps
-        return lambda x: backend.rms_norm(x, weight, eps)
+    def _norm(self, name: str, width: int) -> Data:
+        return self.backend.adopt(self._source.place(self._source.weights.get(f"{name}.weight", width)))
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:

@@ -7,7 +7,7 @@ same to the last bit however it is batched, chunked or recomputed.
 from branchwise.kernels.cpu.arrays import adopt
 from branchwise.kernels.cpu.attention import attend
 from branchwise.kernels.cpu.matmul import fp8_linear, int8_linear, linear
-from branchwise.kernels.cpu.rowwise import rms_norm, rope_store, silu_mul
+from branchwise.kernels.cpu.rowwise import add_rms_norm, rms_norm, rope_store, silu_mul
 from branchwise.kernels.cpu.sampling import sample
 
-__all__ = ["adopt", "attend", "fp8_linear", "int8_linear", "linear", "rms_norm", "rope_store", "sample", "silu_mul"]
+__all__ = ["add_rms_norm", "adopt", "attend", "fp8_linear", "int8_linear", "linear", "rms_norm", "rope_store", "sample", "silu_mul"]

@@ -116,7 +116,7 @@ def _attend_block(
     _score(lines, keys, visits, slots, group, scores)
     for line in range(rows * group):
         masses[line] = _exponentiate(scores[line], positions[line // group] + 1)
-    _weigh(scores, values, visits, slots, group, lines)
+    _weigh(scores, values, visits, slots, positions, group, lines)
     for line in range(rows * group):
         row, query_head = line // group, head * group + line % group
         for i in range(head_dim):
@@ -174,7 +174,7 @@ def _exponentiate(scores: Array, length: int) -> np.float32:
 
 
 @kernel()
-def _weigh(scores: Array, values: Array, visits: Array, slots: Array, group: int, lines: Array) -> None:
+def _weigh(scores: Array, values: Array, visits: Array, slots: Array, positions: Array, group: int, lines: Array) -> None:
     head_dim, span = lines.shape[1], scores.shape[1]
     tokens = np.zeros((len(visits) + _LONGEST_RUN + _FARTHEST) * LANES, np.int64)  # with room to prefetch past the end
     for visit in range(len(visits)):
@@ -191,6 +191,8 @@ def _weigh(scores: Array, values: Array, visits: Array, slots: Array, group: int
                 break
             run += 1
         here = tokens[visit * LANES :]
+        # Slots past the last token hold what the page's earlier owner left, and 0 times its NaN would be NaN.
+        depth = min(run * LANES, positions[low:high].max() + 1 - start)
         for line in range(low * group, high * group, TILE_ROWS):
             rows = min(TILE_ROWS, high * group - line)
             later = _ahead(later + run - 1, visit)
@@ -198,7 +200,7 @@ def _weigh(scores: Array, values: Array, visits: Array, slots: Array, group: int
             for at in range(0, head_dim, step):
                 c, a = (lines, line * head_dim + at, head_dim), (scores, line * span + start, span)
                 if step == LANES:
-                    narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, run * LANES, start > 0)
+                    narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, start > 0)
                 else:
-                    wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, run * LANES, start > 0)
+                    wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, start > 0)
         visit += run

@@ -15,6 +15,12 @@ def rms_norm(x: Data, weight: Data, eps: float) -> Data:
     return like(x, out)
 
 
+def add_rms_norm(x: Data, update: Data, weight: Data, eps: float) -> Data:
+    out = np.empty(x.shape, np.float32)
+    _add_rms_norm(as_array(x), as_array(update), as_array(weight), eps, out)
+    return like(x, out)
+
+
 def silu_mul(gate_up: Data) -> Data:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
     _silu_mul(as_array(gate_up), out)
@@ -38,6 +44,14 @@ def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
         scale = np.float32(1 / np.sqrt(squares / width + eps))
         for i in range(width):
             out[row, i] = x[row, i] * scale * weight[i]
+
+
+@kernel()
+def _add_rms_norm(x: Array, update: Array, weight: Array, eps: float, out: Array) -> None:
+    for row in range(len(x)):
+        for i in range(x.shape[1]):
+            x[row, i] += update[row, i]
+        _rms_norm(x[row : row + 1], weight, eps, out[row : row + 1])
 
 
 @kernel(parallel=True)

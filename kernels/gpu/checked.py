@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from branchwise.kernels import fp8, reference
-from branchwise.kernels.gpu import attention, rope, rowwise
+from branchwise.kernels.gpu import attention, rope, rowwise, sampling
 from branchwise.kernels.gpu.probes import Probes, require_agreement
 from branchwise.kernels.plan import AttentionPlan
 
@@ -26,10 +26,10 @@ class CheckedBackend:
     adopt = staticmethod(reference.adopt)
     linear = staticmethod(reference.linear)
     int8_linear = staticmethod(reference.int8_linear)
-    sample = staticmethod(reference.sample)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.passed: set[tuple[str, tuple[int, ...]]] = set()
+        self.unsupported: set[tuple[int, ...]] = set()
         self.failed = False
         self._probes = Probes(device, dtype)
 
@@ -43,6 +43,11 @@ class CheckedBackend:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         with torch.cuda.device_of(x):
             return self._choose("rms_norm", rowwise.rms_norm, reference.rms_norm, x.shape[1])(x, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, update: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with torch.cuda.device_of(x):
+            operation = self._choose("add_rms_norm", rowwise.add_rms_norm, reference.add_rms_norm, x.shape[1])
+            return operation(x, update, weight, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         with torch.cuda.device_of(gate_up):
@@ -61,12 +66,28 @@ class CheckedBackend:
             shape = queries.shape[1], *keys.shape[1:]
             return self._choose_paged("attend", attention.attend, reference.attend, *shape)(queries, keys, values, plan)
 
+    def sample(
+        self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float
+    ) -> tuple[Tensor, Tensor]:
+        with torch.cuda.device_of(logits):
+            operation = self._choose("sample", sampling.sample, reference.sample, logits.shape[1])
+            return operation(logits, keys, temperature, top_k, top_p)
+
     def _quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
         with torch.cuda.device_of(x):
             return self._choose("quantize_rows", rowwise.quantize_rows, fp8.quantize_rows, x.shape[1])(x)
 
     def _choose_paged(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
-        return self._choose(name, kernel, plain, *shape) if attention.supports(*shape) else plain
+        if attention.supports(*shape):
+            return self._choose(name, kernel, plain, *shape)
+        if shape not in self.unsupported:
+            self.unsupported.add(shape)
+            log.warning(
+                "No Triton kernel takes %d query heads on %d KV heads of size %d with kv.page_size=%d, so slower "
+                "PyTorch code runs attention.",
+                *shape,
+            )
+        return plain
 
     def _choose(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
         if not self.failed and (name, shape) not in self.passed:

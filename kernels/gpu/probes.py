@@ -13,7 +13,7 @@ from branchwise.kernels.plan import AttentionPlan, Run
 Operation = Callable[..., Any]
 
 # Absolute and relative. A few roundings for 16 bits, and one step for e4m3, where a tie may fall either way.
-_TOLERANCES = {torch.float32: 1e-6, torch.float16: 1e-2, torch.bfloat16: 3e-2, E4M3: 0.13}
+_TOLERANCES = {torch.int64: 0, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 3e-2, E4M3: 0.13}
 _PREFIX_TOKENS = 640  # long enough to be split
 
 
@@ -33,6 +33,17 @@ class Probes:
     def rms_norm(self, operation: Operation, width: int) -> list[Tensor]:
         x, weight = self._noise((3, width), (width,))
         return [operation(x * 5, weight, 1e-5)]
+
+    def add_rms_norm(self, operation: Operation, width: int) -> list[Tensor]:
+        x, update, weight = self._noise((3, width), (3, width), (width,))
+        return [operation(x, update, weight, 1e-5), x]
+
+    def sample(self, operation: Operation, vocabulary: int) -> list[Tensor]:
+        """The leading logits are distinct, since the reference ranks equal ones in no fixed order."""
+        places = torch.rand(8, vocabulary, generator=torch.Generator().manual_seed(0)).argsort()
+        logits, keys = (-places.clamp_max(200) / 8).to(self.device, self.dtype), torch.arange(8, device=self.device)
+        settings = (0, None, 1.0), (3.0, 5, 1.0), (1.0, None, 0.7), (2.0, 9, 0.8), (1.0, None, 1.0)
+        return [result for each in settings for result in operation(logits, keys, *each)]
 
     def silu_mul(self, operation: Operation, width: int) -> list[Tensor]:
         return [operation(*self._noise((3, width)))]

@@ -56,6 +56,8 @@ def _rope_store(
     turned_high = high.to(tl.float32) * cos + low.to(tl.float32) * sin
 
     position = tl.load(positions + row)
+    if position < 0:
+        return
     page = tl.load(tables + tl.load(branches + row) * table_width + position // PAGE_SIZE).to(tl.int64)
     slot = position % PAGE_SIZE
     target = queries + (row * HEADS + heads) * HEAD_DIM + dims

@@ -1,4 +1,4 @@
-"""RMSNorm, the gated activation and the FP8 quantizer. Each walks a row in blocks, so any width fits in registers."""
+"""RMSNorm, the gated activation and the FP8 quantizer. The last two walk a row in blocks, since it may be wide."""
 
 import torch
 import triton
@@ -14,9 +14,16 @@ _SMALLEST_PEAK = tl.constexpr(fp8.SMALLEST_PEAK)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return add_rms_norm(x.contiguous(), None, weight, eps)
+
+
+def add_rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    assert x.is_contiguous()
     rows, width = x.shape
-    out = x.new_empty(x.shape)
-    _rms_norm[rows,](x.contiguous(), weight.contiguous(), out, float(eps), width, _block(width), **OPTIONS)
+    out, block = x.new_empty(x.shape), triton.next_power_of_2(width)
+    update = None if update is None else update.contiguous()
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[rows,](x, update, weight.contiguous(), out, float(eps), width, block, num_warps=warps, **OPTIONS)
     return out
 
 
@@ -46,19 +53,23 @@ def _widened(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: tl.float32, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    update: tl.tensor,  # or None
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    offset = tl.program_id(0).to(tl.int64) * WIDTH
-    squares = tl.zeros([BLOCK], tl.float32)
-    for start in range(0, WIDTH, BLOCK):
-        block = _widened(x + offset, start + tl.arange(0, BLOCK), WIDTH)
-        squares += block * block
-    factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        # Rounded before the weight is applied, as the models were trained.
-        normal = (_widened(x + offset, columns, WIDTH) * factor).to(out.dtype.element_ty).to(tl.float32)
-        tl.store(out + offset + columns, normal * _widened(weight, columns, WIDTH), mask=columns < WIDTH)
+    offset, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    row, scale = _widened(x + offset, columns, WIDTH), _widened(weight, columns, WIDTH)
+    if update is not None:
+        rounded = (row + _widened(update + offset, columns, WIDTH)).to(out.dtype.element_ty)
+        tl.store(x + offset + columns, rounded, mask=columns < WIDTH)
+        row = rounded.to(tl.float32)
+    # Rounded before the weight is applied, as the models were trained.
+    normal = (row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps)).to(out.dtype.element_ty).to(tl.float32)
+    tl.store(out + offset + columns, normal * scale, mask=columns < WIDTH)
 
 
 @triton.jit

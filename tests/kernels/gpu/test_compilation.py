@@ -12,7 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from branchwise.kernels.gpu import attention, rope, rowwise
+from branchwise.kernels.gpu import attention, rope, rowwise, sampling
 from branchwise.kernels.plan import AttentionPlan, Run
 from support.attention import random_forest
 
@@ -71,7 +71,7 @@ def test_paged_kernels_compile_once_for_all_batches_and_do_not_spill(
         qkv = keys.new_empty(len(plan.positions), heads + 2 * kv_heads, head_dim)
         cos = torch.empty(len(qkv), head_dim // 2, device=META)
         attention.attend(rope.rope_store(qkv, cos, cos, keys, values, plan), keys, values, plan)
-    assert len(compiler.binaries) == 3
+    assert len(compiler.binaries) == 5
     assert_all_fit(compiler.binaries, tmp_path)
 
 
@@ -80,8 +80,17 @@ def test_row_kernels_compile_once_for_all_batches_and_do_not_spill(compiler, tmp
     for rows in (1, 16, 23):
         x = torch.empty(rows, width, dtype=dtype, device=META)
         rowwise.rms_norm(x, x[0], 1e-5)
+        rowwise.add_rms_norm(x, x, x[0], 1e-5)
         rowwise.silu_mul(x.repeat(1, 2))
         if compiler.architecture >= 89:
             rowwise.quantize_rows(x)
-    assert len(compiler.binaries) == (3 if compiler.architecture >= 89 else 2)
+    assert len(compiler.binaries) == (4 if compiler.architecture >= 89 else 3)
+    assert_all_fit(compiler.binaries, tmp_path)
+
+
+def test_the_sampler_compiles_once_for_all_settings_and_does_not_spill(compiler, tmp_path):
+    for rows, *settings in [(1, 0, None, 1), (16, 0.7, 16, 1.0), (23, 1, None, 0.9)]:
+        logits = torch.empty(rows, 152064, dtype=torch.bfloat16, device=META)
+        sampling.sample(logits, torch.empty(rows, dtype=torch.int64, device=META), *settings)
+    assert len(compiler.binaries) == 2
     assert_all_fit(compiler.binaries, tmp_path)

@@ -99,11 +99,13 @@ def test_a_kernel_is_checked_once_for_each_shape_and_then_used(monkeypatch, warn
 
 
 @pytest.mark.parametrize("shape", [{"head_dim": 80}, {"page_size": 5}, {"heads": 71}], ids=str)
-def test_an_unsupported_shape_runs_on_the_reference_and_is_no_failure(monkeypatch, shape):
+def test_an_unsupported_shape_runs_on_the_reference_after_one_warning(monkeypatch, warnings, shape):
     monkeypatch.setattr(attention, "attend", failing_to_compile)
     checked, inputs = CheckedBackend(CPU, torch.float16), attention_inputs(**shape)
-    assert torch.equal(checked.attend(*inputs), reference.attend(*inputs))
+    for _ in range(2):
+        assert torch.equal(checked.attend(*inputs), reference.attend(*inputs))
     assert not checked.failed
+    assert ["No Triton kernel takes" in text for text in warnings] == [True]
 
 
 def test_the_gpu_backend_has_every_operation():

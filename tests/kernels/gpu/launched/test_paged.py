@@ -66,10 +66,11 @@ def test_even_and_extreme_scores_stay_finite(device, sharpness):
     assert_attends_as_the_reference(runs, 4, *pool_on(device, torch.float16, 2, 64, 16), sharpness)
 
 
-def test_pages_outside_the_plan_are_not_read(device):
+def test_pages_outside_the_plan_and_unused_slots_are_not_read(device):
     keys, values = pool_on(device, torch.float16, 1, 64, 16)
     for part in (keys, values):
         part[0], part[4:] = torch.nan, torch.nan
+    keys[2:4, :, :, 5:] = values[2:4, :, 5:] = torch.nan
     assert_attends_as_the_reference([Run([1, 2], 20, 1), Run([3], 4, 1)], 2, keys, values)
 
 

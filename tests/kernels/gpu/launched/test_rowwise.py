@@ -32,6 +32,13 @@ def test_the_norm_equals_the_reference(x):
     assert_within_roundings(rowwise.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
 
 
+def test_the_fused_addition_equals_the_reference(x):
+    weight, update, ours, theirs = torch.randn(x.shape[1]).to(x), torch.randn_like(x), x.contiguous(), x.contiguous()
+    found = rowwise.add_rms_norm(ours, update, weight, 1e-5)
+    assert_within_roundings(found, reference.add_rms_norm(theirs, update, weight, 1e-5))
+    assert torch.equal(ours, theirs)
+
+
 @pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 def test_the_gated_activation_equals_the_reference(x):
     gate_up = torch.cat([x, torch.randn_like(x)], 1)
