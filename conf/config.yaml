@@ -14,7 +14,7 @@ budget: 384 # the most tokens that the generator may sample for one problem
 seed: 0
 vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
-concurrency: 64 # problems searched at once, by each replica
+concurrency: null # problems searched at once, by each replica. null: 64 on a CPU, 256 on a GPU
 reuse: true # in a sweep, take steps that another of its runs has sampled. Such problems give no latency
 tensor_parallel: 1 # ranks that the generator is sharded over
 replicas: null # processes that each hold a generator. null: 1, but on Ray as many as fit for evaluation and labelling
@@ -30,8 +30,10 @@ model:
   dtype: auto # of the arithmetic and the KV: float32 on a CPU, bfloat16 on a GPU
   devices: auto # cpu, cuda or cuda:N
   context: null # null: the model's own
-  batch_tokens: 384 # rows in one forward pass
+  batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
+  fill_rows: null # a pass with fewer rows takes steps that may be needed later. null: 0 on a CPU, 128 on a GPU
   quantize: null # int8: round the weights as they load, for speed on a CPU
+  cuda_graphs: false # replay each pass as a CUDA graph
 
 kv:
   pages: null # null: what fits in memory_gb
@@ -74,6 +76,8 @@ verifier:
   devices: auto
   kv: { pages: null, memory_gb: null, page_size: 16, host_gb: null, bus: null }
   quantize: null
+  batch_tokens: null
+  cuda_graphs: false
   workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
   socket: null # of `branchwise host-verifiers`, which then starts those workers
 
@@ -127,7 +131,7 @@ deploy:
   summary_seconds: 60 # between summaries of the metrics in its MLflow run
   on_promotion: false # scheduled retraining deploys what it promotes
 
-workload: decode # or long-prefix, search, memory, bookkeeping, rounding, gateway, replicas, bus
+workload: decode # or long-prefix, search, memory, bookkeeping, host, rounding, gateway, replicas, bus
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   peer_dtype: same # of transformers: or float32, bfloat16
@@ -143,6 +147,10 @@ bench:
   children: 4 # of each path that is kept
   depth: 4
   nodes: [1000, 10000] # in the trees that bookkeeping is timed on
+  # host
+  host_rows: [1, 64, 512] # in a pass
+  host_contexts: [1000, 10000] # tokens in each row's solution when a tick is timed
+  host_steps: [50, 500] # at which a separate verifier is timed
 
 plan:
   memory_gb: 79.0 # of one GPU, in GiB: an 80 GB H100's

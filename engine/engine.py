@@ -10,6 +10,7 @@ from branchwise.engine.runtime.codec import Message
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig, load_generator
 from branchwise.engine.search.conclusion import search
+from branchwise.engine.search.lookahead import Lengths
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
@@ -23,6 +24,7 @@ class Engine:
 
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
         self.generator, self.prompt = generator, prompt
+        self._lengths = Lengths()
 
     @classmethod
     def load(
@@ -51,7 +53,7 @@ class Engine:
         if not (tokens := self.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         self._admit(len(tokens), strategy)
-        return Tree(self.generator, self.prompt, strategy, question, tokens)
+        return Tree(self.generator, self.prompt, strategy, question, tokens, self._lengths)
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""

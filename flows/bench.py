@@ -12,6 +12,7 @@ from branchwise.engine.benchmark.bus import measure_bus
 from branchwise.engine.benchmark.config import OURS, Measurement
 from branchwise.engine.benchmark.decoding import measure_decoding
 from branchwise.engine.benchmark.gateway import measure_gateway
+from branchwise.engine.benchmark.host import measure_host
 from branchwise.engine.benchmark.memory import measure_memory
 from branchwise.engine.benchmark.replicas import measure_replicas
 from branchwise.engine.benchmark.rounding import measure_rounding
@@ -55,6 +56,12 @@ _SHOWN = {
     "saving": ("unshared would need", ".1f"),
     "share": ("not in the model", ".1%"),
     "microseconds_per_node": ("microseconds a node", ".0f"),
+    "microseconds_per_row": ("microseconds a row", ".1f"),
+    "growth": ("times the first", ".2f"),
+    "mean_rows": ("rows a pass", ".1f"),
+    "mean_rows_unfilled": ("with none filled", ".1f"),
+    "fewer_passes": ("times fewer passes", ".2f"),
+    "discarded_share": ("of the budget discarded", ".1%"),
     "kl": ("KL", ".4f"),
     "same_top_token": ("same top token", ".1%"),
 }
@@ -97,6 +104,8 @@ def measure(settings: Settings) -> list[Measurement]:
         if workload in ("decode", "long-prefix"):
             length = config.prompt_tokens if workload == "decode" else config.long_prompt_tokens
             return measure_decoding(load_engine(settings).generator, model, sampling, config, length, progress)
+        if workload == "host":
+            return measure_host(load_engine(settings).generator, config, progress)
         if workload == "bus":
             return measure_bus(model, settings.kv, config, progress)
         count = min(config.problems, settings.data.limit or config.problems)

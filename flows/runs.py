@@ -64,7 +64,11 @@ _FREE = (
     "deploy",
     "plan",
 )
-_FREE_WITHIN = ("verifier.kv.", "verifier.workers", "verifier.socket", "labels.test")  # the last is read after training
+_FREE_WITHIN = (
+    *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
+    *("verifier.kv.", "verifier.workers", "verifier.socket"),
+    "labels.test",  # read after training
+)
 
 _REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."
 _REGISTERED = "The [registry](#/models) shows which version is `@champion`, and **Artifacts** has the gate's reason."

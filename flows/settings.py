@@ -115,7 +115,9 @@ class Settings:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
-        settings = validate(cls, config)
+        settings = validate(cls, {**config, "concurrency": 1} if config.get("concurrency", 1) is None else config)
+        if config["concurrency"] is None:
+            settings = replace(settings, concurrency=256 if settings.model.wants_gpu() else 64)
         require_positive("", concurrency=settings.concurrency, tensor_parallel=settings.tensor_parallel)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")

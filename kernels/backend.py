@@ -58,6 +58,9 @@ class Backend(Protocol):
     def attend(self, queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
         """Causal attention of `queries` [rows, heads, head_dim] over each row's branch. Unused slots may hold NaN."""
 
+    def capturable(self, heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
+        """Whether a pass of this shape takes padding rows and reads no plan on the host, as a CUDA graph needs."""
+
     def sample(
         self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float
     ) -> tuple[Tensor, Tensor]:
@@ -70,8 +73,14 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
         from branchwise.kernels import cpu  # Numba is slow to import, and absent from some GPU images
 
         return cpu
-    if device.type == "cuda" and dtype in (torch.float16, torch.bfloat16):
+    if device.type != "cpu" and dtype in (torch.float16, torch.bfloat16):
         return _triton(device, dtype)
+    return _no_kernels(device.type, dtype)
+
+
+@cache
+def _no_kernels(device: str, dtype: torch.dtype) -> Backend:
+    log.warning("There are no kernels for %s on %s, so slower PyTorch code runs in their place.", dtype, device)
     return reference
 
 

@@ -67,7 +67,7 @@ class AttentionPlan:
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Does not wait for a GPU, as a copy from pageable memory may."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def _edges(tables: np.ndarray) -> Iterator[tuple[int, int, int, int]]:

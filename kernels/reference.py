@@ -30,6 +30,10 @@ def adopt(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def capturable(heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
+    return False
+
+
 def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
     return _Linear(weight, bias)
 

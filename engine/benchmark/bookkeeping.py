@@ -1,6 +1,6 @@
 """`bookkeeping`: the time that goes on anything but the model, and how it grows with the tree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
@@ -9,7 +9,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.jobs import Draw, Reading, Sampling, Span
+from branchwise.engine.runtime.jobs import Drawn, Executor, Sampling, Span, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
@@ -19,17 +19,19 @@ _STEP_TOKENS = 8
 _DEPTH = 8
 
 
-class _Dice:
+class _Dice(Executor):
     """Stands in for the model, at no cost: it draws letters and log-probabilities from the keys."""
 
     def __init__(self, codec: Codec) -> None:
         self._tokens = [codec.encode(letter)[-1] for letter in "abcdefghijklmnop"]
 
-    def forward(self, spans: Sequence[Span]) -> Sequence[Reading]:
-        return [Reading((), None)] * len(spans)
+    def forward(self, spans: Sequence[Span]) -> list[State]:
+        return [()] * len(spans)
 
-    def sample(self, draws: Sequence[Draw]) -> Sequence[tuple[int, float]]:
-        return [(self._tokens[draw.key % len(self._tokens)], -(draw.key % 101) / 100) for draw in draws]
+    def sample(
+        self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
+    ) -> Callable[[], Drawn]:
+        return lambda: ([self._tokens[key % len(self._tokens)] for key in keys], [-(key % 101) / 100 for key in keys])
 
 
 def measure_bookkeeping(

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from branchwise.engine.errors import require_positive
+from branchwise.engine.errors import InputError, require_positive
 
-Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "rounding", "gateway", "replicas", "bus"]
+Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "host", "rounding", "gateway", "replicas", "bus"]
 PeerName = Literal["llama.cpp", "transformers"]
 
 OURS = "branchwise"
@@ -33,10 +33,16 @@ class BenchConfig:
     children: int = 4
     depth: int = 4
     nodes: tuple[int, ...] = (1000, 10000)
+    host_rows: tuple[int, ...] = (1, 64, 512)
+    host_contexts: tuple[int, ...] = (1000, 10000)
+    host_steps: tuple[int, ...] = (50, 500)
 
     def __post_init__(self) -> None:
         counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
-        require_positive("bench", branches=min(self.branches, default=0), nodes=min(self.nodes, default=0), **counts)
+        lists = {name: value for name, value in vars(self).items() if isinstance(value, tuple) and name != "peers"}
+        require_positive("bench", **counts, **{name: min(value, default=0) for name, value in lists.items()})
+        if max(self.host_rows) > 512 or max(self.host_contexts) > 12000 or max(self.host_steps) > 5000:
+            raise InputError("bench.host_rows go up to 512, bench.host_contexts to 12000 and bench.host_steps to 5000.")
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.kernels.backend import select
 
-_STREAM_BYTES = 2**29  # far more than any cache holds
-
 
 @dataclass(frozen=True)
 class Machine:
@@ -26,13 +24,15 @@ class Machine:
     @classmethod
     def measure(cls, model: ModelConfig) -> "Machine":
         device, dtype = model.placement()
-        backend, (rows, size) = select(device, dtype), (384, 768) if device.type == "cpu" else (4096, 4096)
+        # The bytes are far more than any cache holds, and on a GPU they take far longer than a launch.
+        rows, size, streamed = (384, 768, 2**29) if device.type == "cpu" else (8192, 8192, 2**32)
+        backend = select(device, dtype)
         x, weight = (torch.randn(count, size).bfloat16().to(device, dtype) for count in (rows, size))
         ours = (backend.int8_linear if model.quantize else backend.linear)(weight, None)
-        packed, stream = backend.linear(weight, None), torch.ones(_STREAM_BYTES // 4, device=device)
+        packed, stream = backend.linear(weight, None), torch.ones(streamed // 4, device=device)
         work = 2 * rows * size**2
         flops = work / min(_fastest(lambda: x @ weight.T, 40), _fastest(lambda: packed(x), 40))
-        return cls(_STREAM_BYTES / _fastest(stream.sum, 8), flops, max(flops, work / _fastest(lambda: ours(x), 40)))
+        return cls(streamed / _fastest(stream.sum, 8), flops, max(flops, work / _fastest(lambda: ours(x), 40)))
 
     def best(self, other: "Machine") -> "Machine":
         return Machine(*map(max, vars(self).values(), vars(other).values()))

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, cast
 
 from branchwise.engine.benchmark.config import OURS, Measurement, now
 from branchwise.engine.benchmark.searches import Searches
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.jobs import Draw, Reading, Span
+from branchwise.engine.runtime.jobs import Executor, Span, State
 from branchwise.engine.runtime.runtime import Runtime
 
 
@@ -18,7 +19,7 @@ class _Scales:
         self.executor, self._cache = runtime.executor, runtime.cache
         self.peak: dict[str, float] = {"peak_pages": 0}
 
-    def forward(self, spans: Sequence[Span]) -> Sequence[Reading]:
+    def forward(self, spans: Sequence[Span]) -> Sequence[State]:
         cache = self._cache
         if cache.used_pages > self.peak["peak_pages"]:
             tokens = distinct_tokens(cache)
@@ -27,8 +28,8 @@ class _Scales:
             self.peak |= {"unshared_pages": cache.unshared_pages, "saving": cache.unshared_pages / cache.used_pages}
         return self.executor.forward(spans)
 
-    def sample(self, draws: Sequence[Draw]) -> Sequence[tuple[int, float]]:
-        return self.executor.sample(draws)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.executor, name)
 
 
 def distinct_tokens(cache: TreeCache) -> int:
@@ -44,7 +45,7 @@ def measure_memory(searches: Searches) -> list[Measurement]:
     start = now()
     try:
         for name, runtime in runtimes.items():
-            runtime.executor = scales[name]
+            runtime.executor = cast(Executor, scales[name])
         searches.run()
     finally:
         for name, runtime in runtimes.items():

@@ -36,6 +36,7 @@ class Summary:
     cached_tokens: int
     generated_tokens: int
     recomputed_tokens: int
+    discarded_tokens: int
     scored_tokens: int
     flops: int
     seconds: float
@@ -61,7 +62,7 @@ class Tally:
     ) -> None:
         """`row` is one of `predictions.jsonl`, `seconds` its share of the run, and `pages` the peak so far."""
         self._seconds, self._pages = self._seconds + seconds, max(self._pages, pages)
-        self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage)})
+        self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage) if field.name in row})
         if latency is not None:
             self._latencies.append(latency)
         self._solutions[row["attempts"], row["correct_solutions"]] += 1

@@ -21,12 +21,16 @@ class Branch:
 
     tokens: "array[int]"
     parent: "Branch | None" = None
-    pages: list[int] = field(default_factory=list)
-    length: int = 0  # tokens whose KV is in `pages`
+    table: "array[int]" = field(default_factory=lambda: array("i"))  # of its pages
+    length: int = 0  # tokens whose KV is in them
     reached: int = 0  # the greatest length so far: tokens below it are being computed again
     children: "dict[Branch, None]" = field(default_factory=dict)
-    resident_below: int = 0  # descendants that hold pages
+    resident_below: int = 0  # children that hold pages, or whose descendants do
     pruned: bool = False
+
+    @property
+    def pages(self) -> list[int]:
+        return self.table.tolist()
 
     @property
     def pending(self) -> int:
@@ -58,6 +62,7 @@ class TreeCache:
         self.unshared_at_peak = 0  # what the branches that held them would have needed, with no sharing
         self.unshared_pages = 0
         self._resident: OrderedDict[Branch, None] = OrderedDict()  # coldest first, and so leaves before ancestors
+        self._touched: dict[Branch, None] = {}  # since that order was last brought up to date, in the order of use
 
     @property
     def used_pages(self) -> int:
@@ -86,9 +91,8 @@ class TreeCache:
     def fork(self, parent: Branch) -> Branch:
         """A child that shares all of its parent's pages."""
         _require_live(parent)
-        child = Branch(parent.tokens[:], parent, parent.pages[:], parent.length, parent.reached)
-        for page in child.pages:
-            self.pool.retain(page)
+        child = Branch(parent.tokens[:], parent, parent.table[:], parent.length, parent.reached)
+        self.pool.share(child.table)
         parent.children[child] = None
         self._count_unshared(child, 0)
         self._touch(child)
@@ -107,29 +111,29 @@ class TreeCache:
             if page is None:
                 return
             self.pool.retain(page)
-            if column < len(branch.pages):
-                self.pool.release(branch.pages.pop())
-            branch.pages.append(page)
+            if column < len(branch.table):
+                self.pool.release(branch.table.pop())
+            branch.table.append(page)
             self._advance(branch, (column + 1) * self.page_size)
 
     def follow(self, branch: Branch, twin: Branch) -> None:
         """Shares the pages of a branch that has computed more of the same tokens, as far as `branch` has tokens."""
         _require_live(branch)
         length = min(twin.length, len(branch.tokens))
-        pages = twin.pages[: self.pages_for(length)]
-        same = len(branch.pages)  # pages that they already share
-        while same and branch.pages[same - 1] != pages[same - 1]:
+        pages = twin.table[: self.pages_for(length)]
+        same = len(branch.table)  # pages that they already share
+        while same and branch.table[same - 1] != pages[same - 1]:
             same -= 1
         for page in pages[same:]:
             self.pool.retain(page)
-        for page in branch.pages[same:]:
+        for page in branch.table[same:]:
             self.pool.release(page)
-        branch.pages[same:] = pages[same:]
+        branch.table[same:] = pages[same:]
         self._advance(branch, length)
 
     def fits(self, branch: Branch, count: int) -> bool:
         """Whether the next `count` tokens can be reserved now."""
-        growth = self.pages_for(branch.length + count) - len(branch.pages)
+        growth = self.pages_for(branch.length + count) - len(branch.table)
         return growth + self._must_copy(branch) <= self.pool.free
 
     def reserve(self, branch: Branch, count: int) -> Write | None:
@@ -139,24 +143,54 @@ class TreeCache:
             raise ValueError(f"Cannot reserve {count} tokens of a branch with {branch.pending} pending.")
         if not self.fits(branch, count):
             return None
-        start, end, copy = branch.length, branch.length + count, None
+        start, copy = branch.length, self.extend(branch, count)
+        return Write(branch.tokens[start : branch.length].tolist(), start, branch.pages, copy)
+
+    def extend(self, branch: Branch, count: int) -> tuple[int, int] | None:
+        """`reserve`, for tokens that are known to fit. Returns only the write's `copy`."""
+        pool, size, table = self.pool, self.page_size, branch.table
+        first, end, copy = branch.length // size, branch.length + count, None
         if self._must_copy(branch):
-            copy = branch.pages[-1], self.pool.allocate()
-            self.pool.release(copy[0])
-            branch.pages[-1] = copy[1]
-        branch.pages += [self.pool.allocate() for _ in range(len(branch.pages), self.pages_for(end))]
-        self.pool.withdraw(branch.pages[start // self.page_size])  # a branch that has gone may have filled it
-        for column in range(start // self.page_size, len(branch.pages)):
-            self.pool.filled[branch.pages[column]] = min(end - column * self.page_size, self.page_size)
-        # Published before they are computed, so that problems which arrive together compute their prefix once.
-        for column in range(start // self.page_size, end // self.page_size):
-            self.pool.publish(branch.pages[column], self._digest(branch, column))
+            copy = table[-1], pool.allocate()
+            pool.release(copy[0])
+            table[-1] = copy[1]
+        for column in range(first, self.pages_for(end)):
+            if column == len(table):
+                table.append(pool.allocate())
+            pool.filled[table[column]] = min(end - column * size, size)
+            self._index(branch, column, end)
         self._advance(branch, end)
-        return Write(branch.tokens[start:end].tolist(), start, branch.pages[:], copy)
+        return copy
+
+    def take_slot(self, branch: Branch) -> bool:
+        """Reserves a branch's one new token, if it goes in the middle of a page that the branch wrote last."""
+        length, size = branch.length, self.page_size
+        used = length % size
+        if 0 < used < size - 1 and len(branch.tokens) - 1 == length == branch.reached:
+            filled, page = self.pool.filled, branch.table[-1]
+            if filled[page] == used:
+                filled[page], branch.length, branch.reached = used + 1, length + 1, length + 1
+                return True
+        return False
+
+    def resolve(self, branch: Branch, token: int) -> None:
+        """Replaces the last token, which stood in for this one. Any KV of it was computed from `token`."""
+        branch.tokens[-1] = token
+        if branch.length == len(branch.tokens) and not branch.length % self.page_size:
+            self._index(branch, len(branch.table) - 1, branch.length)
+
+    def truncate(self, branch: Branch, length: int) -> None:
+        """Takes back the tokens from position `length` on, which no child may have."""
+        del branch.tokens[length:]
+        held = len(branch.table)
+        while len(branch.table) > self.pages_for(length):
+            self.pool.release(branch.table.pop())
+        branch.length, branch.reached = min(branch.length, length), min(branch.reached, length)
+        self._count_unshared(branch, held)
 
     def digests(self, branch: Branch, column: int, end: int) -> list[bytes]:
         """Names each page from `column` up to position `end` by its tokens and all those before them."""
-        digests = [self.pool.digest(branch.pages[column - 1]) if column else bytes(16)]
+        digests = [self.pool.digest(branch.table[column - 1]) if column else bytes(16)]
         for start in range(column * self.page_size, end, self.page_size):
             tokens = branch.tokens[start : min(start + self.page_size, end)]
             digests.append(blake2b(digests[-1] + tokens.tobytes(), digest_size=16).digest())
@@ -164,15 +198,26 @@ class TreeCache:
 
     def coldest(self, spare: Container[Branch] = ()) -> Branch | None:
         """The next branch to evict, leaves first."""
+        for touched in self._touched:
+            branch: Branch | None = touched
+            while branch is not None:
+                if branch.table:
+                    self._resident.move_to_end(branch)
+                branch = branch.parent
+        self._touched.clear()
         return next((branch for branch in self._resident if branch not in spare), None)
 
     def evict(self, branch: Branch) -> None:
         """Drops the branch's KV, and keeps its tokens and its place in the tree."""
-        for page in reversed(branch.pages):  # the prefix is the more useful part, so it is overwritten last
-            self.pool.release(page)
-        held, branch.pages, branch.length = len(branch.pages), [], 0
-        self._count_unshared(branch, held)
-        self._resident.pop(branch, None)
+        if held := len(branch.table):
+            self.pool.release_all(branch.table)
+            branch.table, branch.length = array("i"), 0
+            self._count_unshared(branch, held)
+            del self._resident[branch]
+        if branch in self._touched:
+            del self._touched[branch]
+            if branch.parent and not branch.parent.pruned:
+                self._touch(branch.parent)
 
     def prune(self, branch: Branch) -> None:
         """Frees the branch and all its descendants for good."""
@@ -187,18 +232,26 @@ class TreeCache:
             self.evict(doomed)
             doomed.children, doomed.pruned = {}, True
 
-    def clear(self) -> None:
-        """Evicts every branch, empties the prefix index and starts the peak afresh."""
+    def clear(self, pages: int | None = None) -> None:
+        """Evicts every branch, empties the prefix index and starts the peak afresh. `pages` is a new size."""
         for branch in list(self._resident):
             self.evict(branch)
-        self.pool = PagePool(self.pool.size)
+        self.pool = PagePool(pages or self.pool.size)
+        self._touched.clear()
         self.peak_pages = self.unshared_at_peak = 0
 
     def _must_copy(self, branch: Branch) -> bool:
         """The first to write on in a shared page does so in place: the others never read past their own length."""
         if not (used := branch.length % self.page_size):
             return False
-        return self.pool.references[branch.pages[-1]] > 1 and self.pool.filled[branch.pages[-1]] > used
+        return self.pool.references[branch.table[-1]] > 1 and self.pool.filled[branch.table[-1]] > used
+
+    def _index(self, branch: Branch, column: int, end: int) -> None:
+        """A full page is published before it is computed, so that problems which arrive together share a prefix."""
+        page, last = branch.table[column], (column + 1) * self.page_size - 1
+        self.pool.withdraw(page)  # a branch that has gone may have filled it
+        if last < end and branch.tokens[last] >= 0:
+            self.pool.publish(page, self._digest(branch, column))
 
     def _digest(self, branch: Branch, column: int) -> bytes:
         return self.digests(branch, column, (column + 1) * self.page_size)[0]
@@ -208,26 +261,28 @@ class TreeCache:
             self._count_unshared(branch, held)
             self._touch(branch)
         branch.length, branch.reached = length, max(length, branch.reached)
-        if self.used_pages >= self.peak_pages:
-            self.peak_pages, self.unshared_at_peak = self.used_pages, self.unshared_pages
+        if (used := self.used_pages) >= self.peak_pages:
+            self.peak_pages, self.unshared_at_peak = used, self.unshared_pages
 
     def _count_unshared(self, branch: Branch, held: int) -> None:
         """After a branch that `held` so many pages has changed. Only paths that no resident branch extends count."""
-        if not branch.resident_below:
-            self.unshared_pages += len(branch.pages) - held
-        change, above = bool(branch.pages) - bool(held), branch.parent
+        if branch.resident_below:
+            return
+        self.unshared_pages += len(branch.table) - held
+        change, above = bool(branch.table) - bool(held), branch.parent
         while change and above is not None:
-            if 0 in (above.resident_below, above.resident_below + change):
-                self.unshared_pages -= change * len(above.pages)
             above.resident_below += change
-            above = above.parent
+            if 0 not in (above.resident_below, above.resident_below - change):
+                return
+            self.unshared_pages -= change * len(above.table)
+            above = None if above.table else above.parent
 
-    def _touch(self, branch: Branch | None) -> None:
-        while branch is not None:
-            if branch.pages:
-                self._resident[branch] = None
-                self._resident.move_to_end(branch)
-            branch = branch.parent
+    def _touch(self, branch: Branch) -> None:
+        """Its ancestors count as used too. Walking up to them waits until something must be evicted."""
+        if branch.table:
+            self._resident[branch] = None
+        self._touched.pop(branch, None)
+        self._touched[branch] = None
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:

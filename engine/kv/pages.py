@@ -1,6 +1,9 @@
 """Reference counts for a fixed set of pages, and an index of full pages by the tokens that lead to them."""
 
+from array import array
 from collections import OrderedDict
+
+import numpy as np
 
 
 class PagePool:
@@ -8,7 +11,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.references = [0] * size
+        self.references = array("i", [0]) * size
+        self._counts = np.frombuffer(self.references, np.int32)  # the same memory, for whole page tables at once
         self.filled = [0] * size  # slots written
         self._blank = list(reversed(range(size)))  # free and not indexed: handed out first
         self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
@@ -37,10 +41,18 @@ class PagePool:
         assert self.references[page] > 0
         self.references[page] -= 1
         if self.references[page] == 0:
-            if page in self._digests:
-                self._stale[page] = None
-            else:
-                self._blank.append(page)
+            self._free(page)
+
+    def share(self, table: "array[int]") -> None:
+        """Retains pages that are all in use."""
+        self._counts[np.frombuffer(table, np.int32).astype(np.intp)] += 1
+
+    def release_all(self, table: "array[int]") -> None:
+        """From the end, since the prefix is the more useful part, and is then overwritten last."""
+        pages = np.frombuffer(table, np.int32)[::-1].astype(np.intp)
+        self._counts[pages] = left = self._counts[pages] - 1
+        for page in pages[left == 0].tolist():
+            self._free(page)
 
     def publish(self, page: int, digest: bytes) -> None:
         self._digests[page] = digest
@@ -59,3 +71,9 @@ class PagePool:
     def find(self, digest: bytes) -> int | None:
         """A page with this digest. One that is in use comes first, since sharing it takes no free page."""
         return max(self._index.get(digest, ()), key=self.references.__getitem__, default=None)
+
+    def _free(self, page: int) -> None:
+        if page in self._digests:
+            self._stale[page] = None
+        else:
+            self._blank.append(page)

@@ -14,6 +14,7 @@ from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.kv.bus import BusStore
 from branchwise.engine.kv.tiers import Data, HostStore, PageStore
 from branchwise.engine.kv.transfers import Transfers
+from branchwise.kernels.plan import upload
 
 _GIB = 2**30
 _CPU_DEFAULT_BYTES = 4 * _GIB
@@ -80,8 +81,14 @@ class KVStore:
 
     def __init__(self, shape: KVShape, pages: int, page_size: int = 16, device: torch.device | str = "cpu") -> None:
         self.page_bytes = shape.bytes_per_token * page_size
+        self._shape, self._page_size, self._device = shape, page_size, torch.device(device)
+        self.resize(pages)
+
+    def resize(self, pages: int) -> None:
+        """Loses what the pages held."""
+        shape, page_size = self._shape, self._page_size
         try:
-            flat = _zeros(pages * self.page_bytes, torch.device(device)).view(shape.dtype)
+            flat = _zeros(pages * self.page_bytes, self._device).view(shape.dtype)
         except (OSError, OverflowError, torch.OutOfMemoryError) as error:
             raise InputError(
                 f"A KV pool of {pages * self.page_bytes / _GIB:.1f} GiB cannot be allocated ({first_line(error)}). "
@@ -95,14 +102,14 @@ class KVStore:
     def copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         """Copies (source, target) pages in every layer, all at once: a freed source may be another's target."""
         if pairs:
-            sources, targets = zip(*pairs, strict=True)
-            self._pool[:, list(targets)] = self._pool[:, list(sources)]
+            sources, targets = upload(np.array(pairs).T.copy(), self._pool.device)
+            self._pool[:, targets] = self._pool[:, sources]
 
     def export(self, pages: Sequence[int]) -> Callable[[], list[bytes]]:
         """Queues a copy of the pages as they are now. Any thread can wait for it, by calling what is returned."""
         device, copies = self._pool.device, []
         for part in self._parts(len(pages)):
-            index = torch.tensor(pages[part]).to(device, non_blocking=True)
+            index = upload(np.array(pages[part]), device)
             copies.append(self._pool.transpose(0, 1).index_select(0, index).to("cpu", non_blocking=True))
         copied = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
@@ -125,9 +132,8 @@ class KVStore:
     def land(self, staged: Tensor, pages: Sequence[int]) -> None:
         """Queues a copy of staged pages into the pool."""
         for part in self._parts(len(pages)):
-            index, data = (
-                each.to(self._pool.device, non_blocking=True) for each in (torch.tensor(pages[part]), staged[part])
-            )
+            device = self._pool.device
+            index, data = upload(np.array(pages[part]), device), staged[part].to(device, non_blocking=True)
             self._pool[:, index] = data.view(self._pool.dtype).view(len(data), len(self._pool), -1).transpose(0, 1)
 
     def _parts(self, pages: int) -> list[slice]:
@@ -136,7 +142,6 @@ class KVStore:
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:
-    """Zeroed, because attention gives unused slots the weight 0, and 0 times a stray NaN is NaN."""
     if device.type != "cpu":
         return torch.zeros(size, dtype=torch.uint8, device=device)
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # takes up memory only where it is written

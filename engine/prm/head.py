@@ -20,9 +20,8 @@ _FILE = "head.safetensors"
 
 def encode(node: Node) -> NDArray[np.float32]:
     """The head's input, in training and in search: each tapped layer's mean over the solution's tokens so far."""
-    pooled = [step for step in node.lineage() if step.features is not None]
-    total = np.sum([step.features for step in pooled], axis=0, dtype=np.float32)  # type: ignore[arg-type]
-    return np.ravel(total / np.float32(max(1, sum(step.pooled for step in pooled))))
+    total = np.zeros(1, np.float32) if node.path_features is None else node.path_features
+    return np.ravel(total / np.float32(max(1, node.path_pooled)))
 
 
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
@@ -49,7 +48,7 @@ class Head(Verifier):
         self.taps, self.aggregation, self.trained_on = card.layers, card.aggregation, frozenset(card.trained_on)
 
     async def score(self, node: Node) -> float | None:
-        if not node.is_step or not any(step.pooled for step in node.lineage()):
+        if not node.is_step or not node.path_pooled:
             return None
         return float(expit(float((encode(node) * self.weight).sum()) + self.bias))
 

@@ -29,6 +29,8 @@ class VerifierConfig:
     devices: str = "auto"
     kv: KVConfig = field(default_factory=KVConfig)
     quantize: str | None = None
+    batch_tokens: int | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         if self.format is not None and self.format not in FORMATS:
@@ -56,18 +58,19 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
 
 
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
-    model = _RewardModelConfig(name, options.dtype, options.devices, options.context, quantize=options.quantize)
+    shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
+    model = _RewardModelConfig(name, **{key: getattr(options, key) for key in shared})
     config = checkpoint.read_config(name)
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))
     separator = options.step_separator or (card.step_separator if card else "\n")
     codec, weights = Codec(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
-    head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings)
+    head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
     form.layout(codec, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     return RewardModel(
-        build_runtime(model, weights, model.decoder(config, weights), head, options.kv),
+        build_runtime(model, weights, model.decoder(config, weights), head, options.kv, context, scores=True),
         encode=lambda question, steps: form.layout(codec, question, steps, separator),
-        log_odds=lambda state: float(head(state[None])),
+        encode_step=lambda number, step: form.continuation(codec, number, step, separator),
         context=context,
         parameters=weights.parameters("model.", *form.head),
     )

@@ -92,18 +92,19 @@ class _Replay:
         return await self._steps[parent, text, last]
 
     async def _read(self, parent: Node, text: str, last: bool) -> Node:
-        node = Node(parent, (*parent.path, len(parent.children)), text.encode(), self.cache.fork(parent.branch), None)
-        node.stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
-        parent.children.append(node)
+        path, branch, features, tokens = (*parent.path, parent.requested), self.cache.fork(parent.branch), None, []
+        parent.requested += 1
         if engine := self._engine:
             tokens = engine.generator.codec.encode(text if last else text + engine.prompt.step_separator)
             if not tokens:
                 raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
-            self.cache.append(node.branch, tokens)
-            if len(node.branch.tokens) > engine.generator.context:
+            self.cache.append(branch, tokens)
+            if len(branch.tokens) > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")
-            reading = await engine.generator.runtime.read(node.branch, self.account, len(tokens))
-            node.features, node.pooled = reading.features, len(tokens)
+            features = (await engine.generator.runtime.read(branch, self.account, len(tokens))).features
+        stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
+        node = Node(parent, path, text.encode(), branch, None, stop=stop, features=features, pooled=len(tokens))
+        parent.children.append(node)
         node.score = await self._verifier.score(node)
         return node
 

@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -82,12 +83,17 @@ class Codec:
                 "If it has no system turn, set prompt.system=null."
             ) from None
 
+    @cached_property
+    def _anchor(self) -> tuple[list[int], str]:
+        return (tokens := self.encode("a")), self._decode(tokens)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
     def _spell(self, token: int) -> bytes:
         # Decoded after another token, since SentencePiece drops the space that starts a text.
-        anchor = self.encode("a")
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, after = (self.tokenizer.decode(ids, **options) for ids in (anchor, [*anchor, token]))
-        text: str = after[len(before) :]
+        anchor, before = self._anchor
+        text = self._decode([*anchor, token])[len(before) :]
         if "\ufffd" not in text:
             return text.encode()
         name = self.tokenizer.convert_ids_to_tokens(token)

@@ -58,6 +58,9 @@ class Decoder:
         bits = 8 * self._layers[0].gate_up.nbytes // (2 * inner * self.width)
         return 1 << int(bits).bit_length() - 1
 
+    def capturable(self, store: KVStore) -> bool:
+        return self.backend.capturable(self._config.num_attention_heads, *store.keys.shape[2:])
+
     def forward(
         self, tokens: Tensor, plan: AttentionPlan, store: KVStore, taps: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
@@ -66,7 +69,9 @@ class Decoder:
         angles = plan.positions[:, None] * self._frequencies
         cos, sin = (backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin()))
         x, rows = backend.adopt(self._embeddings[tokens].to(self.dtype)), len(tokens)
-        layers = zip(self._layers, self._next_norms, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
+        layers = zip(
+            self._layers, self._next_norms, backend.adopt(store.keys), backend.adopt(store.values), strict=True
+        )
         tapped, eps = {}, self._config.rms_norm_eps
         normal = backend.rms_norm(x, self._layers[0].attention_norm, eps)
         for number, (layer, next_norm, keys, values) in enumerate(layers, 1):

@@ -1,66 +1,154 @@
-"""Carries out the scheduler's plans on a real model."""
+"""Carries out the scheduler's plans on a real model. States stay on its device, and only small results come back."""
 
 import time
-from collections import defaultdict
+from abc import abstractmethod
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import repeat
 from subprocess import Popen
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.engine.errors import InputError
-from branchwise.engine.kv.store import KVStore
-from branchwise.engine.kv.transfers import Transfers
-from branchwise.engine.runtime.decoder import Decoder
-from branchwise.engine.runtime.jobs import Draw, Features, Reading, Sampling, Span
+from branchwise.engine.runtime.backbone import Backbone
+from branchwise.engine.runtime.batch import Batch, Planner
+from branchwise.engine.runtime.download import Download
+from branchwise.engine.runtime.jobs import Drawn, Executor, Reading, Sampling, Span, State, Taps
 from branchwise.kernels.backend import Backend
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import upload
 
 Head = Callable[[Tensor], Tensor]
 
-_SAMPLE_ROWS = 96  # bounds the memory that logits take
+_CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits take
 
 
-class Sampler:
-    """`head` turns states into logits: over the vocabulary for a generator, over classes for a reward model."""
+@dataclass(frozen=True, eq=False, slots=True)
+class _Output:
+    """Of a pass, with a row for each span. A state is an output and a row."""
 
-    def __init__(self, head: Head, device: torch.device, backend: Backend) -> None:
-        self.head, self.device, self.backend = head, device, backend
+    hidden: Tensor
+    features: dict[Taps, Tensor]
+
+
+class DeviceExecutor(Executor):
+    """`head` turns hidden states into logits over the vocabulary or, if it `scores`, into a reward model's log-odds."""
+
+    def __init__(self, head: Head, device: torch.device, backend: Backend, scores: bool = False) -> None:
+        self.head, self.device, self.backend, self._scores = head, device, backend, scores
         self.passes = self.rows = 0
-        self.seconds = 0.0  # in the model, as against planning for it
+        self.seconds = 0.0  # in the model or waiting for it, as against planning for it
         self.reduce_seconds = 0.0  # of those, in summing over ranks
         self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
+        self._planner = Planner()
+        self._drawn: Tensor | None = None  # the last sample's tokens
+
+    @abstractmethod
+    def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """As `Backbone.run`."""
 
     @torch.inference_mode()
-    def logits(self, states: Sequence[Tensor]) -> Tensor:
-        """Siblings draw from one state, so each is put through the head once."""
-        distinct = {id(state): state for state in states}
-        logits = self.head(torch.stack(list(distinct.values())))
-        places = {key: place for place, key in enumerate(distinct)}
-        return logits if len(distinct) == len(states) else logits[[places[id(state)] for state in states]]
+    def forward(self, spans: Sequence[Span]) -> list[State]:
+        batch = self._planner.plan(spans)
+        with self._timed():
+            hidden, pooled = self._run(batch)
+        self.passes, self.rows = self.passes + 1, self.rows + batch.rows.shape[1]
+        output = _Output(hidden, {})
+        if pooled is not None:
+            for taps in {span.taps for span in spans} - {()}:
+                own = (
+                    pooled if taps == batch.taps else torch.stack([pooled[:, batch.taps.index(tap)] for tap in taps], 1)
+                )
+                earlier = self._features([span.state for span in spans], taps, own)
+                output.features[taps] = earlier + own
+        return list(zip(repeat(output), range(len(spans))))
 
     @torch.inference_mode()
-    def sample(self, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        alike: dict[Sampling, list[int]] = defaultdict(list)
-        for index, draw in enumerate(draws):
-            alike[draw.sampling].append(index)
-        results: dict[int, tuple[int, float]] = {}
-        for sampling, indices in alike.items():
-            for start in range(0, len(indices), _SAMPLE_ROWS):
-                rows = indices[start : start + _SAMPLE_ROWS]
-                results.update(zip(rows, self._draw([draws[row] for row in rows], sampling), strict=True))
-        return [results[index] for index in range(len(draws))]
+    def logits(self, states: Sequence[State]) -> Tensor:
+        """Siblings draw from one state. A CPU puts it through the head once, while a GPU would only copy more."""
+        distinct = dict.fromkeys(states) if self.device.type == "cpu" else states
+        logits = self.head(self._gather(list(distinct), lambda output: output.hidden))
+        if len(distinct) == len(states):
+            return logits
+        places = {state: place for place, state in enumerate(distinct)}
+        return logits[[places[state] for state in states]]
 
-    def _draw(self, draws: Sequence[Draw], sampling: Sampling) -> Iterator[tuple[int, float]]:
-        with self._timed():  # on a GPU, this is where the last pass is waited for
-            keys = torch.tensor([draw.key for draw in draws], device=self.device)
-            logits, sample = self.logits([draw.state for draw in draws]), self.backend.sample
-            tokens, logprobs = sample(logits, keys, sampling.temperature, sampling.top_k, sampling.top_p)
-            if logprobs.isnan().any():
-                raise InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32.")
-        return zip(tokens.tolist(), logprobs.tolist(), strict=True)
+    @torch.inference_mode()
+    def sample(
+        self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
+    ) -> Callable[[], Drawn]:
+        step = _CPU_SAMPLE_ROWS if self.device.type == "cpu" else _GPU_SAMPLE_ROWS
+        with self._timed():
+            parts = [
+                self._draw(*(column[start : start + step] for column in (states, keys, samplings)))
+                for start in range(0, len(states), step)
+            ]
+            tokens, logprobs = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+            self._drawn, download = tokens, Download([tokens, logprobs])
+
+        def drawn() -> Drawn:
+            with self._timed():
+                tokens, logprobs = download.wait()
+            return tokens.tolist(), logprobs.tolist()
+
+        return drawn
+
+    @torch.inference_mode()
+    def keep(self, states: Sequence[State]) -> list[State]:
+        def copy(output: _Output, row: int) -> _Output:
+            features = {taps: each.narrow_copy(0, row, 1) for taps, each in output.features.items()}
+            return _Output(output.hidden.narrow_copy(0, row, 1), features)
+
+        return [(copy(*state), 0) for state in states]
+
+    @torch.inference_mode()
+    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[Reading] | None]:
+        """A reading's state starts new jobs, so it holds no features."""
+        kept = [(_Output(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
+        pooled = [index for index, (output, _) in enumerate(states) if taps[index] in output.features]
+        wanted = [states[index][0].features[taps[index]][states[index][1]] for index in pooled]
+        download = Download(
+            [*([torch.cat(wanted)] if wanted else []), *([self.logits(states)] if self._scores else [])]
+        )
+
+        def arrived() -> list[Reading] | None:
+            if (arrays := download.poll()) is None:
+                return None
+            rows = iter(arrays[0] if wanted else ())
+            features = {index: np.array([next(rows) for _ in taps[index]]) for index in pooled}
+            log_odds = arrays[-1].tolist() if self._scores else [None] * len(kept)
+            return [Reading(state, features.get(index), log_odds[index]) for index, state in enumerate(kept)]
+
+        return arrived
+
+    def _draw(
+        self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
+    ) -> tuple[Tensor, Tensor]:
+        logits, noise = self.logits(states), upload(np.frombuffer(array("q", keys), np.int64), self.device)
+        first, *others = set({id(sampling): sampling for sampling in samplings}.values())
+        tokens, logprobs = self.backend.sample(logits, noise, first.temperature, first.top_k, first.top_p)
+        for other in others:
+            rows = upload(np.flatnonzero([sampling == other for sampling in samplings]), self.device)
+            drawn = self.backend.sample(logits[rows], noise[rows], other.temperature, other.top_k, other.top_p)
+            tokens[rows], logprobs[rows] = drawn
+        return tokens, logprobs
+
+    def _features(self, states: Sequence[State], taps: Taps, like: Tensor) -> Tensor:
+        """Zero for a job that has observed nothing yet."""
+        nothing = _Output(like, {taps: torch.zeros_like(like[:1])}), 0
+        known = [state if state and taps in state[0].features else nothing for state in states]
+        return self._gather(known, lambda output: output.features[taps])
+
+    def _gather(self, states: Sequence[State], part: Callable[[_Output], Tensor]) -> Tensor:
+        parts = {output: part(output) for output in dict.fromkeys([output for output, _ in states])}
+        starts, total = {}, 0
+        for output, each in parts.items():
+            starts[output], total = total, total + len(each)
+        whole = torch.cat(list(parts.values())) if len(parts) > 1 else parts[states[0][0]]
+        rows = [starts[output] + row for output, row in states]
+        return whole if rows == list(range(total)) else whole.index_select(0, upload(np.array(rows), self.device))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -69,32 +157,17 @@ class Sampler:
         self.seconds += time.perf_counter() - start
 
 
-class ModelExecutor(Sampler):
-    def __init__(self, decoder: Decoder, head: Head, store: KVStore, transfers: Transfers | None = None) -> None:
-        super().__init__(head, decoder.device, decoder.backend)
-        self.decoder, self.store, self.transfers = decoder, store, transfers
+class ModelExecutor(DeviceExecutor):
+    """For a backbone in this process."""
 
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> list[Reading]:
-        writes, device = [span.write for span in spans], self.decoder.device
-        plan = AttentionPlan.of([Run(write.pages, write.start, len(write.tokens)) for write in writes], device)
-        tokens = torch.tensor([token for write in writes for token in write.tokens], device=device)
-        taps = sorted({tap for span in spans for tap in span.taps})
-        with self._timed():
-            self.store.copy([write.copy for write in writes if write.copy])
-            for span in spans:
-                if span.load and self.transfers:
-                    self.transfers.load(span.load)
-            hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
-        self.passes, self.rows = self.passes + 1, self.rows + len(tokens)
-        ends = np.cumsum([len(write.tokens) for write in writes]).tolist()
-        streams = torch.stack(tapped, 1).float().cpu().numpy() if taps else np.empty(0, np.float32)
+    def __init__(self, backbone: Backbone, head: Head, scores: bool = False) -> None:
+        super().__init__(head, backbone.decoder.device, backbone.decoder.backend, scores)
+        self.backbone, self.decoder, self.store = backbone, backbone.decoder, backbone.store
+        self.overlaps = self.device.type != "cpu"
 
-        def pool(span: Span, end: int) -> Features | None:
-            if not (span.taps and span.observed):
-                return None
-            pooled: Features = streams[end - span.observed : end].sum(0)[[taps.index(tap) for tap in span.taps]]
-            return pooled
+    def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        return self.backbone.run(batch, self._drawn)
 
-        # Cloned, because a node keeps its state, and a view would keep the whole batch alive with it.
-        return [Reading(hidden[end - 1].clone(), pool(span, end)) for span, end in zip(spans, ends, strict=True)]
+    def recover(self) -> None:
+        self._planner = Planner()
+        self.backbone.clear_tables()

@@ -2,7 +2,9 @@
 
 import asyncio
 import itertools
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -12,11 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.kv import Branch, Write
+from branchwise.engine.kv import Branch
 from branchwise.engine.kv.transfers import Load
 
-State = Any  # a token's final hidden state, which only the executor looks into
+State = Any  # a token's final hidden state and its job's features so far, which only the executor looks into
 Features = NDArray[np.float32]  # [taps, width]
+Taps = tuple[int, ...]  # layers to pool, counted from 1
+Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
+Known = dict[int, tuple[State, Branch]]  # the tokens sampled after one prefix, each with a branch that computed it
 
 
 @dataclass(frozen=True)
@@ -35,39 +40,57 @@ class Sampling:
             raise InputError(f"sampling.top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """A request for the token that follows `state`. `key` fixes its noise."""
-
-    state: State
-    sampling: Sampling
-    key: int
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Span:
-    """One job's rows in a forward pass. The last `observed` of them go into its features."""
+    """One job's rows in a forward pass, which `branch` has room for.
 
-    write: Write
-    observed: int
-    taps: tuple[int, ...]
+    A token below 0 stands for one that the host has not read yet: `~token` is its place in the last `sample`.
+    """
+
+    branch: Branch
+    start: int
+    tokens: "array[int]"
+    observed: int  # of the last rows, whose tapped outputs are added to the features of `state`
+    taps: Taps
+    state: State
+    copy: tuple[int, int] | None = None  # as in `Write`
     load: Load | None = None  # of pages that come before those rows
 
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """The state after some tokens, and the sum over them of the outputs of the tapped layers."""
+    """The state after some tokens, the sum over them of the tapped layers' outputs, and a reward model's verdict."""
 
     state: State
-    features: Features | None
+    features: Features | None = None
+    log_odds: float | None = None
 
 
-class Executor(Protocol):
-    def forward(self, spans: Sequence[Span]) -> Sequence[Reading]:
-        """Makes the spans' copies and then their loads, and computes and stores their KV in one pass."""
+class Executor(ABC):
+    """Queues work on a model. The defaults suit one whose states are plain values."""
 
-    def sample(self, draws: Sequence[Draw]) -> Sequence[tuple[int, float]]:
-        """A token and its log-probability for each draw."""
+    overlaps = False  # whether the host can work while a pass runs, which makes it worth feeding tokens unread
+
+    @abstractmethod
+    def forward(self, spans: Sequence[Span]) -> Sequence[State]:
+        """Makes the spans' copies and then their loads, stores their KV, and gives the state after each."""
+
+    @abstractmethod
+    def sample(
+        self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
+    ) -> Callable[[], Drawn]:
+        """Draws the token after each state, with the noise that its key fixes. What it returns waits for them."""
+
+    def recover(self) -> None:  # noqa: B027
+        """Drops what it keeps between passes, after one that failed midway."""
+
+    def keep(self, states: Sequence[State]) -> Sequence[State]:
+        """The same states, without the rest of their passes' memory."""
+        return states
+
+    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[Reading] | None]:
+        """For jobs that have ended. What it returns never waits, and gives None until the readings have arrived."""
+        return lambda: [Reading(state) for state in states]
 
 
 class Then(Enum):
@@ -96,12 +119,13 @@ _next_ticket = itertools.count().__next__
 class Account:
     """One tree's use of a model. The earliest ticket's jobs go first, so that trees finish and free their pages."""
 
-    taps: tuple[int, ...] = ()  # layers to pool, counted from 1
+    taps: Taps = ()
     computed: int = 0
     cached: int = 0  # taken from the prefix index or from a twin instead
     recomputed: int = 0
-    # Sampled tokens, by a digest of their whole prefix, with a branch that computed them. None: none are kept.
-    known: dict[bytes, tuple[Reading, Branch]] | None = None
+    discarded: int = 0  # computed ahead of need, and then not wanted
+    known: dict[bytes, Known] | None = None  # by a digest of the prefix. None: none are kept
+    remembered: int = 0  # tokens in `known`
     ticket: int = field(default_factory=_next_ticket)
     turn_began: int = 0  # at this count of computed tokens
 
@@ -131,7 +155,10 @@ class Job:
     observe_from: int  # outputs are wanted from this position on, so the prefix index cannot stand in for them
     done: "asyncio.Future[Reading]"
     writer: Writer | None = None
-    state: State = None
-    features: Features | None = None
+    state: State = None  # after the last token that it observed
+    ready: bool = False  # that is the branch's last token, so the next can be drawn
+    ended: bool = False  # and waits only for its reading
+    follows: bool = False  # a twin computed its last rows
+    known: Known | None = None  # what its tree has sampled before where it last drew
     fetch: Fetch | None = None
     looked: bool = False  # in the tiers, since it was last evicted

@@ -11,6 +11,7 @@ from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVConfig, KVStore
 from branchwise.engine.kv.transfers import Mover
 from branchwise.engine.runtime import checkpoint
+from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.decoder import EMBEDDINGS, Decoder
 from branchwise.engine.runtime.executor import Head, ModelExecutor
@@ -25,6 +26,9 @@ from branchwise.kernels.backend import select
 
 log = logging.getLogger(__name__)
 
+# The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one, but a CPU pays for each.
+CPU_ROWS, GPU_ROWS = (384, 0), (2048, 128)
+
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -38,11 +42,15 @@ class ModelConfig:
     dtype: str = "auto"
     devices: str = "auto"
     context: int | None = None
-    batch_tokens: int = 384
+    batch_tokens: int | None = None
     quantize: str | None = None
+    fill_rows: int | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
+        if (self.fill_rows or 0) < 0:
+            raise InputError(f"{self.section}.fill_rows must be 0 or more, not {self.fill_rows}.")
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.quantize not in (None, "int8"):
@@ -57,6 +65,15 @@ class ModelConfig:
             )
         device = torch.device(("cuda" if gpus else "cpu") if self.devices == "auto" else self.devices)
         return device, _DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+    def wants_gpu(self) -> bool:
+        return self.devices != "cpu" if self.devices != "auto" else torch.cuda.device_count() > 0
+
+    def rows(self) -> tuple[int, int]:
+        """`batch_tokens` and `fill_rows`."""
+        most, filled = GPU_ROWS if self.wants_gpu() else CPU_ROWS
+        most = self.batch_tokens or most
+        return most, min(most, filled if self.fill_rows is None else self.fill_rows)
 
     def decoder(self, config: Any, weights: checkpoint.Weights, shard: Shard | None = None) -> Decoder:
         return Decoder(config, self.projections(weights, shard))
@@ -76,6 +93,8 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
     weights = checkpoint.Weights(model.name)
     head, source = EMBEDDINGS if config.tie_word_embeddings else "lm_head", model.projections(weights)
     if ranks > 1:
+        if model.cuda_graphs:
+            raise InputError("model.cuda_graphs is for one rank. Set it to false, or tensor_parallel to 1.")
         check_ranks(ranks, config, source.device)
     logits = source.linear(config.hidden_size, {head: config.vocab_size})
     if ranks > 1:
@@ -86,7 +105,7 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
-        runtime = build_runtime(model, weights, decoder, logits, kv)
+        runtime = build_runtime(model, weights, decoder, logits, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     return Generator(
         name=model.name,
@@ -102,17 +121,30 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
 
 
 def build_runtime(
-    model: ModelConfig, weights: checkpoint.Weights, decoder: Decoder, head: Head, kv: KVConfig
+    model: ModelConfig,
+    weights: checkpoint.Weights,
+    decoder: Decoder,
+    head: Head,
+    kv: KVConfig,
+    context: int,
+    scores: bool = False,
 ) -> Runtime:
     pages = kv.pool_pages(decoder.kv_shape, decoder.device)
     store = KVStore(decoder.kv_shape, pages, kv.page_size, decoder.device)
     transfers = kv.transfers(store, _identity(model, weights, kv), log.warning)
-    return _runtime(ModelExecutor(decoder, head, store, transfers), transfers, pages, model, kv)
+    table_shape = model.rows()[0], -(-context // kv.page_size)
+    if model.cuda_graphs and decoder.device.type == "cpu":
+        raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
+    backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
+    runtime = _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv)
+    runtime.elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
+    return runtime
 
 
 def _runtime(executor: Executor, mover: Mover | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
     cache = TreeCache(pages, kv.page_size)
-    return Runtime(executor, cache, model.batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None)
+    batch_tokens, fill_rows = model.rows()
+    return Runtime(executor, cache, batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None, fill_rows)
 
 
 def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:

@@ -1,19 +1,22 @@
 """Continuous batching: callers await jobs, and one loop advances all of them together."""
 
 import asyncio
-from hashlib import blake2b
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from branchwise.engine.errors import require_positive
+from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
-from branchwise.engine.runtime.jobs import Account, Draw, Executor, Job, Reading, State, Then, Writer
-from branchwise.engine.runtime.scheduler import schedule
+from branchwise.engine.runtime.jobs import Account, Drawn, Executor, Job, Reading, Span, State, Then, Writer
+from branchwise.engine.runtime.recall import Recall
+from branchwise.engine.runtime.scheduler import Twins, schedule
 from branchwise.engine.runtime.tiering import Tiering
 
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
 _IDLE_SECONDS = 0.0005  # between ticks in which every job waits for its pages
-_MOST_KNOWN = 4096  # tokens of one tree: their states lie outside the pool, and the earliest are the most repeated
 
 
 class PrunedError(Exception):
@@ -27,17 +30,32 @@ class Runtime:
     """
 
     def __init__(
-        self, executor: Executor, cache: TreeCache, batch_tokens: int = 384, tiering: Tiering | None = None
+        self,
+        executor: Executor,
+        cache: TreeCache,
+        batch_tokens: int = 384,
+        tiering: Tiering | None = None,
+        fill_rows: int = 0,
     ) -> None:
         require_positive("model", batch_tokens=batch_tokens)
         self.executor, self.cache, self.batch_tokens, self.tiering = executor, cache, batch_tokens, tiering
         # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. With none,
         # each keeps its place to the end, which recomputes least.
         self.quantum: int | None = None
+        self.fill_rows = fill_rows  # a pass with fewer has idle rows
+        self.fillers: dict[Callable[[int], int], None] = {}  # each may start that many jobs, and says how many it did
+        self.elastic = False  # whether the pool's size is free to change
+        self.recall = Recall(cache)
         self.sampled = self.evictions = 0
         self.failure: BaseException | None = None  # of the last tick that failed
         self._jobs: dict[Branch, Job] = {}
+        self._ending: list[Job] = []  # in this tick
+        self._exports: deque[tuple[list[Job], Callable[[], Sequence[Reading] | None]]] = deque()
         self._driver: asyncio.Task[None] | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self.cache.used_pages)
 
     async def read(self, branch: Branch, account: Account, observe: int = 1) -> Reading:
         """Computes the branch's pending tokens, and pools features over the last `observe` of them."""
@@ -51,7 +69,7 @@ class Runtime:
 
     async def write(self, branch: Branch, account: Account, state: State, writer: Writer) -> Reading:
         """Samples onto the branch, from the `state` of its last token, until `writer` stops it."""
-        return await self._run(Job(branch, account, len(branch.tokens), asyncio.Future(), writer, state))
+        return await self._run(Job(branch, account, len(branch.tokens), asyncio.Future(), writer, state, True))
 
     def clear(self) -> None:
         """Forgets all that this process has cached, so that the cost of what follows is its own."""
@@ -77,36 +95,54 @@ class Runtime:
                 passed = self._tick()
             except BaseException as error:
                 self.cache.clear()  # pages were promised KV that they never got
-                self.failure = error
+                self.failure, self._ending = error, []
+                with suppress(RuntimeError):  # a device that is lost
+                    self.executor.recover()
                 if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
-                for job in self._live():
-                    job.done.set_exception(error)
-            for _ in range(_TURNS_TO_SETTLE if len(self._live()) < len(self._jobs) else 1):
+                for job in self._jobs.values():
+                    _fail(job, error)
+                self._exports.clear()
+            for _ in range(_TURNS_TO_SETTLE if any([job.done.done() for job in self._jobs.values()]) else 1):
                 await asyncio.sleep(0)
             if self.tiering:
-                if not passed and any(job.fetch for job in self._live()):
+                if not passed and any(job.fetch for job in self._jobs.values()):
                     await asyncio.sleep(_IDLE_SECONDS)
                 self.tiering.drop_unwanted(self._jobs.values())
+            if self.fillers and self._fill():
+                await asyncio.sleep(0)
+        self._exports.clear()
 
-    def _live(self) -> list[Job]:
-        return [job for job in self._jobs.values() if not job.done.done()]
+    def _fill(self) -> bool:
+        """Offers the idle rows to the oldest searches first. Returns whether any was taken."""
+        offered = idle = self.fill_rows - len(self._jobs)
+        for filler in self.fillers:
+            if idle <= 0:
+                break
+            idle -= filler(idle)
+        return idle < offered
 
     def _tick(self) -> bool:
-        """Returns whether there was a pass."""
-        for job in self._live():
-            if job.branch.pruned:
-                job.done.set_exception(PrunedError())
-        self._sample([(job, job.writer) for job in self._live() if job.writer and job.state is not None])
-        pending = [job for job in self._live() if job.state is None]
-        if batch := schedule(self.cache, pending, self.batch_tokens, self._evict, self.tiering):
-            readings = self.executor.forward([span for _, span in batch])
-            for (twins, _), reading in zip(batch, readings, strict=True):
-                for job in twins:
-                    self._absorb(job, reading)
-                self._remember(twins[0], reading)
-                if self.quantum:
-                    twins[0].account.take_turns(self.quantum)
+        """Draws a token for each job that is ready, and runs a pass. Returns whether there was one.
+
+        Where the host and the device overlap, the pass is queued before its tokens are read. The host then checks
+        them and plans the next tick while the device works.
+        """
+        for job in [job for job in self._jobs.values() if job.branch.pruned]:
+            _fail(job, PrunedError())
+        jobs = [job for job in self._jobs.values() if not (job.ended or job.done.done())]
+        drawing, drawn = self._draw(jobs)
+        if overlaps := self.executor.overlaps:
+            self._append_unread(drawing)
+        else:
+            self._accept(drawing, *drawn())
+        pending = [job for job in jobs if not (job.ready or job.ended)]
+        batch = schedule(self.cache, pending, self.batch_tokens, self._evict, self.tiering)
+        states = self.executor.forward([span for _, span in batch]) if batch else ()
+        if overlaps:
+            self._accept(drawing, *drawn())
+        self._absorb(batch, states)
+        self._deliver()
         return bool(batch)
 
     def _evict(self, branch: Branch) -> None:
@@ -117,49 +153,106 @@ class Runtime:
             job.looked = False
         self.cache.evict(branch)
 
-    def _sample(self, ready: list[tuple[Job, Writer]]) -> None:
-        draws = [Draw(job.state, writer.sampling, writer.next_key()) for job, writer in ready]
-        self.sampled += len(draws)
-        for (job, writer), (token, logprob) in zip(ready, self.executor.sample(draws), strict=True):
-            self.cache.append(job.branch, [token])
-            job.state = None
-            then = writer.accept(token, logprob)
-            if then is Then.END:
-                job.done.set_result(Reading(None, job.features))
-                continue
-            self.cache.admit(len(job.branch.tokens))
-            if then is Then.PAUSE:
+    def _draw(self, jobs: Sequence[Job]) -> tuple[list[Job], Callable[[], Drawn]]:
+        drawing = [job for job in jobs if job.ready]
+        if not drawing:
+            return drawing, lambda: ((), ())
+        self.sampled += len(drawing)
+        for job in drawing:
+            if job.account.known is not None:
+                job.known = self.recall.look_up(job)
+        writers = [job.writer for job in drawing if job.writer is not None]
+        keys, samplings = [writer.next_key() for writer in writers], [writer.sampling for writer in writers]
+        return drawing, self.executor.sample([job.state for job in drawing], keys, samplings)
+
+    def _append_unread(self, drawing: Sequence[Job]) -> None:
+        """Twins are all fed the first one's token, in one row. A job whose token may be a known one waits for it."""
+        firsts: dict[int, int] = {}
+        for place, job in enumerate(drawing):
+            if not job.known:
+                first = firsts.setdefault(id(job.state), place)
+                job.branch.tokens.append(~(first if drawing[first].account is job.account else place))
+                job.ready = False
+
+    def _accept(self, drawing: Sequence[Job], tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        cache, going_on, ending = self.cache, Then.CONTINUE, Then.END
+        longest = cache.pool.size * cache.page_size
+        for job, token, logprob in zip(drawing, tokens, logprobs, strict=True):
+            branch = job.branch
+            assert job.writer is not None
+            then = ending if math.isnan(logprob) else job.writer.accept(token, logprob)
+            if job.ready:
+                branch.tokens.append(token)
+                job.ready = False
+            else:
+                cache.resolve(branch, fed := tokens[~branch.tokens[-1]])
+                if fed != token or then is ending:
+                    self._take_back(job, len(branch.tokens) - 1)
+                    branch.tokens.append(token)
+            if then is not going_on:
                 job.writer = None
-            self._recall(job)
+                if then is ending:
+                    self._end(job)
+                    if math.isnan(logprob):
+                        _fail(
+                            job,
+                            InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32."),
+                        )
+                    continue
+            if len(branch.tokens) > longest:
+                cache.admit(len(branch.tokens))
+            if job.known and self.recall.resume(job):
+                self._caught_up(job)
 
-    def _remember(self, job: Job, reading: Reading) -> None:
-        known = job.account.known
-        if known is not None and not job.branch.pending and len(known) < _MOST_KNOWN:
-            known[_digest(job.branch)] = reading, job.branch
-
-    def _recall(self, job: Job) -> None:
-        """Skips the pass for a token that the tree has met before. If its KV is gone, that waits until it is needed."""
-        branch, known = job.branch, job.account.known
-        if not known or (key := _digest(branch)) not in known:
-            return
-        reading, holder = known[key]
-        if holder.length >= len(branch.tokens):
-            reached = branch.reached
-            self.cache.follow(branch, holder)
-            job.account.cached += branch.reached - reached
+    def _take_back(self, job: Job, length: int) -> None:
+        """Drops tokens that were fed in vain."""
+        wasted = max(0, job.branch.reached - length)
+        if job.follows:
+            job.account.cached -= wasted
         else:
-            known[key] = reading, branch
-        job.observe_from = len(branch.tokens)
-        self._absorb(job, reading)
+            job.account.computed -= wasted
+            job.account.discarded += wasted
+        job.observe_from = min(job.observe_from, length)
+        self.cache.truncate(job.branch, length)
 
-    def _absorb(self, job: Job, reading: Reading) -> None:
-        if reading.features is not None:
-            job.features = reading.features.copy() if job.features is None else job.features + reading.features
-        if job.branch.pending == 0 or job.observe_from == len(job.branch.tokens):
-            job.state = reading.state
-            if job.writer is None:
-                job.done.set_result(Reading(job.state, job.features))
+    def _absorb(self, batch: Sequence[tuple[Twins, Span]], states: Sequence[State]) -> None:
+        new: list[Job] = []  # to their trees, which remember
+        for (twins, span), state in zip(batch, states, strict=True):
+            end = span.start + len(span.tokens)
+            for job in twins:
+                if span.observed and job.branch.length == end:  # or its token was taken back
+                    job.state = state
+                    if end == len(job.branch.tokens):
+                        self._caught_up(job)
+                        if job.known is not None:
+                            new.append(job)
+            if self.quantum:
+                twins[0].account.take_turns(self.quantum)
+        if new:
+            self.recall.remember(new, self.executor.keep)
+
+    def _caught_up(self, job: Job) -> None:
+        if job.writer is None:
+            self._end(job)
+        else:
+            job.ready = True
+
+    def _end(self, job: Job) -> None:
+        job.ended = True
+        self._ending.append(job)
+
+    def _deliver(self) -> None:
+        """Asks for the readings of the jobs that have just ended, and hands out those that have arrived."""
+        if ending := self._ending:
+            arrival = self.executor.export([job.state for job in ending], [job.account.taps for job in ending])
+            self._exports.append((ending, arrival))
+            self._ending = []
+        while self._exports and (readings := self._exports[0][1]()) is not None:
+            for job, reading in zip(self._exports.popleft()[0], readings, strict=True):
+                if not job.done.done():
+                    job.done.set_result(reading)
 
 
-def _digest(branch: Branch) -> bytes:
-    return blake2b(branch.tokens, digest_size=16).digest()
+def _fail(job: Job, error: BaseException) -> None:
+    if not job.done.done():
+        job.done.set_exception(error)

@@ -19,12 +19,12 @@ class Tiering:
 
     def keep(self, branch: Branch) -> None:
         """Before an eviction. The partly filled page goes too, since most of a short step is in it."""
-        self.mover.save(dict(zip(self.cache.digests(branch, 0, branch.length), branch.pages, strict=True)), False)
+        self.mover.save(dict(zip(self.cache.digests(branch, 0, branch.length), branch.table, strict=True)), False)
 
     def offer(self, branch: Branch) -> None:
         if self.shared and branch.parent is None:
             keys = self.cache.digests(branch, 0, branch.length - branch.length % self.cache.page_size)
-            self.mover.save(dict(zip(keys, branch.pages, strict=False)), True)
+            self.mover.save(dict(zip(keys, branch.table, strict=False)), True)
 
     def holds_up(self, job: Job) -> bool:
         """Whether pages are on their way to the job. It asks for them first, if a tier may have any."""
@@ -54,10 +54,10 @@ class Tiering:
         end = min(fetch.end, (fetch.column + fetch.found.result()) * size)
         if end <= branch.length:
             return None
-        write = self.cache.reserve(branch, end - branch.length)  # any copy is needless: whole pages are loaded
-        assert write is not None
-        self.restored += len(write.tokens)
-        return Load(fetch.number, write.start // size - fetch.column, write.pages[write.start // size :])
+        start = branch.length
+        self.cache.extend(branch, end - start)  # any copy is needless: whole pages are loaded
+        self.restored += end - start
+        return Load(fetch.number, start // size - fetch.column, branch.table[start // size :].tolist())
 
     def drop_unwanted(self, jobs: Iterable[Job]) -> None:
         if self._fetches:

@@ -36,6 +36,11 @@ class Budget:
         self._serve()
         return claim
 
+    def lower(self, claim: Claim, cap: int) -> None:
+        """For a waiting claim that is known to need less, which lets it and later ones be served sooner."""
+        claim.cap = min(claim.cap, cap)
+        self._serve()
+
     def settle(self, claim: Claim) -> None:
         if not claim.served.is_set():
             self._waiting.remove(claim)

@@ -16,6 +16,7 @@ async def search(tree: Tree) -> Result:
 
 
 async def conclude(tree: Tree) -> Result:
+    await tree.stop_early_work()
     strategy, nodes = tree.strategy, list(tree.root.walk())[1:]
 
     def score(node: Node) -> float:
@@ -47,6 +48,7 @@ async def conclude(tree: Tree) -> Result:
             recomputed_tokens=tree.account.recomputed,
             scored_tokens=scored_tokens,
             flops=2 * tree.generator.parameters * tree.account.computed + verifier_flops,
+            discarded_tokens=tree.account.discarded,
         ),
         path=chosen.path,
     )

@@ -51,17 +51,27 @@ class Node:
     score: float | None = None  # the verifier's, if it gave this node one
     children: "list[Node]" = field(default_factory=list)  # in path order
     requested: int = 0  # children asked for so far
+    # Of the whole path down to here, so that no step has to walk it.
+    root: "Node" = field(init=False)
+    path_tokens: int = field(init=False)
+    path_logprob: float = field(init=False)
+    path_pooled: int = field(init=False)
+    path_features: Features | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.root, self.path_tokens, self.path_logprob = self, len(self.tokens), self.logprob
+        self.path_pooled, self.path_features = self.pooled, self.features
+        if (parent := self.parent) is not None:
+            self.root = parent.root
+            self.path_tokens += parent.path_tokens
+            self.path_logprob += parent.path_logprob
+            self.path_pooled += parent.path_pooled
+            if (above := parent.path_features) is not None:
+                self.path_features = above if self.features is None else above + self.features
 
     @property
     def text(self) -> str:
         return self.data.decode(errors="replace")
-
-    @property
-    def root(self) -> "Node":
-        node = self
-        while node.parent is not None:
-            node = node.parent
-        return node
 
     @property
     def depth(self) -> int:

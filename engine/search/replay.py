@@ -4,13 +4,13 @@ A step depends only on its path and its temperature, so a smaller budget often a
 and cache still run, and so count the tokens and pages that the model would have needed.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.jobs import Draw, Reading, Sampling, Span
+from branchwise.engine.runtime.jobs import Drawn, Executor, Sampling, Span, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node
@@ -84,9 +84,11 @@ class _Dictation(StepWriter):
         return self.script[len(self.tokens)]
 
 
-class _Echo:
-    def forward(self, spans: Sequence[Span]) -> list[Reading]:
-        return [Reading((), None)] * len(spans)
+class _Echo(Executor):
+    def forward(self, spans: Sequence[Span]) -> list[State]:
+        return [()] * len(spans)
 
-    def sample(self, draws: Sequence[Draw]) -> list[tuple[int, float]]:
-        return [(draw.key, 0.0) for draw in draws]
+    def sample(
+        self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
+    ) -> Callable[[], Drawn]:
+        return lambda: (keys, [0.0] * len(keys))

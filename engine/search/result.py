@@ -13,6 +13,7 @@ class Usage:
     recomputed_tokens: int = 0
     scored_tokens: int = 0  # read by a separate verifier
     flops: int = 0  # 2 x parameters x tokens run, over both models; cached and recomputed tokens do not count
+    discarded_tokens: int = 0  # run early to keep a GPU busy, and then not needed. They are not in `flops` either
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

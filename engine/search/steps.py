@@ -3,12 +3,15 @@
 import re
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import Any
 
 from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.jobs import Sampling, Then
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt
+
+_CONTINUE = Then.CONTINUE  # an enum's attribute is slow to read
 
 
 def noise_key(stream: bytes, index: int) -> int:
@@ -31,15 +34,27 @@ class StepWriter:
     data: bytes = b""
     logprob: float = 0.0
     stop: Stop | None = None
+    _noise: Any = field(init=False)
+    _limit: int = field(init=False)  # tokens, at which some limit ends the step
+    _mark: int = field(init=False)  # the separator's last byte
+
+    def __post_init__(self) -> None:
+        self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
+        self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
 
     def next_key(self) -> int:
-        return noise_key(self.stream, len(self.tokens))
+        """`noise_key`, without hashing the stream again."""
+        noise = self._noise.copy()
+        noise.update(len(self.tokens).to_bytes(8))
+        return int.from_bytes(noise.digest(), signed=True)
 
     def accept(self, token: int, logprob: float) -> Then:
         self.tokens.append(token)
-        self.data += self.codec.token_bytes(token)
+        self.data += (spelling := self.codec.token_bytes(token))
         self.logprob += logprob
         self.claim.used += 1
+        if spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
+            return _CONTINUE
         self.stop = self._stop(token)
         if self.stop is None:
             return Then.CONTINUE

@@ -14,6 +14,7 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.jobs import Account, Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.lookahead import Lengths, Lookahead
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import StepWriter
@@ -30,7 +31,13 @@ class Tree:
     """
 
     def __init__(
-        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
+        self,
+        generator: Generator,
+        prompt: Prompt,
+        strategy: Strategy,
+        question: str,
+        tokens: Sequence[int],
+        lengths: Lengths | None = None,
     ) -> None:
         self.prompt = prompt
         self.account = Account(strategy.verifier.taps if strategy.verifier else ())
@@ -43,6 +50,11 @@ class Tree:
         self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
         self.root = Node(None, (), question.encode(), self._cache.add(tokens), state=None)
+        self._prompt_cost = 0  # in tokens computed
+        self._lookahead: Lookahead | None = None
+        if (runtime := generator.runtime).fill_rows:
+            known = self.budget, self.root, self.account, strategy.sampling, lengths or Lengths()
+            self._lookahead = Lookahead(runtime, *known, prompt.max_step_tokens, self._write)
 
     async def __aenter__(self) -> "Tree":
         try:
@@ -50,17 +62,27 @@ class Tree:
         except BaseException:
             self.prune(self.root)
             raise
+        self._prompt_cost = self.account.computed
+        if self._lookahead:
+            self._lookahead.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.prune(self.root)
+        self.generator.runtime.recall.forget(self.account)
         await self.halt()
 
     async def halt(self) -> None:
         """Drops the steps that are still being written. Their tokens count as spent."""
         for task in self._growing:
             task.cancel()
-        await asyncio.gather(*self._growing, return_exceptions=True)
+        await asyncio.gather(*self._growing, self.stop_early_work(), return_exceptions=True)
+
+    async def stop_early_work(self) -> None:
+        """Drops the steps that were begun in idle rows and not taken. `account` is then complete."""
+        if self._lookahead:
+            await self._lookahead.close()
+            self._lookahead.charge(self._prompt_cost)
 
     @property
     def remaining(self) -> int:
@@ -74,6 +96,8 @@ class Tree:
 
     async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
         """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
+        if self._lookahead:
+            self._lookahead.expanding(node, k)
         tasks = [self._start(node, temperature, to_end=False) for _ in range(k)]
         return [child for child in await asyncio.gather(*tasks) if child is not None]
 
@@ -137,52 +161,71 @@ class Tree:
         room = 0 if parent.terminal else self.room(parent)
         # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
         claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1))
-        task = asyncio.create_task(self._grow(parent, self._next_path(parent), sampling, claim, to_end))
+        index = self._next_index(parent)
+        task = asyncio.create_task(self._grow(parent, index, sampling, claim, to_end))
         self._growing.add(task)
         task.add_done_callback(self._growing.discard)
         task.add_done_callback(lambda _: self.budget.settle(claim))
+        if lookahead := self._lookahead:
+            task.add_done_callback(lambda _: lookahead.settled(claim))
+            if to_end and room:
+                lookahead.rolling_out(claim, (parent, index), sampling)
         return task
 
-    async def _grow(
-        self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim, to_end: bool
-    ) -> Node | None:
+    async def _grow(self, parent: Node, index: int, sampling: Sampling, claim: Claim, to_end: bool) -> Node | None:
         await claim.served.wait()
         if not claim.granted:
             return None
         try:
-            node = await self._step(parent, path, sampling, claim)
+            node = await self._step(parent, index, sampling, claim)
             while to_end and not node.terminal:
-                passed, node = node, await self._step(node, self._next_path(node), sampling, claim)
+                passed, node = node, await self._step(node, self._next_index(node), sampling, claim)
                 self._cache.evict(passed.branch)  # seldom wanted again, and its full pages stay in the index
         except PrunedError:
             return None
+        if self._lookahead and not to_end:
+            self._lookahead.expanded(node, sampling)
         return node
 
-    async def _step(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> Node:
-        if parent.pruned:
-            raise PrunedError
-        started, writer = time.time(), self._writer(parent, path, sampling, claim)
-        branch = self._cache.fork(parent.branch)
+    async def _step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
+        early = self._lookahead and await self._lookahead.take((parent, index), sampling, claim)
+        node = early or await self._write(parent, index, sampling, claim, self.account)
         try:
-            reading = await self.generator.runtime.write(branch, self.account, parent.state, writer)
-            if branch.pruned:
+            if node.pruned:
                 raise PrunedError
-            assert writer.stop is not None
-            node = Node(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob)
-            node.stop, node.features, node.temperature = writer.stop, reading.features, sampling.temperature
-            node.pooled = len(node.tokens) - node.terminal
-            if node.terminal:
-                self._cache.evict(branch)
             if node.stop != Stop.BUDGET:  # a fragment that can neither vote nor grow
                 await self._verify(node)
-            node.times = started, time.time()
         except BaseException:
-            self._cache.prune(branch)
+            self._cache.prune(node.branch)
             raise
+        node.times = node.times[0], time.time()
         if node.finished:
             self._answers[node] = final_answer(node.response)
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
+
+    async def _write(self, parent: Node, index: int, sampling: Sampling, claim: Claim, account: Account) -> Node:
+        """Samples one child, which is not yet in the tree."""
+        if parent.pruned:
+            raise PrunedError
+        started, path = time.time(), (*parent.path, index)
+        writer, branch = self._writer(parent, path, sampling, claim), self._cache.fork(parent.branch)
+        try:
+            reading = await self.generator.runtime.write(branch, account, parent.state, writer)
+        except BaseException:
+            self._cache.prune(branch)
+            raise
+        assert writer.stop is not None
+        if writer.stop.terminal:
+            self._cache.evict(branch)
+        return Node(
+            *(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob),
+            temperature=sampling.temperature,
+            times=(started, started),
+            stop=writer.stop,
+            features=reading.features,
+            pooled=len(writer.tokens) - writer.stop.terminal,
+        )
 
     def _writer(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepWriter:
         stream = self._stream + repr(path).encode()
@@ -196,6 +239,6 @@ class Tree:
                 self.unscored += 1
 
     @staticmethod
-    def _next_path(parent: Node) -> tuple[int, ...]:
+    def _next_index(parent: Node) -> int:
         parent.requested += 1
-        return (*parent.path, parent.requested - 1)
+        return parent.requested - 1

@@ -56,5 +56,4 @@ class Confidence(Verifier):
     calibrated = False
 
     async def score(self, node: Node) -> float:
-        lineage = node.lineage()
-        return math.exp(sum(step.logprob for step in lineage) / sum(len(step.tokens) for step in lineage))
+        return math.exp(node.path_logprob / node.path_tokens)

@@ -9,5 +9,18 @@ from branchwise.kernels.cpu.attention import attend
 from branchwise.kernels.cpu.matmul import fp8_linear, int8_linear, linear
 from branchwise.kernels.cpu.rowwise import add_rms_norm, rms_norm, rope_store, silu_mul
 from branchwise.kernels.cpu.sampling import sample
+from branchwise.kernels.reference import capturable
 
-__all__ = ["add_rms_norm", "adopt", "attend", "fp8_linear", "int8_linear", "linear", "rms_norm", "rope_store", "sample", "silu_mul"]
+__all__ = [
+    "add_rms_norm",
+    "adopt",
+    "attend",
+    "capturable",
+    "fp8_linear",
+    "int8_linear",
+    "linear",
+    "rms_norm",
+    "rope_store",
+    "sample",
+    "silu_mul",
+]

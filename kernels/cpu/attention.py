@@ -174,7 +174,9 @@ def _exponentiate(scores: Array, length: int) -> np.float32:
 
 
 @kernel()
-def _weigh(scores: Array, values: Array, visits: Array, slots: Array, positions: Array, group: int, lines: Array) -> None:
+def _weigh(
+    scores: Array, values: Array, visits: Array, slots: Array, positions: Array, group: int, lines: Array
+) -> None:
     head_dim, span = lines.shape[1], scores.shape[1]
     tokens = np.zeros((len(visits) + _LONGEST_RUN + _FARTHEST) * LANES, np.int64)  # with room to prefetch past the end
     for visit in range(len(visits)):

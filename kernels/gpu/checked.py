@@ -66,6 +66,10 @@ class CheckedBackend:
             shape = queries.shape[1], *keys.shape[1:]
             return self._choose_paged("attend", attention.attend, reference.attend, *shape)(queries, keys, values, plan)
 
+    def capturable(self, heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
+        """Only after the first pass, which has checked every kernel."""
+        return not self.failed and ("attend", (heads, kv_heads, head_dim, page_size)) in self.passed
+
     def sample(
         self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float
     ) -> tuple[Tensor, Tensor]:

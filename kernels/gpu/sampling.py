@@ -149,9 +149,7 @@ def _read(listed: tl.tuple, first: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tu
 
 
 @triton.jit
-def _weigh(
-    listed: tl.tuple, temperature: tl.tensor, cut: tl.tensor, VOCABULARY: tl.constexpr
-) -> tl.tuple:
+def _weigh(listed: tl.tuple, temperature: tl.tensor, cut: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tuple:
     """The weight of the ranks from `cut` up, the lowest of them, and the highest of the rest."""
     _logits, _shortlist, count, peak = listed
     weight = tl.zeros([_BLOCKS, _BLOCK], tl.float32)

@@ -5,9 +5,9 @@ from itertools import takewhile
 from random import Random
 
 from branchwise.engine.engine import Engine
-from branchwise.engine.kv import TreeCache
+from branchwise.engine.kv import TreeCache, Write
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.jobs import Reading
+from branchwise.engine.runtime.jobs import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.verifier import Verifier
@@ -15,7 +15,7 @@ from branchwise.engine.search.verifier import Verifier
 END, TURN = 256, 257
 
 
-class CheckingExecutor:
+class CheckingExecutor(Executor):
     """A slot holds the whole prefix that it was computed from, and so does a state."""
 
     def __init__(self, page_size, choose):
@@ -23,7 +23,15 @@ class CheckingExecutor:
         self.slots, self.sampled, self.batches, self.staged = {}, 0, [], {}
 
     def forward(self, spans):
-        writes = [span.write for span in spans]
+        writes = [
+            Write(
+                [self.drawn[~token] if token < 0 else token for token in span.tokens],
+                span.start,
+                span.branch.pages,
+                span.copy,
+            )
+            for span in spans
+        ]
         self.batches.append(len(writes))
         copies = [(*write.copy, offset) for write in writes if write.copy for offset in range(self.page_size)]
         self.slots |= {(target, offset): self.slots.get((source, offset)) for source, target, offset in copies}
@@ -37,7 +45,7 @@ class CheckingExecutor:
                 written[self._slot(write, position)] = (write, position, token)
         for slot, (write, position, token) in sorted(written.items(), key=lambda item: item[1][1]):
             self.slots[slot] = (*(self.slots[self._slot(write, position - 1)] if position else ()), token)
-        return [Reading(self.read(write.pages, write.start + len(write.tokens)), None) for write in writes]
+        return [self.read(write.pages, write.start + len(write.tokens)) for write in writes]
 
     def read(self, pages, length):
         prefixes = [self.slots[pages[at // self.page_size], at % self.page_size] for at in range(length)]
@@ -45,9 +53,11 @@ class CheckingExecutor:
         assert prefixes == [whole[: at + 1] for at in range(length)], "a slot holds another branch's KV"
         return whole
 
-    def sample(self, draws):
-        self.sampled += len(draws)
-        return [(self.choose(draw.state, draw.key if draw.sampling.temperature else None), -0.5) for draw in draws]
+    def sample(self, states, keys, samplings):
+        self.sampled += len(states)
+        draws = zip(states, keys, samplings, strict=True)
+        self.drawn = [self.choose(state, key if sampling.temperature else None) for state, key, sampling in draws]
+        return lambda: (self.drawn, [-0.5] * len(states))
 
     def _slot(self, write, position):
         return write.pages[position // self.page_size], position % self.page_size

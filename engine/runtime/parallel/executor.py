@@ -5,9 +5,10 @@ it sees a dead rank at once, on NCCL too, and a process can have any number of g
 """
 
 import json
+import logging
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -15,13 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.runtime.executor import Head, Sampler
-from branchwise.engine.runtime.jobs import Reading, Span
+from branchwise.engine.runtime.batch import Batch
+from branchwise.engine.runtime.executor import DeviceExecutor, Head
 from branchwise.engine.runtime.parallel.group import death_of, require_package, start_ranks
-from branchwise.engine.runtime.parallel.messages import ORDER, PASS, pack_spans, unpack_readings
+from branchwise.engine.runtime.parallel.messages import ORDER, PASS, WARNING, pack_batch, unpack_outputs
 from branchwise.kernels.backend import Backend
+
+log = logging.getLogger(__name__)
 
 
 def check_ranks(ranks: int, config: Any, device: torch.device) -> None:
@@ -34,7 +38,7 @@ def check_ranks(ranks: int, config: Any, device: torch.device) -> None:
     require_package("deepspeed", "tensor_parallel")
 
 
-class ShardedExecutor(Sampler):
+class ShardedExecutor(DeviceExecutor):
     """Its ranks end when it is closed or collected, or when this process dies."""
 
     def __init__(self, count: int, job: Mapping[str, Any], head: Head, device: torch.device, backend: Backend) -> None:
@@ -54,14 +58,12 @@ class ShardedExecutor(Sampler):
             self._send(json.dumps(job).encode())
             self.shards = self._reports()  # what each rank holds, as read from its own weights
 
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> list[Reading]:
-        with self._timed(), self._talking():
-            self._send(PASS + pack_spans(spans))
+    def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        with self._talking():
+            self._send(PASS + pack_batch(batch))
             _, data = self._receive()
-        readings, self.reduce_seconds = unpack_readings(data, spans, self.device)
-        self.passes, self.rows = self.passes + 1, self.rows + sum(len(span.write.tokens) for span in spans)
-        return readings
+        hidden, pooled, self.reduce_seconds = unpack_outputs(data, self.device)
+        return hidden, pooled
 
     def order(self, data: bytes) -> None:
         """For the ranks' transfers."""
@@ -83,11 +85,15 @@ class ShardedExecutor(Sampler):
                 channel.send_bytes(data)
 
     def _receive(self) -> tuple[int, bytes]:
-        """The channel of a rank that has died is ready too."""
-        ready = wait(self._channels)
-        rank = next(rank for rank, channel in enumerate(self._channels) if channel in ready)
-        with self._hearing(rank):
-            return rank, self._channels[rank].recv_bytes()
+        """The next result, after any warnings. The channel of a rank that has died is ready too."""
+        while True:
+            ready = wait(self._channels)
+            rank = max(rank for rank, channel in enumerate(self._channels) if channel in ready)
+            with self._hearing(rank):
+                data = self._channels[rank].recv_bytes()
+            if not data.startswith(WARNING):
+                return rank, data[1:]
+            log.warning("Rank %d: %s", rank, data[1:].decode())
 
     @contextmanager
     def _hearing(self, rank: int) -> Iterator[None]:

@@ -1,52 +1,46 @@
 """What passes between the driver and the ranks on each tick: integers one way, and safetensors the other."""
 
-from array import array
-from collections.abc import Sequence
-from itertools import islice
-
 import numpy as np
 import torch
 from safetensors.torch import load, save
+from torch import Tensor
 
-from branchwise.engine.kv import Write
 from branchwise.engine.kv.transfers import Load
-from branchwise.engine.runtime.jobs import Reading, Span
+from branchwise.engine.runtime.batch import Batch
 
 PASS, ORDER = b"p", b"o"  # the first byte of a message to the ranks
+RESULT, WARNING = b"r", b"w"  # and of one from a rank
 
 
-def pack_spans(spans: Sequence[Span]) -> bytes:
-    numbers = array("i")
-    for span in spans:
-        write, moved = span.write, (span.load.fetch, span.load.first, *span.load.pages) if span.load else ()
-        for part in ((write.start, span.observed), write.tokens, write.pages, write.copy or (), span.taps, moved):
-            numbers.append(len(part))
-            numbers.extend(part)
-    return numbers.tobytes()
+def pack_batch(batch: Batch) -> bytes:
+    """The number of parts, their sizes, and the parts."""
+    loads = [(each.fetch, each.first, *each.pages) for each in batch.loads]
+    fields = batch.rows, batch.last_rows, batch.observed, batch.changes, batch.taps, batch.copies, *loads
+    parts = [np.asarray(field, np.int32).ravel() for field in fields]
+    return np.concatenate([[len(parts), *map(len, parts)], *parts], dtype=np.int32).tobytes()
 
 
-def unpack_spans(data: bytes) -> list[Span]:
-    numbers = iter(array("i", data))
-    parts = [list(islice(numbers, length)) for length in numbers]
-    spans = []
-    for (start, observed), tokens, pages, copy, taps, moved in (parts[at : at + 6] for at in range(0, len(parts), 6)):
-        write = Write(tokens, start, pages, (copy[0], copy[1]) if copy else None)
-        spans.append(Span(write, observed, tuple(taps), Load(moved[0], moved[1], moved[2:]) if moved else None))
-    return spans
+def unpack_batch(data: bytes) -> Batch:
+    numbers = np.frombuffer(data, np.int32).copy()
+    sizes, rest = np.split(numbers[1:], [numbers[0]])
+    rows, last_rows, observed, changes, taps, copies, *loads = np.split(rest, sizes.cumsum()[:-1])
+    return Batch(
+        rows=rows.reshape(3, -1),
+        last_rows=last_rows,
+        observed=observed,
+        changes=changes.reshape(3, -1),
+        taps=tuple(taps.tolist()),
+        copies=[(source, target) for source, target in copies.reshape(-1, 2).tolist()],
+        loads=[Load(fetch, first, pages) for fetch, first, *pages in (each.tolist() for each in loads)],
+    )
 
 
-def pack_readings(readings: Sequence[Reading], reduce_seconds: float) -> bytes:
-    states = torch.stack([reading.state for reading in readings]).cpu()
-    pooled = [reading.features for reading in readings if reading.features is not None]
-    features = torch.from_numpy(np.concatenate(pooled)) if pooled else torch.zeros(1)
-    return save({"states": states, "features": features, "seconds": torch.tensor([reduce_seconds], dtype=torch.double)})
+def pack_outputs(hidden: Tensor, pooled: Tensor | None, reduce_seconds: float) -> bytes:
+    tensors = {"hidden": hidden.cpu(), "seconds": torch.tensor([reduce_seconds], dtype=torch.double)}
+    return save(tensors if pooled is None else tensors | {"pooled": pooled.cpu()})
 
 
-def unpack_readings(data: bytes, spans: Sequence[Span], device: torch.device) -> tuple[list[Reading], float]:
+def unpack_outputs(data: bytes, device: torch.device) -> tuple[Tensor, Tensor | None, float]:
     tensors = load(data)
-    rows = iter(tensors["features"].numpy())
-    readings = [
-        Reading(state.clone(), np.stack([next(rows) for _ in span.taps]) if span.taps and span.observed else None)
-        for state, span in zip(tensors["states"].to(device), spans, strict=True)
-    ]
-    return readings, float(tensors["seconds"])
+    pooled = tensors["pooled"].to(device) if "pooled" in tensors else None
+    return tensors["hidden"].to(device), pooled, float(tensors["seconds"])

@@ -1,6 +1,7 @@
 """The program of a generator's rank: it loads its shard, then runs each pass that the driver sends."""
 
 import json
+import logging
 import os
 import sys
 from collections import deque
@@ -15,15 +16,27 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig, KVStore
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime import checkpoint
-from branchwise.engine.runtime.executor import ModelExecutor
+from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.loading import ModelConfig
 from branchwise.engine.runtime.parallel.group import join
-from branchwise.engine.runtime.parallel.messages import ORDER, pack_readings, unpack_spans
+from branchwise.engine.runtime.parallel.messages import ORDER, RESULT, WARNING, pack_outputs, unpack_batch
 from branchwise.engine.runtime.parallel.transfers import obey
 from branchwise.engine.runtime.projections import Shard
 
 
+class _ToDriver(logging.Handler):
+    """Nobody reads a rank's log, and a fall-back to slower kernels must be said."""
+
+    def __init__(self, driver: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self._driver = driver
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._driver.send_bytes(WARNING + record.getMessage().encode())
+
+
 def serve(driver: Connection, replies: Connection) -> None:
+    logging.getLogger("branchwise.kernels").addHandler(_ToDriver(driver))
     job, rank = json.loads(driver.recv_bytes()), int(os.environ["RANK"])
     model, kv = ModelConfig(**job["model"]), KVConfig(**job["kv"])
     device, _ = model.placement()
@@ -51,18 +64,18 @@ def serve(driver: Connection, replies: Connection) -> None:
     )
     warnings, (_, start, length) = deque[str](maxlen=16), shard.cuts["k_proj"]
     transfers = kv.transfers(store, f"{job['identity']}:{start}+{length}", warnings.append)
-    executor = ModelExecutor(decoder, torch.nn.Identity(), store, transfers)
+    backbone = Backbone(decoder, store, transfers)
     while message := driver.recv_bytes():
         if transfers and message.startswith(ORDER):
             obey(message[1:], transfers, replies, warnings)
             continue
-        readings = executor.forward(unpack_spans(message[1:]))
+        outputs = backbone.run(unpack_batch(message[1:]))
         if rank == 0:
-            driver.send_bytes(pack_readings(readings, reduce.seconds))
+            driver.send_bytes(RESULT + pack_outputs(*outputs, reduce.seconds))
 
 
 def _tell(driver: Connection, **fields: Any) -> None:
-    driver.send_bytes(json.dumps(fields).encode())
+    driver.send_bytes(RESULT + json.dumps(fields).encode())
 
 
 if __name__ == "__main__":

@@ -11,11 +11,10 @@ import torch
 
 from branchwise.engine import Beam, BestOfN, Engine, InputError, KVConfig, ModelConfig, Strategy
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.kv import Write
 from branchwise.engine.kv.transfers import Load
 from branchwise.engine.prm.head import Tap, encode
-from branchwise.engine.runtime.jobs import Span
-from branchwise.engine.runtime.parallel.messages import pack_spans, unpack_spans
+from branchwise.engine.runtime.batch import Batch
+from branchwise.engine.runtime.parallel.messages import pack_batch, unpack_batch
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine
 
 QUESTION = "Ann has 3 pears and buys 4 more. How many pears has she?"
@@ -44,8 +43,11 @@ def assert_alike(sharded, whole, tolerance):
 
 
 def test_a_plan_survives_the_wire():
-    spans = [Span(Write([5, 6], 15, [3, 9], (1, 3)), 1, (2, 7), Load(4, 1, [3])), Span(Write([0], 0, [4], None), 0, ())]
-    assert unpack_spans(pack_spans(spans)) == spans
+    arrays = [[5, 6], [0, 0], [15, 16]], [1], [2], [[0], [1], [9]]
+    batch = Batch(
+        *(np.array(each, np.int32) for each in arrays), (2, 7), [(1, 3)], [Load(4, 1, [3]), Load(5, 0, [8, 2])]
+    )
+    np.testing.assert_equal(vars(unpack_batch(pack_batch(batch))), vars(batch))
 
 
 @pytest.mark.parametrize(("ranks", "message"), [(3, "more than the model's 2 KV heads"), (0, "must be above 0")])

@@ -48,9 +48,11 @@ class Machine(RuleBasedStateMachine):
         rows=st.sampled_from([64, 5, 1]),
         quantum=st.sampled_from([None, 1, 6]),
         tier=st.sampled_from([None, "host", "bus"]),
+        overlaps=st.booleans(),
     )
-    def start(self, pages, page_size, rows, quantum, tier):
+    def start(self, pages, page_size, rows, quantum, tier, overlaps):
         self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
+        self.runtime.executor.overlaps = overlaps
         self.runtime.quantum, self.tier = quantum, SlowTier(self.runtime.executor)
         self.runtime.tiering = tier and Tiering(self.runtime.cache, self.tier, tier == "bus")
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
@@ -124,7 +126,7 @@ class Machine(RuleBasedStateMachine):
         for branch in self.branches:
             assert self.runtime.executor.read(branch.pages, branch.length) == tuple(branch.tokens[: branch.length])
         held = Counter(page for branch in self.branches for page in branch.pages)
-        assert self.cache.pool.references == [held[page] for page in range(self.cache.pool.size)]
+        assert self.cache.pool.references.tolist() == [held[page] for page in range(self.cache.pool.size)]
         assert self.cache.used_pages == len(held)
 
     @invariant()
@@ -213,10 +215,12 @@ def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed
     assert asyncio.run(runtime.read(runtime.cache.add(range(10)), Account())).state == tuple(range(10))
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("rows", [64, 1])
-def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows):
+def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows, overlaps):
     scripts = [[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 1]]
     runtime, account = Runtime(CheckingExecutor(4, lambda state, key: key), TreeCache(16, 4), rows), Account()
+    runtime.executor.overlaps = overlaps
 
     class Script(Countdown):
         def next_key(self):

@@ -41,8 +41,10 @@ def digest(results):
 
 
 @pytest.mark.parametrize("name", algorithms.__all__)
-def test_each_algorithm_grows_the_trees_that_it_always_has(name):
+@pytest.mark.parametrize(("overlaps", "fill_rows"), [(False, 0), (True, 0), (False, 5), (True, 48)])
+def test_each_algorithm_grows_the_trees_that_it_always_has(name, overlaps, fill_rows):
     engine, search = scripted_engine(SOLUTIONS, max_step_tokens=10, max_tokens=40), getattr(algorithms, name)()
+    engine.generator.runtime.executor.overlaps, engine.generator.runtime.fill_rows = overlaps, fill_rows
     strategies = [Strategy(search, ARBITRARY, budget, seed=seed) for budget, seed in product((30, 120, 300), (0, 1))]
     assert digest([engine.solve("?", strategy) for strategy in strategies]) == DIGESTS[name]
 

@@ -38,7 +38,14 @@ def test_a_whole_search_on_the_kernels_sees_the_references_logits(device, tmp_pa
     assert [step.text for step in solve(reference, follow).tree] == [step.text for step in result.tree]
     assert max(len(step.path) for step in result.tree) == 3
     assert not backend.failed
-    assert {name for name, _ in backend.passed} == {"rms_norm", "add_rms_norm", "silu_mul", "rope_store", "attend", "sample"}
+    assert {name for name, _ in backend.passed} == {
+        "rms_norm",
+        "add_rms_norm",
+        "silu_mul",
+        "rope_store",
+        "attend",
+        "sample",
+    }
 
 
 def test_the_check_catches_attention_that_skips_one_split(device, monkeypatch):

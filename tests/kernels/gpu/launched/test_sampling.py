@@ -27,7 +27,9 @@ def test_of_equal_logits_the_lower_tokens_pass_the_cut(device, settings):
     logits, keys = inputs(device, 2000, 1)
     logits = logits.round().clamp_max(1)
     untied = logits - torch.arange(2000, device=device) * 2.0**-22
-    assert torch.equal(sampling.sample(logits.bfloat16(), keys, *settings)[0], reference.sample(untied, keys, *settings)[0])
+    assert torch.equal(
+        sampling.sample(logits.bfloat16(), keys, *settings)[0], reference.sample(untied, keys, *settings)[0]
+    )
 
 
 @pytest.mark.parametrize("settings", SETTINGS[:5], ids=str)

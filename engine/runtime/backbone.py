@@ -1,0 +1,96 @@
+"""Runs batches through a decoder, on its KV pool and on page tables that stay on the device."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from branchwise.engine.kv.store import KVStore
+from branchwise.engine.kv.transfers import Transfers
+from branchwise.engine.runtime.batch import Batch, Integers
+from branchwise.engine.runtime.decoder import Decoder
+from branchwise.engine.runtime.graphs import Graphs
+from branchwise.engine.runtime.jobs import Taps
+from branchwise.kernels.plan import AttentionPlan, upload
+
+_ALIGNMENT = 4  # rows. Triton compiles again for an array that does not start on 16 bytes
+
+
+class Backbone:
+    """The page tables start with room for `table_shape`, in seats and columns. To outgrow it costs the `graphs`."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        store: KVStore,
+        transfers: Transfers | None = None,
+        table_shape: tuple[int, int] = (1, 1),
+        graphs: bool = False,
+    ) -> None:
+        self.decoder, self.store, self.transfers = decoder, store, transfers
+        self.graphs = Graphs(decoder.device) if graphs else None
+        self._host_tables = np.full(table_shape, -1, np.int32)
+        self._tables = upload(self._host_tables, decoder.device)
+
+    @torch.inference_mode()
+    def run(self, batch: Batch, drawn: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """Each span's last hidden state, and its observed rows' sum [spans, taps, width]. `drawn` has unread tokens."""
+        device, count = self.decoder.device, batch.rows.shape[1]
+        self._change_tables(batch.changes)
+        self.store.copy(batch.copies)
+        for load in batch.loads:
+            assert self.transfers
+            self.transfers.load(load)
+        bucket = self.graphs.bucket(count) if self.graphs and self.decoder.capturable(self.store) else None
+        size = bucket or count
+        padded = np.zeros((3, -(-size // _ALIGNMENT) * _ALIGNMENT), np.int32)
+        padded[2] = -1
+        padded[:, :count] = batch.rows
+        rows = upload(padded, device)
+        if batch.rows[0].min() < 0:
+            assert drawn is not None
+            rows[0] = torch.where(rows[0] < 0, drawn[(~rows[0]).clamp_min(0)], rows[0])
+
+        def forward(rows: Tensor) -> list[Tensor]:
+            return self._forward(rows[:, :size], padded[:, :size], bucket or len(batch.last_rows), batch.taps)
+
+        outputs = self.graphs.run((bucket, batch.taps), forward, rows) if self.graphs and bucket else forward(rows)
+        last_rows = upload(batch.last_rows, device)
+        return outputs[0].index_select(0, last_rows), _pool(outputs[1], last_rows, batch) if batch.taps else None
+
+    def resize(self, pages: int) -> None:
+        self.store.resize(pages)
+        self.graphs = self.graphs and Graphs(self.decoder.device)
+
+    @torch.inference_mode()
+    def clear_tables(self) -> None:
+        self._host_tables.fill(-1)
+        self._tables.fill_(-1)
+
+    def _forward(self, rows: Tensor, host: Integers, runs: int, taps: Taps) -> list[Tensor]:
+        tokens, seats, positions = rows
+        plan = AttentionPlan(self._tables, seats, positions, (self._host_tables, host[1], host[2]), runs)
+        hidden, tapped = self.decoder.forward(tokens, plan, self.store, taps)
+        return [hidden, torch.stack(tapped, 1)] if taps else [hidden]
+
+    def _change_tables(self, changes: Integers) -> None:
+        if not changes.size:
+            return
+        seats, columns, pages = changes
+        device, shape = self.decoder.device, np.array(self._host_tables.shape)
+        if ((needed := changes[:2].max(1) + 1) > shape).any():
+            growth = np.where(needed > shape, 2 * needed - shape, 0)
+            self._host_tables = np.pad(self._host_tables, [(0, each) for each in growth], constant_values=-1)
+            self._tables = upload(self._host_tables, device)
+            self.graphs = self.graphs and Graphs(device)
+        self._host_tables[seats, columns] = pages
+        if device.type != "cpu":  # where the two are one
+            uploaded = upload(changes, device)
+            self._tables[uploaded[0], uploaded[1]] = uploaded[2]
+
+
+def _pool(tapped: Tensor, last_rows: Tensor, batch: Batch) -> Tensor:
+    pooled = tapped.index_select(0, last_rows).float()
+    for span in np.flatnonzero(batch.observed != 1).tolist():
+        end = batch.last_rows[span] + 1
+        pooled[span] = tapped[end - batch.observed[span] : end].sum(0, dtype=torch.float32)
+    return pooled

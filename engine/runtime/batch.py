@@ -1,0 +1,98 @@
+"""Turns the scheduler's spans into the arrays of one pass. Page tables persist, and a pass carries only their changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from branchwise.engine.kv import Branch
+from branchwise.engine.kv.transfers import Load
+from branchwise.engine.runtime.jobs import Span, Taps
+
+Integers = NDArray[np.int32]
+
+_PAGE_BYTES = 4  # of a page's number in a table
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that a backbone, or each of its ranks, is told about a pass."""
+
+    rows: Integers  # [3, rows]: each row's token, seat and position
+    last_rows: Integers  # of each span
+    observed: Integers  # of each span's last rows, how many are pooled
+    changes: Integers  # [3, changes] to the page tables: seat, column and page
+    taps: Taps
+    copies: list[tuple[int, int]]
+    loads: list[Load]
+
+
+class Planner:
+    """A seat is a row of the backbone's page tables. A branch takes one that already ends in its own pages."""
+
+    def __init__(self) -> None:
+        self._tables: list[bytes] = []  # by seat
+        self._last_pages: list[int] = []
+        self._seats: dict[int, int] = {}  # by last page
+        self._order: list[int] = []  # of the seats by their tables, in which those that share pages are neighbours
+        self._ranks = np.empty(0, np.intp)  # each seat's place in that order
+
+    def plan(self, spans: Sequence[Span]) -> Batch:
+        seats, changes = self._seat([span.branch for span in spans])
+        tokens = np.frombuffer(b"".join([span.tokens for span in spans]), np.int32)
+        starts, sizes = np.array([span.start for span in spans]), np.array([len(span.tokens) for span in spans])
+        ends = sizes.cumsum()
+        positions = np.arange(len(tokens)) + (starts + sizes - ends).repeat(sizes)
+        row_seats = np.array(seats).repeat(sizes)
+        order = self._ranks[row_seats].argsort(kind="stable")
+        return Batch(
+            rows=np.array([tokens, row_seats, positions], np.int32).take(order, 1),
+            last_rows=order.argsort()[ends - 1].astype(np.int32),
+            observed=np.array([span.observed for span in spans], np.int32),
+            changes=changes,
+            taps=tuple(sorted(set().union(*{span.taps for span in spans}))),
+            copies=[span.copy for span in spans if span.copy],
+            loads=[span.load for span in spans if span.load],
+        )
+
+    def _seat(self, branches: Sequence[Branch]) -> tuple[list[int], Integers]:
+        tables, by_page = self._tables, self._seats
+        seats = [by_page.get(branch.table[-1], -1) for branch in branches]
+        taken, moved = {-1, *seats}, []
+        for index, (branch, seat) in enumerate(zip(branches, seats, strict=True)):
+            if seat < 0 or not tables[seat].startswith(branch.table):  # they end in the same page
+                moved.append(index)
+        for index in moved:  # a branch that has begun a page stays where it was
+            table = branches[index].table
+            if seats[index] < 0 and len(table) > 1 and (seat := by_page.get(table[-2], -1)) not in taken:
+                seats[index] = seat
+                taken.add(seat)
+        vacant = (seat for seat in range(len(tables) + len(branches)) if seat not in taken)
+        changes: tuple[list[int], list[int], list[int]] = [], [], []
+        for index in moved:
+            if seats[index] < 0:
+                seats[index] = next(vacant)
+            self._write(seats[index], branches[index], changes)
+        if moved:
+            self._order.sort(key=tables.__getitem__)
+            self._ranks = np.array(self._order).argsort()
+        return seats, np.array(changes, np.int32)
+
+    def _write(self, seat: int, branch: Branch, changes: tuple[list[int], list[int], list[int]]) -> None:
+        if seat == len(self._tables):
+            self._tables.append(b"")
+            self._last_pages.append(-1)
+            self._order.append(seat)
+        old, new = self._tables[seat], branch.table.tobytes()
+        same = len(old) // _PAGE_BYTES
+        if not new.startswith(old):
+            ours, theirs = (np.frombuffer(table, np.int32, min(same, len(branch.table))) for table in (old, new))
+            same = int(np.append(ours != theirs, True).argmax())
+        pages = branch.table[same:].tolist() + [-1] * ((len(old) - len(new)) // _PAGE_BYTES)
+        changes[0].extend([seat] * len(pages))
+        changes[1].extend(range(same, same + len(pages)))
+        changes[2].extend(pages)
+        if self._seats.get(self._last_pages[seat]) == seat:
+            del self._seats[self._last_pages[seat]]
+        self._tables[seat], self._last_pages[seat], self._seats[branch.table[-1]] = new, branch.table[-1], seat
