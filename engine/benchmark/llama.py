@@ -82,7 +82,7 @@ class Llama:
                 assert node.parent is not None
                 self._fork(held[node.parent], sequence)
                 fed = node.tokens if node.children else node.tokens[:-1]
-                steps.append([(sequence, at, token) for at, token in enumerate(fed, len(node.parent.branch.tokens))])
+                steps.append([(sequence, at, token) for at, token in enumerate(fed, node.parent.branch.size)])
             for column in itertools.zip_longest(*steps):
                 rows = [row for row in column if row]
                 self._feed(rows, len(rows))

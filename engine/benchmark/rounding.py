@@ -25,7 +25,7 @@ def measure_rounding(
         async with exact.tree(question, strategy) as tree:
             end = await tree.rollout(tree.root)
         assert end is not None
-        tokens, start = end.branch.tokens[:-1], len(tree.root.branch.tokens)
+        tokens, start = end.branch.tokens[:-1], tree.root.branch.size
         truth, found = [await _logprobs(generator, tokens, start) for generator in (exact.generator, rounded)]
         return (truth.exp() * (truth - found)).sum(-1), truth.argmax(-1) == found.argmax(-1)
 

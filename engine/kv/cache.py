@@ -3,38 +3,19 @@
 Tokens are the truth and KV is a cache: any branch can be evicted, and is then computed again like a new prompt.
 """
 
+import itertools
 import operator
 from array import array
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import takewhile
 
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.kv.branch import Branch
 from branchwise.engine.kv.pages import PagePool
 
-
-@dataclass(eq=False, slots=True, repr=False)
-class Branch:
-    """A node of a tree, with all the tokens from its root. Only the cache changes it."""
-
-    tokens: "array[int]"
-    parent: "Branch | None" = None
-    table: "array[int]" = field(default_factory=lambda: array("i"))  # of its pages
-    length: int = 0  # tokens whose KV is in them
-    reached: int = 0  # the greatest length so far: tokens below it are being computed again
-    children: "dict[Branch, None]" = field(default_factory=dict)
-    resident_below: int = 0  # children that hold pages, or whose descendants do
-    pruned: bool = False
-
-    @property
-    def pages(self) -> list[int]:
-        return self.table.tolist()
-
-    @property
-    def pending(self) -> int:
-        return len(self.tokens) - self.length
+_next_revision = itertools.count(1).__next__
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +72,7 @@ class TreeCache:
     def fork(self, parent: Branch) -> Branch:
         """A child that shares all of its parent's pages."""
         _require_live(parent)
-        child = Branch(parent.tokens[:], parent, parent.table[:], parent.length, parent.reached)
+        child = Branch(array("i"), parent, parent.table[:], parent.length, parent.reached, parent.revision)
         self.pool.share(child.table)
         parent.children[child] = None
         self._count_unshared(child, 0)
@@ -101,25 +82,27 @@ class TreeCache:
     def append(self, branch: Branch, tokens: Iterable[int]) -> None:
         """Adds tokens, whose KV is still to be reserved and computed."""
         _require_live(branch)
-        branch.tokens.extend(tokens)
+        added = array("i", tokens)
+        branch.own += added
+        branch.size += len(added)
 
     def reuse(self, branch: Branch, limit: int) -> None:
         """Takes over full pages that any tree has computed for the same prefix, up to position `limit`."""
-        limit = min(limit, len(branch.tokens))
-        while ((column := branch.length // self.page_size) + 1) * self.page_size <= limit:
-            page = self.pool.find(self._digest(branch, column))
-            if page is None:
+        first, end = branch.length // self.page_size, min(limit, branch.size) // self.page_size * self.page_size
+        for column, digest in enumerate(self._digests(branch, first, end), first):
+            if (page := self.pool.find(digest)) is None:
                 return
             self.pool.retain(page)
             if column < len(branch.table):
                 self.pool.release(branch.table.pop())
             branch.table.append(page)
+            branch.revision = _next_revision()
             self._advance(branch, (column + 1) * self.page_size)
 
     def follow(self, branch: Branch, twin: Branch) -> None:
         """Shares the pages of a branch that has computed more of the same tokens, as far as `branch` has tokens."""
         _require_live(branch)
-        length = min(twin.length, len(branch.tokens))
+        length = min(twin.length, branch.size)
         pages = twin.table[: self.pages_for(length)]
         same = len(branch.table)  # pages that they already share
         while same and branch.table[same - 1] != pages[same - 1]:
@@ -128,7 +111,7 @@ class TreeCache:
             self.pool.retain(page)
         for page in branch.table[same:]:
             self.pool.release(page)
-        branch.table[same:] = pages[same:]
+        branch.table[same:], branch.revision = pages[same:], _next_revision()
         self._advance(branch, length)
 
     def fits(self, branch: Branch, count: int) -> bool:
@@ -144,7 +127,7 @@ class TreeCache:
         if not self.fits(branch, count):
             return None
         start, copy = branch.length, self.extend(branch, count)
-        return Write(branch.tokens[start : branch.length].tolist(), start, branch.pages, copy)
+        return Write(branch.between(start, branch.length).tolist(), start, branch.pages, copy)
 
     def extend(self, branch: Branch, count: int) -> tuple[int, int] | None:
         """`reserve`, for tokens that are known to fit. Returns only the write's `copy`."""
@@ -153,12 +136,16 @@ class TreeCache:
         if self._must_copy(branch):
             copy = table[-1], pool.allocate()
             pool.release(copy[0])
-            table[-1] = copy[1]
+            table[-1], branch.revision = copy[1], _next_revision()
         for column in range(first, self.pages_for(end)):
             if column == len(table):
                 table.append(pool.allocate())
+                branch.revision = _next_revision()
             pool.filled[table[column]] = min(end - column * size, size)
-            self._index(branch, column, end)
+            pool.withdraw(table[column])  # a branch that has gone may have filled it
+        unread = end == branch.size and bool(branch.own) and branch.own[-1] < 0
+        if (full := (end - unread) // size) > first:
+            self._publish(branch, first, full)
         self._advance(branch, end)
         return copy
 
@@ -166,35 +153,31 @@ class TreeCache:
         """Reserves a branch's one new token, if it goes in the middle of a page that the branch wrote last."""
         length, size = branch.length, self.page_size
         used = length % size
-        if 0 < used < size - 1 and len(branch.tokens) - 1 == length == branch.reached:
+        if 0 < used < size - 1 and branch.size - 1 == length == branch.reached and branch.own:
             filled, page = self.pool.filled, branch.table[-1]
             if filled[page] == used:
                 filled[page], branch.length, branch.reached = used + 1, length + 1, length + 1
                 return True
         return False
 
-    def resolve(self, branch: Branch, token: int) -> None:
-        """Replaces the last token, which stood in for this one. Any KV of it was computed from `token`."""
-        branch.tokens[-1] = token
-        if branch.length == len(branch.tokens) and not branch.length % self.page_size:
-            self._index(branch, len(branch.table) - 1, branch.length)
+    def publish_last(self, branch: Branch) -> None:
+        """Indexes a full page whose last token was reserved before it was known, and now is."""
+        if branch.length == branch.size:
+            self._publish(branch, len(branch.table) - 1, len(branch.table))
 
     def truncate(self, branch: Branch, length: int) -> None:
-        """Takes back the tokens from position `length` on, which no child may have."""
-        del branch.tokens[length:]
-        held = len(branch.table)
+        """Takes back its own tokens from position `length` on, which no child may have."""
+        del branch.own[len(branch.own) - (branch.size - length) :]
+        branch.size, held = length, len(branch.table)
         while len(branch.table) > self.pages_for(length):
             self.pool.release(branch.table.pop())
+            branch.revision = _next_revision()
         branch.length, branch.reached = min(branch.length, length), min(branch.reached, length)
         self._count_unshared(branch, held)
 
     def digests(self, branch: Branch, column: int, end: int) -> list[bytes]:
         """Names each page from `column` up to position `end` by its tokens and all those before them."""
-        digests = [self.pool.digest(branch.table[column - 1]) if column else bytes(16)]
-        for start in range(column * self.page_size, end, self.page_size):
-            tokens = branch.tokens[start : min(start + self.page_size, end)]
-            digests.append(blake2b(digests[-1] + tokens.tobytes(), digest_size=16).digest())
-        return digests[1:]
+        return list(self._digests(branch, column, end))
 
     def coldest(self, spare: Container[Branch] = ()) -> Branch | None:
         """The next branch to evict, leaves first."""
@@ -211,7 +194,7 @@ class TreeCache:
         """Drops the branch's KV, and keeps its tokens and its place in the tree."""
         if held := len(branch.table):
             self.pool.release_all(branch.table)
-            branch.table, branch.length = array("i"), 0
+            branch.table, branch.length, branch.revision = array("i"), 0, 0
             self._count_unshared(branch, held)
             del self._resident[branch]
         if branch in self._touched:
@@ -246,15 +229,19 @@ class TreeCache:
             return False
         return self.pool.references[branch.table[-1]] > 1 and self.pool.filled[branch.table[-1]] > used
 
-    def _index(self, branch: Branch, column: int, end: int) -> None:
+    def _publish(self, branch: Branch, first: int, end: int) -> None:
         """A full page is published before it is computed, so that problems which arrive together share a prefix."""
-        page, last = branch.table[column], (column + 1) * self.page_size - 1
-        self.pool.withdraw(page)  # a branch that has gone may have filled it
-        if last < end and branch.tokens[last] >= 0:
-            self.pool.publish(page, self._digest(branch, column))
+        for column, digest in enumerate(self._digests(branch, first, end * self.page_size), first):
+            self.pool.publish(branch.table[column], digest)
 
-    def _digest(self, branch: Branch, column: int) -> bytes:
-        return self.digests(branch, column, (column + 1) * self.page_size)[0]
+    def _digests(self, branch: Branch, column: int, end: int) -> Iterator[bytes]:
+        if end > (start := column * self.page_size):
+            digest, tokens = (
+                self.pool.digest(branch.table[column - 1]) if column else bytes(16),
+                branch.between(start, end),
+            )
+            for first in range(0, len(tokens), self.page_size):
+                yield (digest := blake2b(digest + tokens[first : first + self.page_size], digest_size=16).digest())
 
     def _advance(self, branch: Branch, length: int) -> None:
         if self.pages_for(length) > (held := self.pages_for(branch.length)):
@@ -287,7 +274,7 @@ class TreeCache:
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Of the prefix that two sequences of tokens share."""
-    return sum(takewhile(bool, map(operator.eq, first, second)))
+    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _require_live(branch: Branch) -> None:

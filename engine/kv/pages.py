@@ -13,8 +13,8 @@ class PagePool:
         self.size = size
         self.references = array("i", [0]) * size
         self._counts = np.frombuffer(self.references, np.int32)  # the same memory, for whole page tables at once
-        self.filled = [0] * size  # slots written
-        self._blank = list(reversed(range(size)))  # free and not indexed: handed out first
+        self.filled = array("i", [0]) * size  # slots written
+        self._blank = array("i", reversed(range(size)))  # free and not indexed: handed out first
         self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
         self._digests: dict[int, bytes] = {}
         self._index: dict[bytes, dict[int, None]] = {}  # identical siblings each fill a page with the same tokens

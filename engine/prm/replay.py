@@ -99,7 +99,7 @@ class _Replay:
             if not tokens:
                 raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
             self.cache.append(branch, tokens)
-            if len(branch.tokens) > engine.generator.context:
+            if branch.size > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")
             features = (await engine.generator.runtime.read(branch, self.account, len(tokens))).features
         stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR

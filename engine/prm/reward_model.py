@@ -122,7 +122,7 @@ class RewardModel(Verifier):
             return None
         if not (tokens := self._encode_step(above.steps + 1, node.text.strip())):
             return None
-        self._require_room(len(above.branch.tokens) + len(tokens))
+        self._require_room(above.branch.size + len(tokens))
         branch = self.runtime.cache.fork(above.branch)
         self.runtime.cache.append(branch, tokens)
         return _Path(branch, above.steps + 1, _key(above.key, tokens))

@@ -1,5 +1,6 @@
-"""Turns the scheduler's spans into the arrays of one pass. Page tables persist, and a pass carries only their changes."""
+"""Turns the scheduler's spans into the arrays of one pass. Page tables persist, and a pass carries their changes."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,27 +30,29 @@ class Batch:
 
 
 class Planner:
-    """A seat is a row of the backbone's page tables. A branch takes one that already ends in its own pages."""
+    """A seat is a row of the backbone's page tables. A branch keeps the one that holds its table."""
 
     def __init__(self) -> None:
         self._tables: list[bytes] = []  # by seat
-        self._last_pages: list[int] = []
-        self._seats: dict[int, int] = {}  # by last page
+        self._held: list[tuple[int, int]] = []  # the revision and the last page of each
+        self._by_revision: dict[int, int] = {}
+        self._by_page: dict[int, int] = {}
         self._order: list[int] = []  # of the seats by their tables, in which those that share pages are neighbours
         self._ranks = np.empty(0, np.intp)  # each seat's place in that order
 
     def plan(self, spans: Sequence[Span]) -> Batch:
         seats, changes = self._seat([span.branch for span in spans])
         tokens = np.frombuffer(b"".join([span.tokens for span in spans]), np.int32)
-        starts, sizes = np.array([span.start for span in spans]), np.array([len(span.tokens) for span in spans])
+        starts = _integers([span.start for span in spans])
+        sizes = _integers([span.end for span in spans]) - starts
         ends = sizes.cumsum()
         positions = np.arange(len(tokens)) + (starts + sizes - ends).repeat(sizes)
-        row_seats = np.array(seats).repeat(sizes)
+        row_seats = _integers(seats).repeat(sizes)
         order = self._ranks[row_seats].argsort(kind="stable")
         return Batch(
             rows=np.array([tokens, row_seats, positions], np.int32).take(order, 1),
             last_rows=order.argsort()[ends - 1].astype(np.int32),
-            observed=np.array([span.observed for span in spans], np.int32),
+            observed=_integers([span.observed for span in spans]),
             changes=changes,
             taps=tuple(sorted(set().union(*{span.taps for span in spans}))),
             copies=[span.copy for span in spans if span.copy],
@@ -57,32 +60,30 @@ class Planner:
         )
 
     def _seat(self, branches: Sequence[Branch]) -> tuple[list[int], Integers]:
-        tables, by_page = self._tables, self._seats
-        seats = [by_page.get(branch.table[-1], -1) for branch in branches]
-        taken, moved = {-1, *seats}, []
-        for index, (branch, seat) in enumerate(zip(branches, seats, strict=True)):
-            if seat < 0 or not tables[seat].startswith(branch.table):  # they end in the same page
-                moved.append(index)
-        for index in moved:  # a branch that has begun a page stays where it was
-            table = branches[index].table
-            if seats[index] < 0 and len(table) > 1 and (seat := by_page.get(table[-2], -1)) not in taken:
-                seats[index] = seat
-                taken.add(seat)
-        vacant = (seat for seat in range(len(tables) + len(branches)) if seat not in taken)
+        tables, by_revision = self._tables, self._by_revision
+        seats = [by_revision.get(branch.revision, -1) for branch in branches]
         changes: tuple[list[int], list[int], list[int]] = [], [], []
-        for index in moved:
-            if seats[index] < 0:
-                seats[index] = next(vacant)
-            self._write(seats[index], branches[index], changes)
-        if moved:
+        if moved := [index for index, seat in enumerate(seats) if seat < 0]:
+            taken = set(seats)
+            for index in moved:  # a branch that has begun a page stays where it was
+                for page in branches[index].table[:-3:-1]:
+                    if (seat := self._by_page.get(page, -1)) not in taken:
+                        seats[index] = seat
+                        taken.add(seat)
+                        break
+            vacant = (seat for seat in range(len(tables) + len(branches)) if seat not in taken)
+            for index in moved:
+                if seats[index] < 0:
+                    seats[index] = next(vacant)
+                self._write(seats[index], branches[index], changes)
             self._order.sort(key=tables.__getitem__)
-            self._ranks = np.array(self._order).argsort()
+            self._ranks = _integers(self._order).argsort()
         return seats, np.array(changes, np.int32)
 
     def _write(self, seat: int, branch: Branch, changes: tuple[list[int], list[int], list[int]]) -> None:
         if seat == len(self._tables):
             self._tables.append(b"")
-            self._last_pages.append(-1)
+            self._held.append((-1, -1))
             self._order.append(seat)
         old, new = self._tables[seat], branch.table.tobytes()
         same = len(old) // _PAGE_BYTES
@@ -93,6 +94,13 @@ class Planner:
         changes[0].extend([seat] * len(pages))
         changes[1].extend(range(same, same + len(pages)))
         changes[2].extend(pages)
-        if self._seats.get(self._last_pages[seat]) == seat:
-            del self._seats[self._last_pages[seat]]
-        self._tables[seat], self._last_pages[seat], self._seats[branch.table[-1]] = new, branch.table[-1], seat
+        held = branch.revision, branch.table[-1]
+        for seats, before, now in zip((self._by_revision, self._by_page), self._held[seat], held, strict=True):
+            if seats.get(before) == seat:
+                del seats[before]
+            seats[now] = seat
+        self._tables[seat], self._held[seat] = new, held
+
+
+def _integers(values: list[int]) -> Integers:
+    return np.frombuffer(array("i", values), np.int32)  # faster than `np.array`, which infers a type from each

@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,7 +24,7 @@ class Codec:
         self.tokenizer, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
-        self._bytes: dict[int, bytes] = {}
+        self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str) -> list[int]:
         """The tokens of plain text, with nothing added."""
@@ -54,11 +54,9 @@ class Codec:
             tokens += self.encode(bytes.fromhex(part).decode()) if index % 2 else self._tokenize(part, plain=False)
         return tokens
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """What the token adds to a text: nothing for a control token, and possibly just part of a character."""
-        if token not in self._bytes:
-            self._bytes[token] = b"" if token in self.end_tokens else self._spell(token)
-        return self._bytes[token]
+        return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False)

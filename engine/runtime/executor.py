@@ -68,7 +68,7 @@ class DeviceExecutor(Executor):
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
         """Siblings draw from one state. A CPU puts it through the head once, while a GPU would only copy more."""
-        distinct = dict.fromkeys(states) if self.device.type == "cpu" else states
+        distinct = states if self.overlaps else dict.fromkeys(states)
         logits = self.head(self._gather(list(distinct), lambda output: output.hidden))
         if len(distinct) == len(states):
             return logits
@@ -79,7 +79,7 @@ class DeviceExecutor(Executor):
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> Callable[[], Drawn]:
-        step = _CPU_SAMPLE_ROWS if self.device.type == "cpu" else _GPU_SAMPLE_ROWS
+        step = _GPU_SAMPLE_ROWS if self.overlaps else _CPU_SAMPLE_ROWS
         with self._timed():
             parts = [
                 self._draw(*(column[start : start + step] for column in (states, keys, samplings)))
@@ -127,7 +127,8 @@ class DeviceExecutor(Executor):
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> tuple[Tensor, Tensor]:
         logits, noise = self.logits(states), upload(np.frombuffer(array("q", keys), np.int64), self.device)
-        first, *others = set({id(sampling): sampling for sampling in samplings}.values())
+        first = samplings[0]
+        others = set(samplings) - {first} if samplings.count(first) < len(samplings) else ()
         tokens, logprobs = self.backend.sample(logits, noise, first.temperature, first.top_k, first.top_p)
         for other in others:
             rows = upload(np.flatnonzero([sampling == other for sampling in samplings]), self.device)

@@ -49,6 +49,7 @@ class Span:
 
     branch: Branch
     start: int
+    end: int
     tokens: "array[int]"
     observed: int  # of the last rows, whose tapped outputs are added to the features of `state`
     taps: Taps

@@ -26,7 +26,7 @@ from branchwise.kernels.backend import select
 
 log = logging.getLogger(__name__)
 
-# The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one, but a CPU pays for each.
+# The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one. A CPU pays for each.
 CPU_ROWS, GPU_ROWS = (384, 0), (2048, 128)
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

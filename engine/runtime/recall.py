@@ -20,30 +20,30 @@ class Recall:
         """The tokens that have followed the job's own. None if there are none, and no more can be kept."""
         branch, known = job.branch, job.account.known
         assert known is not None
-        column = min(branch.length, len(branch.tokens) - 1) // self._cache.page_size
-        prefix = self._cache.digests(branch, column, len(branch.tokens))[-1]
+        column = min(branch.length, branch.size - 1) // self._cache.page_size
+        prefix = self._cache.digests(branch, column, branch.size)[-1]
         return known.setdefault(prefix, {}) if self._has_room(job.account) else known.get(prefix)
 
     def resume(self, job: Job) -> bool:
         """Gives the job its last token's state, if that is known. KV that is gone waits until it is needed."""
         branch = job.branch
-        if job.known is None or (token := branch.tokens[-1]) not in job.known:
+        if job.known is None or (token := branch.own[-1]) not in job.known:
             return False
         job.state, holder = job.known[token]
-        if holder.length >= len(branch.tokens):
+        if holder.length >= branch.size:
             reached = branch.reached
             self._cache.follow(branch, holder)
             job.account.cached += branch.reached - reached
         else:
             job.known[token] = job.state, branch
-        job.observe_from = len(branch.tokens)
+        job.observe_from = branch.size
         return True
 
     def remember(self, jobs: Sequence[Job], keep: Callable[[Sequence[State]], Sequence[State]]) -> None:
         """Keeps the states of these jobs' last tokens."""
         for job, state in zip(jobs, keep([job.state for job in jobs]), strict=True):
-            if job.known is not None and job.branch.tokens[-1] not in job.known and self._has_room(job.account):
-                job.known[job.branch.tokens[-1]] = state, job.branch
+            if job.known is not None and job.branch.own[-1] not in job.known and self._has_room(job.account):
+                job.known[job.branch.own[-1]] = state, job.branch
                 job.account.remembered += 1
                 self._remembered += 1
 

@@ -1,10 +1,10 @@
 """Continuous batching: callers await jobs, and one loop advances all of them together."""
 
 import asyncio
-import math
+import gc
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
@@ -16,6 +16,7 @@ from branchwise.engine.runtime.tiering import Tiering
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
+_NAN = "The model's logits are NaN. Check its weights, or set model.dtype=float32."
 _IDLE_SECONDS = 0.0005  # between ticks in which every job waits for its pages
 
 
@@ -51,6 +52,7 @@ class Runtime:
         self._jobs: dict[Branch, Job] = {}
         self._ending: list[Job] = []  # in this tick
         self._exports: deque[tuple[list[Job], Callable[[], Sequence[Reading] | None]]] = deque()
+        self._woke = False  # whether this tick has finished a job
         self._driver: asyncio.Task[None] | None = None
 
     @property
@@ -61,15 +63,15 @@ class Runtime:
         """Computes the branch's pending tokens, and pools features over the last `observe` of them."""
         if not 0 < observe <= branch.pending:
             raise ValueError(f"Cannot observe {observe} tokens of a branch with {branch.pending} pending.")
-        self.cache.admit(len(branch.tokens))
-        reading = await self._run(Job(branch, account, len(branch.tokens) - observe, asyncio.Future()))
+        self.cache.admit(branch.size)
+        reading = await self._run(Job(branch, account, branch.size - observe, asyncio.Future()))
         if self.tiering:
             self.tiering.offer(branch)
         return reading
 
     async def write(self, branch: Branch, account: Account, state: State, writer: Writer) -> Reading:
         """Samples onto the branch, from the `state` of its last token, until `writer` stops it."""
-        return await self._run(Job(branch, account, len(branch.tokens), asyncio.Future(), writer, state, True))
+        return await self._run(Job(branch, account, branch.size, asyncio.Future(), writer, state, True))
 
     def clear(self) -> None:
         """Forgets all that this process has cached, so that the cost of what follows is its own."""
@@ -90,9 +92,10 @@ class Runtime:
 
     async def _drive(self) -> None:
         while self._jobs:
-            passed = False
+            passed = self._woke = False
             try:
-                passed = self._tick()
+                with _collector_paused():
+                    passed = self._tick()
             except BaseException as error:
                 self.cache.clear()  # pages were promised KV that they never got
                 self.failure, self._ending = error, []
@@ -101,9 +104,9 @@ class Runtime:
                 if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
                 for job in self._jobs.values():
-                    _fail(job, error)
+                    self._fail(job, error)
                 self._exports.clear()
-            for _ in range(_TURNS_TO_SETTLE if any([job.done.done() for job in self._jobs.values()]) else 1):
+            for _ in range(_TURNS_TO_SETTLE if self._woke else 1):
                 await asyncio.sleep(0)
             if self.tiering:
                 if not passed and any(job.fetch for job in self._jobs.values()):
@@ -128,9 +131,10 @@ class Runtime:
         Where the host and the device overlap, the pass is queued before its tokens are read. The host then checks
         them and plans the next tick while the device works.
         """
-        for job in [job for job in self._jobs.values() if job.branch.pruned]:
-            _fail(job, PrunedError())
-        jobs = [job for job in self._jobs.values() if not (job.ended or job.done.done())]
+        jobs = [job for job in self._jobs.values() if not (job.branch.pruned or job.ended or job.done.done())]
+        if len(jobs) < len(self._jobs):
+            for job in [job for job in self._jobs.values() if job.branch.pruned]:
+                self._fail(job, PrunedError())
         drawing, drawn = self._draw(jobs)
         if overlaps := self.executor.overlaps:
             self._append_unread(drawing)
@@ -154,53 +158,57 @@ class Runtime:
         self.cache.evict(branch)
 
     def _draw(self, jobs: Sequence[Job]) -> tuple[list[Job], Callable[[], Drawn]]:
-        drawing = [job for job in jobs if job.ready]
-        if not drawing:
-            return drawing, lambda: ((), ())
+        drawing, states, keys, samplings = [], [], [], []
+        for job in jobs:
+            if job.ready and (writer := job.writer):
+                if job.account.known is not None:
+                    job.known = self.recall.look_up(job)
+                drawing.append(job)
+                states.append(job.state)
+                keys.append(writer.next_key())
+                samplings.append(writer.sampling)
         self.sampled += len(drawing)
-        for job in drawing:
-            if job.account.known is not None:
-                job.known = self.recall.look_up(job)
-        writers = [job.writer for job in drawing if job.writer is not None]
-        keys, samplings = [writer.next_key() for writer in writers], [writer.sampling for writer in writers]
-        return drawing, self.executor.sample([job.state for job in drawing], keys, samplings)
+        return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
     def _append_unread(self, drawing: Sequence[Job]) -> None:
         """Twins are all fed the first one's token, in one row. A job whose token may be a known one waits for it."""
-        firsts: dict[int, int] = {}
+        firsts: dict[tuple[int, Account], int] = {}
+        references = self.cache.pool.references
         for place, job in enumerate(drawing):
             if not job.known:
-                first = firsts.setdefault(id(job.state), place)
-                job.branch.tokens.append(~(first if drawing[first].account is job.account else place))
-                job.ready = False
+                branch, job.ready = job.branch, False
+                alone = branch.length and references[branch.table[-1]] == 1
+                branch.own.append(~(place if alone else firsts.setdefault((id(job.state), job.account), place)))
+                branch.size += 1
 
     def _accept(self, drawing: Sequence[Job], tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         cache, going_on, ending = self.cache, Then.CONTINUE, Then.END
-        longest = cache.pool.size * cache.page_size
+        page_size, longest = cache.page_size, cache.pool.size * cache.page_size
         for job, token, logprob in zip(drawing, tokens, logprobs, strict=True):
             branch = job.branch
             assert job.writer is not None
-            then = ending if math.isnan(logprob) else job.writer.accept(token, logprob)
+            if logprob == logprob:  # not NaN
+                then = job.writer.accept(token, logprob)
+            else:
+                then = ending
+                self._fail(job, InputError(_NAN))
             if job.ready:
-                branch.tokens.append(token)
+                branch.push(token)
                 job.ready = False
             else:
-                cache.resolve(branch, fed := tokens[~branch.tokens[-1]])
+                branch.own[-1] = fed = tokens[~branch.own[-1]]
+                if not branch.length % page_size:
+                    cache.publish_last(branch)
                 if fed != token or then is ending:
-                    self._take_back(job, len(branch.tokens) - 1)
-                    branch.tokens.append(token)
+                    self._take_back(job, branch.size - 1)
+                    branch.push(token)
             if then is not going_on:
                 job.writer = None
                 if then is ending:
                     self._end(job)
-                    if math.isnan(logprob):
-                        _fail(
-                            job,
-                            InputError("The model's logits are NaN. Check its weights, or set model.dtype=float32."),
-                        )
                     continue
-            if len(branch.tokens) > longest:
-                cache.admit(len(branch.tokens))
+            if branch.size > longest:
+                cache.admit(branch.size)
             if job.known and self.recall.resume(job):
                 self._caught_up(job)
 
@@ -218,11 +226,10 @@ class Runtime:
     def _absorb(self, batch: Sequence[tuple[Twins, Span]], states: Sequence[State]) -> None:
         new: list[Job] = []  # to their trees, which remember
         for (twins, span), state in zip(batch, states, strict=True):
-            end = span.start + len(span.tokens)
             for job in twins:
-                if span.observed and job.branch.length == end:  # or its token was taken back
+                if span.observed and job.branch.length == span.end:  # or its token was taken back
                     job.state = state
-                    if end == len(job.branch.tokens):
+                    if span.end == job.branch.size:
                         self._caught_up(job)
                         if job.known is not None:
                             new.append(job)
@@ -251,8 +258,21 @@ class Runtime:
             for job, reading in zip(self._exports.popleft()[0], readings, strict=True):
                 if not job.done.done():
                     job.done.set_result(reading)
+                    self._woke = True
+
+    def _fail(self, job: Job, error: BaseException) -> None:
+        if not job.done.done():
+            job.done.set_exception(error)
+            self._woke = True
 
 
-def _fail(job: Job, error: BaseException) -> None:
-    if not job.done.done():
-        job.done.set_exception(error)
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A tick's records die with it. Counted midway, they would set off collections of the whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -31,6 +31,7 @@ def schedule(
         start = branch.length
         if cache.take_slot(branch):  # as most rows do
             account.computed += 1
+            tokens = branch.own[-1:]
         else:
             reached = branch.reached
             cache.reuse(branch, job.observe_from)
@@ -50,15 +51,14 @@ def schedule(
             copy = cache.extend(branch, min(branch.pending, rows))
             account.computed += branch.reached - reached
             account.recomputed += min(reached, branch.length) - start
+            tokens = branch.between(start, branch.length)
         end, observed = branch.length, 0
         if end > job.observe_from:
             observed, job.observe_from = end - job.observe_from, end
-        batch.append(
-            (twins, Span(branch, start, branch.tokens[start:end], observed, account.taps, job.state, copy, load))
-        )
+        batch.append((twins, Span(branch, start, end, tokens, observed, account.taps, job.state, copy, load)))
         served += twins
         job.follows = False
-        if len(twins) > 1:
+        if twins[-1] is not job:
             _follow(cache, twins)
         if not (rows := rows - (end - start)):
             break
@@ -84,7 +84,7 @@ def _twins(cache: TreeCache, queue: Sequence[Job]) -> Iterable[Twins]:
             alike[job] = [job]
         else:
             computed = branch.length and (branch.table[-1], branch.length)  # one slot stands for its whole prefix
-            key = job.account, computed, branch.tokens[branch.length :].tobytes(), job.observe_from
+            key = job.account, computed, branch.between(branch.length, branch.size).tobytes(), job.observe_from
             alike.setdefault(key, []).append(job)
     return alike.values()
 
@@ -93,7 +93,7 @@ def _make_room(cache: TreeCache, branch: Branch, served: Sequence[Job], queue: S
     """Evicts until `branch` fits, sparing those already served. Evicts nothing if that would not be enough."""
     full = branch.length // cache.page_size
     pinned = set(branch.table[:full]).union(*(older.branch.table for older in served))
-    if len(pinned) + cache.pages_for(len(branch.tokens)) - full > cache.pool.size:
+    if len(pinned) + cache.pages_for(branch.size) - full > cache.pool.size:
         return False
     busy, spared = {job.branch for job in queue}, {branch, *(older.branch for older in served)}
     younger = [job.branch for job in queue if job.branch not in spared]

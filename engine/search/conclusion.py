@@ -42,7 +42,7 @@ async def conclude(tree: Tree) -> Result:
         unscored_steps=tree.unscored,
         tree=tuple(map(Step.of, nodes)),
         usage=Usage(
-            prompt_tokens=len(tree.root.branch.tokens),
+            prompt_tokens=tree.root.branch.size,
             cached_tokens=tree.account.cached,
             generated_tokens=tree.budget.spent,
             recomputed_tokens=tree.account.recomputed,

@@ -132,7 +132,7 @@ class Tree:
 
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
-        return self._longest - len(node.branch.tokens)
+        return self._longest - node.branch.size
 
     def remember(self) -> None:
         """From now on, a sample that repeats the start of an earlier one costs nothing until they part.
