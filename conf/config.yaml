@@ -95,8 +95,12 @@ train:
   # The rest is for a separate model.
   backbone: null # null: the generator
   init: null # a verifier to start from, in place of the backbone
-  lora_rank: null # null: train every weight
-  ranks: 1
+  lora_rank: null # 0: train every weight. null: every weight if that fits in memory, else 16
+  ranks: 1 # on GPUs from verifier.devices on, or from model.devices if that is auto
+  zero_stage: 2 # 3 partitions the weights over the ranks too
+  offload: none # to host memory: optimizer, or with stage 3 all, which adds the weights
+  activation_checkpointing: null # null: if training does not fit without it
+  memory_gb: null # that a rank may plan for, in GiB. null: its GPU's, or its share of the machine's
   precision: auto # float32 on a CPU, bfloat16 on a GPU
   learning_rate: null # null: 5e-5, or 3e-4 with LoRA
   epochs: 2
@@ -151,6 +155,7 @@ bench:
   host_rows: [1, 64, 512] # in a pass
   host_contexts: [1000, 10000] # tokens in each row's solution when a tick is timed
   host_steps: [50, 500] # at which a separate verifier is timed
+  host_budget: 16384 # of each search whose rows a pass are counted
 
 plan:
   memory_gb: 79.0 # of one GPU, in GiB: an 80 GB H100's

@@ -68,6 +68,7 @@ _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
     *("verifier.kv.", "verifier.workers", "verifier.socket"),
     "labels.test",  # read after training
+    *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
 )
 
 _REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."

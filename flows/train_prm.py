@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
+import torch
 from prefect import flow
 
 from branchwise.engine.errors import InputError
@@ -20,6 +21,7 @@ from branchwise.engine.prm.labels.labelled import Labelled, LabelSource, write_l
 from branchwise.engine.prm.labels.reading import read_labels
 from branchwise.engine.prm.labels.survey import Survey, survey, within
 from branchwise.engine.prm.training.config import TrainConfig
+from branchwise.engine.prm.training.devices import first_device
 from branchwise.engine.prm.training.launcher import check_trainable, train_reward_model
 from branchwise.flows import plugins
 from branchwise.flows.console import print_table, showing_progress
@@ -94,7 +96,7 @@ def prepare(settings: Settings) -> _Inputs:
         raise InputError(f"train.init={config.init} is a head, and a separate model cannot start from one.")
     backbone = parent.source if parent else config.backbone or settings.model.name
     if kind != "head":
-        check_trainable(backbone, config)
+        check_trainable(backbone, config, training_device(settings))
     digest = check_labels(settings)
     version = Registry(settings.registered_name).aliased(CHAMPION)
     champion = Stored.at(version.uri) if version else None
@@ -106,6 +108,14 @@ def prepare(settings: Settings) -> _Inputs:
         if champion and champion.card and champion.card.generator_fingerprint != generator.fingerprint:
             raise InputError(f"The champion {champion.uri} reads another generator. Choose another registry.name.")
     return _Inputs(digest, champion, parent, backbone)
+
+
+def training_device(settings: Settings) -> torch.device:
+    """The verifier's if that is set, or else the generator's, unless that means the GPUs of Ray's workers."""
+    own, generators = settings.verifier.devices, settings.model.devices
+    if own != "auto" or (settings.cluster.kind == "ray" and generators == "cuda"):
+        return first_device(own, settings.train.ranks, "verifier.devices")
+    return first_device(generators, settings.train.ranks, "model.devices")
 
 
 def warn_of_unused(config: TrainConfig, kinds: Collection[str]) -> None:
@@ -154,7 +164,8 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
 
             unload()
             card, work = replace(card, format="trl"), run.folder / "training"
-            exported = train_reward_model(labels, card, inputs.backbone, settings.train, settings.seed, work, on_step)
+            config, device = settings.train, training_device(settings)
+            exported = train_reward_model(labels, card, inputs.backbone, config, settings.seed, work, on_step, device)
             if parent := inputs.parent:  # it has seen whatever its parent has
                 seen = tuple(sorted(trained.families | parent.trained_on))
                 replace(card, parent=parent.identity, trained_on=seen).save(exported)

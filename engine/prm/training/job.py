@@ -13,6 +13,8 @@ PACKS = "packs.db"
 CURVE = "curve.jsonl"
 ERROR = "error.txt"
 CHECKPOINTS = "checkpoints"
+LATEST = f"{CHECKPOINTS}/latest"  # DeepSpeed writes it once every rank has saved its part
+BEST = "best.safetensors"
 EXPORT = "export"
 
 
@@ -25,6 +27,7 @@ class TrainingJob:
     seed: int
     training_packs: int
     validation_packs: int
+    device: str = "cpu"  # of rank 0. It is set at each launch
 
     @property
     def steps(self) -> int:

@@ -18,11 +18,11 @@ from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import replacing
 from branchwise.engine.journal import Journal
 from branchwise.engine.prm.calibration import Calibration, calibrate
-from branchwise.engine.prm.training.job import CHECKPOINTS, CURVE, EXPORT, TrainingJob
+from branchwise.engine.prm.training.job import BEST, CHECKPOINTS, CURVE, EXPORT, LATEST, TrainingJob
 from branchwise.engine.prm.training.packing import Pack
 from branchwise.engine.prm.training.scorer import Scorer
 
-_BEST = "best.safetensors"
+_FILLER = Pack([0], [-1], [0], [0.0])
 
 
 @dataclass
@@ -48,9 +48,7 @@ class Loop:
                 with (self._folder / CURVE).open("a") as curve:
                     print(json.dumps({"step": at.step, **record}), file=curve)
         if self._rank == 0:
-            with replacing(self._folder / EXPORT) as scratch:
-                best = load_file(self._folder / _BEST)
-                self._scorer.export(best, Calibration(*best.pop("calibration").tolist()), scratch)
+            self._export()
 
     def _train_step(self, step: int) -> float:
         config, job = self._config, self._job
@@ -81,10 +79,10 @@ class Loop:
         at.stale += 1
         if calibration.loss < at.best:
             at.best, at.stale = calibration.loss, 0
+            weights = self._scorer.trainable()
             if self._rank == 0:
-                with replacing(self._folder / _BEST) as scratch:
-                    save_file({**self._scorer.trainable(), "calibration": torch.tensor(calibration)}, scratch)
-        # DeepSpeed points `latest` at a checkpoint only once every rank has written its part.
+                with replacing(self._folder / BEST) as scratch:
+                    save_file({**weights, "calibration": torch.tensor(calibration)}, scratch)
         checkpoints, tag = self._folder / CHECKPOINTS, f"step-{at.step}"
         self._engine.save_checkpoint(checkpoints, tag, {"position": asdict(at)}, exclude_frozen_parameters=True)
         if self._rank == 0:
@@ -98,15 +96,17 @@ class Loop:
         for index in range(self._job.validation_packs):
             pack = self._pack(self._job.training_packs + index)
             mine = index % self._config.ranks == self._rank
-            parts.append(self._scorer(pack) if mine else torch.zeros(len(pack.targets), device=self._engine.device))
+            parts.append(self._engine(pack) if mine else torch.zeros(len(pack.targets), device=self._engine.device))
             targets += pack.targets
+        if 0 < self._job.validation_packs % self._config.ranks <= self._rank:
+            self._engine(_FILLER)  # in stage 3 the ranks gather weights together, so each must make as many passes
         log_odds = torch.cat(parts)
         distributed.all_reduce(log_odds)
         return log_odds, targets
 
     def _restore(self) -> _Position:
         checkpoints = self._folder / CHECKPOINTS
-        if not (checkpoints / "latest").exists():
+        if not (self._folder / LATEST).exists():
             return _Position()
         try:
             _, state = self._engine.load_checkpoint(checkpoints, load_module_strict=False)
@@ -115,6 +115,13 @@ class Loop:
             raise InputError(
                 f"The checkpoint in {checkpoints} is damaged ({first_line(error)}). Delete that folder to train afresh."
             ) from error
+
+    def _export(self) -> None:
+        """Uses a second model, in host memory: ZeRO has flattened or partitioned the weights of the first."""
+        best = load_file(self._folder / BEST)
+        calibration = Calibration(*best.pop("calibration").tolist())
+        with replacing(self._folder / EXPORT) as scratch:
+            Scorer(self._job.backbone, self._config.lora_rank, self._scorer.bfloat16).export(best, calibration, scratch)
 
     def _pack(self, position: int) -> Pack:
         return Pack(**self._packs.get(int(position)))

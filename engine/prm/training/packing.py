@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from branchwise.engine.prm.labels.labelled import Labelled
-from branchwise.engine.prm.reward_model import Encoder
+from branchwise.engine.prm.reward_model import Encoder, StepEncoder
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Packer:
     soft: bool
     outcome_only: bool
     steps_beyond_context: int = 0
+    encode_step: StepEncoder | None = None  # without it, a solution is encoded from its start for each label
 
     def pack(self, rows: Iterable[Labelled]) -> Iterator[Pack]:
         pack, question = Pack(), None
@@ -34,8 +35,9 @@ class Packer:
                 yield pack
                 pack, index = Pack(), {}
             question = row.question
-            for tokens, target in self._examples(row):
-                at = -1
+            at = -1
+            for tokens, continues, target in self._examples(row):
+                at = at if continues else -1
                 for token in tokens:
                     if (at, token) not in index:
                         index[at, token] = len(pack.tokens)
@@ -47,15 +49,27 @@ class Packer:
         if pack.tokens:
             yield pack
 
-    def _examples(self, row: Labelled) -> Iterator[tuple[list[int], float]]:
+    def _examples(self, row: Labelled) -> Iterator[tuple[list[int], bool, float]]:
+        """For each label: tokens, whether they continue those of the label before, and the target."""
         targets = row.targets(self.soft)
         if self.outcome_only:
             outcome = float(row.correct) if row.finished and row.correct is not None else None  # as in search
             targets = [*[None] * (len(targets) - 1), outcome]
-        for count, target in enumerate(targets, 1):
-            if target is not None:
-                tokens = self.encode(row.question, row.steps[:count])
-                if len(tokens) <= self.context:
-                    yield tokens, target
-                else:
-                    self.steps_beyond_context += 1
+        labelled = [(count, target) for count, target in enumerate(targets, 1) if target is not None]
+        done = length = 0
+        for number, (count, target) in enumerate(labelled):
+            added = self._continuation(row, done, count) if done else None
+            tokens = self.encode(row.question, row.steps[:count]) if added is None else added
+            done, length = count, len(tokens) + (0 if added is None else length)
+            if length > self.context:
+                self.steps_beyond_context += len(labelled) - number
+                return
+            yield tokens, added is not None, target
+
+    def _continuation(self, row: Labelled, done: int, count: int) -> list[int] | None:
+        tokens: list[int] = []
+        for number, step in enumerate(row.steps[done:count], done + 1):
+            if self.encode_step is None or (added := self.encode_step(number, step)) is None:
+                return None
+            tokens += added
+        return tokens

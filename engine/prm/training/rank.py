@@ -4,7 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-import deepspeed
 import torch
 from torch import distributed
 
@@ -14,32 +13,28 @@ from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.prm.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.prm.training.loop import Loop
 from branchwise.engine.prm.training.scorer import Scorer
+from branchwise.engine.prm.training.zero import start_engine
 from branchwise.engine.runtime.parallel.group import join
 
 
 def train(folder: Path) -> None:
-    job, rank, gpu = TrainingJob.load(folder), int(os.environ["RANK"]), torch.cuda.is_available()
-    config = job.config
-    join(rank if gpu else None)
+    job, rank = TrainingJob.load(folder), int(os.environ["RANK"])
+    config, device = job.config, take_device(torch.device(job.device), rank)
+    bfloat16 = config.uses_bfloat16(device.type == "cuda")
 
     torch.manual_seed(job.seed % 2**32)
-    scorer = Scorer(
-        job.backbone, config.lora_rank, gpu if config.precision == "auto" else config.precision == "bfloat16"
-    )
-    weights = [weight for weight in scorer.parameters() if weight.requires_grad]
-    engine, *_ = deepspeed.initialize(
-        model=scorer,
-        optimizer=torch.optim.AdamW(weights, config.peak_learning_rate, weight_decay=0.0, fused=True),
-        config={
-            "train_batch_size": config.batch_packs,
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_clipping": 1.0,
-            "zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000},
-        },
-    )
+    scorer = Scorer(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
     with Journal(folder / PACKS) as packs:
-        Loop(job, folder, packs, scorer, engine).run()
+        Loop(job, folder, packs, scorer, start_engine(scorer, config, device)).run()
     distributed.destroy_process_group()
+
+
+def take_device(first: torch.device, rank: int) -> torch.device:
+    """Joins the other ranks. It must come before any import of DeepSpeed, which would take a GPU if it saw one."""
+    gpu = first.index + rank if first.type == "cuda" else None
+    os.environ |= {"DS_ACCELERATOR": first.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
+    join(gpu)
+    return first if gpu is None else torch.device("cuda", gpu)
 
 
 if __name__ == "__main__":

@@ -1,68 +1,78 @@
 """The model in training: a transformers backbone with TRL's two-class head, run on packs."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recompute
 
 from branchwise.engine.prm.calibration import Calibration
+from branchwise.engine.prm.training.attention import Forest, forest_attention
 from branchwise.engine.prm.training.packing import Pack
+from branchwise.engine.prm.training.zero import gather
 from branchwise.engine.runtime import checkpoint
+
+_ATTENTION = "branchwise_forest"
 
 
 class Scorer(torch.nn.Module):
-    """Weights are fp32. With `bfloat16`, the backbone's products are not; the head's always are."""
+    """With `bfloat16`, the backbone's products and frozen weights are bf16. The rest, and the head, is fp32."""
 
-    def __init__(self, backbone: str, lora_rank: int | None, bfloat16: bool) -> None:
+    def __init__(self, backbone: str, lora_rank: int | None, bfloat16: bool, checkpointing: bool = False) -> None:
         super().__init__()
-        options = {"num_labels": 2, "dtype": torch.float32, "classifier_dropout": 0.0}
+        transformers.AttentionInterface.register(_ATTENTION, forest_attention)
+        dtype = torch.bfloat16 if lora_rank and bfloat16 else torch.float32
         config = checkpoint.read_config(backbone)
-        config.update({**options, "use_cache": False})
+        config.update({"num_labels": 2, "dtype": dtype, "classifier_dropout": 0.0, "use_cache": False})
         auto_class = transformers.AutoModelForTokenClassification
-        self.model: Any = checkpoint.read_model(backbone, auto_class, config=config, dtype=torch.float32)
-        if "score.weight" not in checkpoint.Weights(backbone):
-            torch.nn.init.zeros_(self.model.score.weight)  # so that the first steps do not push noise into the backbone
+        self.model: Any = checkpoint.read_model(
+            backbone, auto_class, config=config, dtype=dtype, attn_implementation=_ATTENTION
+        )
+        stored = checkpoint.Weights(backbone)
+        for name, weight in self.model.score.float().named_parameters("score"):
+            # A stored head is read again, unrounded. A new one is zero, so that it pushes no noise into the backbone.
+            weight.data.copy_(stored.get(name)) if name in stored else weight.data.zero_()
+        if checkpointing:  # transformers' own switch needs training mode, which would turn any dropout on
+            for layer in self.model.model.layers:
+                layer.forward = partial(recompute, layer.forward, use_reentrant=False)
         if lora_rank:
             import peft
 
             adapters = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=r".*_proj")
             self.model.model = peft.get_peft_model(self.model.model, adapters)
-        self._bfloat16 = bfloat16
+        self.bfloat16 = bfloat16
 
     def forward(self, pack: Pack) -> Tensor:
         """The log-odds at each labelled position."""
         device = self.model.score.weight.device
-        sees = torch.eye(len(pack.tokens), dtype=torch.bool)
-        for index, parent in enumerate(pack.parents):
-            if parent >= 0:
-                sees[index] |= sees[parent]
-        sees = sees.to(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._bfloat16):
+        forest = Forest(pack.parents, device)
+        # Autocast's cache would hold a bf16 copy of every trained weight until the pass ends.
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
+            embedded = self.model.model.embed_tokens(torch.tensor([pack.tokens], device=device))
             hidden = self.model.model(
-                input_ids=torch.tensor([pack.tokens], device=device),
-                position_ids=sees.sum(1)[None] - 1,
-                attention_mask=sees[None, None],
+                inputs_embeds=embedded.float(), position_ids=forest.positions[None], forest=forest
             ).last_hidden_state
         logits: Tensor = self.model.score(hidden[0, pack.labelled].float())
         return logits[:, 1] - logits[:, 0]
 
     def trainable(self) -> dict[str, Tensor]:
-        return {name: weight.detach().cpu().clone() for name, weight in self.named_parameters() if weight.requires_grad}
+        """Whole copies, in host memory. Every rank must call it, and only rank 0 gets them."""
+        return gather({name: weight for name, weight in self.named_parameters() if weight.requires_grad})
 
     @torch.no_grad()
     def export(self, weights: Mapping[str, Tensor], calibration: Calibration, folder: Path) -> None:
         """Saves a plain token classifier, with adapters merged and the calibration folded into its head."""
-        self.load_state_dict(weights, strict=False)
+        self.load_state_dict(weights, strict=False, assign=True)
         model = self.model
         if hasattr(model.model, "merge_and_unload"):
             model.model = model.model.merge_and_unload()
         model.score.weight *= calibration.slope
         model.score.bias *= calibration.slope
         model.score.bias[1] += calibration.shift
-        if self._bfloat16:
+        if self.bfloat16:
             model.model.bfloat16()
-        # ZeRO has made every weight a view of one buffer, which safetensors refuses.
-        model.save_pretrained(folder, state_dict={name: weight.clone() for name, weight in model.state_dict().items()})
+        model.save_pretrained(folder)

@@ -1,0 +1,39 @@
+"""Where the ranks run, and how much memory they have there."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from branchwise.engine.errors import InputError
+
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def first_device(devices: str, ranks: int, setting: str = "verifier.devices") -> torch.device:
+    """Rank 0's. Further ranks take the GPUs that follow it."""
+    gpus = torch.cuda.device_count()
+    choices = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+    if devices not in choices:
+        raise InputError(f"{setting}={devices} is not on this machine. Choose from {', '.join(choices)}.")
+    if devices == "cpu" or not gpus:
+        return torch.device("cpu")
+    first = int(devices.partition(":")[2] or 0)
+    if first + ranks > gpus:
+        where = f" from {setting}={devices} on" if first else ""
+        raise InputError(f"train.ranks={ranks} needs as many GPUs, and this machine has {gpus - first}{where}.")
+    return torch.device("cuda", first)
+
+
+def rank_memory(first: torch.device, ranks: int) -> int:
+    """In bytes. The total and not what is free, so that one machine always gets the same plan."""
+    if first.type == "cpu":
+        return host_memory() // ranks
+    return min(int(torch.cuda.get_device_properties(first.index + rank).total_memory) for rank in range(ranks))
+
+
+def host_memory() -> int:
+    """In bytes: the machine's, or a container's share of it."""
+    limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
