@@ -100,6 +100,7 @@ class Loop:
             targets += pack.targets
         if 0 < self._job.validation_packs % self._config.ranks <= self._rank:
             self._engine(_FILLER)  # in stage 3 the ranks gather weights together, so each must make as many passes
+        self._engine.empty_partition_cache()  # stage 3 has begun to gather weights for a backward pass
         log_odds = torch.cat(parts)
         distributed.all_reduce(log_odds)
         return log_odds, targets

@@ -32,7 +32,7 @@ def footprint(model: Any, config: TrainConfig, tokens: int, gpu: bool = True) ->
     """For a pack of `tokens`, with `lora_rank` and `activation_checkpointing` off unless they are set."""
     width = 2 if config.uses_bfloat16(gpu) else _FP32
     frozen, trainable = count_parameters(model, config.lora_rank)
-    largest = model.hidden_size * max(model.vocab_size, model.intermediate_size)
+    largest = max(model.hidden_size * model.vocab_size, _layer_parameters(model))  # stage 3 handles a layer whole
     stage_3, share = config.zero_stage == 3, trainable * _FP32 // config.ranks
 
     weights = (frozen * width + trainable * _FP32) // (config.ranks if stage_3 else 1)

@@ -48,13 +48,14 @@ class Scorer(torch.nn.Module):
 
     def forward(self, pack: Pack) -> Tensor:
         """The log-odds at each labelled position."""
-        device = self.model.score.weight.device
+        device = next(self.buffers()).device  # under ZeRO-3, a look at a weight would gather it out of turn
         forest = Forest(pack.parents, device)
         # Autocast's cache would hold a bf16 copy of every trained weight until the pass ends.
         with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
             embedded = self.model.model.embed_tokens(torch.tensor([pack.tokens], device=device))
+            embedded = embedded.float().requires_grad_()  # ZeRO-3 takes a layer's gradients once its input has one
             hidden = self.model.model(
-                inputs_embeds=embedded.float(), position_ids=forest.positions[None], forest=forest
+                inputs_embeds=embedded, position_ids=forest.positions[None], forest=forest
             ).last_hidden_state
         logits: Tensor = self.model.score(hidden[0, pack.labelled].float())
         return logits[:, 1] - logits[:, 0]

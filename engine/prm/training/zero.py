@@ -16,6 +16,7 @@ LIVE_PARAMETERS = 500_000_000  # gathered at once, in stage 3
 
 def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.device) -> Any:
     import deepspeed
+    from transformers.modeling_layers import GradientCheckpointingLayer  # the base of every decoder layer
 
     zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": REDUCE_BUCKET}
     options = {
@@ -32,6 +33,8 @@ def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.devi
     if config.zero_stage == 3:
         zero |= {"sub_group_size": SUB_GROUP, "stage3_max_live_parameters": LIVE_PARAMETERS}
         zero["stage3_max_reuse_distance"] = LIVE_PARAMETERS
+        # A layer is gathered whole: LoRA looks at an adapter's weight before calling it, which spoils ZeRO's trace.
+        deepspeed.utils.set_z3_leaf_modules(model, [GradientCheckpointingLayer])
         # One weight at a time. `initialize` would move the whole model to the GPU before it partitions any.
         deepspeed.zero.Init(module=model, config_dict_or_path=options)
         for buffer in model.buffers():
