@@ -1,5 +1,6 @@
 """Real DeepSpeed ranks, on a tiny backbone."""
 
+import json
 import shutil
 import tracemalloc
 from dataclasses import replace
@@ -10,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from branchwise.engine import InputError, load_verifier
+from branchwise.engine.journal import Journal
 from branchwise.engine.prm.card import Card
 from branchwise.engine.prm.labels.reading import read_labels
 from branchwise.engine.prm.labels.survey import survey
@@ -17,7 +19,8 @@ from branchwise.engine.prm.metrics import measure
 from branchwise.engine.prm.replay import score_solutions
 from branchwise.engine.prm.training import launcher
 from branchwise.engine.prm.training.config import TrainConfig
-from branchwise.engine.prm.training.packing import Packer
+from branchwise.engine.prm.training.job import PACKS, TrainingJob
+from branchwise.engine.prm.training.packing import Pack, Packer
 from branchwise.engine.prm.training.scorer import Scorer
 from support.fakes import ByteCodec
 from support.labels import learnable, write_rows
@@ -40,6 +43,16 @@ def train(backbone, work, on_step=None, kind="prm", labels=ROWS.__iter__, **chan
     return launcher.train_reward_model(labels, card, backbone, replace(CONFIG, **changes), 0, work, record), losses
 
 
+def killing(work, at):
+    def kill(step):
+        if step == at:
+            for child in psutil.Process().children():
+                if child.status() != psutil.STATUS_ZOMBIE and str(work) in child.cmdline():
+                    child.kill()
+
+    return kill
+
+
 def held_out_auroc(folder):
     rows = learnable(20, seed=1, start=100)
     return measure(rows, score_solutions(load_verifier(folder), None, rows), "last").metrics["auroc_within"]
@@ -48,6 +61,20 @@ def held_out_auroc(folder):
 def packer(encode=None, **options):
     encode = encode or (lambda question, steps: ByteCodec().encode(question + "".join(f"{step}\n" for step in steps)))
     return Packer(encode, **{"size": 999, "context": 999, "soft": True, "outcome_only": False, **options})
+
+
+def store_as_the_first_release_did(path):
+    job = json.loads(path.read_text())
+    for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb"):
+        del job["config"][name]
+    del job["device"]
+    job["config"]["lora_rank"] = None
+    path.write_text(json.dumps(job))
+
+
+@pytest.fixture
+def no_ranks(monkeypatch):
+    monkeypatch.setattr(launcher, "_run_ranks", lambda *arguments: None)
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +95,28 @@ def test_a_pack_scores_each_step_as_serving_does(tmp_path):
     served = [score for row in score_solutions(verifier, None, ROWS[:12]) for score in row]
     assert Scorer(str(tmp_path), None, False)(pack).sigmoid().tolist() == pytest.approx(served, abs=1e-4)
     assert len(pack.tokens) < sum(len(verifier.encode(row.question, row.steps)) for row in ROWS[:12]) * 0.7
+
+
+@pytest.mark.parametrize(("context", "kept"), [(16_384, 12), (4096, 4)])
+def test_only_the_backbones_context_cuts_a_solution(tmp_path, no_ranks, caplog, context, kept):
+    rows = [replace(row, steps=("a" * 999,) * 12, labels=(True,) * 11 + (row.correct,)) for row in learnable(4, 2)]
+    backbone = save_tiny(tmp_path / "backbone", max_position_embeddings=context)
+    train(backbone, tmp_path, labels=rows.__iter__)
+    with Journal(tmp_path / PACKS) as packs:
+        pack = Pack(**packs.get(0))
+    opening = 1 + len(rows[0].question)
+    assert pack.labelled == [opening + 1000 * steps - 1 for steps in range(1, kept + 1)]
+    assert ("beyond the backbone's context of 4096 tokens" in caplog.text) == (kept < 12)
+
+
+def test_a_checkpoint_keeps_its_plan_and_refuses_another_layout(tiny, tmp_path, no_ranks):
+    train(tiny, tmp_path)
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/latest").touch()
+    train(tiny, tmp_path, activation_checkpointing=True)
+    assert TrainingJob.load(tmp_path).config == replace(CONFIG, lora_rank=0, activation_checkpointing=True)
+    with pytest.raises(InputError, match=r"was saved with train\.zero_stage=2"):
+        train(tiny, tmp_path, zero_stage=3)
 
 
 def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, monkeypatch):
@@ -102,14 +151,9 @@ def test_two_ranks_give_the_loss_of_one(tiny, tmp_path, one_rank):
 
 @pytest.mark.process
 def test_killed_training_resumes_to_the_same_weights_unless_its_checkpoint_is_damaged(tiny, tmp_path, one_rank):
-    def kill(step):
-        if step == 11:
-            for child in psutil.Process().children():
-                if child.status() != psutil.STATUS_ZOMBIE and str(tmp_path / "work") in child.cmdline():
-                    child.kill()
-
     with pytest.raises(RuntimeError, match="Rank 0 ended with status -9"):
-        train(tiny, tmp_path / "work", kill)
+        train(tiny, tmp_path / "work", killing(tmp_path / "work", 11))
+    store_as_the_first_release_did(tmp_path / "work/job.json")
     shutil.copytree(tmp_path / "work", tmp_path / "damaged")
     folder, losses = train(tiny, tmp_path / "work")
     assert 10 < min(losses) < 60
@@ -131,6 +175,27 @@ def test_an_orm_trained_with_lora_leaves_other_weights_alone_and_stops_early(tin
     assert changed == {key for key in before if "_proj" in key}
     assert held_out_auroc(folder) > 0.9
     assert max(losses) < 300
+
+
+@pytest.mark.process
+def test_two_ranks_of_zero_3_with_bf16_lora_offload_and_checkpointing_resume_to_the_weights_of_zero_2(tmp_path):
+    backbone = save_tiny(tmp_path / "backbone", intermediate_size=1600)  # ZeRO-3 keeps smaller weights whole
+    rows, work = learnable(30, 2), tmp_path / "work"  # three validation packs, which two ranks cannot share evenly
+    options = {"labels": rows.__iter__, "lora_rank": 4, "precision": "bfloat16", "pack_tokens": 32}
+    options |= {"max_steps": 12, "validate_every": 3}
+    plain, expected = train(backbone, tmp_path / "plain", **options)
+
+    options |= {"ranks": 2, "zero_stage": 3, "offload": "all", "activation_checkpointing": True}
+    with pytest.raises(RuntimeError, match="ended with status"):
+        train(backbone, work, killing(work, 4), **options)
+    folder, losses = train(backbone, work, **options)
+    assert (min(losses) > 3, TrainingJob.load(work).validation_packs) == (True, 3)
+    assert losses == pytest.approx({step: expected[step] for step in losses}, abs=1e-4)
+    found, wanted = (load_file(path / "model.safetensors") for path in (folder, plain))
+    torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-2)
+    adapted = "model.layers.0.mlp.up_proj.weight"
+    assert (found[adapted].dtype, found["score.weight"].dtype) == (torch.bfloat16, torch.float32)
+    assert not torch.allclose(found[adapted].float(), load_file(f"{backbone}/model.safetensors")[adapted], atol=2e-3)
 
 
 @pytest.mark.process
