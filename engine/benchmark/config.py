@@ -11,7 +11,9 @@ import torch
 
 from branchwise.engine.errors import InputError, require_positive
 
-Workload = Literal["decode", "long-prefix", "search", "memory", "bookkeeping", "host", "rounding", "gateway", "replicas", "bus"]
+Workload = Literal[
+    "decode", "long-prefix", "search", "memory", "bookkeeping", "host", "rounding", "gateway", "replicas", "bus"
+]
 PeerName = Literal["llama.cpp", "transformers"]
 
 OURS = "branchwise"
@@ -36,6 +38,7 @@ class BenchConfig:
     host_rows: tuple[int, ...] = (1, 64, 512)
     host_contexts: tuple[int, ...] = (1000, 10000)
     host_steps: tuple[int, ...] = (50, 500)
+    host_budget: int = 16384
 
     def __post_init__(self) -> None:
         counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}

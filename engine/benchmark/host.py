@@ -24,7 +24,6 @@ from branchwise.engine.search.tree import Tree
 _QUESTION = "Why?"
 _ENDLESS = range(2**23, 2**23 + 1)
 _PROMPT = Prompt(max_step_tokens=256, max_steps=2**20, max_tokens=2**15)
-_BUDGET = 16384
 _SEEDS = 4  # of the searches whose rows are counted
 # A search, the lengths of its solutions, and `prompt.max_tokens`.
 _SEARCHES: dict[str, tuple[Algorithm, range, int]] = {
@@ -111,7 +110,7 @@ def full_passes(generator: Generator, config: BenchConfig) -> Iterator[Measureme
     for name, (search, lengths, max_tokens) in _SEARCHES.items():
         start, prompt = now(), replace(_PROMPT, max_steps=40, max_tokens=max_tokens)
         engines = [_engine(generator, lengths, prompt, fills) for fills in (False, True)]
-        strategies = [Strategy(search, budget=_BUDGET, seed=seed) for seed in range(_SEEDS)]
+        strategies = [Strategy(search, budget=config.host_budget, seed=seed) for seed in range(_SEEDS)]
         plain, filled = ([engine.solve(_QUESTION, each) for each in strategies] for engine in engines)
         if [result.tree for result in plain] != [result.tree for result in filled]:
             raise RuntimeError(f"Filling idle rows changed the tree of {name}.")
@@ -120,7 +119,7 @@ def full_passes(generator: Generator, config: BenchConfig) -> Iterator[Measureme
             "mean_rows": after.rows / after.passes,
             "mean_rows_unfilled": before.rows / before.passes,
             "fewer_passes": before.passes / after.passes,
-            "discarded_share": max(result.usage.discarded_tokens for result in filled) / _BUDGET,
+            "discarded_share": max(result.usage.discarded_tokens for result in filled) / config.host_budget,
         }
         yield Measurement(OURS, 0, 0, figures | {"seconds": now() - start}, name)
 

@@ -168,8 +168,8 @@ class Lookahead:
             rollout.place = node, 0
 
     def _start_guesses(self, idle: int) -> int:
-        """The likeliest first, while what is written ahead does not exceed the rest of the budget."""
-        root, ahead = self.root, sum(early.claim.used for early in self._steps.values())
+        """The likeliest first, until the tokens that are expected to be taken exceed the rest of the budget."""
+        root, ahead = self.root, sum(early.claim.used * self._chance(*place) for place, early in self._steps.items())
         for index in range(root.requested, root.requested + 8 * self._width):
             self._guesses.setdefault((root, index), self.sampling)
         self._guesses = {

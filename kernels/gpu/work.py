@@ -124,7 +124,7 @@ def _list_tasks(
         pieces = tl.cdiv(end - start, span)
         own = listed + tl.cumsum(pieces, 0) - pieces
         tl.store(first_tasks + rows, own, mask=rows < row_count)
-        for piece in range(0, tl.max(pieces)):
+        for piece in range(tl.max(pieces)):
             task, wanted = tasks + (own + piece) * FIELDS, piece < pieces
             tl.store(task, rows, mask=wanted)
             tl.store(task + 1, start + piece * span, mask=wanted)

@@ -11,6 +11,7 @@ from branchwise.engine import InputError, KVConfig, ModelConfig, Sampling, Verif
 from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings
 from branchwise.engine.benchmark.decoding import measure_decoding
+from branchwise.engine.benchmark.host import measure_host
 from branchwise.engine.benchmark.limit import Machine
 from branchwise.engine.benchmark.memory import distinct_tokens, measure_memory
 from branchwise.engine.benchmark.ours import Ours
@@ -112,6 +113,18 @@ def test_bookkeeping_is_timed_on_trees_of_the_sizes_asked_for(tiny):
     share, *rows = measure_bookkeeping(tiny_engine(tiny), QUESTIONS, Sampling(), replace(SMALL, nodes=(100, 300)))
     assert 0 < share.figures["share"] < 1 < share.figures["mean_rows"] <= 3
     assert [row.figures["nodes"] for row in rows] == pytest.approx([100, 300] * 3, rel=0.1)
+
+
+def test_the_host_is_timed_at_each_size_and_filled_rows_save_passes(tiny):
+    sizes = {"host_rows": (1, 4), "host_contexts": (10, 30), "host_steps": (5, 10), "host_budget": 512}
+    rows = measure_host(tiny_engine(tiny).generator, replace(SMALL, **sizes))
+    assert [(row.case, row.branches) for row in rows[:6]] == [
+        *((f"tick at {context} tokens", count) for count in (1, 4) for context in (10, 30)),
+        *((f"verifier at step {step}", 1) for step in (5, 10)),
+    ]
+    passes = {row.case: row.figures for row in rows[6:]}
+    assert passes["adaptive"]["fewer_passes"] > 1
+    assert all(figures["mean_rows"] >= figures["mean_rows_unfilled"] for figures in passes.values())
 
 
 def test_a_missing_peer_is_an_error_only_if_it_was_asked_for(tiny, monkeypatch):

@@ -39,7 +39,9 @@ def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_tem
     written = [*codec.encode("a "), *codec.encode(".\n"), *codec.encode("b\nT"), *codec.encode("c")]
     assert len(written) == 6  # ".\n" and "\nT" are one token each
     script = iter([*written, codec.tokenizer.eos_token_id])
-    engine.generator.runtime.executor.sample = lambda states, *_: lambda: ([next(script) for _ in states], [0.0] * len(states))
+    engine.generator.runtime.executor.sample = lambda states, *_: (
+        lambda: ([next(script) for _ in states], [0.0] * len(states))
+    )
 
     async def grow():
         async with engine.tree("Why? \n", Strategy(Greedy())) as tree:

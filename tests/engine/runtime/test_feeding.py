@@ -1,0 +1,107 @@
+"""What keeps a GPU fed changes no result: tokens read a tick late, steps written early, and tables that persist."""
+
+import asyncio
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Strategy
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.prm.card import Card
+from branchwise.engine.prm.head import Head
+from branchwise.engine.runtime.batch import Planner
+from branchwise.engine.runtime.jobs import Span
+from branchwise.engine.runtime.pools import balance_pools
+from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
+
+
+def solve(folder, search, overlaps, fill_rows):
+    engine = tiny_engine(folder, fill_rows=fill_rows)
+    executor, generator = engine.generator.runtime.executor, engine.generator
+    executor.overlaps = overlaps
+    card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=(1, 2))
+    head = Head(card, np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0)
+    result = engine.solve("What is 2 + 3?", Strategy(search, head, budget=300))
+    assert generator.runtime.idle
+    return result, executor
+
+
+@pytest.mark.parametrize("search", [BestOfN(), Beam(), MCTS(), Adaptive()], ids=lambda search: type(search).__name__)
+@pytest.mark.parametrize(("overlaps", "fill_rows"), [(True, 0), (False, 32), (True, 32)])
+def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny, search, overlaps, fill_rows):
+    (expected, plain), (found, executor) = solve(tiny, search, False, 0), solve(tiny, search, overlaps, fill_rows)
+    for ours, theirs in zip(found.tree, expected.tree, strict=True):
+        assert replace(ours, score=None) == replace(theirs, score=None)
+        assert ours.score == pytest.approx(theirs.score, abs=1e-5)
+    usage = found.usage
+    assert usage.generated_tokens == expected.usage.generated_tokens
+    assert usage.flops == pytest.approx(expected.usage.flops, rel=0.05)
+    useful = usage.flops * plain.rows // expected.usage.flops
+    assert useful + usage.discarded_tokens + usage.recomputed_tokens == executor.rows
+    assert not fill_rows or executor.rows / executor.passes > plain.rows / plain.passes
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_request_that_overflows_fails_alone_and_does_not_spoil_the_pool(tmp_path, dtype, overlaps):
+    model = tiny_model()
+    model.model.embed_tokens.weight.data[tiny_tokenizer().encode("~")] = torch.inf
+    engine = tiny_engine(save_tiny(tmp_path, model), pages=12, dtype=dtype)
+    engine.generator.runtime.executor.overlaps = overlaps
+    strategy = Strategy(BestOfN(2), budget=12)
+    expected = engine.solve("Why?", strategy).responses
+
+    async def together():
+        searches = engine.search("~" * 100, strategy), engine.search("Why?", strategy)
+        return await asyncio.gather(*searches, return_exceptions=True)
+
+    engine.generator.runtime.clear()
+    error, beside = asyncio.run(together())
+    assert isinstance(error, InputError)
+    assert "NaN" in str(error)
+    with pytest.raises(InputError, match="NaN"):
+        engine.solve("~" * 140, strategy)  # every page now holds NaN
+    assert beside.responses == engine.solve("Why?", strategy).responses == expected
+
+
+def test_the_changes_keep_each_table_right_and_a_long_path_costs_one_a_page():
+    rng, cache, planner, tables = Random(0), TreeCache(2**15, 4), Planner(), np.full((16, 1024), -1)
+
+    def run(branches):
+        spans = []
+        for branch in branches:
+            cache.append(branch, [rng.randrange(100)])
+            start, copy = branch.length, cache.extend(branch, branch.pending)
+            spans.append(Span(branch, start, branch.size, branch.between(start, branch.size), 1, (), None, copy, None))
+        batch = planner.plan(spans)
+        tables[batch.changes[0], batch.changes[1]] = batch.changes[2]
+        for branch, (token, seat, position) in zip(branches, batch.rows.T[batch.last_rows], strict=True):
+            assert (token, position) == (branch.tokens[-1], branch.size - 1)
+            assert [page for page in tables[seat] if page >= 0] == branch.pages
+        return batch.changes.shape[1]
+
+    leaves = [cache.add(range(999))]
+    assert run(leaves) == 250
+    assert sum(run(leaves) for _ in range(40)) == 10
+    for _ in range(150):
+        parent = leaves.pop(rng.randrange(len(leaves)))
+        leaves += [cache.fork(parent) for _ in range(2 if len(leaves) < 8 else 1)]
+        if rng.random() < 0.1:
+            cache.evict(rng.choice(leaves))
+        run(rng.sample(leaves, rng.randint(1, len(leaves))))
+
+
+def test_two_pools_are_resized_to_the_same_tokens_in_the_same_memory_unless_a_setting_sized_one(tiny, tmp_path):
+    engines = tiny_engine(tiny, 400), tiny_engine(save_tiny(tmp_path, num_hidden_layers=6), 80)
+    small, large = runtimes = [engine.generator.runtime for engine in engines]
+    small.elastic = True
+    balance_pools(*runtimes)
+    assert (small.cache.pool.size, large.cache.pool.size) == (400, 80)
+    expected = engines[1].solve("Why?", Strategy(Beam())).tree
+    large.elastic = True
+    balance_pools(*runtimes)
+    assert [(each.cache.pool.size, each.executor.store.keys.shape[1]) for each in runtimes] == [(160, 160)] * 2
+    assert engines[1].solve("Why?", Strategy(Beam())).tree == expected
