@@ -41,7 +41,7 @@ class _MeasuredError(Exception):
 
 
 def measure_host(generator: Generator, config: BenchConfig, progress: Progress = no_progress) -> list[Measurement]:
-    rows = []
+    rows: list[Measurement] = []
     for part in (ticks, verifier_steps, full_passes):
         progress(len(rows), 2 * len(config.host_rows) + 2 + len(_SEARCHES))
         rows += part(generator, config)

@@ -81,10 +81,8 @@ class DeviceExecutor(Executor):
     ) -> Callable[[], Drawn]:
         step = _GPU_SAMPLE_ROWS if self.overlaps else _CPU_SAMPLE_ROWS
         with self._timed():
-            parts = [
-                self._draw(*(column[start : start + step] for column in (states, keys, samplings)))
-                for start in range(0, len(states), step)
-            ]
+            cuts = [slice(start, start + step) for start in range(0, len(states), step)]
+            parts = [self._draw(states[cut], keys[cut], samplings[cut]) for cut in cuts]
             tokens, logprobs = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
             self._drawn, download = tokens, Download([tokens, logprobs])
 

@@ -43,7 +43,7 @@ class Client:
             steps=tuple(map(_step, found["steps"])),
             responses=tuple(found["responses"]),
             tree=tuple(map(_step, found["tree"])),
-            usage=Usage(**found["usage"]),
+            usage=Usage(**found["usage"], discarded_tokens=found.get("discarded_tokens", 0)),
             path=tuple(found["path"]),
         )
 

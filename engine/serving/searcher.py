@@ -130,7 +130,9 @@ def _with(settings: Any, **changes: Any) -> Any:
 
 def _described(result: Result, include: Sequence[str]) -> dict[str, Any]:
     names = ["answer", "finished", "stop", "score", "solutions", "unscored_steps"]
-    fields = {name: getattr(result, name) for name in names} | {"usage": vars(result.usage)}
+    usage = vars(result.usage).copy()  # earlier clients refuse a key that they do not know in it
+    fields = {name: getattr(result, name) for name in names}
+    fields |= {"discarded_tokens": usage.pop("discarded_tokens"), "usage": usage}
     if "steps" in include:
         fields["steps"] = list(map(vars, result.steps))
     if "tree" in include:

@@ -61,4 +61,4 @@ def _tokenizer(size: int) -> Any:
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)  # type: ignore[no-untyped-call]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)

@@ -93,7 +93,7 @@ def _with_head(model: ModelConfig, budget: int) -> str:
     generator, width = engine.generator, _executor(engine).decoder.width
     layers = choose_layers(generator, None)
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=layers)
-    head = Head(card, np.random.default_rng(0).standard_normal(width, np.float32) / width, 0.0)
+    head = Head(card, np.random.default_rng(0).normal(0, 1 / width, width).astype(np.float32), 0.0)
     return _search(engine, [Beam(), Adaptive()], head, budget)
 
 

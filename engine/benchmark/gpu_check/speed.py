@@ -63,7 +63,7 @@ def _theirs(model: ModelConfig, config: BenchConfig, prompt: list[int], best: di
     for rows in config.branches:
         outputs = stock.generate_batch(
             [prompt] * rows,
-            transformers.GenerationConfig(**options),  # type: ignore[no-untyped-call]
+            transformers.GenerationConfig(**options),
             continuous_batching_config=transformers.ContinuousBatchingConfig(**pool),
             record_timestamps=True,
             progress_bar=False,
