@@ -121,8 +121,9 @@ class Loop:
         """Uses a second model, in host memory: ZeRO has flattened or partitioned the weights of the first."""
         best = load_file(self._folder / BEST)
         calibration = Calibration(*best.pop("calibration").tolist())
+        scorer = Scorer(self._job.backbone, self._config.lora_rank, self._scorer.uses_bfloat16)
         with replacing(self._folder / EXPORT) as scratch:
-            Scorer(self._job.backbone, self._config.lora_rank, self._scorer.bfloat16).export(best, calibration, scratch)
+            scorer.export(best, calibration, scratch)
 
     def _pack(self, position: int) -> Pack:
         return Pack(**self._packs.get(int(position)))

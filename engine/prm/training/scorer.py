@@ -44,14 +44,14 @@ class Scorer(torch.nn.Module):
 
             adapters = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=r".*_proj")
             self.model.model = peft.get_peft_model(self.model.model, adapters)
-        self.bfloat16 = bfloat16
+        self.uses_bfloat16 = bfloat16
 
     def forward(self, pack: Pack) -> Tensor:
         """The log-odds at each labelled position."""
         device = next(self.buffers()).device  # under ZeRO-3, a look at a weight would gather it out of turn
         forest = Forest(pack.parents, device)
         # Autocast's cache would hold a bf16 copy of every trained weight until the pass ends.
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False):
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.uses_bfloat16, cache_enabled=False):
             embedded = self.model.model.embed_tokens(torch.tensor([pack.tokens], device=device))
             embedded = embedded.float().requires_grad_()  # ZeRO-3 takes a layer's gradients once its input has one
             hidden = self.model.model(
@@ -74,6 +74,6 @@ class Scorer(torch.nn.Module):
         model.score.weight *= calibration.slope
         model.score.bias *= calibration.slope
         model.score.bias[1] += calibration.shift
-        if self.bfloat16:
+        if self.uses_bfloat16:
             model.model.bfloat16()
         model.save_pretrained(folder)
