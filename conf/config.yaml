@@ -27,18 +27,20 @@ tags: {}
 
 model:
   name: ??? # a Hugging Face id or a folder
-  dtype: auto # of the arithmetic and the KV: float32 on a CPU, bfloat16 on a GPU
+  dtype: auto # of the arithmetic: float32 on a CPU, bfloat16 on a GPU
   devices: auto # cpu, cuda or cuda:N
   context: null # null: the model's own
   batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
   fill_rows: null # a pass with fewer rows takes steps that may be needed later. null: 0 on a CPU, 128 on a GPU
   quantize: null # int8: round the weights as they load, for speed on a CPU
   cuda_graphs: false # replay each pass as a CUDA graph
+  speculate: null # true, false, or the most tokens to draft for a pass of few rows. null: true on a CPU
 
 kv:
   pages: null # null: what fits in memory_gb
   memory_gb: null # null: 4 on a CPU, half of the free memory on a GPU
   page_size: 16
+  dtype: auto # the model's, or float16 with quantize=int8. A CPU takes float32 or float16
   host_gb: null # of host memory on each rank, for evicted pages. null: they are computed again
   bus: null # redis://HOST:PORT of a Valkey or Redis server, through which processes share pages
 
@@ -74,7 +76,7 @@ verifier:
   context: null
   dtype: auto
   devices: auto
-  kv: { pages: null, memory_gb: null, page_size: 16, host_gb: null, bus: null }
+  kv: { pages: null, memory_gb: null, page_size: 16, dtype: auto, host_gb: null, bus: null }
   quantize: null
   batch_tokens: null
   cuda_graphs: false
@@ -135,7 +137,7 @@ deploy:
   summary_seconds: 60 # between summaries of the metrics in its MLflow run
   on_promotion: false # scheduled retraining deploys what it promotes
 
-workload: decode # or long-prefix, search, memory, bookkeeping, host, rounding, gateway, replicas, bus
+workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, replicas, bus
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   peer_dtype: same # of transformers: or float32, bfloat16

@@ -18,6 +18,7 @@ from branchwise.engine.benchmark.replicas import measure_replicas
 from branchwise.engine.benchmark.rounding import measure_rounding
 from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.searching import measure_searching
+from branchwise.engine.benchmark.solving import measure_solving
 from branchwise.engine.concurrency import Progress, run_to_end
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
@@ -45,6 +46,7 @@ _SHOWN = {
     "limit": ("machine's limit", ".0f"),
     "seconds": ("seconds", ".1f"),
     "speedup": ("branchwise is faster by", ".2f"),
+    "speculation_gain": ("speculation is faster by", ".2f"),
     "prefill_seconds": ("prefill seconds", ".2f"),
     "kv_tokens": ("KV slots", "d"),
     "generated_tokens": ("generated tokens", "d"),
@@ -113,13 +115,16 @@ def measure(settings: Settings) -> list[Measurement]:
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
             return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
+        if workload == "solve":
+            engine, verifier = load_engine(settings), open_verifier(settings, locate_verifier(settings))
+            return measure_solving(engine, settings.strategy(verifier), questions, config, progress)
         if workload == "gateway":
             return _measure_gateway(settings, questions, progress)
         if workload == "replicas":
             return _measure_replicas(settings, problems, progress)
         if workload == "rounding":
             rounded = load_generator(replace(model, quantize="int8"), settings.kv)
-            exact = load_engine(replace(settings, model=replace(model, quantize=None)))
+            exact = load_engine(replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto")))
             return measure_rounding(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)
 

@@ -58,7 +58,6 @@ _FREE = (
     "tensor_parallel",
     "replicas",
     "cluster",
-    "kv",
     "schedule",
     "serve",
     "deploy",
@@ -66,7 +65,8 @@ _FREE = (
 )
 _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
-    *("verifier.kv.", "verifier.workers", "verifier.socket"),
+    *(f"{kv}.{name}" for kv in ("kv", "verifier.kv") for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
+    *("model.speculate", "verifier.workers", "verifier.socket"),
     "labels.test",  # read after training
     *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
 )

@@ -5,6 +5,7 @@ Keys are stored transposed so that both products of attention run along contiguo
 """
 
 import logging
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from branchwise.kernels import reference
+from branchwise.kernels.layer import Layer
 from branchwise.kernels.plan import AttentionPlan
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Backend(Protocol):
         """The same for e4m3 weights with a `scale` [out, 1]. They stay 8-bit, and each row of input is rounded too."""
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """The same, with the weight rounded to 8-bit integers, one scale an output, and each row of input to 16."""
+        """The same, with the weight and each row of input rounded to integers, as `kernels.int8` does."""
 
     def rms_norm(self, x: Data, weight: Data, eps: float) -> Data:
         """Normalizes each row of `x` [rows, width]."""
@@ -57,6 +59,9 @@ class Backend(Protocol):
 
     def attend(self, queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
         """Causal attention of `queries` [rows, heads, head_dim] over each row's branch. Unused slots may hold NaN."""
+
+    def fuse(self, layer: Layer) -> Callable[..., Data]:
+        """What to call in the layer's place: the layer itself, unless there is a faster way to its result."""
 
     def capturable(self, heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
         """Whether a pass of this shape takes padding rows and reads no plan on the host, as a CUDA graph needs."""

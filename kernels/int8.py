@@ -1,7 +1,11 @@
-"""8-bit integer weights, multiplied with 16-bit integer activations.
+"""8-bit integer weights, multiplied with activations that are rounded to integers too.
 
-A few activations are thousands of times larger than the rest, which ruins 8-bit ones. 16 bits hold them, and a CPU
-multiplies those twice as fast as fp32.
+A few activations are thousands of times larger than the rest, and would leave the rest no bits. So both sides are first
+rotated by a Hadamard matrix, which spreads each outlier over a block and does not change the product (as in QuaRot,
+Ashkboos et al. 2024). That needs no calibration.
+
+Activations get 7 bits, so that a processor with no VNNI can add four products in 16 bits. Integer sums are exact, so all
+processors then compute the same model.
 """
 
 from dataclasses import dataclass
@@ -9,22 +13,42 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-LARGEST_ACTIVATION = 32767
+BLOCK = 64  # inputs that are rotated together. A width that it does not divide is padded with zeros
+LARGEST_ACTIVATION = 63
 TINY = 1e-20  # the least scale, for a row of zeros
+MOST_INPUTS = 2**17  # that a 32-bit sum holds
+
+_LARGEST_PARTIAL_SUM = 256  # of four weights. Rounded, and times 2 * LARGEST_ACTIVATION + 1, it stays under 2^15
+_CHUNK = 1024  # rows of a weight that are rounded at a time, in cache
 
 
 class Int8Weight(NamedTuple):
-    values: Tensor  # [out, in]
+    values: Tensor  # [out, in], rotated
     scale: Tensor  # [out]
-    longest_input: float  # by Cauchy-Schwarz, a row of input with this norm cannot overflow a 32-bit sum
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Each block of each row, times a Hadamard matrix of ones and minus ones."""
+    hadamard = torch.ones(1, 1, device=x.device)
+    while len(hadamard) < BLOCK:
+        hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
+    return (functional.pad(x.float(), (0, -x.shape[1] % BLOCK)).reshape(-1, BLOCK) @ hadamard).view(len(x), -1)
 
 
 def quantize_weight(weight: Tensor) -> Int8Weight:
-    scale = (weight.abs().amax(1).float() / 127).clamp_min(TINY)
-    values = (weight / scale[:, None]).round()
-    rounding = weight.shape[1] ** 0.5  # more than rounding can add to a row's norm
-    return Int8Weight(values.to(torch.int8), scale, 2**31 / (float(values.norm(dim=1).max()) + 1) - rounding)
+    assert weight.shape[1] <= MOST_INPUTS
+    values, scales = [], []
+    for rotated in map(rotate, weight.split(_CHUNK)):
+        # Of each eight inputs, 0, 1, 4 and 5 share a 16-bit sum, and so do the other four.
+        parts = rotated.clamp_min(0), rotated.clamp_max(0).neg_()
+        halves = [(part.view(-1, 2, 4)[:, 0] + part.view(-1, 2, 4)[:, 1]).view(len(part), -1) for part in parts]
+        partial = torch.maximum(*((half[:, ::2] + half[:, 1::2]).amax(1) for half in halves))
+        scale = torch.maximum(rotated.abs().amax(1) / 127, partial / _LARGEST_PARTIAL_SUM).clamp_min(TINY)
+        values.append(rotated.div_(scale[:, None]).round_().to(torch.int8))
+        scales.append(scale / BLOCK)  # which the two rotations multiply a product by
+    return Int8Weight(torch.cat(values), torch.cat(scales))
 
 
 @dataclass(frozen=True)
@@ -39,8 +63,7 @@ class Int8Linear:
         return self.weight.values.nbytes + self.weight.scale.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
-        wide, (values, scale, longest) = x.float(), self.weight
-        step = torch.maximum(wide.abs().amax(1) / LARGEST_ACTIVATION, wide.norm(dim=1) / longest)
-        step = step.clamp_min(TINY)[:, None]
-        out = ((wide / step).round() @ values.float().T * step * scale).to(x.dtype)
+        rotated, (values, scale) = rotate(x), self.weight
+        step = (rotated.abs().amax(1, keepdim=True) / LARGEST_ACTIVATION).clamp_min(TINY)
+        out = ((rotated / step).round() @ values.float().T * step * scale).to(x.dtype)
         return out if self.bias is None else out + self.bias

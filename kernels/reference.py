@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from branchwise.kernels import int8, sampling
 from branchwise.kernels.fp8 import FP8Linear, has_fp8_products
+from branchwise.kernels.layer import Layer
 from branchwise.kernels.plan import AttentionPlan
 
 sample = sampling.sample
@@ -32,6 +33,10 @@ def adopt(tensor: Tensor) -> Tensor:
 
 def capturable(heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
     return False
+
+
+def fuse(layer: Layer) -> Layer:
+    return layer
 
 
 def linear(weight: Tensor, bias: Tensor | None) -> _Linear:
@@ -65,8 +70,8 @@ def rope_store(qkv: Tensor, cos: Tensor, sin: Tensor, keys: Tensor, values: Tens
     cos, sin = cos[:, None], sin[:, None]
     rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
     pages, offsets = plan.tables[plan.branches, plan.positions // page_size], plan.positions % page_size
-    keys[pages, :, :, offsets] = rotated[:, -kv_heads:]
-    values[pages, :, offsets] = qkv[:, -kv_heads:]
+    keys[pages, :, :, offsets] = rotated[:, -kv_heads:].to(keys.dtype)
+    values[pages, :, offsets] = qkv[:, -kv_heads:].to(values.dtype)
     return rotated[:, :-kv_heads]
 
 

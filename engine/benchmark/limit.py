@@ -41,7 +41,7 @@ class Machine:
         """Tokens a second, if reading memory and multiplying overlapped perfectly and nothing else took time."""
         executor = generator.runtime.executor
         assert isinstance(executor, ModelExecutor)
-        shape, own = executor.decoder.kv_shape, new / 2
+        shape, own = executor.store.shape, new / 2
         looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
         parameters = generator.parameters - looked_up
         read = parameters * generator.weight_bits / 8 + shape.bytes_per_token * (prompt + branches * own)

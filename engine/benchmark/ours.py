@@ -17,8 +17,8 @@ class _FixedLength:
     stream: bytes
     left: int
 
-    def next_key(self) -> int:
-        return noise_key(self.stream, self.left)
+    def next_key(self, ahead: int = 0) -> int:
+        return noise_key(self.stream, self.left - ahead)
 
     def accept(self, token: int, logprob: float) -> Then:
         self.left -= 1
@@ -30,6 +30,7 @@ class Ours:
 
     def __init__(self, generator: Generator, sampling: Sampling) -> None:
         self.weight_bits, self._runtime, self._sampling = generator.weight_bits, generator.runtime, sampling
+        self._runtime.drafter = None  # the peers have none
 
     def prefill(self, prompt: list[int]) -> None:
         self._runtime.clear()

@@ -46,6 +46,7 @@ class KVConfig:
     page_size: int = 16
     host_gb: float | None = None
     bus: str | None = field(default=None, repr=False)  # it may hold a password
+    dtype: str = "auto"  # that of the arithmetic, or float16 with 8-bit weights
 
     def __post_init__(self) -> None:
         require_positive(
@@ -55,6 +56,8 @@ class KVConfig:
             raise InputError("kv.bus must be like redis://HOST:PORT, or rediss:// for TLS, or unix:///SOCKET.")
         if "ssl_password=" in (self.bus or ""):
             raise InputError("kv.bus cannot hold an ssl_password, since it would be logged. Use a key that has none.")
+        if self.dtype not in ("auto", "float32", "float16", "bfloat16"):
+            raise InputError(f"kv.dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}.")
         if (self.pages or 0) > MAX_PAGES:
             raise InputError(f"kv.pages can be at most {MAX_PAGES}, not {self.pages}.")
 
@@ -81,12 +84,12 @@ class KVStore:
 
     def __init__(self, shape: KVShape, pages: int, page_size: int = 16, device: torch.device | str = "cpu") -> None:
         self.page_bytes = shape.bytes_per_token * page_size
-        self._shape, self._page_size, self._device = shape, page_size, torch.device(device)
+        self.shape, self._page_size, self._device = shape, page_size, torch.device(device)
         self.resize(pages)
 
     def resize(self, pages: int) -> None:
         """Loses what the pages held."""
-        shape, page_size = self._shape, self._page_size
+        shape, page_size = self.shape, self._page_size
         try:
             flat = _zeros(pages * self.page_bytes, self._device).view(shape.dtype)
         except (OSError, OverflowError, torch.OutOfMemoryError) as error:

@@ -63,19 +63,19 @@ class Planner:
         tables, by_revision = self._tables, self._by_revision
         seats = [by_revision.get(branch.revision, -1) for branch in branches]
         changes: tuple[list[int], list[int], list[int]] = [], [], []
-        if moved := [index for index, seat in enumerate(seats) if seat < 0]:
+        if moved := {branch: -1 for branch, seat in zip(branches, seats, strict=True) if seat < 0}:
             taken = set(seats)
-            for index in moved:  # a branch that has begun a page stays where it was
-                for page in branches[index].table[:-3:-1]:
+            for branch in moved:  # one that has begun a page stays where it was
+                for page in branch.table[:-3:-1]:
                     if (seat := self._by_page.get(page, -1)) not in taken:
-                        seats[index] = seat
+                        moved[branch] = seat
                         taken.add(seat)
                         break
             vacant = (seat for seat in range(len(tables) + len(branches)) if seat not in taken)
-            for index in moved:
-                if seats[index] < 0:
-                    seats[index] = next(vacant)
-                self._write(seats[index], branches[index], changes)
+            for branch, seat in moved.items():
+                moved[branch] = next(vacant) if seat < 0 else seat
+                self._write(moved[branch], branch, changes)
+            seats = list(map(moved.get, branches, seats))
             self._order.sort(key=tables.__getitem__)
             self._ranks = _integers(self._order).argsort()
         return seats, np.array(changes, np.int32)

@@ -1,7 +1,6 @@
 """The forward pass of a Llama-shaped backbone, over packed rows and paged KV."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,21 +10,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.projections import Projections
-from branchwise.kernels.backend import Data, Linear
+from branchwise.kernels.backend import Data
+from branchwise.kernels.layer import Layer
 from branchwise.kernels.plan import AttentionPlan
 
 EMBEDDINGS = "model.embed_tokens"
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Data
-    qkv: Linear
-    head_norms: tuple[Data, Data] | None  # Qwen3 normalizes each query and key head
-    out: Linear
-    mlp_norm: Data
-    gate_up: Linear
-    down: Linear
 
 
 class Decoder:
@@ -40,9 +29,10 @@ class Decoder:
         kv_heads = cut.length // head_dim if (cut := source.cut("k_proj")) else config.num_key_value_heads
         self.kv_shape = KVShape(config.num_hidden_layers, kv_heads, head_dim, dtype)
         self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)
-        self._layers = [self._layer(f"model.layers.{index}") for index in range(config.num_hidden_layers)]
-        # The norm after each layer, into which the layer's last addition is fused.
-        self._next_norms = [*(layer.attention_norm for layer in self._layers[1:]), self._norm("model.norm", self.width)]
+        norms = [f"model.layers.{index}.input_layernorm" for index in range(config.num_hidden_layers)] + ["model.norm"]
+        self._first_norm = self._norm(norms[0], self.width)
+        self._layers = [self._layer(f"model.layers.{index}", norm) for index, norm in enumerate(norms[1:])]
+        self._fused = [self.backend.fuse(layer) for layer in self._layers]
         frequencies, self._rope_scale = _rope(config, head_dim)
         self._frequencies = frequencies.to(device)  # in fp32: in bf16 the angle at position 1,000 is off by a radian
 
@@ -65,30 +55,18 @@ class Decoder:
         self, tokens: Tensor, plan: AttentionPlan, store: KVStore, taps: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
         """Stores the rows' KV. Returns their final hidden states, and their residual stream after each tapped layer."""
-        backend, kv_heads, head_dim = self.backend, self.kv_shape.kv_heads, self.kv_shape.head_dim
-        angles = plan.positions[:, None] * self._frequencies
+        backend, angles = self.backend, plan.positions[:, None] * self._frequencies
         cos, sin = (backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin()))
-        x, rows = backend.adopt(self._embeddings[tokens].to(self.dtype)), len(tokens)
-        layers = zip(
-            self._layers, self._next_norms, backend.adopt(store.keys), backend.adopt(store.values), strict=True
-        )
-        tapped, eps = {}, self._config.rms_norm_eps
-        normal = backend.rms_norm(x, self._layers[0].attention_norm, eps)
-        for number, (layer, next_norm, keys, values) in enumerate(layers, 1):
-            qkv = layer.qkv(normal).reshape(rows, -1, head_dim)
-            if layer.head_norms:
-                parts = qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads : -kv_heads]
-                for part, norm in zip(parts, layer.head_norms, strict=True):
-                    part[:] = backend.rms_norm(part.reshape(-1, head_dim), norm, eps).reshape(part.shape)
-            queries = backend.rope_store(qkv, cos, sin, keys, values, plan)
-            attended = backend.attend(queries, keys, values, plan).reshape(rows, -1)
-            normal = backend.add_rms_norm(x, layer.out(attended), layer.mlp_norm, eps)
-            normal = backend.add_rms_norm(x, layer.down(backend.silu_mul(layer.gate_up(normal))), next_norm, eps)
+        x, tapped = backend.adopt(self._embeddings[tokens].to(self.dtype)), {}
+        layers = zip(self._fused, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
+        normal = backend.rms_norm(x, self._first_norm, self._config.rms_norm_eps)
+        for number, (layer, keys, values) in enumerate(layers, 1):
+            normal = layer(x, normal, cos, sin, keys, values, plan)
             if number in taps:
                 tapped[number] = torch.as_tensor(x).clone()
         return torch.as_tensor(normal), [tapped[number] for number in taps]
 
-    def _layer(self, name: str) -> Layer:
+    def _layer(self, name: str, next_norm: str) -> Layer:
         attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
         queries, keys = self._config.num_attention_heads * head_dim, self._config.num_key_value_heads * head_dim
         inner = self._config.intermediate_size
@@ -97,13 +75,15 @@ class Decoder:
             head_norms = self._norm(f"{attention}.q_norm", head_dim), self._norm(f"{attention}.k_norm", head_dim)
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         return Layer(
-            attention_norm=self._norm(f"{name}.input_layernorm", self.width),
+            backend=self.backend,
             qkv=self.linear(self.width, qkv),
             head_norms=head_norms,
             out=self.linear(queries, {f"{attention}.o_proj": self.width}),
             mlp_norm=self._norm(f"{name}.post_attention_layernorm", self.width),
             gate_up=self.linear(self.width, {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner}),
             down=self.linear(inner, {f"{mlp}.down_proj": self.width}),
+            next_norm=self._norm(next_norm, self.width),
+            eps=self._config.rms_norm_eps,
         )
 
     def _norm(self, name: str, width: int) -> Data:

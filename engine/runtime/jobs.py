@@ -45,6 +45,7 @@ class Span:
     """One job's rows in a forward pass, which `branch` has room for.
 
     A token below 0 stands for one that the host has not read yet: `~token` is its place in the last `sample`.
+    A draft has a span of its own, which also observes the rows of the spans before it.
     """
 
     branch: Branch
@@ -108,7 +109,8 @@ class Writer(Protocol):
     @property
     def sampling(self) -> Sampling: ...
 
-    def next_key(self) -> int: ...
+    def next_key(self, ahead: int = 0) -> int:
+        """Of the next token, or of one so many further on."""
 
     def accept(self, token: int, logprob: float) -> Then: ...
 
@@ -127,6 +129,7 @@ class Account:
     discarded: int = 0  # computed ahead of need, and then not wanted
     known: dict[bytes, Known] | None = None  # by a digest of the prefix. None: none are kept
     remembered: int = 0  # tokens in `known`
+    grams: dict[bytes, int] = field(default_factory=dict)  # the token that last followed each context, for drafts
     ticket: int = field(default_factory=_next_ticket)
     turn_began: int = 0  # at this count of computed tokens
 

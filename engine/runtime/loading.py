@@ -1,19 +1,20 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.kv.store import KVConfig, KVStore
+from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
 from branchwise.engine.kv.transfers import Mover
 from branchwise.engine.runtime import checkpoint
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.codec import Codec
 from branchwise.engine.runtime.decoder import EMBEDDINGS, Decoder
+from branchwise.engine.runtime.drafting import Drafter
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.jobs import Executor
@@ -29,12 +30,14 @@ log = logging.getLogger(__name__)
 # The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one. A CPU pays for each.
 CPU_ROWS, GPU_ROWS = (384, 0), (2048, 128)
 
+MOST_DRAFTS = 7  # for `speculate=true`
+
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`dtype` is that of the arithmetic and the KV: by default float32 on a CPU and bfloat16 on a GPU."""
+    """`dtype` is that of the arithmetic: by default float32 on a CPU and bfloat16 on a GPU."""
 
     section: ClassVar[str] = "model"  # of the settings, as messages name them
 
@@ -46,11 +49,13 @@ class ModelConfig:
     quantize: str | None = None
     fill_rows: int | None = None
     cuda_graphs: bool = False
+    speculate: bool | int | None = None
 
     def __post_init__(self) -> None:
         require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
-        if (self.fill_rows or 0) < 0:
-            raise InputError(f"{self.section}.fill_rows must be 0 or more, not {self.fill_rows}.")
+        for name, count in {"fill_rows": self.fill_rows, "speculate": self.speculate}.items():
+            if (count or 0) < 0:
+                raise InputError(f"{self.section}.{name} must be 0 or more, not {count}.")
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.quantize not in (None, "int8"):
@@ -74,6 +79,23 @@ class ModelConfig:
         most, filled = GPU_ROWS if self.wants_gpu() else CPU_ROWS
         most = self.batch_tokens or most
         return most, min(most, filled if self.fill_rows is None else self.fill_rows)
+
+    def drafts(self) -> int:
+        """The most at a time. A GPU has none by default, since they keep the host from working ahead of it."""
+        wanted = not self.wants_gpu() if self.speculate is None else self.speculate
+        return MOST_DRAFTS if wanted is True else int(wanted)
+
+    def kv_shape(self, decoder: Decoder, kv: KVConfig) -> KVShape:
+        """Only the CPU's kernels keep KV narrower than they compute."""
+        narrows = (decoder.device.type, decoder.dtype) == ("cpu", torch.float32)
+        choices = {name: dtype for name, dtype in _DTYPES.items() if dtype == decoder.dtype}
+        choices |= {"float16": torch.float16} if narrows else {}
+        if kv.dtype != "auto" and kv.dtype not in choices:
+            raise InputError(
+                f"kv.dtype={kv.dtype} does not suit a {self.section} that computes in {next(iter(choices))} on "
+                f"{decoder.device.type}. Choose from auto, {', '.join(choices)}."
+            )
+        return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, torch.float16 if self.quantize else decoder.dtype))
 
     def decoder(self, config: Any, weights: checkpoint.Weights, shard: Shard | None = None) -> Decoder:
         return Decoder(config, self.projections(weights, shard))
@@ -129,8 +151,8 @@ def build_runtime(
     context: int,
     scores: bool = False,
 ) -> Runtime:
-    pages = kv.pool_pages(decoder.kv_shape, decoder.device)
-    store = KVStore(decoder.kv_shape, pages, kv.page_size, decoder.device)
+    pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
+    store = KVStore(shape, pages, kv.page_size, decoder.device)
     transfers = kv.transfers(store, _identity(model, weights, kv), log.warning)
     table_shape = model.rows()[0], -(-context // kv.page_size)
     if model.cuda_graphs and decoder.device.type == "cpu":
@@ -144,9 +166,11 @@ def build_runtime(
 def _runtime(executor: Executor, mover: Mover | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
     cache = TreeCache(pages, kv.page_size)
     batch_tokens, fill_rows = model.rows()
-    return Runtime(executor, cache, batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None, fill_rows)
+    runtime = Runtime(executor, cache, batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None, fill_rows)
+    runtime.drafter = Drafter(cache, model.drafts()) if model.drafts() else None
+    return runtime
 
 
 def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:
     """The model's name on the bus. It takes a reading of all the weights, which nothing else needs."""
-    return f"{weights.digest()}:{model.quantize or 'stored'}" if kv.bus else ""
+    return f"{weights.digest()}:{'rotated-int8' if model.quantize else 'stored'}" if kv.bus else ""

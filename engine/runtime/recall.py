@@ -16,12 +16,12 @@ class Recall:
     def __init__(self, cache: TreeCache) -> None:
         self._cache, self._remembered = cache, 0
 
-    def look_up(self, job: Job) -> Known | None:
-        """The tokens that have followed the job's own. None if there are none, and no more can be kept."""
+    def look_up(self, job: Job, size: int) -> Known | None:
+        """The tokens that have followed the job's first `size`. None if there are none, and no more can be kept."""
         branch, known = job.branch, job.account.known
         assert known is not None
-        column = min(branch.length, branch.size - 1) // self._cache.page_size
-        prefix = self._cache.digests(branch, column, branch.size)[-1]
+        column = min(branch.length, size - 1) // self._cache.page_size
+        prefix = self._cache.digests(branch, column, size)[-1]
         return known.setdefault(prefix, {}) if self._has_room(job.account) else known.get(prefix)
 
     def resume(self, job: Job) -> bool:
@@ -42,10 +42,14 @@ class Recall:
     def remember(self, jobs: Sequence[Job], keep: Callable[[Sequence[State]], Sequence[State]]) -> None:
         """Keeps the states of these jobs' last tokens."""
         for job, state in zip(jobs, keep([job.state for job in jobs]), strict=True):
-            if job.known is not None and job.branch.own[-1] not in job.known and self._has_room(job.account):
-                job.known[job.branch.own[-1]] = state, job.branch
-                job.account.remembered += 1
-                self._remembered += 1
+            self.add(job, job.branch.own[-1], state)
+
+    def add(self, job: Job, token: int, state: State) -> None:
+        """Keeps the state of a token that followed the prefix which was last looked up."""
+        if job.known is not None and token not in job.known and self._has_room(job.account):
+            job.known[token] = state, job.branch
+            job.account.remembered += 1
+            self._remembered += 1
 
     def forget(self, account: Account) -> None:
         self._remembered -= account.remembered

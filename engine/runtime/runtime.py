@@ -3,11 +3,13 @@
 import asyncio
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain, islice
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
+from branchwise.engine.runtime.drafting import Drafter
 from branchwise.engine.runtime.jobs import Account, Drawn, Executor, Job, Reading, Span, State, Then, Writer
 from branchwise.engine.runtime.recall import Recall
 from branchwise.engine.runtime.scheduler import Twins, schedule
@@ -47,6 +49,7 @@ class Runtime:
         self.fillers: dict[Callable[[int], int], None] = {}  # each may start that many jobs, and says how many it did
         self.elastic = False  # whether the pool's size is free to change
         self.recall = Recall(cache)
+        self.drafter: Drafter | None = None  # it needs each token read before the next pass
         self.sampled = self.evictions = 0
         self.failure: BaseException | None = None  # of the last tick that failed
         self._jobs: dict[Branch, Job] = {}
@@ -136,16 +139,19 @@ class Runtime:
             for job in [job for job in self._jobs.values() if job.branch.pruned]:
                 self._fail(job, PrunedError())
         drawing, drawn = self._draw(jobs)
-        if overlaps := self.executor.overlaps:
+        if overlaps := self.executor.overlaps and not self.drafter:
             self._append_unread(drawing)
         else:
             self._accept(drawing, *drawn())
         pending = [job for job in jobs if not (job.ready or job.ended)]
         batch = schedule(self.cache, pending, self.batch_tokens, self._evict, self.tiering)
-        states = self.executor.forward([span for _, span in batch]) if batch else ()
+        drafts = self.drafter.draft(batch, self.batch_tokens) if self.drafter else {}
+        states = self.executor.forward([*(span for _, span in batch), *chain(*drafts.values())]) if batch else ()
         if overlaps:
             self._accept(drawing, *drawn())
-        self._absorb(batch, states)
+        self._absorb(batch, states[: len(batch)], drafts)
+        if drafts:
+            self._verify(jobs, drafts, iter(states[len(batch) :]))
         self._deliver()
         return bool(batch)
 
@@ -162,7 +168,7 @@ class Runtime:
         for job in jobs:
             if job.ready and (writer := job.writer):
                 if job.account.known is not None:
-                    job.known = self.recall.look_up(job)
+                    job.known = self.recall.look_up(job, job.branch.size)
                 drawing.append(job)
                 states.append(job.state)
                 keys.append(writer.next_key())
@@ -193,6 +199,8 @@ class Runtime:
                 then = ending
                 self._fail(job, InputError(_NAN))
             if job.ready:
+                if self.drafter:
+                    self.drafter.learn(job, branch.size, token)
                 branch.push(token)
                 job.ready = False
             else:
@@ -212,6 +220,46 @@ class Runtime:
             if job.known and self.recall.resume(job):
                 self._caught_up(job)
 
+    def _verify(self, jobs: Sequence[Job], drafts: Mapping[Job, Sequence[Span]], after: Iterator[State]) -> None:
+        """Draws at every drafted position, and for all other jobs too, so that the head's weights are read once."""
+        paths = {job: [job.state, *islice(after, len(spans))] for job, spans in drafts.items()}
+        paths |= {job: [job.state] for job in jobs if job.ready and job.writer}
+        draws = [
+            (state, job.writer.next_key(ahead), job.writer.sampling)
+            for job, states in paths.items()
+            for ahead, state in enumerate(states)
+            if job.writer
+        ]
+        drawn = zip(*self.executor.sample(*zip(*draws, strict=True))(), strict=True)
+        for job, states in paths.items():
+            self._keep_drafts(job, states, list(islice(drawn, len(states))))
+
+    def _keep_drafts(self, job: Job, states: Sequence[State], drawn: Sequence[tuple[int, float]]) -> None:
+        """Those that were drawn, up to the first that was not. The token drawn in its place is accepted as any other."""
+        branch, writer, size = job.branch, job.writer, job.branch.size + 1 - len(states)
+        assert writer is not None and self.drafter is not None
+        guesses = branch.between(size, branch.size)
+        for kept, (token, logprob) in enumerate(drawn):
+            self.sampled += 1
+            job.state, job.ready = states[kept], False
+            if job.account.known is not None:
+                job.known = self.recall.look_up(job, size + kept)
+            if kept == len(guesses) or token != guesses[kept] or logprob != logprob:
+                self._take_back(job, size + kept)
+                job.ready = True
+                return self._accept([job], [token], [logprob])
+            self.drafter.learn(job, size + kept, token)
+            if (then := writer.accept(token, logprob)) is Then.END:
+                self._take_back(job, size + kept)
+                branch.push(token)
+                return self._end(job)
+            if job.known is not None:
+                self.recall.add(job, token, *self.executor.keep([states[kept + 1]]))
+            if then is Then.PAUSE:
+                self._take_back(job, size + kept + 1)
+                job.state = states[kept + 1]
+                return self._end(job)
+
     def _take_back(self, job: Job, length: int) -> None:
         """Drops tokens that were fed in vain."""
         wasted = max(0, job.branch.reached - length)
@@ -223,11 +271,15 @@ class Runtime:
         job.observe_from = min(job.observe_from, length)
         self.cache.truncate(job.branch, length)
 
-    def _absorb(self, batch: Sequence[tuple[Twins, Span]], states: Sequence[State]) -> None:
+    def _absorb(self, batch: Sequence[tuple[Twins, Span]], states: Sequence[State], drafted: Container[Job]) -> None:
         new: list[Job] = []  # to their trees, which remember
         for (twins, span), state in zip(batch, states, strict=True):
             for job in twins:
-                if span.observed and job.branch.length == span.end:  # or its token was taken back
+                if job in drafted:
+                    job.state = state
+                    if job.known is not None:
+                        self.recall.add(job, span.tokens[-1], *self.executor.keep([state]))
+                elif span.observed and job.branch.length == span.end:  # or its token was taken back
                     job.state = state
                     if span.end == job.branch.size:
                         self._caught_up(job)

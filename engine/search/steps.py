@@ -42,10 +42,10 @@ class StepWriter:
         self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
         self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
 
-    def next_key(self) -> int:
+    def next_key(self, ahead: int = 0) -> int:
         """`noise_key`, without hashing the stream again."""
         noise = self._noise.copy()
-        noise.update(len(self.tokens).to_bytes(8))
+        noise.update((len(self.tokens) + ahead).to_bytes(8))
         return int.from_bytes(noise.digest(), signed=True)
 
     def accept(self, token: int, logprob: float) -> Then:

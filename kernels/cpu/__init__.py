@@ -6,7 +6,8 @@ same to the last bit however it is batched, chunked or recomputed.
 
 from branchwise.kernels.cpu.arrays import adopt
 from branchwise.kernels.cpu.attention import attend
-from branchwise.kernels.cpu.matmul import fp8_linear, int8_linear, linear
+from branchwise.kernels.cpu.fused import fuse
+from branchwise.kernels.cpu.packing import fp8_linear, int8_linear, linear
 from branchwise.kernels.cpu.rowwise import add_rms_norm, rms_norm, rope_store, silu_mul
 from branchwise.kernels.cpu.sampling import sample
 from branchwise.kernels.reference import capturable
@@ -17,6 +18,7 @@ __all__ = [
     "attend",
     "capturable",
     "fp8_linear",
+    "fuse",
     "int8_linear",
     "linear",
     "rms_norm",

@@ -14,11 +14,19 @@ Data = TypeVar("Data", Tensor, Array)
 
 def adopt(tensor: Tensor) -> Array:
     follow_torch_threads()  # every pass starts here, on whichever thread runs it
-    return tensor.numpy()
+    return as_array(tensor)
 
 
 def as_array(data: Tensor | Array) -> Array:
-    return data if isinstance(data, np.ndarray) else data.numpy()
+    """Numba has no fp16, so int16 stands for it."""
+    if isinstance(data, np.ndarray):
+        return data
+    return (data.view(torch.int16) if data.dtype == torch.float16 else data).numpy()
+
+
+def as_tensor(data: Tensor | Array) -> Tensor:
+    tensor = torch.as_tensor(data)
+    return tensor.view(torch.float16) if tensor.dtype == torch.int16 else tensor
 
 
 def like(given: Data, result: Array) -> Data:

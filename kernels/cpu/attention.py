@@ -12,7 +12,7 @@ import torch
 from numba import prange
 
 from branchwise.kernels import reference
-from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
+from branchwise.kernels.cpu.arrays import Array, Data, as_array, as_tensor, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, exp, maximum
 from branchwise.kernels.cpu.tasks import share, take
@@ -25,21 +25,22 @@ _NEAREST, _FARTHEST = 2, 40  # visits between prefetching a stripe and reading i
 _PACE = 2  # products for each stripe that is prefetched: memory is no faster
 
 
-def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
+def supports(values: Data) -> bool:
     _, _, page_size, head_dim = values.shape
-    if page_size % PIECE or head_dim % LANES:
-        found = reference.attend(torch.as_tensor(queries), torch.as_tensor(keys), torch.as_tensor(values), plan)
-        return like(queries, found.numpy())
-    out = np.empty(queries.shape, np.float32)
-    _attend(as_array(queries), as_array(keys), as_array(values), plan.host, out, torch.get_num_threads())
-    return like(queries, out)
+    return not (page_size % PIECE or head_dim % LANES)
+
+
+def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
+    if not supports(values):
+        return like(queries, reference.attend(as_tensor(queries), as_tensor(keys), as_tensor(values), plan).numpy())
+    pool = as_array(keys), as_array(values)
+    return like(queries, attend_kernel(as_array(queries), *pool, plan.host, torch.get_num_threads()))
 
 
 @kernel(parallel=True)
-def _attend(
-    queries: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array], out: Array, threads: int
-) -> None:
+def attend_kernel(queries: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array], threads: int) -> Array:
     rows, kv_heads, (tables, branches, positions) = len(queries), keys.shape[1], plan
+    out = np.empty(queries.shape, np.float32)
     # As few blocks as there can be, while the threads get equal numbers of tasks.
     multiple = threads // math.gcd(kv_heads, threads)
     blocks = min(rows, -(-rows // (_BLOCK_ROWS * multiple)) * multiple)
@@ -53,6 +54,7 @@ def _attend(
             low, high = rows * block // blocks, rows * (block + 1) // blocks
             visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head)
             _attend_block(queries[low:high], keys, values, head, visits, slots, positions[low:high], out[low:high])
+    return out
 
 
 @kernel()
@@ -138,7 +140,10 @@ def _score(lines: Array, keys: Array, visits: Array, slots: Array, group: int, s
                 _cache_lines(slots, later // _PACE, upcoming)
             c, a = (scores, line * span + start, span), (lines, line * head_dim, head_dim)
             rows = min(TILE_ROWS, end - line)
-            narrow_tile(c, a, (keys, pieces, page_size), (keys, 0, upcoming), rows, head_dim, False)
+            if page_size % LANES:
+                narrow_tile(c, a, (keys, pieces, page_size), (keys, 0, upcoming), rows, head_dim, False)
+            else:
+                narrow_tile(c, a, (keys, pieces[0], page_size), (keys, 0, upcoming), rows, head_dim, False)
 
 
 @kernel()

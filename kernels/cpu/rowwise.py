@@ -5,8 +5,10 @@ from numba import prange
 
 from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
 from branchwise.kernels.cpu.jit import kernel
-from branchwise.kernels.cpu.simd import exp
+from branchwise.kernels.cpu.simd import exp, narrow
 from branchwise.kernels.plan import AttentionPlan
+
+_FEW_ROWS = 4  # too few to pay for waking the threads
 
 
 def rms_norm(x: Data, weight: Data, eps: float) -> Data:
@@ -16,22 +18,16 @@ def rms_norm(x: Data, weight: Data, eps: float) -> Data:
 
 
 def add_rms_norm(x: Data, update: Data, weight: Data, eps: float) -> Data:
-    out = np.empty(x.shape, np.float32)
-    _add_rms_norm(as_array(x), as_array(update), as_array(weight), eps, out)
-    return like(x, out)
+    return like(x, add_rms_norm_kernel(as_array(x), as_array(update), as_array(weight), eps))
 
 
 def silu_mul(gate_up: Data) -> Data:
-    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-    _silu_mul(as_array(gate_up), out)
-    return like(gate_up, out)
+    return like(gate_up, silu_mul_kernel(as_array(gate_up)))
 
 
 def rope_store(qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
-    rows, all_heads, head_dim = qkv.shape
-    queries = np.empty((rows, all_heads - 2 * keys.shape[1], head_dim), np.float32)
-    _rope_store(as_array(qkv), as_array(cos), as_array(sin), as_array(keys), as_array(values), *plan.host, queries)
-    return like(qkv, queries)
+    pool = as_array(keys), as_array(values)
+    return like(qkv, rope_store_kernel(as_array(qkv), as_array(cos), as_array(sin), *pool, plan.host))
 
 
 @kernel()
@@ -47,47 +43,65 @@ def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
 
 
 @kernel()
-def _add_rms_norm(x: Array, update: Array, weight: Array, eps: float, out: Array) -> None:
+def add_rms_norm_kernel(x: Array, update: Array, weight: Array, eps: float) -> Array:
+    out = np.empty(x.shape, np.float32)
     for row in range(len(x)):
         for i in range(x.shape[1]):
             x[row, i] += update[row, i]
         _rms_norm(x[row : row + 1], weight, eps, out[row : row + 1])
+    return out
 
 
 @kernel(parallel=True)
-def _silu_mul(gate_up: Array, out: Array) -> None:
-    rows, width = out.shape
-    for row in prange(rows):
-        gate, up = gate_up[row, :width], gate_up[row, width:]
-        for i in range(width):
-            out[row, i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
+def silu_mul_kernel(gate_up: Array) -> Array:
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    if len(out) <= _FEW_ROWS:
+        for row in range(len(out)):
+            _silu_mul_row(gate_up[row], out[row])
+    else:
+        for row in prange(len(out)):
+            _silu_mul_row(gate_up[row], out[row])
+    return out
+
+
+@kernel()
+def _silu_mul_row(gate_up: Array, out: Array) -> None:
+    gate, up = gate_up[: len(out)], gate_up[len(out) :]
+    for i in range(len(out)):
+        out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
 
 
 @kernel(parallel=True)
-def _rope_store(
-    qkv: Array,
-    cos: Array,
-    sin: Array,
-    keys: Array,
-    values: Array,
-    tables: Array,
-    branches: Array,
-    positions: Array,
-    queries: Array,
+def rope_store_kernel(
+    qkv: Array, cos: Array, sin: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array]
+) -> Array:
+    (_, kv_heads, page_size, head_dim), (tables, branches, positions) = values.shape, plan
+    queries = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, head_dim), np.float32)
+    if len(qkv) <= _FEW_ROWS:
+        for row in range(len(qkv)):
+            page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
+            _rope_store_row(qkv[row], cos[row], sin[row], keys[page], values[page], offset, queries[row])
+    else:
+        for row in prange(len(qkv)):
+            page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
+            _rope_store_row(qkv[row], cos[row], sin[row], keys[page], values[page], offset, queries[row])
+    return queries
+
+
+@kernel()
+def _rope_store_row(
+    qkv: Array, cos: Array, sin: Array, keys: Array, values: Array, offset: int, queries: Array
 ) -> None:
-    rows, heads, head_dim = queries.shape
-    (_, kv_heads, page_size, _), half = values.shape, np.uint64(head_dim // 2)  # unsigned indices need no wrapping
-    for row in prange(rows):
-        page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
-        for head in range(heads):
-            for i in range(half):
-                low, high = qkv[row, head, i], qkv[row, head, half + i]
-                queries[row, head, i] = low * cos[row, i] - high * sin[row, i]
-                queries[row, head, half + i] = high * cos[row, i] + low * sin[row, i]
-        for head in range(kv_heads):
-            for i in range(half):
-                low, high = qkv[row, heads + head, i], qkv[row, heads + head, half + i]
-                keys[page, head, i, offset] = low * cos[row, i] - high * sin[row, i]
-                keys[page, head, half + i, offset] = high * cos[row, i] + low * sin[row, i]
-            for j in range(head_dim):
-                values[page, head, offset, j] = qkv[row, heads + kv_heads + head, j]
+    (heads, head_dim), kv_heads, half = queries.shape, len(keys), np.uint64(len(cos))  # unsigned needs no wrapping
+    for head in range(heads):
+        for i in range(half):
+            low, high = qkv[head, i], qkv[head, half + i]
+            queries[head, i] = low * cos[i] - high * sin[i]
+            queries[head, half + i] = high * cos[i] + low * sin[i]
+    for head in range(kv_heads):
+        for i in range(half):
+            low, high = qkv[heads + head, i], qkv[heads + head, half + i]
+            keys[head, i, offset] = narrow(low * cos[i] - high * sin[i], keys)
+            keys[head, half + i, offset] = narrow(high * cos[i] + low * sin[i], keys)
+        for j in range(head_dim):
+            values[head, offset, j] = narrow(qkv[heads + kv_heads + head, j], values)

@@ -1,4 +1,4 @@
-"""exp and max in forms that LLVM can vectorize, and the pieces of its IR that `tiles` shares."""
+"""exp, max and rounding in forms that LLVM can vectorize, and the pieces of its IR that `tiles` shares."""
 
 import math
 from typing import Any
@@ -52,5 +52,17 @@ def _maximum(_: Any, a: Any, b: Any) -> Any:
     return types.float32(types.float32, types.float32), emit
 
 
+def _narrow(_: Any, x: Any, array: Any) -> Any:
+    """x as an element of an array of fp32, or of the fp16 that int16 stands for."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if array.dtype == types.float32:
+            return args[0]
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return array.dtype(types.float32, array), emit
+
+
 exp = intrinsic(_exp)
+narrow = intrinsic(_narrow)
 maximum = intrinsic(_maximum)

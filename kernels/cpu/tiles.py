@@ -4,10 +4,11 @@ The IR names vector widths, not instructions, so it compiles to AVX-512, AVX2 or
 (array, offset, row stride). Two variations read pages in place: an array of the rows' offsets for the stride, and a
 tuple of offsets, one for each PIECE columns. Numba has no narrow floats, so the array's type stands for a format:
 
-    int16: fp16    uint16: bf16    uint8: e4m3    int32: two int16 of neighbouring depths    int8: two such int8
+    int16: fp16    uint16: bf16    uint8: e4m3
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -24,36 +25,28 @@ TILE_COLUMNS = 64 if "+avx512f" in FEATURES else LANES
 E4M3_SHRINKAGE = 256  # e4m3 is widened by moving its bits into an fp16, whose exponent's bias is greater by 8
 
 _I8, _I16 = ir.IntType(8), ir.IntType(16)
-_FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 Sums = dict[tuple[int, int], Any]  # by (row, vector)
 
 
-def _pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def pick(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _join(builder: Any, vectors: list[Any]) -> Any:
+def join(builder: Any, vectors: list[Any]) -> Any:
     if len(vectors) == 1:
         return vectors[0]
-    low, high = _join(builder, vectors[: len(vectors) // 2]), _join(builder, vectors[len(vectors) // 2 :])
-    return _pick(builder, low, high, list(range(2 * low.type.count)))
+    low, high = join(builder, vectors[: len(vectors) // 2]), join(builder, vectors[len(vectors) // 2 :])
+    return pick(builder, low, high, list(range(2 * low.type.count)))
 
 
 def _splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
-    return _pick(builder, first, first, [0] * LANES)
+    return pick(builder, first, first, [0] * LANES)
 
 
-def _add_pair_products(builder: Any, words: Any, pairs: Any, total: Any) -> Any:
-    """total + a0 * b0 + a1 * b1 in each lane, which x86 does in one or two instructions."""
-    wide = ir.VectorType(I32, 2 * LANES)
-    products = builder.mul(builder.sext(builder.bitcast(words, pairs.type), wide), builder.sext(pairs, wide))
-    even, odd = (_pick(builder, products, products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
-    return builder.add(total, builder.add(even, odd))
-
-
-class _Matrix:
+class Matrix:
     def __init__(self, context: Any, builder: Any, kind: Any, operand: Any) -> None:
         array, offset, stride = cgutils.unpack_tuple(builder, operand)
         self.builder, self.dtype = builder, kind[0].dtype
@@ -81,20 +74,18 @@ class _Matrix:
         def read(element: Any, count: int = LANES) -> Any:
             size = count // len(self.pieces)
             places = [self._vector_at(row, vector, element, size, piece) for piece in range(len(self.pieces))]
-            return _join(builder, [builder.load(place, align=1) for place in places])
+            return join(builder, [builder.load(place, align=1) for place in places])
 
         if self.dtype == types.int16:
-            return builder.fpext(read(ir.HalfType()), _FLOATS)
+            return builder.fpext(read(ir.HalfType()), FLOATS)
         if self.dtype == types.uint8:
             halves = ir.VectorType(_I16, LANES)
             bits = builder.shl(builder.sext(read(_I8), halves), halves([7] * LANES))
             bits = builder.and_(bits, halves([0xBF80] * LANES))
-            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+            return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         if self.dtype == types.uint16:
-            return builder.bitcast(builder.shl(builder.zext(read(_I16), _WORDS), _WORDS([16] * LANES)), _FLOATS)
-        if self.dtype == types.int8:
-            return builder.sext(read(_I8, 2 * LANES), ir.VectorType(_I16, 2 * LANES))
-        return read(F32)
+            return builder.bitcast(builder.shl(builder.zext(read(_I16), WORDS), WORDS([16] * LANES)), FLOATS)
+        return read(I32 if self.dtype == types.int32 else F32)
 
     def store(self, row: int, vector: int, value: Any) -> None:
         self.builder.store(value, self._vector_at(I64(row), vector, F32), align=4)
@@ -104,33 +95,38 @@ class _Matrix:
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # read, into L2, data
 
 
-def _multiply(builder: Any, sums: Sums, a: _Matrix, b: _Matrix, upcoming: _Matrix, depth: Any) -> None:
-    add_product = _add_pair_products if b.dtype == types.int8 else fma
-    with cgutils.for_range(builder, depth) as loop:
-        upcoming.prefetch(loop.index)
-        right = {vector: b.load(loop.index, vector) for row, vector in sums if row == 0}
-        for (row, vector), total in sums.items():
-            builder.store(add_product(builder, a.splat(row, loop.index), right[vector], builder.load(total)), total)
+@contextmanager
+def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """Yields the index. Unrolled, a tile's loop has its loads hoisted and its sums spilled, which can halve its speed."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index
         body = builder.block
-    # Unrolled, the loop has its loads hoisted and its sums spilled, which can halve its speed.
     mark = builder.module.add_metadata(["llvm.loop.unroll.disable"])
     marks = ir.MDValue(builder.module, [], str(len(builder.module.metadata)))
     marks.operands = (marks, mark)  # a loop's metadata begins with itself
     body.terminator.set_metadata("llvm.loop", marks)
 
 
-def _zeros(builder: Any, kind: Any, rows: int, columns: int) -> Sums:
+def _multiply(builder: Any, sums: Sums, a: Matrix, b: Matrix, upcoming: Matrix, depth: Any) -> None:
+    with rolled_loop(builder, depth) as index:
+        upcoming.prefetch(index)
+        right = {vector: b.load(index, vector) for row, vector in sums if row == 0}
+        for (row, vector), total in sums.items():
+            builder.store(fma(builder, a.splat(row, index), right[vector], builder.load(total)), total)
+
+
+def zeros(builder: Any, kind: Any, rows: int, columns: int) -> Sums:
     cells = [(row, vector) for row in range(rows) for vector in range(columns // LANES)]
     return {cell: cgutils.alloca_once_value(builder, kind(None)) for cell in cells}  # these become registers
 
 
-def _for_each_height(matrices: tuple[Any, ...], rest: tuple[Any, ...], body: Callable[..., None]) -> Any:
+def for_each_height(matrices: tuple[Any, ...], rest: tuple[Any, ...], body: Callable[..., None], most: int) -> Any:
     """The signature and code of a tile that takes matrices, a count of rows and the `rest`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         count = len(matrices)
-        operands = [_Matrix(context, builder, signature.args[i], args[i]) for i in range(count)]
-        for rows in range(1, TILE_ROWS + 1):
+        operands = [Matrix(context, builder, signature.args[i], args[i]) for i in range(count)]
+        for rows in range(1, most + 1):
             with builder.if_then(builder.icmp_signed("==", args[count], I64(rows))):
                 body(builder, *operands, rows, *args[count + 1 :])
 
@@ -140,7 +136,7 @@ def _for_each_height(matrices: tuple[Any, ...], rest: tuple[Any, ...], body: Cal
 
 def _float_tile(columns: int) -> Any:
     def body(builder: Any, c: Any, a: Any, b: Any, upcoming: Any, rows: int, depth: Any, accumulate: Any) -> None:
-        sums = _zeros(builder, _FLOATS, rows, columns)
+        sums = zeros(builder, FLOATS, rows, columns)
         with builder.if_then(accumulate):
             for (row, vector), total in sums.items():
                 builder.store(c.load(I64(row), vector), total)
@@ -153,24 +149,10 @@ def _float_tile(columns: int) -> Any:
 
         It prefetches `depth` rows of `upcoming` as it goes, which may lie past the end of the array.
         """
-        return _for_each_height((c, a, b, upcoming), (types.int64, types.boolean), body)
+        return for_each_height((c, a, b, upcoming), (types.int64, types.boolean), body, TILE_ROWS)
 
     return intrinsic(tile)
 
 
-def _integer_tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, left: Any, right: Any, rows: Any, depth: Any) -> Any:
-    """c = left * (a @ b) * right over `depth` pairs, for a column of scales and a row of them."""
-
-    def body(builder: Any, c: Any, a: Any, b: Any, upcoming: Any, left: Any, right: Any, rows: int, depth: Any) -> None:
-        sums = _zeros(builder, _WORDS, rows, TILE_COLUMNS)
-        _multiply(builder, sums, a, b, upcoming, depth)
-        for (row, vector), total in sums.items():
-            scale = builder.fmul(left.splat(row, I64(0)), right.load(I64(0), vector))
-            c.store(row, vector, builder.fmul(builder.sitofp(builder.load(total), _FLOATS), scale))
-
-    return _for_each_height((c, a, b, upcoming, left, right), (types.int64,), body)
-
-
 narrow_tile = _float_tile(LANES)
 wide_tile = _float_tile(TILE_COLUMNS)
-integer_tile = intrinsic(_integer_tile)

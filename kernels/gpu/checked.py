@@ -24,6 +24,7 @@ class CheckedBackend:
     """
 
     adopt = staticmethod(reference.adopt)
+    fuse = staticmethod(reference.fuse)
     linear = staticmethod(reference.linear)
     int8_linear = staticmethod(reference.int8_linear)
 

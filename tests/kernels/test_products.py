@@ -1,7 +1,10 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
-from branchwise.kernels import cpu, reference
+from branchwise.kernels import cpu, int8, reference
+from branchwise.kernels.cpu import packing
 from branchwise.kernels.fp8 import E4M3, quantize_rows
 
 
@@ -20,22 +23,49 @@ def test_packed_products_are_exact_and_keep_the_stored_width(stored, rows):
     assert 1 <= packed.nbytes / (weight.numel() * stored.itemsize) < 1.5  # the last panel is padded
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 77), (131, 576)])
-def test_8_bit_products_equal_the_reference_and_bear_outliers(rows, depth):
-    weight, bias, x = torch.randn(200, depth), torch.randn(200), torch.randn(rows, depth)
-    x[:, 0], weight[:, 0] = 1000, 0  # with 8-bit activations, all the rest would round to 0
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 120), (131, 576)])
+def test_8_bit_products_equal_the_reference_at_any_width(rows, depth):
+    weight, bias, x = torch.randn(250, depth), torch.randn(250), torch.randn(rows, depth)
     packed = cpu.int8_linear(weight, bias)
-    torch.testing.assert_close(packed(x), reference.int8_linear(weight, bias)(x), atol=0.15, rtol=0)
-    assert (packed(x) - (x @ weight.T + bias)).norm() < 0.02 * (x @ weight.T).norm()
+    assert error(packed(x), reference.int8_linear(weight, bias)(x)) < 1e-3  # a tie may round either way
+    assert error(packed(x), x @ weight.T + bias) < 0.025
     assert torch.equal(packed(x)[:1], packed(x[:1]))
-    assert 1 <= packed.nbytes / weight.numel() < 1.5
+    assert 1 <= packed.nbytes / weight.numel() < 1.25
+
+
+def test_the_rotation_leaves_bits_for_the_inputs_beside_an_outlier():
+    weight, x = torch.randn(64, 2048), torch.randn(16, 2048)
+    x[:, 0], weight[:, 0] = 200, 0
+    step = 200 / 127
+    unrotated = error((x / step).round() * step @ weight.T, x @ weight.T)
+    assert error(cpu.int8_linear(weight, None)(x), x @ weight.T) < unrotated / 3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_16_bit_partial_sums_cannot_saturate(sign):
+    """Every rotated weight and activation is as large as it can be."""
+    x = int8.rotate(torch.ones(1, 256)) / int8.BLOCK
+    assert cpu.int8_linear(sign * x, None)(x).item() == pytest.approx(sign * 4)
+
+
+def test_a_wrong_8_bit_kernel_is_said_and_replaced(monkeypatch):
+    monkeypatch.setattr(packing, "ZERO_POINT", 63)
+    monkeypatch.setattr(packing, "log", log := Mock())
+    monkeypatch.setattr(packing, "_integer_tile_agrees", packing._integer_tile_agrees.__wrapped__)
+    weight, x = torch.randn(64, 64), torch.randn(2, 64)
+    assert torch.equal(torch.from_numpy(cpu.int8_linear(weight, None)(x.numpy())), reference.int8_linear(weight, None)(x))
+    assert log.warning.call_count == 1
 
 
 def test_8_bit_sums_cannot_overflow_and_hide_no_nan():
     x = torch.tensor([[1.0], [-1.0], [0.0], [torch.nan], [torch.inf]]).expand(-1, 30_000)
     found = cpu.int8_linear(torch.ones(1, 30_000), None)(x)[:, 0]
     expected = torch.tensor([30_000, -30_000, 0, torch.nan, torch.nan])
-    torch.testing.assert_close(found, expected, atol=0, rtol=1e-3, equal_nan=True)
+    torch.testing.assert_close(found, expected, atol=0, rtol=5e-3, equal_nan=True)
 
 
 def test_row_operations_equal_the_reference():

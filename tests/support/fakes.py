@@ -106,7 +106,8 @@ def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, **prom
 
     def choose(state, key):
         so_far = state[state.index(TURN) + 1 :]
-        options = [script[len(so_far)] for script in scripts if script[: len(so_far)] == so_far]
+        options = [script[len(so_far)] for script in scripts if script[: len(so_far)] == so_far and script != so_far]
+        options = options or [END]  # after a wrong draft
         return options[0] if key is None else Random(key).choice(options)
 
     runtime = Runtime(CheckingExecutor(4, choose), TreeCache(pages, 4), batch_tokens)

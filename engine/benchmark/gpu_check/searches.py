@@ -57,8 +57,8 @@ class _Recorder:
     sampling: Sampling = field(default_factory=Sampling)
     drawn: list[tuple[int, float]] = field(default_factory=list)
 
-    def next_key(self) -> int:
-        return hash((self.key, len(self.drawn)))
+    def next_key(self, ahead: int = 0) -> int:
+        return hash((self.key, len(self.drawn) + ahead))
 
     def accept(self, token: int, logprob: float) -> Then:
         self.drawn.append((token, logprob))

@@ -50,9 +50,10 @@ def serve(driver: Connection, replies: Connection) -> None:
     config, reduce = checkpoint.read_config(model.name), AllReduce()
     shard = Shard(plan_cuts(config, device), reduce)
     decoder = model.decoder(config, checkpoint.Weights(model.name), shard)
-    pages = torch.tensor([kv.pool_pages(decoder.kv_shape, device)], device=device)
+    shape = model.kv_shape(decoder, kv)
+    pages = torch.tensor([kv.pool_pages(shape, device)], device=device)
     distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # a page has one number on every rank
-    store = KVStore(decoder.kv_shape, int(pages), kv.page_size, device)
+    store = KVStore(shape, int(pages), kv.page_size, device)
     _tell(
         driver,
         pages=int(pages),

@@ -19,6 +19,7 @@ def test_each_part_passes(part, checks, capsys):
 
 
 def test_a_wrong_kernel_fails_its_check_and_the_others_still_run(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "fuse", lambda layer: layer)
     monkeypatch.setattr(cpu, "attend", lambda *arguments, attend=cpu.attend: attend(*arguments) / 2)
     assert main(["searches", "toy"]) == 1
     assert capsys.readouterr().out.endswith("Failed: toy, eager, log-probabilities\n")

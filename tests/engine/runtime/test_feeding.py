@@ -19,7 +19,7 @@ from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
 
 
 def solve(folder, search, overlaps, fill_rows):
-    engine = tiny_engine(folder, fill_rows=fill_rows)
+    engine = tiny_engine(folder, fill_rows=fill_rows, speculate=False)
     executor, generator = engine.generator.runtime.executor, engine.generator
     executor.overlaps = overlaps
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=(1, 2))
@@ -49,7 +49,7 @@ def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny,
 def test_a_request_that_overflows_fails_alone_and_does_not_spoil_the_pool(tmp_path, dtype, overlaps):
     model = tiny_model()
     model.model.embed_tokens.weight.data[tiny_tokenizer().encode("~")] = torch.inf
-    engine = tiny_engine(save_tiny(tmp_path, model), pages=12, dtype=dtype)
+    engine = tiny_engine(save_tiny(tmp_path, model), pages=12, dtype=dtype, speculate=not overlaps)
     engine.generator.runtime.executor.overlaps = overlaps
     strategy = Strategy(BestOfN(2), budget=12)
     expected = engine.solve("Why?", strategy).responses

@@ -13,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.drafting import Drafter
 from branchwise.engine.runtime.jobs import Account, Sampling, Then
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
 from branchwise.engine.runtime.tiering import Tiering
@@ -27,8 +28,8 @@ class Countdown:
     left: int
     sampling: Sampling = field(default_factory=Sampling)
 
-    def next_key(self):
-        return self.left
+    def next_key(self, ahead=0):
+        return self.left - ahead
 
     def accept(self, token, logprob):
         self.left -= 1
@@ -49,10 +50,12 @@ class Machine(RuleBasedStateMachine):
         quantum=st.sampled_from([None, 1, 6]),
         tier=st.sampled_from([None, "host", "bus"]),
         overlaps=st.booleans(),
+        drafts=st.sampled_from([0, 0, 3]),
     )
-    def start(self, pages, page_size, rows, quantum, tier, overlaps):
+    def start(self, pages, page_size, rows, quantum, tier, overlaps, drafts):
         self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
         self.runtime.executor.overlaps = overlaps
+        self.runtime.drafter = Drafter(self.runtime.cache, drafts) if drafts else None
         self.runtime.quantum, self.tier = quantum, SlowTier(self.runtime.executor)
         self.runtime.tiering = tier and Tiering(self.runtime.cache, self.tier, tier == "bus")
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
