@@ -37,6 +37,7 @@ from branchwise.flows.tracking import flatten
 log = logging.getLogger(__name__)
 
 HEADER = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
+_SPEED_ONLY = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
 _SENT = ("sampling.temperature", "sampling.top_p")  # to a server, which has the last word on the rest
 
 
@@ -206,17 +207,20 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     """The settings of the search, but for its budget and seed. Long ones are cut, and told apart by a digest."""
     config = asdict(settings)
     sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
+    sections["verifier"] = {key: value for key, value in config["verifier"].items() if key != "kv"}
+    caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
+    sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
     sections["voting"] = {"rule": settings.vote, "aggregation": settings.aggregation}
     return {
         key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
         for key, value in flatten(sections)
-        if not key.startswith(("verifier.kv.", "verifier.workers", "verifier.socket"))
+        if not key.endswith(_SPEED_ONLY)
     }
 
 
 def _draws(summary: Mapping[str, Any], stored: Stored | None) -> list[Any]:
     """All that decides the tokens at a path of a tree, and the scores that a replay cannot compute again."""
-    deciding = ("model.", "prompt.", "sampling.", "generator_fingerprint")
+    deciding = ("model.", "kv.", "prompt.", "sampling.", "generator_fingerprint")
     setup = {key: value for key, value in summary["setup"].items() if key.startswith(deciding)}
     head = summary["setup"]["verifier_id"] if stored and not stored.separate else None
     return [summary["data_digest"], summary["seed"], setup, head]

@@ -6,6 +6,7 @@ Keys are stored transposed so that both products of attention run along contiguo
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any, Protocol
 
@@ -62,6 +63,9 @@ class Backend(Protocol):
 
     def fuse(self, layer: Layer) -> Callable[..., Data]:
         """What to call in the layer's place: the layer itself, unless there is a faster way to its result."""
+
+    def share_cores(self) -> AbstractContextManager[None]:
+        """Within it, the operations leave alone the cores that other processes keep busy."""
 
     def capturable(self, heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
         """Whether a pass of this shape takes padding rows and reads no plan on the host, as a CUDA graph needs."""

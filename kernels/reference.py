@@ -1,5 +1,6 @@
 """The backend in plain PyTorch: it runs on any device, and is what faster backends are tested against."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from branchwise.kernels.layer import Layer
 from branchwise.kernels.plan import AttentionPlan
 
 sample = sampling.sample
+share_cores = nullcontext
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The real runtime and executor, as they run for a GPU, around a model that costs nothing."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -31,6 +32,7 @@ class Dice:
     codec: Codec
     ends: range  # the positions at which a solution ends, with equal chances
     device = torch.device("cpu")
+    share_cores = nullcontext
 
     @property
     def backend(self) -> "Dice":

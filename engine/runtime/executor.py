@@ -152,7 +152,8 @@ class DeviceExecutor(Executor):
     @contextmanager
     def _timed(self) -> Iterator[None]:
         start = time.perf_counter()
-        yield
+        with self.backend.share_cores():
+            yield
         self.seconds += time.perf_counter() - start
 
 

@@ -10,6 +10,7 @@ from branchwise.kernels.cpu.fused import fuse
 from branchwise.kernels.cpu.packing import fp8_linear, int8_linear, linear
 from branchwise.kernels.cpu.rowwise import add_rms_norm, rms_norm, rope_store, silu_mul
 from branchwise.kernels.cpu.sampling import sample
+from branchwise.kernels.cpu.threads import share_cores
 from branchwise.kernels.reference import capturable
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "rms_norm",
     "rope_store",
     "sample",
+    "share_cores",
     "silu_mul",
 ]

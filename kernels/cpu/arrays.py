@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from branchwise.kernels.cpu.jit import follow_torch_threads
+from branchwise.kernels.cpu.threads import follow_torch_threads
 
 Array = np.ndarray[Any, Any]
 Data = TypeVar("Data", Tensor, Array)

@@ -1,4 +1,4 @@
-"""How CPU kernels are compiled and threaded."""
+"""How CPU kernels are compiled."""
 
 from collections.abc import Callable
 from hashlib import blake2b
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import torch  # first, so that Numba binds to torch's OpenMP runtime and the two share one pool of threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,11 +23,3 @@ def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
         return cast(Function, numba.njit(parallel=parallel, **options)(function))
 
     return compiled
-
-
-def follow_torch_threads() -> None:
-    """Makes `torch.set_num_threads` govern these kernels too. Numba keeps a count for each calling thread."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    if (numba.get_num_threads(), torch.get_num_threads()) != (threads, threads):
-        numba.set_num_threads(threads)
-        torch.set_num_threads(threads)  # starting Numba's pool resets OpenMP's count

@@ -13,7 +13,7 @@ from torch.nn import functional
 from branchwise.kernels import int8
 from branchwise.kernels.cpu.arrays import Data, as_array, like
 from branchwise.kernels.cpu.integer_tiles import INTEGER_ROWS, PATH
-from branchwise.kernels.cpu.jit import follow_torch_threads
+from branchwise.kernels.cpu.threads import follow_torch_threads
 from branchwise.kernels.cpu.matmul import ZERO_POINT, Packed, product
 from branchwise.kernels.cpu.tiles import E4M3_SHRINKAGE, TILE_COLUMNS
 from branchwise.kernels.fp8 import quantize_rows

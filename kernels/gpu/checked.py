@@ -25,6 +25,7 @@ class CheckedBackend:
 
     adopt = staticmethod(reference.adopt)
     fuse = staticmethod(reference.fuse)
+    share_cores = staticmethod(reference.share_cores)
     linear = staticmethod(reference.linear)
     int8_linear = staticmethod(reference.int8_linear)
 
