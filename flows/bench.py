@@ -124,7 +124,9 @@ def measure(settings: Settings) -> list[Measurement]:
             return _measure_replicas(settings, problems, progress)
         if workload == "rounding":
             rounded = load_generator(replace(model, quantize="int8"), settings.kv)
-            exact = load_engine(replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto")))
+            exact = load_engine(
+                replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto"))
+            )
             return measure_rounding(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)
 

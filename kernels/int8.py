@@ -4,8 +4,8 @@ A few activations are thousands of times larger than the rest, and would leave t
 rotated by a Hadamard matrix, which spreads each outlier over a block and does not change the product (as in QuaRot,
 Ashkboos et al. 2024). That needs no calibration.
 
-Activations get 7 bits, so that a processor with no VNNI can add four products in 16 bits. Integer sums are exact, so all
-processors then compute the same model.
+Activations get 7 bits, so that a processor with no VNNI can add four products in 16 bits. Integer sums are exact, so
+all processors then compute the same model.
 """
 
 from dataclasses import dataclass

@@ -12,7 +12,17 @@ import torch
 from branchwise.engine.errors import InputError, require_positive
 
 Workload = Literal[
-    "decode", "long-prefix", "solve", "search", "memory", "bookkeeping", "host", "rounding", "gateway", "replicas", "bus"
+    "decode",
+    "long-prefix",
+    "solve",
+    "search",
+    "memory",
+    "bookkeeping",
+    "host",
+    "rounding",
+    "gateway",
+    "replicas",
+    "bus",
 ]
 PeerName = Literal["llama.cpp", "transformers"]
 

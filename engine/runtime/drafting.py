@@ -52,7 +52,15 @@ class Drafter:
                 assert copy is None, "the branch wrote its last page in this very pass"
                 job.account.computed, job.observe_from = job.account.computed + len(tokens), branch.size
                 drafted[job] = [
-                    Span(branch, at, at + 1, array("i", [token]), span.observed + at + 1 - span.end, span.taps, span.state)
+                    Span(
+                        branch,
+                        at,
+                        at + 1,
+                        array("i", [token]),
+                        span.observed + at + 1 - span.end,
+                        span.taps,
+                        span.state,
+                    )
                     for at, token in enumerate(tokens, span.end)
                 ]
                 idle -= len(tokens)

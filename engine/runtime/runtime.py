@@ -235,9 +235,10 @@ class Runtime:
             self._keep_drafts(job, states, list(islice(drawn, len(states))))
 
     def _keep_drafts(self, job: Job, states: Sequence[State], drawn: Sequence[tuple[int, float]]) -> None:
-        """Those that were drawn, up to the first that was not. The token drawn in its place is accepted as any other."""
+        """Keeps drafts up to the first that was not drawn, and accepts the token that was drawn in its place."""
         branch, writer, size = job.branch, job.writer, job.branch.size + 1 - len(states)
-        assert writer is not None and self.drafter is not None
+        assert writer is not None
+        assert self.drafter is not None
         guesses = branch.between(size, branch.size)
         for kept, (token, logprob) in enumerate(drawn):
             self.sampled += 1
@@ -247,18 +248,20 @@ class Runtime:
             if kept == len(guesses) or token != guesses[kept] or logprob != logprob:
                 self._take_back(job, size + kept)
                 job.ready = True
-                return self._accept([job], [token], [logprob])
+                self._accept([job], [token], [logprob])
+                return
             self.drafter.learn(job, size + kept, token)
             if (then := writer.accept(token, logprob)) is Then.END:
                 self._take_back(job, size + kept)
                 branch.push(token)
-                return self._end(job)
+                break
             if job.known is not None:
                 self.recall.add(job, token, *self.executor.keep([states[kept + 1]]))
             if then is Then.PAUSE:
                 self._take_back(job, size + kept + 1)
                 job.state = states[kept + 1]
-                return self._end(job)
+                break
+        self._end(job)
 
     def _take_back(self, job: Job, length: int) -> None:
         """Drops tokens that were fed in vain."""

@@ -22,10 +22,14 @@ def fuse(layer: Layer) -> Callable[..., Array]:
         return layer
     norms = layer.mlp_norm, layer.next_norm
 
-    def fused(x: Array, normal: Array, cos: Array, sin: Array, keys: Array, values: Array, plan: AttentionPlan) -> Array:
+    def fused(
+        x: Array, normal: Array, cos: Array, sin: Array, keys: Array, values: Array, plan: AttentionPlan
+    ) -> Array:
         if not attention.supports(values):
             return np.asarray(layer(x, normal, cos, sin, keys, values, plan))
-        return _layer(x, normal, cos, sin, keys, values, plan.host, *matrices, *norms, layer.eps, torch.get_num_threads())
+        return _layer(
+            x, normal, cos, sin, keys, values, plan.host, *matrices, *norms, layer.eps, torch.get_num_threads()
+        )
 
     return fused
 
@@ -49,9 +53,9 @@ def _layer(
     threads: int,
 ) -> Array:
     rows, head_dim = len(x), values.shape[3]
-    heads = product(normal, *qkv, threads).reshape(rows, -1, head_dim)
+    heads = product(normal, qkv, threads).reshape(rows, -1, head_dim)
     queries = rowwise.rope_store_kernel(heads, cos, sin, keys, values, plan)
     attended = attention.attend_kernel(queries, keys, values, plan, threads).reshape(rows, -1)
-    normal = rowwise.add_rms_norm_kernel(x, product(attended, *out, threads), mlp_norm, eps)
-    inner = rowwise.silu_mul_kernel(product(normal, *gate_up, threads))
-    return rowwise.add_rms_norm_kernel(x, product(inner, *down, threads), next_norm, eps)
+    normal = rowwise.add_rms_norm_kernel(x, product(attended, out, threads), mlp_norm, eps)
+    inner = rowwise.silu_mul_kernel(product(normal, gate_up, threads))
+    return rowwise.add_rms_norm_kernel(x, product(inner, down, threads), next_norm, eps)

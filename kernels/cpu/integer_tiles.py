@@ -53,7 +53,9 @@ def _pairs(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:
 
 def _plain(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:
     wide = ir.VectorType(ir.IntType(16), _BYTES.count)
-    products = builder.add(*(builder.mul(builder.zext(x, wide), builder.sext(y, wide)) for x, y in zip(a, b, strict=True)))
+    products = builder.add(
+        *(builder.mul(builder.zext(x, wide), builder.sext(y, wide)) for x, y in zip(a, b, strict=True))
+    )
     even, odd = (pick(builder, products, products, list(range(first, wide.count, 2))) for first in (0, 1))
     halves = builder.add(even, odd)
     for first in (0, 1):
@@ -85,7 +87,9 @@ def _multiply(builder: Any, sums: Any, a: Matrix, b: Matrix, upcoming: Matrix, t
                 builder.store(_by_register(builder, add, builder.load(total), left, right[vector]), total)
 
 
-def _tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, bias: Any, left: Any, right: Any, rows: Any, turns: Any) -> Any:
+def _tile(
+    _: Any, c: Any, a: Any, b: Any, upcoming: Any, bias: Any, left: Any, right: Any, rows: Any, turns: Any
+) -> Any:
     """c = left * (a @ b + bias) * right, for a column of scales and a row of them, over `turns` * STEP words."""
 
     def body(builder: Any, *operands: Any) -> None:

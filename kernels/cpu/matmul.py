@@ -33,10 +33,15 @@ class Packed(NamedTuple):
 
 
 @kernel()
-def product(
+def product(x: Array, weight: Packed, threads: int) -> Array:
+    return _product(x, weight.floats, weight.integers, weight.bias, weight.width, threads)
+
+
+@kernel()
+def _product(
     x: Array, floats: Array | None, integers: Integers | None, bias: Array | None, width: int, threads: int
 ) -> Array:
-    """For the fields of a `Packed`. Numba compiles only the branches that its Nones leave."""
+    """Numba leaves out the branch for an argument that is None, but not for a field."""
     out = np.empty((len(x), -(-width // TILE_COLUMNS) * TILE_COLUMNS), np.float32)
     if floats is not None:
         _matmul(x, floats, out, threads)

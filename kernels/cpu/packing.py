@@ -13,8 +13,8 @@ from torch.nn import functional
 from branchwise.kernels import int8
 from branchwise.kernels.cpu.arrays import Data, as_array, like
 from branchwise.kernels.cpu.integer_tiles import INTEGER_ROWS, PATH
-from branchwise.kernels.cpu.threads import follow_torch_threads
 from branchwise.kernels.cpu.matmul import ZERO_POINT, Packed, product
+from branchwise.kernels.cpu.threads import follow_torch_threads
 from branchwise.kernels.cpu.tiles import E4M3_SHRINKAGE, TILE_COLUMNS
 from branchwise.kernels.fp8 import quantize_rows
 
@@ -31,7 +31,7 @@ class PackedLinear:
 
     def __call__(self, x: Data) -> Data:
         assert x.shape[1] == self._depth
-        return like(x, product(np.ascontiguousarray(as_array(x)), *self.packed, torch.get_num_threads()))
+        return like(x, product(np.ascontiguousarray(as_array(x)), self.packed, torch.get_num_threads()))
 
 
 class _FP8Linear:

@@ -31,7 +31,7 @@ class FreeCores:
 
 
 def _others_seconds() -> float:
-    """Processor time that other processes have taken on our cores. Those at a low priority give way, and are left out."""
+    """Other processes' time on our cores. Those at a low priority give way, and are left out."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = map(str.split, Path("/proc/stat").read_text().splitlines())
     ticks = sum(int(row[1]) + int(row[3]) for row in rows if row[0] in ours)  # user and system

@@ -97,7 +97,7 @@ class Matrix:
 
 @contextmanager
 def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
-    """Yields the index. Unrolled, a tile's loop has its loads hoisted and its sums spilled, which can halve its speed."""
+    """Yields the index. Unrolling would hoist a tile's loads and spill its sums, which can halve its speed."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
         body = builder.block

@@ -57,7 +57,9 @@ def test_a_wrong_8_bit_kernel_is_said_and_replaced(monkeypatch):
     monkeypatch.setattr(packing, "log", log := Mock())
     monkeypatch.setattr(packing, "_integer_tile_agrees", packing._integer_tile_agrees.__wrapped__)
     weight, x = torch.randn(64, 64), torch.randn(2, 64)
-    assert torch.equal(torch.from_numpy(cpu.int8_linear(weight, None)(x.numpy())), reference.int8_linear(weight, None)(x))
+    assert torch.equal(
+        torch.from_numpy(cpu.int8_linear(weight, None)(x.numpy())), reference.int8_linear(weight, None)(x)
+    )
     assert log.warning.call_count == 1
 
 

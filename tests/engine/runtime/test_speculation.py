@@ -8,7 +8,9 @@ from branchwise.engine.runtime.drafting import Drafter
 from support.fakes import scripted_engine
 from support.models import SMOL, tiny_engine
 
-SOLUTIONS = [f"{first} pears and {second} pears.\n{first} pears in all.\nSo {first}" for first in "12" for second in "345"]
+SOLUTIONS = [
+    f"{first} pears and {second} pears.\n{first} pears in all.\nSo {first}" for first in "12" for second in "345"
+]
 
 
 def shape(result):
