@@ -38,7 +38,7 @@ INTEGER_ROWS = 6 if PATH == "vnni" else 4  # the others hold both words of the w
 
 _BYTES, _HALVES = (ir.VectorType(ir.IntType(bits), _BITS // bits) for bits in (8, 16))
 _REGISTER = ir.VectorType(I32, _BITS // 32)
-_PREFETCHES = TILE_COLUMNS // LANES  # in a turn: one for every two cache lines that it reads
+_PREFETCHES = STEP * TILE_COLUMNS // LANES  # in a turn: one for each cache line that it reads
 
 
 def _vnni(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:

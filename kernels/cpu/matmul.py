@@ -20,6 +20,7 @@ Integers = tuple[Array, Array, Array]  # panels, each output's scale, and what c
 
 ZERO_POINT = LARGEST_ACTIVATION + 1  # is added to the activations, to make them unsigned
 
+_NEARBY = 1024  # elements ahead, at which a lone tile prefetches
 _ROW_BLOCK = 96  # activations that stay in L2 while every panel passes over them
 
 
@@ -108,7 +109,7 @@ def _multiply_integer_panels(
         here, block, column = panel * depth * stride, min(_ROW_BLOCK, len(x) - first), panel * TILE_COLUMNS
         tiles, turns = -(-block // INTEGER_ROWS), depth // STEP
         for tile in range(tiles):
-            row, rows, ahead, pace = _tile(first, block, tile, tiles, depth * stride, turns * stride // LANES)
+            row, rows, ahead, pace = _tile(first, block, tile, tiles, depth * stride, depth * stride // LANES)
             c, a, b = (out, row * width + column, width), (x, row * depth, depth), (panels, here, stride)
             bias, left, right = (corrections, column, 0), (steps, row, 1), (scales, column, 0)
             integer_tile(c, a, b, (panels, here + ahead, pace), bias, left, right, rows, turns)
@@ -118,11 +119,12 @@ def _multiply_integer_panels(
 def _tile(first: int, block: int, tile: int, tiles: int, panel: int, prefetches: int) -> tuple[int, int, int, int]:
     """The first row and the height of a tile in a block of rows, and the offset and stride of what it prefetches.
 
-    Each tile prefetches its share of the next panel, so that reading memory overlaps the arithmetic.
+    Each tile prefetches its share of the next panel, so that reading memory overlaps the arithmetic. A lone tile
+    is bound by memory, and a whole panel ahead it would fetch one that is another thread's.
     """
     pace = -(-panel // (prefetches * tiles))
     low, high = block * tile // tiles, block * (tile + 1) // tiles
-    return first + low, high - low, panel + tile * pace * prefetches, pace
+    return first + low, high - low, panel + tile * pace * prefetches if tiles > 1 else _NEARBY, pace
 
 
 @kernel()

@@ -4,11 +4,12 @@ A pass has hundreds of barriers. When a thread loses its core to another process
 whole time slice, so one thread too many costs far more than one too few.
 """
 
+import math
 import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numba
@@ -17,17 +18,22 @@ import torch  # before any kernel runs, so that Numba binds to torch's OpenMP ru
 _WINDOW_SECONDS = 0.2  # over which other processes' load is averaged. Linux counts it in hundredths
 
 
-class FreeCores:
-    """Counts the cores that this process may run on, less those that other processes keep busy."""
+class _Load:
+    """The cores that other processes kept busy while this one last worked."""
 
     def __init__(self) -> None:
-        self._since, self._busy, self._count = time.monotonic(), _others_seconds(), len(os.sched_getaffinity(0))
+        self._cores, self._worked, self._since, self._seconds = 0.0, -math.inf, 0.0, 0.0
 
-    def __call__(self) -> int:
-        if (elapsed := time.monotonic() - self._since) > _WINDOW_SECONDS:
-            before, self._busy, self._since = self._busy, _others_seconds(), self._since + elapsed
-            self._count = max(1, round(len(os.sched_getaffinity(0)) - (self._busy - before) / elapsed))
-        return self._count
+    @contextmanager
+    def working(self) -> Iterator[float]:
+        now = time.monotonic()
+        if now - self._worked > _WINDOW_SECONDS:  # what ran during a pause may well have ended
+            self._cores, self._since, self._seconds = 0.0, now, _others_seconds()
+        elif now - self._since > _WINDOW_SECONDS:
+            before, self._seconds = self._seconds, _others_seconds()
+            self._cores, self._since = (self._seconds - before) / (now - self._since), now
+        yield self._cores
+        self._worked = time.monotonic()
 
 
 def _others_seconds() -> float:
@@ -38,21 +44,22 @@ def _others_seconds() -> float:
     return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
-_free_cores = FreeCores() if sys.platform == "linux" else None
+_load = _Load()
 
 
 @contextmanager
 def share_cores() -> Iterator[None]:
     wanted = torch.get_num_threads()
-    if _free_cores is None or (free := _free_cores()) >= wanted:
-        yield
-        return
-    torch.set_num_threads(free)
-    follow_torch_threads()
-    try:
-        yield
-    finally:
-        torch.set_num_threads(wanted)
+    with _load.working() if sys.platform == "linux" and wanted > 1 else nullcontext(0) as busy:
+        if not round(busy) or (free := max(1, len(os.sched_getaffinity(0)) - round(busy))) >= wanted:
+            yield
+            return
+        torch.set_num_threads(free)
+        follow_torch_threads()
+        try:
+            yield
+        finally:
+            torch.set_num_threads(wanted)
 
 
 def follow_torch_threads() -> None:

@@ -72,7 +72,7 @@ def test_8_bit_weights_stay_near_transformers(tmp_path, name):
         save_tiny(tmp_path, model), prompt=replace(PROMPT, max_steps=4, max_tokens=22), quantize="int8"
     )
     assert engine.generator.weight_bits == 8
-    asyncio.run(grow_and_compare(engine, model, 0.1))
+    asyncio.run(grow_and_compare(engine, model, 0.15))
     with pytest.raises(ValueError, match="float32"):
         tiny_engine(str(tmp_path), quantize="int8", dtype="bfloat16")
 

@@ -34,7 +34,7 @@ def test_a_character_cut_by_the_step_limit_is_whole_in_the_response():
 
 
 def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_template_trims(tiny):
-    engine = tiny_engine(tiny)
+    engine = tiny_engine(tiny, speculate=False)  # the script below ignores the keys
     codec = engine.generator.codec
     written = [*codec.encode("a "), *codec.encode(".\n"), *codec.encode("b\nT"), *codec.encode("c")]
     assert len(written) == 6  # ".\n" and "\nT" are one token each
