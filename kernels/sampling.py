@@ -19,13 +19,13 @@ def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, 
         tokens = logits.argmax(-1, keepdim=True)
     else:
         scores, candidates = _candidates(logits, top_k, top_p)
-        tokens = candidates.gather(-1, choose(scores, candidates, keys, temperature, top_p))
+        tokens = candidates.gather(-1, _choose(scores, candidates, keys, temperature, top_p))
     # In slices: a second tensor as large as the logits makes the allocator give back and fault in pages on every tick.
     slices = zip(logits.split(_SLICE_ROWS), tokens.split(_SLICE_ROWS), strict=True)
     return tokens[:, 0], torch.cat([rows.log_softmax(-1).gather(-1, chosen) for rows, chosen in slices])[:, 0]
 
 
-def choose(scores: Tensor, candidates: Tensor, keys: Tensor, temperature: float, top_p: float) -> Tensor:
+def _choose(scores: Tensor, candidates: Tensor, keys: Tensor, temperature: float, top_p: float) -> Tensor:
     """The place [rows, 1] of each row's draw among its candidates. For `top_p`, their scores must be falling."""
     scores = scores / temperature
     if top_p < 1:
