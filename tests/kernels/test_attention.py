@@ -46,3 +46,18 @@ def test_the_fused_rotation_and_write_equals_the_reference():
         keys, values = random_pool(2, 32, 16)
         results.append((backend.rope_store(qkv.clone(), angles.cos(), angles.sin(), keys, values, plan), keys, values))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
+@pytest.mark.parametrize(("head_dim", "page_size"), [(64, 16), (48, 4), (24, 5)])
+def test_16_bit_pages_give_what_fp32_pages_of_the_same_numbers_do(backend, head_dim, page_size):
+    runs = sorted(random_forest(1, page_size))
+    plan, rows = AttentionPlan.of(runs, CPU), sum(run.size for run in runs)
+    narrow = [part.half() for part in random_pool(2, head_dim, page_size)]
+    wide = [part.float() for part in narrow]
+    qkv, angles = torch.randn(rows, 4 + 2 * 2, head_dim), torch.randn(rows, head_dim // 2)
+    for pool in (wide, narrow):
+        queries = backend.rope_store(qkv.clone(), angles.cos(), angles.sin(), *pool, plan)
+    torch.testing.assert_close(narrow, [part.half() for part in wide])
+    expected = flat_attention(queries, *(part.float() for part in narrow), runs)
+    torch.testing.assert_close(backend.attend(queries, *narrow, plan), expected, atol=2e-5, rtol=0)

@@ -7,7 +7,16 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from branchwise.engine import InputError, KVConfig, ModelConfig, Sampling, VerifierConfig, load_verifier
+from branchwise.engine import (
+    Greedy,
+    InputError,
+    KVConfig,
+    ModelConfig,
+    Sampling,
+    Strategy,
+    VerifierConfig,
+    load_verifier,
+)
 from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings
 from branchwise.engine.benchmark.decoding import measure_decoding
@@ -18,6 +27,7 @@ from branchwise.engine.benchmark.ours import Ours
 from branchwise.engine.benchmark.rounding import measure_rounding
 from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.searching import measure_searching
+from branchwise.engine.benchmark.solving import measure_solving
 from branchwise.engine.benchmark.stock import Stock
 from branchwise.engine.benchmark.systems import open_peers
 from branchwise.engine.evaluation.data import DataConfig
@@ -127,6 +137,14 @@ def test_the_host_is_timed_at_each_size_and_filled_rows_save_passes(tiny):
     assert all(figures["mean_rows"] >= figures["mean_rows_unfilled"] for figures in passes.values())
 
 
+def test_solving_is_timed_with_and_without_speculation(tiny):
+    engine = tiny_engine(tiny, speculate=False)
+    rows = measure_solving(engine, Strategy(Greedy(), sampling=Sampling(top_k=2)), QUESTIONS, SMALL)
+    assert [row.case for row in rows] == ["greedy", "adaptive", "random prompts"]
+    assert rows[1].figures["fewer_passes"] > 1
+    assert engine.generator.runtime.drafter is None
+
+
 def test_a_missing_peer_is_an_error_only_if_it_was_asked_for(tiny, monkeypatch):
     monkeypatch.setattr("branchwise.engine.benchmark.systems.find_spec", lambda name: None)
     monkeypatch.setattr("branchwise.engine.benchmark.systems.log", log := Mock())
@@ -160,4 +178,4 @@ def test_8_bit_weights_stay_close_to_fp32_on_a_real_model(smol):
     rounded = load_generator(ModelConfig(SMOL, devices="cpu", quantize="int8"), KVConfig(256))
     [row] = measure_rounding(smol, rounded, [problem.question for problem in DataConfig().load("test", 3)])
     assert (row.weight_bits, row.figures["tokens"] > 60) == (8, True)
-    assert 1e-5 < row.figures["kl"] < 0.02
+    assert 1e-5 < row.figures["kl"] < 0.01

@@ -77,6 +77,36 @@ def test_8_bit_weights_stay_near_transformers(tmp_path, name):
         tiny_engine(str(tmp_path), quantize="int8", dtype="bfloat16")
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_fused_layer_gives_the_same_bits_as_its_parts(tmp_path, monkeypatch, quantize):
+    folder, strategy = save_tiny(tmp_path, **MODELS["qwen2"]), Strategy(Beam(2, 2))
+    fused = tiny_engine(folder, quantize=quantize).solve("Why?", strategy)
+    monkeypatch.setattr("branchwise.kernels.cpu.fuse", reference.fuse)
+    assert tiny_engine(folder, quantize=quantize).solve("Why?", strategy).tree == fused.tree
+
+
+@pytest.mark.parametrize(
+    ("quantize", "dtype", "expected"),
+    [
+        (None, "auto", "float32"),
+        ("int8", "auto", "float16"),
+        ("int8", "float32", "float32"),
+        (None, "float16", "float16"),
+    ],
+)
+def test_pages_are_16_bit_with_8_bit_weights_unless_set(tiny, quantize, dtype, expected):
+    prompt = replace(PROMPT, max_steps=4, max_tokens=22)
+    engine = Engine.load(ModelConfig(tiny, devices="cpu", quantize=quantize), prompt, KVConfig(64, dtype=dtype))
+    assert engine.generator.runtime.executor.store.keys.dtype == getattr(torch, expected)
+    asyncio.run(grow_and_compare(engine, tiny_model(), 0.15 if quantize else 0.005))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "bfloat16"])
+def test_a_kv_dtype_that_cannot_be_used_is_refused_with_the_choices(tiny, dtype):
+    with pytest.raises(ValueError, match=r"kv\.dtype.*auto, float32, float16"):
+        Engine.load(ModelConfig(tiny, devices="cpu"), PROMPT, KVConfig(64, dtype=dtype))
+
+
 def test_small_pages_grow_the_same_tree(tiny):
     def tree(page_size):
         engine = Engine.load(ModelConfig(tiny, devices="cpu"), PROMPT, KVConfig(512, page_size=page_size))
