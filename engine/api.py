@@ -3,10 +3,9 @@
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.prm.loading import VerifierConfig, load_verifier
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.jobs import Sampling
-from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.algorithms import (
     DVTS,
     MCTS,
@@ -25,6 +24,7 @@ from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
 
 __all__ = [
     "DVTS",

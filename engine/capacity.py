@@ -7,7 +7,7 @@ import torch
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv.store import KVShape
-from branchwise.engine.runtime.checkpoint import head_dim
+from branchwise.engine.models.checkpoint import head_dim
 
 GIB = 2**30
 

@@ -6,13 +6,13 @@ from contextlib import suppress
 from branchwise.engine.concurrency import run_to_end
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.runtime.codec import Message
+from branchwise.engine.models.tokenizer import Message
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loading import ModelConfig, load_generator
-from branchwise.engine.search.conclusion import search
+from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.search.lookahead import Lengths
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
+from branchwise.engine.search.run import search
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 

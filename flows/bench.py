@@ -7,36 +7,36 @@ from functools import partial
 
 from prefect import flow
 
-from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
-from branchwise.engine.benchmark.bus import measure_bus
 from branchwise.engine.benchmark.config import OURS, Measurement
-from branchwise.engine.benchmark.decoding import measure_decoding
-from branchwise.engine.benchmark.gateway import measure_gateway
-from branchwise.engine.benchmark.host import measure_host
-from branchwise.engine.benchmark.memory import measure_memory
-from branchwise.engine.benchmark.replicas import measure_replicas
-from branchwise.engine.benchmark.rounding import measure_rounding
-from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
-from branchwise.engine.benchmark.searching import measure_searching
-from branchwise.engine.benchmark.solving import measure_solving
+from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.workloads.bus import measure_bus
+from branchwise.engine.benchmark.workloads.decode import measure_decoding
+from branchwise.engine.benchmark.workloads.gateway import measure_gateway
+from branchwise.engine.benchmark.workloads.host import measure_host
+from branchwise.engine.benchmark.workloads.memory import measure_memory
+from branchwise.engine.benchmark.workloads.overhead import measure_bookkeeping
+from branchwise.engine.benchmark.workloads.quantization import measure_rounding
+from branchwise.engine.benchmark.workloads.replicas import measure_replicas
+from branchwise.engine.benchmark.workloads.search import measure_searching
+from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.concurrency import Progress, run_to_end
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
-from branchwise.engine.prm.loading import load_verifier
-from branchwise.engine.prm.reward_model import RewardModel
+from branchwise.engine.models.checkpoint import read_config
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.checkpoint import read_config
-from branchwise.engine.runtime.loading import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.serving.client import Client
-from branchwise.engine.serving.pool import Pool
-from branchwise.flows import deployment
-from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import launch, load_engine, locate_verifier, open_verifier
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.pooling import hire
-from branchwise.flows.runs import FORMAT_VERSION, Run, open_run
-from branchwise.flows.serve import make_release
-from branchwise.flows.settings import Settings
+from branchwise.engine.verifiers.loader import load_verifier
+from branchwise.engine.verifiers.reward_model import RewardModel
+from branchwise.engine.workers.batch_pool import Pool
+from branchwise.flows.cli.serve import make_release
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table, showing_progress
+from branchwise.flows.resources import deployment
+from branchwise.flows.resources.models import launch, load_engine, locate_verifier, open_verifier
+from branchwise.flows.resources.replicas import hire
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import FORMAT_VERSION, Run, open_run
 
 # The figures that are printed, where a row has them: their titles and formats.
 _SHOWN = {

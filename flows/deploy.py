@@ -13,12 +13,12 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.serving.canary import Verdict, try_candidate
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.server import listen
-from branchwise.flows.deployment import Deployment
-from branchwise.flows.loading import locate_verifier, unload
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.runs import Run, open_run
-from branchwise.flows.serve import make_release
-from branchwise.flows.settings import Settings
+from branchwise.flows.cli.serve import make_release
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources.deployment import Deployment
+from branchwise.flows.resources.models import locate_verifier, unload
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, open_run
 
 log = logging.getLogger(__name__)
 

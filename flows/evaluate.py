@@ -9,8 +9,8 @@ from typing import Any
 
 from prefect import flow
 
+from branchwise.engine.data.dataset import digest
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.data import digest
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.engine.evaluation.run import (
     PREDICTIONS,
@@ -25,14 +25,21 @@ from branchwise.engine.evaluation.summary import Summary
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.serving.client import Client
-from branchwise.flows import plugins
-from branchwise.flows.console import print_table, showing_progress
-from branchwise.flows.loading import Stored, load_engine, load_pool, locate_verifier, open_verifier, warn_of_other_steps
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.pooling import hire
-from branchwise.flows.runs import Run, open_run
-from branchwise.flows.settings import Settings
-from branchwise.flows.tracking import flatten
+from branchwise.flows.config import plugins
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table, showing_progress
+from branchwise.flows.resources.models import (
+    Stored,
+    load_engine,
+    load_pool,
+    locate_verifier,
+    open_verifier,
+    warn_of_other_steps,
+)
+from branchwise.flows.resources.replicas import hire
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, open_run
+from branchwise.flows.tracking.tracker import flatten
 
 log = logging.getLogger(__name__)
 

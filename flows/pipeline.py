@@ -10,12 +10,14 @@ from prefect import flow
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.flows import deploy, deployment, evaluate, quantize, train_prm
-from branchwise.flows.console import print_table
-from branchwise.flows.labelling import LABELS
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.runs import Run, open_run
-from branchwise.flows.settings import RegistrySettings, Settings, VerifierKind, VerifierSettings
+from branchwise.flows import deploy, evaluate, quantize
+from branchwise.flows.config.settings import RegistrySettings, Settings, VerifierKind, VerifierSettings
+from branchwise.flows.process.console import print_table
+from branchwise.flows.resources import deployment
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, open_run
+from branchwise.flows.train_prm import flow as train_prm
+from branchwise.flows.train_prm.labels import LABELS
 
 
 def main(settings: Settings) -> None:

@@ -7,19 +7,19 @@ from typing import Any
 from prefect import flow
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.prm.gate import Verdict, agreement, judge_quantized
-from branchwise.engine.prm.holdout import GATE_FILE, unseen
-from branchwise.engine.prm.labels.labelled import Labelled
-from branchwise.engine.prm.labels.reading import read_labels
-from branchwise.engine.prm.quantization import check_quantizable, quantize
-from branchwise.flows.console import print_table
-from branchwise.flows.judging import score_labels
-from branchwise.flows.loading import Stored, locate_verifier
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.registry import Registry, find
-from branchwise.flows.runs import Run, open_run
-from branchwise.flows.settings import Settings
-from branchwise.flows.train_prm import describe
+from branchwise.engine.verifiers.gate import Verdict, agreement, judge_quantized
+from branchwise.engine.verifiers.holdout import GATE_FILE, unseen
+from branchwise.engine.verifiers.labels.labelled import Labelled
+from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.quantization import check_quantizable, quantize
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table
+from branchwise.flows.resources.models import Stored, locate_verifier
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, open_run
+from branchwise.flows.tracking.registry import Registry, find
+from branchwise.flows.train_prm.flow import describe
+from branchwise.flows.train_prm.scoring import score_labels
 
 _SHOWN = ("size_ratio", "spearman", "mean_drift", "max_drift", "weighted_accuracy_change")
 

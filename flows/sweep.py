@@ -12,10 +12,10 @@ from branchwise.engine.evaluation.comparison import Point, curves, labels
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.engine.files import replacing
 from branchwise.flows import evaluate
-from branchwise.flows.console import print_table
-from branchwise.flows.orchestration import connect, stage
-from branchwise.flows.runs import Run, fingerprint, open_run
-from branchwise.flows.settings import Settings
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, fingerprint, open_run
 
 
 def main(jobs: Sequence[Settings]) -> None:

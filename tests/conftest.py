@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from branchwise.flows.home import prepare_environment
+from branchwise.flows.process.home import prepare_environment
 
 # Before anything imports Prefect or MLflow: the tests never touch a user's own stores or servers.
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "PREFECT_HOME", "PREFECT_PROFILE"):

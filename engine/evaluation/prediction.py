@@ -6,17 +6,17 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from branchwise.engine.answers.grading import Grader, grade_aside
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.search.conclusion import search
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage
+from branchwise.engine.search.run import search
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
+from branchwise.engine.tasks.grading import Grader, grade_aside
 
 FORMAT_VERSION = 1
 

@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.answers.grading import Grader
 from branchwise.engine.concurrency import Done, Progress, Spread, Task, for_each, no_progress, work_through
+from branchwise.engine.data.dataset import digest
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
-from branchwise.engine.evaluation.data import digest
 from branchwise.engine.evaluation.prediction import Prediction, Predictor, failed, graded
 from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
@@ -20,6 +19,7 @@ from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.tasks.grading import Grader
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from branchwise.engine.errors import InputError, first_line, require_positive
-from branchwise.engine.kv.bus import BusStore
-from branchwise.engine.kv.tiers import Data, HostStore, PageStore
-from branchwise.engine.kv.transfers import Transfers
+from branchwise.engine.kv.offload.host import Data, HostStore, PageStore
+from branchwise.engine.kv.offload.redis import BusStore
+from branchwise.engine.kv.offload.transfers import Transfers
 from branchwise.kernels.plan import upload
 
 _GIB = 2**30

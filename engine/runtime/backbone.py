@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from branchwise.engine.kv.offload.transfers import Transfers
 from branchwise.engine.kv.store import KVStore
-from branchwise.engine.kv.transfers import Transfers
+from branchwise.engine.models.llama import Decoder
 from branchwise.engine.runtime.batch import Batch, Integers
-from branchwise.engine.runtime.decoder import Decoder
 from branchwise.engine.runtime.graphs import Graphs
-from branchwise.engine.runtime.jobs import Taps
+from branchwise.engine.runtime.requests import Taps
 from branchwise.kernels.plan import AttentionPlan, upload
 
 _ALIGNMENT = 4  # rows. Triton compiles again for an array that does not start on 16 bytes

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from branchwise.engine.kv import Branch
-from branchwise.engine.kv.transfers import Load
-from branchwise.engine.runtime.jobs import Span, Taps
+from branchwise.engine.kv.offload.transfers import Load
+from branchwise.engine.runtime.requests import Span, Taps
 
 Integers = NDArray[np.int32]
 

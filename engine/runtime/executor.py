@@ -16,7 +16,7 @@ from torch import Tensor
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.batch import Batch, Planner
 from branchwise.engine.runtime.download import Download
-from branchwise.engine.runtime.jobs import Drawn, Executor, Reading, Sampling, Span, State, Taps
+from branchwise.engine.runtime.requests import Drawn, Executor, Reading, Sampling, Span, State, Taps
 from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import upload
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from branchwise.engine.runtime.codec import Codec
+from branchwise.engine.models.tokenizer import Codec
 from branchwise.engine.runtime.runtime import Runtime
 
 

@@ -9,11 +9,11 @@ from itertools import chain, islice
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
-from branchwise.engine.runtime.drafting import Drafter
-from branchwise.engine.runtime.jobs import Account, Drawn, Executor, Job, Reading, Span, State, Then, Writer
-from branchwise.engine.runtime.recall import Recall
+from branchwise.engine.runtime.offload import Tiering
+from branchwise.engine.runtime.requests import Account, Drawn, Executor, Job, Reading, Span, State, Then, Writer
 from branchwise.engine.runtime.scheduler import Twins, schedule
-from branchwise.engine.runtime.tiering import Tiering
+from branchwise.engine.runtime.speculation import Drafter
+from branchwise.engine.runtime.state_cache import Recall
 
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.

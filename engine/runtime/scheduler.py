@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from operator import attrgetter
 
 from branchwise.engine.kv import Branch, TreeCache
-from branchwise.engine.runtime.jobs import Job, Span
-from branchwise.engine.runtime.tiering import Tiering
+from branchwise.engine.runtime.offload import Tiering
+from branchwise.engine.runtime.requests import Job, Span
 
 Twins = list[Job]  # with the same tokens, which are computed for the first alone
 Evict = Callable[[Branch], None]

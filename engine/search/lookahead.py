@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.jobs import Account, Sampling
+from branchwise.engine.runtime.requests import Account, Sampling
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node

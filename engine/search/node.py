@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from branchwise.engine.kv import Branch
-from branchwise.engine.runtime.jobs import Features, State
+from branchwise.engine.runtime.requests import Features, State
 
 
 class Stop(StrEnum):

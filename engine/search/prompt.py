@@ -8,7 +8,7 @@ from importlib import resources
 import yaml
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.runtime.codec import Message
+from branchwise.engine.models.tokenizer import Message
 
 
 @dataclass(frozen=True)

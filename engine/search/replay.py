@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.jobs import Drawn, Executor, Sampling, Span, State
+from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, Span, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-from branchwise.engine.runtime.codec import Codec
-from branchwise.engine.runtime.jobs import Sampling, Then
+from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.runtime.requests import Sampling, Then
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.runtime.jobs import Sampling
+from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
 from branchwise.engine.search.voting import VOTES
 

@@ -8,10 +8,9 @@ from dataclasses import replace
 from hashlib import blake2b
 from random import Random
 
-from branchwise.engine.answers import final_answer
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.jobs import Account, Sampling
+from branchwise.engine.runtime.requests import Account, Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.lookahead import Lengths, Lookahead
@@ -21,6 +20,7 @@ from branchwise.engine.search.steps import StepWriter
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.search.voting import Ballot, certainty, lead
+from branchwise.engine.tasks.math import final_answer
 
 
 class Tree:

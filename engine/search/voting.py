@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from scipy.special import betainc
 
-from branchwise.engine.answers import equivalent
+from branchwise.engine.tasks.math import equivalent
 
 Rule = Callable[[Sequence[float]], float]  # the support for an answer, from the scores of the solutions that give it
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from branchwise.engine.answers.grading import Grader, grade
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
-from branchwise.engine.serving.link import Link
+from branchwise.engine.tasks.grading import Grader, grade
+from branchwise.engine.workers.rpc import Link
 
 Found = Mapping[str, Any]  # the outcome of a search, as a stack gives it
 

@@ -5,7 +5,7 @@ import asyncio
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.replica import Replica
-from branchwise.engine.serving.stack import Stack
+from branchwise.engine.serving.running_release import Stack
 
 
 class Gateway:

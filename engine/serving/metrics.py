@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.gateway import Gateway
-from branchwise.engine.serving.supervision import Worker
+from branchwise.engine.workers.supervisor import Worker
 
 _PATIENCE = 5  # seconds for a worker to finish its pass and answer
 _BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)

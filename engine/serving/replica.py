@@ -6,9 +6,9 @@ from typing import Any
 
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.serving.link import Handlers, Link
-from branchwise.engine.serving.scorers import Scorers
-from branchwise.engine.serving.supervision import Worker
+from branchwise.engine.workers.rpc import Handlers, Link
+from branchwise.engine.workers.supervisor import Worker
+from branchwise.engine.workers.verifier_pool import Scorers
 
 OnProgress = Callable[[dict[str, int]], None]
 

@@ -18,10 +18,10 @@ from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
-from branchwise.engine.serving.refusals import RefusalError
-from branchwise.engine.serving.replies import Document, Reply
-from branchwise.engine.serving.requests import Body, Chat, Completion, Scoring, Search
-from branchwise.engine.serving.stack import Stack
+from branchwise.engine.serving.protocol.errors import RefusalError
+from branchwise.engine.serving.protocol.requests import Body, Chat, Completion, Scoring, Search
+from branchwise.engine.serving.protocol.responses import Document, Reply
+from branchwise.engine.serving.running_release import Stack
 
 MAX_BODY_BYTES = 2**20
 _BODY_SECONDS = 30

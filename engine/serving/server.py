@@ -18,7 +18,7 @@ from branchwise.engine.serving.config import KEY_VARIABLE, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.routes import make_app
-from branchwise.engine.serving.stack import GRACE_SECONDS
+from branchwise.engine.serving.running_release import GRACE_SECONDS
 
 log = logging.getLogger(__name__)
 

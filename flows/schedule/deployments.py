@@ -9,10 +9,10 @@ from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTag
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
-from branchwise.flows.console import print_table
-from branchwise.flows.home import home
-from branchwise.flows.orchestration import connect
-from branchwise.flows.schedule.config import Job, job_file
+from branchwise.flows.config.schedule import Job, job_file
+from branchwise.flows.process.console import print_table
+from branchwise.flows.process.home import home
+from branchwise.flows.runs.prefect_api import connect
 
 TAG = "branchwise"
 _OWNER = "branchwise-home:"

@@ -24,18 +24,18 @@ from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
 from branchwise.flows import deploy
-from branchwise.flows.composition import upgraded, versioned
+from branchwise.flows.config.compose import upgraded, versioned
+from branchwise.flows.config.schedule import job_file
+from branchwise.flows.config.settings import Settings
 from branchwise.flows.evaluate import evaluate_flow
-from branchwise.flows.logs import log_to_stderr
-from branchwise.flows.orchestration import close_flow_run
+from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.quantize import quantize_flow
-from branchwise.flows.results import find_evaluations, search_runs
-from branchwise.flows.runs import Run
-from branchwise.flows.schedule.config import job_file
-from branchwise.flows.settings import Settings
-from branchwise.flows.store import StoreAwayError
-from branchwise.flows.tracking import client
-from branchwise.flows.train_prm import describe, train_prm_flow
+from branchwise.flows.runs.prefect_api import close_flow_run
+from branchwise.flows.runs.run import Run
+from branchwise.flows.tracking.connection import StoreAwayError
+from branchwise.flows.tracking.lookup import find_evaluations, search_runs
+from branchwise.flows.tracking.tracker import client
+from branchwise.flows.train_prm.flow import describe, train_prm_flow
 
 log = logging.getLogger(__name__)
 

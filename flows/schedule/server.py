@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.flows.home import home
-from branchwise.flows.termination import end_with_this_process
+from branchwise.flows.process.home import home
+from branchwise.flows.process.signals import end_with_this_process
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 180

@@ -4,8 +4,8 @@ import sys
 import pytest
 import yaml
 
-from branchwise.flows.cli import main
-from branchwise.flows.console import plain
+from branchwise.flows.cli.app import main
+from branchwise.flows.process.console import plain
 
 
 def test_flags_may_stand_between_overrides(capsys):
@@ -31,7 +31,7 @@ def test_a_models_text_cannot_drive_the_terminal():
 def test_help_and_the_engine_import_no_orchestration(tiny):
     program = f"""
 import sys
-import branchwise.flows.cli
+import branchwise.flows.cli.app
 assert not {{"torch", "hydra"}} & set(sys.modules)
 from branchwise.engine import Engine, Greedy, Prompt, Strategy
 assert Engine.load({tiny!r}, Prompt()).solve("Why?", Strategy(Greedy(), budget=5)).usage.generated_tokens == 5

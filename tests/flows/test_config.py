@@ -5,9 +5,9 @@ from importlib import resources
 import pytest
 
 from branchwise.engine import Adaptive, InputError, ModelConfig, Prompt, Strategy
-from branchwise.flows.composition import compose_all, to_yaml, versioned
-from branchwise.flows.plugins import digest
-from branchwise.flows.settings import Settings
+from branchwise.flows.config.compose import compose_all, to_yaml, versioned
+from branchwise.flows.config.plugins import digest
+from branchwise.flows.config.settings import Settings
 from support.fakes import scripted_engine
 
 CHOICES = [

@@ -6,13 +6,14 @@ import pytest
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
-from branchwise.flows import evaluate, train_prm
-from branchwise.flows.abandoned import watched
-from branchwise.flows.cli import main
-from branchwise.flows.registry import Registry, resolve
-from branchwise.flows.runs import Run
-from branchwise.flows.store import store_folder
-from branchwise.flows.tracking import Tracker, client
+from branchwise.flows import evaluate
+from branchwise.flows.cli.app import main
+from branchwise.flows.runs.recovery import watched
+from branchwise.flows.runs.run import Run
+from branchwise.flows.tracking.connection import store_folder
+from branchwise.flows.tracking.registry import Registry, resolve
+from branchwise.flows.tracking.tracker import Tracker, client
+from branchwise.flows.train_prm import flow as train_prm
 from support.labels import learnable, shuffled, write_rows
 
 pytestmark = pytest.mark.process

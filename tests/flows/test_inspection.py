@@ -4,8 +4,8 @@ import json
 import pandas
 import pytest
 
-from branchwise.engine.prm.labels.reading import read_labels
-from branchwise.flows.cli import main
+from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.flows.cli.app import main
 from support.labels import learnable, write_rows
 
 

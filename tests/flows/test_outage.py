@@ -13,12 +13,13 @@ import httpx
 import mlflow
 import pytest
 
-from branchwise.flows import evaluate, train_prm
+from branchwise.flows import evaluate
 from branchwise.flows import sweep as sweeping
-from branchwise.flows.cli import main
-from branchwise.flows.home import home
-from branchwise.flows.termination import end_with_this_process
-from branchwise.flows.tracking import client, outbox
+from branchwise.flows.cli.app import main
+from branchwise.flows.process.home import home
+from branchwise.flows.process.signals import end_with_this_process
+from branchwise.flows.tracking.tracker import client, outbox
+from branchwise.flows.train_prm import flow as train_prm
 from support.labels import learnable, write_rows
 from support.waiting import free_port, until
 

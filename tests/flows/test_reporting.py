@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from branchwise.flows.runs import Run
-from branchwise.flows.tracking import client
+from branchwise.flows.runs.run import Run
+from branchwise.flows.tracking.tracker import client
 
 pytestmark = pytest.mark.process
 

@@ -11,15 +11,15 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from branchwise.flows.cli import main
-from branchwise.flows.composition import compose_all
-from branchwise.flows.orchestration import connect
-from branchwise.flows.registry import resolve
-from branchwise.flows.results import search_runs
+from branchwise.flows.cli.app import main
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.schedule import Job
+from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
-from branchwise.flows.schedule.command import _check, _split_problems
-from branchwise.flows.schedule.config import Job
-from branchwise.flows.tracking import client
+from branchwise.flows.schedule.runner import _check, _split_problems
+from branchwise.flows.tracking.lookup import search_runs
+from branchwise.flows.tracking.registry import resolve
+from branchwise.flows.tracking.tracker import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
 from support.processes import processes_using, start

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import pytest
 from mlflow.tracing.client import TracingClient
 
-from branchwise.flows import traces
-from branchwise.flows.tracking import client
+from branchwise.flows.tracking import traces
+from branchwise.flows.tracking.tracker import client
 from support.reports import HOSTILE, SHOWN, read_rows, rewrite, searched
 
 

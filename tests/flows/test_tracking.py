@@ -13,9 +13,9 @@ import requests
 from filelock import FileLock
 
 from branchwise.engine.errors import InputError
-from branchwise.flows import store
-from branchwise.flows.logs import log_to_stderr
-from branchwise.flows.tracking import Tracker, client, outbox
+from branchwise.flows.process.logs import log_to_stderr
+from branchwise.flows.tracking import connection as store
+from branchwise.flows.tracking.tracker import Tracker, client, outbox
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_a_refused_call_is_kept_and_holds_up_no_other(tracker, tmp_path, monkeyp
 def test_calls_queue_behind_those_that_another_process_is_delivering(tracker, monkeypatch):
     start(tracker)
     with monkeypatch.context() as patch:
-        patch.setattr("branchwise.flows.outbox.is_away", lambda: True)
+        patch.setattr("branchwise.flows.tracking.outbox.is_away", lambda: True)
         tracker.set_tags(verdict="first")
     with FileLock(outbox.folder / ".lock"):
         tracker.set_tags(verdict="second")
@@ -135,7 +135,7 @@ def test_calls_queue_behind_those_that_another_process_is_delivering(tracker, mo
 
 def test_a_call_of_a_later_release_is_left_for_it(tracker, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("branchwise.flows.outbox.is_away", lambda: True)
+        patch.setattr("branchwise.flows.tracking.outbox.is_away", lambda: True)
         start(tracker)
     (entry,) = outbox.waiting()
     (entry / "call.json").write_text(json.dumps({"format_version": 2}))

@@ -16,21 +16,21 @@ target, work = Path(sys.argv[1]).absolute(), Path(tempfile.mkdtemp())
 os.environ["BRANCHWISE_HOME"] = str(work / "home")
 os.chdir(work)
 
-from branchwise.flows.home import prepare_environment  # noqa: E402
+from branchwise.flows.process.home import prepare_environment  # noqa: E402
 
 prepare_environment()
 
 from branchwise.engine import Engine, Prompt, Sampling, load_verifier  # noqa: E402
-from branchwise.engine.evaluation.data import DataConfig  # noqa: E402
-from branchwise.engine.prm.labels.reading import read_labels  # noqa: E402
-from branchwise.engine.prm.labels.sampling import Labelling, labelling_strategy, sample_labels  # noqa: E402
-from branchwise.engine.prm.replay import score_solutions  # noqa: E402
-from branchwise.flows.cli import main  # noqa: E402
-from branchwise.flows.composition import compose_all  # noqa: E402
+from branchwise.engine.data.dataset import DataConfig  # noqa: E402
+from branchwise.engine.verifiers.labels.reading import read_labels  # noqa: E402
+from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels  # noqa: E402
+from branchwise.engine.verifiers.offline import score_solutions  # noqa: E402
+from branchwise.flows.cli.app import main  # noqa: E402
+from branchwise.flows.config.compose import compose_all  # noqa: E402
+from branchwise.flows.config.schedule import job_file  # noqa: E402
 from branchwise.flows.schedule import jobs  # noqa: E402
-from branchwise.flows.schedule.config import job_file  # noqa: E402
-from branchwise.flows.store import store_folder  # noqa: E402
-from branchwise.flows.tracking import Tracker  # noqa: E402
+from branchwise.flows.tracking.connection import store_folder  # noqa: E402
+from branchwise.flows.tracking.tracker import Tracker  # noqa: E402
 from support.labels import learnable, write_rows  # noqa: E402
 from support.models import save_tiny, tiny_model  # noqa: E402
 from support.waiting import free_port  # noqa: E402

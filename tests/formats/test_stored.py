@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 
 from branchwise.engine import Engine, Prompt, Sampling, load_verifier
-from branchwise.engine.evaluation.data import DataConfig
-from branchwise.engine.prm.labels.reading import read_labels
-from branchwise.engine.prm.labels.sampling import Labelling, labelling_strategy, sample_labels
-from branchwise.engine.prm.replay import score_solutions
-from branchwise.flows import store, tracking
-from branchwise.flows.cli import main
-from branchwise.flows.composition import compose_all
+from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels
+from branchwise.engine.verifiers.offline import score_solutions
+from branchwise.flows.cli.app import main
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.schedule import job_file
+from branchwise.flows.config.settings import Settings
 from branchwise.flows.schedule import jobs
-from branchwise.flows.schedule.config import job_file
-from branchwise.flows.settings import Settings
+from branchwise.flows.tracking import connection as store
+from branchwise.flows.tracking import tracker as tracking
 from support.labels import learnable
 
 

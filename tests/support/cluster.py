@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 
 # Not `ray start --head`, whose API server asks cloud metadata addresses where it is.
-_HEAD = "from branchwise.engine.serving.cluster.joining import start_head; print(start_head(num_cpus=1), flush=True)"
+_HEAD = "from branchwise.engine.workers.ray.connection import start_head; print(start_head(num_cpus=1), flush=True)"
 _NODE = """
 from ray._private.node import Node
 from ray._private.parameter import RayParams

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from branchwise.engine.prm.card import Card
-from branchwise.engine.prm.head import Head
-from branchwise.engine.runtime.checkpoint import Weights
+from branchwise.engine.models.checkpoint import Weights
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head
 from support.models import save_tiny, tiny_model, tiny_tokenizer
 
 

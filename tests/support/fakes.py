@@ -7,7 +7,7 @@ from random import Random
 from branchwise.engine.engine import Engine
 from branchwise.engine.kv import TreeCache, Write
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.jobs import Executor
+from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.verifier import Verifier

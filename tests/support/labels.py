@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import cycle, product
 from random import Random
 
-from branchwise.engine.prm.labels.labelled import Labelled
+from branchwise.engine.verifiers.labels.labelled import Labelled
 
 
 def learnable(problems=60, solutions=6, seed=0, start=0):

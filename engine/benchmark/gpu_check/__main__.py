@@ -14,7 +14,7 @@ from branchwise.engine.benchmark.gpu_check.checkpoints import SHAPES
 from branchwise.engine.benchmark.gpu_check.report import Report
 from branchwise.engine.benchmark.gpu_check.searches import check_searches, save_reward_model
 from branchwise.engine.benchmark.gpu_check.speed import check_speed
-from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.runtime.loader import ModelConfig
 
 _FULL = BenchConfig(branches=(1, 64, 512), new_tokens=128)
 _TOY = BenchConfig(branches=(1, 4), prompt_tokens=32, new_tokens=8, repeats=1)

@@ -13,22 +13,22 @@ import transformers
 from branchwise.engine.benchmark.config import BenchConfig
 from branchwise.engine.benchmark.gpu_check.checkpoints import Shape
 from branchwise.engine.benchmark.gpu_check.report import Report, require
-from branchwise.engine.benchmark.stock import load_stock
+from branchwise.engine.benchmark.systems.hf import load_stock
 from branchwise.engine.concurrency import run_to_end
 from branchwise.engine.engine import Engine
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.prm.card import Card
-from branchwise.engine.prm.head import Head, choose_layers
-from branchwise.engine.prm.loading import VerifierConfig, load_verifier
-from branchwise.engine.prm.quantization import quantize
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.jobs import Account, Sampling, Then
-from branchwise.engine.runtime.loading import ModelConfig
+from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.requests import Account, Sampling, Then
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Algorithm, Strategy
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head, choose_layers
+from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
+from branchwise.engine.verifiers.quantization import quantize
 
 _PROMPT = Prompt(max_step_tokens=32, max_steps=8, max_tokens=160)
 _QUESTIONS = [f"{'Think it over. ' * 8}What is {number} + 3?" for number in range(4)]

@@ -10,15 +10,15 @@ import transformers
 
 from branchwise.engine.benchmark.config import BenchConfig
 from branchwise.engine.benchmark.gpu_check.report import Report, require
-from branchwise.engine.benchmark.limit import Machine
-from branchwise.engine.benchmark.ours import Ours
-from branchwise.engine.benchmark.stock import load_stock
+from branchwise.engine.benchmark.roofline import Machine
+from branchwise.engine.benchmark.systems.branchwise import Ours
+from branchwise.engine.benchmark.systems.hf import load_stock
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.runtime import checkpoint
+from branchwise.engine.models import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.graphs import Graphs
-from branchwise.engine.runtime.jobs import Sampling
-from branchwise.engine.runtime.loading import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.requests import Sampling
 
 _SAMPLING = Sampling()
 

@@ -17,23 +17,23 @@ from branchwise.engine import (
     VerifierConfig,
     load_verifier,
 )
-from branchwise.engine.benchmark.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings
-from branchwise.engine.benchmark.decoding import measure_decoding
-from branchwise.engine.benchmark.host import measure_host
-from branchwise.engine.benchmark.limit import Machine
-from branchwise.engine.benchmark.memory import distinct_tokens, measure_memory
-from branchwise.engine.benchmark.ours import Ours
-from branchwise.engine.benchmark.rounding import measure_rounding
-from branchwise.engine.benchmark.searches import Searches, untrained_reward_model
-from branchwise.engine.benchmark.searching import measure_searching
-from branchwise.engine.benchmark.solving import measure_solving
-from branchwise.engine.benchmark.stock import Stock
-from branchwise.engine.benchmark.systems import open_peers
-from branchwise.engine.evaluation.data import DataConfig
+from branchwise.engine.benchmark.roofline import Machine
+from branchwise.engine.benchmark.systems.branchwise import Ours
+from branchwise.engine.benchmark.systems.hf import Stock
+from branchwise.engine.benchmark.systems.peers import open_peers
+from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.workloads.decode import measure_decoding
+from branchwise.engine.benchmark.workloads.host import measure_host
+from branchwise.engine.benchmark.workloads.memory import distinct_tokens, measure_memory
+from branchwise.engine.benchmark.workloads.overhead import measure_bookkeeping
+from branchwise.engine.benchmark.workloads.quantization import measure_rounding
+from branchwise.engine.benchmark.workloads.search import measure_searching
+from branchwise.engine.benchmark.workloads.solve import measure_solving
+from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.checkpoint import read_config
-from branchwise.engine.runtime.loading import load_generator
+from branchwise.engine.models.checkpoint import read_config
+from branchwise.engine.runtime.loader import load_generator
 from support.models import SMOL, tiny_engine, tiny_model
 
 SMALL = BenchConfig(("transformers",), repeats=2, branches=(1, 3), new_tokens=4, width=4, children=2, depth=3)
@@ -146,8 +146,8 @@ def test_solving_is_timed_with_and_without_speculation(tiny):
 
 
 def test_a_missing_peer_is_an_error_only_if_it_was_asked_for(tiny, monkeypatch):
-    monkeypatch.setattr("branchwise.engine.benchmark.systems.find_spec", lambda name: None)
-    monkeypatch.setattr("branchwise.engine.benchmark.systems.log", log := Mock())
+    monkeypatch.setattr("branchwise.engine.benchmark.systems.peers.find_spec", lambda name: None)
+    monkeypatch.setattr("branchwise.engine.benchmark.systems.peers.log", log := Mock())
     model = ModelConfig(tiny, devices="cpu")
     with open_peers(model, Sampling(), BenchConfig(), 1, 10) as peers:
         assert [peer.name for peer in peers] == ["transformers"]

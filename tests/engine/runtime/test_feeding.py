@@ -10,11 +10,11 @@ import torch
 
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Strategy
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.prm.card import Card
-from branchwise.engine.prm.head import Head
 from branchwise.engine.runtime.batch import Planner
-from branchwise.engine.runtime.jobs import Span
 from branchwise.engine.runtime.pools import balance_pools
+from branchwise.engine.runtime.requests import Span
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head
 from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
 
 

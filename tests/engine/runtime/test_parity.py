@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Strategy
-from branchwise.engine.runtime.jobs import Account
+from branchwise.engine.runtime.requests import Account
 from branchwise.kernels import reference
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine, tiny_model
 
@@ -60,7 +60,7 @@ def test_every_nodes_logits_equal_transformers_on_its_flat_path(tmp_path, name, 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.15)])
 def test_the_reference_backend_equals_transformers(tiny, monkeypatch, dtype, tolerance):
-    monkeypatch.setattr("branchwise.engine.runtime.loading.select", lambda device, dtype: reference)
+    monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: reference)
     engine = tiny_engine(tiny, prompt=replace(PROMPT, max_steps=4, max_tokens=22), dtype=dtype)
     asyncio.run(grow_and_compare(engine, tiny_model(), tolerance))
 

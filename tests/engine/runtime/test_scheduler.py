@@ -13,10 +13,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.drafting import Drafter
-from branchwise.engine.runtime.jobs import Account, Sampling, Then
+from branchwise.engine.runtime.offload import Tiering
+from branchwise.engine.runtime.requests import Account, Sampling, Then
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
-from branchwise.engine.runtime.tiering import Tiering
+from branchwise.engine.runtime.speculation import Drafter
 from support.fakes import CheckingExecutor, SlowTier, scripted_engine
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=7)  # so few kinds that prefixes often agree

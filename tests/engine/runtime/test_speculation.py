@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, Engine, Greedy, InputError, ModelConfig, Sampling, Strategy
-from branchwise.engine.prm.card import Card
-from branchwise.engine.prm.head import Head
-from branchwise.engine.runtime.drafting import Drafter
+from branchwise.engine.runtime.speculation import Drafter
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head
 from support.fakes import scripted_engine
 from support.models import SMOL, tiny_engine
 

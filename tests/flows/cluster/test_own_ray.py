@@ -27,8 +27,8 @@ def test_ray_places_and_restarts_the_workers_on_loopback_and_ends_with_a_killed_
         errors = process.communicate()[1]
         assert process.returncode == 0, errors
         answer = server.post(chat()).json()["choices"]
-        (gateway,) = running(home, "branchwise.flows.gateway")
-        workers, family = running(home, "branchwise.flows.worker"), gateway.children(recursive=True)
+        (gateway,) = running(home, "branchwise.flows.resources.gateway_main")
+        workers, family = running(home, "branchwise.flows.resources.worker_main"), gateway.children(recursive=True)
         assert [worker.parent().cmdline()[0].split(".")[0] for worker in workers] == ["ray::Relay"] * 2
 
         sockets = [each for member in family for each in member.net_connections()]
@@ -45,7 +45,7 @@ def test_ray_places_and_restarts_the_workers_on_loopback_and_ends_with_a_killed_
         assert server.post(chat()).json()["choices"] == answer
         family = gateway.children(recursive=True)
     finally:
-        for gateway in running(home, "branchwise.flows.gateway"):
+        for gateway in running(home, "branchwise.flows.resources.gateway_main"):
             gateway.kill()
     until(lambda: not any(map(alive, family)), seconds=30, pause=0.2)
 

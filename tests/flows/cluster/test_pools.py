@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from branchwise.engine.evaluation.run import read_predictions
-from branchwise.flows import labelling, loading
-from branchwise.flows.cli import main
-from branchwise.flows.composition import compose_all
-from branchwise.flows.settings import Settings
+from branchwise.flows.cli.app import main
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources import models as loading
+from branchwise.flows.train_prm import labels as labelling
 from support.cluster import cluster, kill
 from support.coin import save_coin, save_coin_head
 from support.processes import journal_size

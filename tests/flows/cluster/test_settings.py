@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from branchwise.engine.errors import InputError
-from branchwise.flows import loading
-from branchwise.flows.composition import compose_all
-from branchwise.flows.runs import fingerprint
-from branchwise.flows.settings import Settings
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources import models as loading
+from branchwise.flows.runs.run import fingerprint
 
 
 def parse(*overrides):

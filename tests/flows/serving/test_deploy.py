@@ -12,12 +12,12 @@ from itertools import count
 import psutil
 import pytest
 
-from branchwise.flows.cli import main
-from branchwise.flows.composition import compose_all
-from branchwise.flows.home import home
-from branchwise.flows.registry import resolve
+from branchwise.flows.cli.app import main
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.process.home import home
 from branchwise.flows.schedule import jobs
-from branchwise.flows.tracking import client
+from branchwise.flows.tracking.registry import resolve
+from branchwise.flows.tracking.tracker import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
 from support.servers import Server, chat
@@ -49,7 +49,7 @@ def under_load(server):
 
 def no_gateway_runs():
     own = [each.info for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid()]
-    return not any("branchwise.flows.gateway" in (child["cmdline"] or []) for child in own)
+    return not any("branchwise.flows.resources.gateway_main" in (child["cmdline"] or []) for child in own)
 
 
 @pytest.mark.timeout(900)

@@ -14,7 +14,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from branchwise.engine import Beam, Prompt, Strategy, load_verifier
-from branchwise.flows.cli import main
+from branchwise.flows.cli.app import main
 from support.models import tiny_engine
 from support.reward_models import save_trl, trl_scores
 from support.servers import ENDLESS, chat, serving

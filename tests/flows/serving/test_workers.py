@@ -9,9 +9,9 @@ import pytest
 
 from branchwise.engine import Beam, Strategy, load_verifier
 from branchwise.engine.errors import WorkerError
-from branchwise.flows import loading
-from branchwise.flows.composition import compose_all
-from branchwise.flows.settings import Settings
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources import models as loading
 from support.fakes import scripted_engine
 from support.reward_models import save_trl
 from support.waiting import until

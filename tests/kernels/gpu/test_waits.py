@@ -10,9 +10,9 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, Engine, KVConfig, ModelConfig, Sampling, Strategy
-from branchwise.engine.prm.card import Card
-from branchwise.engine.prm.head import Head
 from branchwise.engine.runtime.download import Download
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head
 from branchwise.kernels.gpu.checked import CheckedBackend
 from support.models import PROMPT, save_tiny
 

@@ -17,7 +17,7 @@ def test_a_whole_search_on_the_kernels_sees_the_references_logits(device, tmp_pa
     backend, logits = CheckedBackend(device, torch.float16), []
 
     def solve(backend, observe):
-        monkeypatch.setattr("branchwise.engine.runtime.loading.select", lambda device, dtype: backend)
+        monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: backend)
         model = ModelConfig(folder, dtype="float16", devices=device.type, batch_tokens=24)
         engine = Engine.load(model, Prompt(max_step_tokens=4, max_steps=3, max_tokens=12), KVConfig(64, page_size=8))
         executor = engine.generator.runtime.executor

@@ -26,7 +26,7 @@ def _replay_by_calling(device, monkeypatch):
 def test_a_search_on_fixed_buffers_sees_the_eager_logits(device, tmp_path, monkeypatch):
     folder = save_tiny(tmp_path, head_dim=64, num_key_value_heads=1, num_attention_heads=2, num_hidden_layers=1)
     backend, logits = CheckedBackend(device, torch.float16), []
-    monkeypatch.setattr("branchwise.engine.runtime.loading.select", lambda device, dtype: backend)
+    monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: backend)
 
     def solve(graphs, observe):
         model = ModelConfig(folder, dtype="float16", devices=device.type, batch_tokens=24, fill_rows=0, context=64)

@@ -1,6 +1,0 @@
-"""Finds a response's final answer, and says whether two answers are the same."""
-
-from branchwise.engine.answers.equivalence import equivalent, is_correct
-from branchwise.engine.answers.extraction import final_answer
-
-__all__ = ["equivalent", "final_answer", "is_correct"]

@@ -1,0 +1,59 @@
+"""How fast this machine could decode, from its measured memory bandwidth and arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from branchwise.engine.benchmark.config import now
+from branchwise.engine.runtime.executor import ModelExecutor
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.kernels.backend import select
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Peaks: the best of many short trials."""
+
+    bytes_per_second: float
+    flops: float  # in the model's dtype, as attention computes
+    weight_flops: float  # in the products with its weights; for 8 bits, PyTorch has no rival to the backend's own
+
+    @classmethod
+    def measure(cls, model: ModelConfig) -> "Machine":
+        device, dtype = model.placement()
+        # The bytes are far more than any cache holds, and on a GPU they take far longer than a launch.
+        rows, size, streamed = (384, 768, 2**29) if device.type == "cpu" else (8192, 8192, 2**32)
+        backend = select(device, dtype)
+        x, weight = (torch.randn(count, size).bfloat16().to(device, dtype) for count in (rows, size))
+        ours = (backend.int8_linear if model.quantize else backend.linear)(weight, None)
+        packed, stream = backend.linear(weight, None), torch.ones(streamed // 4, device=device)
+        work = 2 * rows * size**2
+        flops = work / min(_fastest(lambda: x @ weight.T, 40), _fastest(lambda: packed(x), 40))
+        return cls(streamed / _fastest(stream.sum, 8), flops, max(flops, work / _fastest(lambda: ours(x), 40)))
+
+    def best(self, other: "Machine") -> "Machine":
+        return Machine(*map(max, vars(self).values(), vars(other).values()))
+
+    def limit(self, generator: Generator, config: Any, branches: int, prompt: int, new: int) -> float:
+        """Tokens a second, if reading memory and multiplying overlapped perfectly and nothing else took time."""
+        executor = generator.runtime.executor
+        assert isinstance(executor, ModelExecutor)
+        shape, own = executor.store.shape, new / 2
+        looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+        parameters = generator.parameters - looked_up
+        read = parameters * generator.weight_bits / 8 + shape.bytes_per_token * (prompt + branches * own)
+        attention = 4 * shape.layers * config.num_attention_heads * shape.head_dim * (prompt + own)
+        arithmetic = branches * (2 * parameters / self.weight_flops + attention / self.flops)
+        return branches / max(read / self.bytes_per_second, arithmetic)
+
+
+def _fastest(work: Callable[[], Any], trials: int) -> float:
+    def trial() -> float:
+        start = now()
+        work()
+        return now() - start
+
+    return min(trial() for _ in range(trials))

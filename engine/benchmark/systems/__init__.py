@@ -1,0 +1,1 @@
+"""Branchwise and its peers, behind one interface."""

@@ -1,0 +1,51 @@
+"""Branchwise's runtime, as a system of the decoding workloads."""
+
+import asyncio
+from dataclasses import dataclass
+
+from branchwise.engine.benchmark.config import OURS, now
+from branchwise.engine.benchmark.systems.peers import Decoded
+from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.requests import Account, Sampling, Then
+from branchwise.engine.search.steps import noise_key
+
+
+@dataclass
+class _FixedLength:
+    sampling: Sampling
+    stream: bytes
+    left: int
+
+    def next_key(self, ahead: int = 0) -> int:
+        return noise_key(self.stream, self.left - ahead)
+
+    def accept(self, token: int, logprob: float) -> Then:
+        self.left -= 1
+        return Then.CONTINUE if self.left else Then.PAUSE
+
+
+class Ours:
+    name, setting = OURS, ""
+
+    def __init__(self, generator: Generator, sampling: Sampling) -> None:
+        self.weight_bits, self._runtime, self._sampling = generator.weight_bits, generator.runtime, sampling
+        self._runtime.drafter = None  # the peers have none
+
+    def prefill(self, prompt: list[int]) -> None:
+        self._runtime.clear()
+        self._root = self._runtime.cache.add(prompt)
+        self._state = run_to_end(self._runtime.read(self._root, Account())).state
+
+    def decode(self, branches: int, tokens: int) -> Decoded:
+        return run_to_end(self._decode(branches, tokens))
+
+    async def _decode(self, branches: int, tokens: int) -> Decoded:
+        cache, start = self._runtime.cache, now()
+        trunk = cache.fork(self._root)
+        writers = [_FixedLength(self._sampling, branch.to_bytes(8), tokens) for branch in range(branches)]
+        # An account each, so that branches which draw the same tokens are still computed apart, as the peers' are.
+        await asyncio.gather(*(self._runtime.write(cache.fork(trunk), Account(), self._state, w) for w in writers))
+        decoded = Decoded(now() - start, cache.used_pages * cache.page_size)
+        cache.prune(trunk)
+        return decoded

@@ -1,0 +1,42 @@
+"""`bus`: how soon a replica starts on a long prompt that another has seen, with the cache bus and without."""
+
+from dataclasses import replace
+from random import Random
+
+from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
+from branchwise.engine.concurrency import Progress, run_to_end
+from branchwise.engine.errors import InputError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.requests import Account
+
+
+def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress: Progress) -> list[Measurement]:
+    """Each round has a new prompt, which the bus has never held. The first round only warms up."""
+    if not kv.bus:
+        raise InputError("This workload needs a Valkey or Redis server. Set kv.bus=redis://HOST:PORT.")
+    first, second, alone = (load_generator(model, replace(kv, bus=bus)) for bus in (kv.bus, kv.bus, None))
+    if (length := config.long_prompt_tokens) >= first.context:
+        raise InputError(f"bench.long_prompt_tokens must be under the model's context of {first.context}.")
+    rounds = []
+    for number in range(config.repeats + 1):
+        progress(number, config.repeats + 1)
+        prompt = Random().choices(first.codec.encode("abcdefghij 0 1 2 3 4 5 6 7 8 9"), k=length)
+        rounds.append([_start(replica, prompt) for replica in (first, second, alone)])
+    rows = []
+    for index, case in enumerate(("first on the bus", "second on the bus", "no bus")):
+        figures = spread("prefill_seconds", [each[index][0] for each in rounds[1:]])
+        figures |= spread("speedup", [each[-1][0] / each[index][0] for each in rounds[1:]])
+        computed = max(each[index][1] for each in rounds[1:])
+        rows.append(Measurement(OURS, 1, first.weight_bits, figures | {"computed_tokens": computed}, case))
+    return rows
+
+
+def _start(replica: Generator, prompt: list[int]) -> tuple[float, int]:
+    """The seconds until the first token can be drawn, and the tokens computed."""
+    runtime, account, started = replica.runtime, Account(), now()
+    run_to_end(runtime.read(runtime.cache.add(prompt), account))
+    seconds = now() - started
+    runtime.clear()  # which also waits for its pages to reach the bus
+    return seconds, account.computed

@@ -1,0 +1,57 @@
+"""`memory`: the pages that searches hold at their peak, against the tokens in them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, cast
+
+from branchwise.engine.benchmark.config import OURS, Measurement, now
+from branchwise.engine.benchmark.workloads.beam_searches import Searches
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.kv.cache import common_length
+from branchwise.engine.runtime.requests import Executor, Span, State
+from branchwise.engine.runtime.runtime import Runtime
+
+
+class _Scales:
+    """Stands between a runtime and its executor, and weighs the cache whenever it holds more pages than before."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.executor, self._cache = runtime.executor, runtime.cache
+        self.peak: dict[str, float] = {"peak_pages": 0}
+
+    def forward(self, spans: Sequence[Span]) -> Sequence[State]:
+        cache = self._cache
+        if cache.used_pages > self.peak["peak_pages"]:
+            tokens = distinct_tokens(cache)
+            self.peak = {"peak_pages": cache.used_pages, "page_size": cache.page_size, "distinct_tokens": tokens}
+            self.peak["slots_per_token"] = cache.used_pages * cache.page_size / tokens
+            self.peak |= {"unshared_pages": cache.unshared_pages, "saving": cache.unshared_pages / cache.used_pages}
+        return self.executor.forward(spans)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.executor, name)
+
+
+def distinct_tokens(cache: TreeCache) -> int:
+    """The size of the trie of all the tokens that have KV: what a perfect cache would hold."""
+    paths = sorted(branch.tokens[: branch.length].tolist() for branch in cache.resident)
+    return sum(map(len, paths)) - sum(common_length(*pair) for pair in pairwise(paths))
+
+
+def measure_memory(searches: Searches) -> list[Measurement]:
+    generator = searches.engine.generator
+    runtimes = {"generator": generator.runtime, "verifier": searches.verifier.runtime}
+    scales = {name: _Scales(runtime) for name, runtime in runtimes.items()}
+    start = now()
+    try:
+        for name, runtime in runtimes.items():
+            runtime.executor = cast(Executor, scales[name])
+        searches.run()
+    finally:
+        for name, runtime in runtimes.items():
+            runtime.executor = scales[name].executor
+    seconds, width = now() - start, searches.config.width
+    return [
+        Measurement(OURS, width, generator.weight_bits, {**scales[name].peak, "seconds": seconds}, name)
+        for name in scales
+    ]

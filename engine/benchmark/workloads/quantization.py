@@ -1,0 +1,52 @@
+"""`rounding`: how far 8-bit weights move the model's predictions."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from branchwise.engine.benchmark.config import OURS, Measurement, now
+from branchwise.engine.concurrency import Progress, no_progress, run_to_end
+from branchwise.engine.engine import Engine
+from branchwise.engine.runtime.executor import ModelExecutor
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.requests import Account, Sampling
+from branchwise.engine.search.algorithms import BestOfN
+from branchwise.engine.search.strategy import Strategy
+
+
+def measure_rounding(
+    exact: Engine, rounded: Generator, questions: Sequence[str], progress: Progress = no_progress
+) -> list[Measurement]:
+    """KL(exact, rounded) at each token of one solution to each question, drawn from the exact model as it is."""
+    strategy = Strategy(BestOfN(), None, exact.prompt.max_tokens, sampling=Sampling(1.0, None))
+
+    async def compare(question: str) -> tuple[Tensor, Tensor]:
+        async with exact.tree(question, strategy) as tree:
+            end = await tree.rollout(tree.root)
+        assert end is not None
+        tokens, start = end.branch.tokens[:-1], tree.root.branch.size
+        truth, found = [await _logprobs(generator, tokens, start) for generator in (exact.generator, rounded)]
+        return (truth.exp() * (truth - found)).sum(-1), truth.argmax(-1) == found.argmax(-1)
+
+    start, results = now(), []
+    for done, question in enumerate(questions):
+        progress(done, len(questions))
+        results.append(run_to_end(compare(question)))
+    divergence, agreed = map(torch.cat, zip(*results, strict=True))
+    figures = {"kl": float(divergence.mean()), "kl_high": float(divergence.max()), "tokens": len(divergence)}
+    figures |= {"same_top_token": float(agreed.float().mean()), "seconds": now() - start}
+    return [Measurement(OURS, 1, rounded.weight_bits, figures)]
+
+
+async def _logprobs(generator: Generator, tokens: Sequence[int], start: int) -> Tensor:
+    """Of the token that follows each prefix of `start` tokens or more."""
+    runtime, account = generator.runtime, Account()
+    assert isinstance(runtime.executor, ModelExecutor)
+    branch = runtime.cache.add(tokens[:start])
+    states = [(await runtime.read(branch, account)).state]
+    for token in tokens[start:]:
+        runtime.cache.append(branch, [token])
+        states.append((await runtime.read(branch, account)).state)
+    runtime.cache.prune(branch)
+    return runtime.executor.logits(states).double().log_softmax(-1)

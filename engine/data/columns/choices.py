@@ -1,0 +1,136 @@
+"""Multiple-choice rows: the options become part of the question, and the answer becomes a letter."""
+
+import logging
+import re
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any, NamedTuple
+
+from branchwise.engine.data.columns.columns import Cell, find, text
+from branchwise.engine.data.readers import Row, structure
+from branchwise.engine.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_LABELLED = re.compile(r"\(?([A-Za-z])(?:\)|[.:](?=\s|$))\s*(.*)", re.DOTALL)
+_OWN_COLUMNS = [
+    [f"{prefix}{mark}" for mark in marks]
+    for prefix in ("", "option_", "choice_", "option", "choice")
+    for marks in (ascii_lowercase, range(1, 27))
+    if prefix or marks == ascii_lowercase
+]
+
+
+class Options(NamedTuple):
+    column: str
+    texts: list[str]
+    labels: list[str]  # the file's own, or else letters
+
+    def after(self, question: str) -> str:
+        lines = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, self.texts, strict=False)]
+        return "\n".join([question, *lines, "Answer with the letter of the right option."])
+
+
+def read_options(row: Row) -> Options | None:
+    cell = find(row, "choices", read=_listed) or _own_columns(row)
+    if not (cell and cell.value):
+        return None
+    labels, texts = ([text(row, Cell(cell.name, part)) for part in parts] for parts in zip(*cell.value, strict=True))
+    if not (2 <= len(texts) <= len(ascii_uppercase) and all(texts)):
+        raise InputError(
+            f"{row.where}: {cell.name} must hold 2 to 26 options, none of them empty, not {texts!r:.80}. "
+            'Write a list such as ["red", "blue"], or rename the column if it holds no options.'
+        )
+    marks = [
+        found for letter, item in zip(ascii_uppercase, texts, strict=False) if (found := _own_letter(item, letter))
+    ]
+    return Options(cell.name, [found[2] for found in marks] if len(marks) == len(texts) else texts, labels)
+
+
+def choose_letters(cases: Sequence[tuple[str, str, Options]], typed: bool) -> list[str]:
+    """Each case is a place, an answer and its options. A way of reading the answers has to fit all of them."""
+    readings = {name: [read(answer, options) for _, answer, options in cases] for name, read in _READINGS.items()}
+    fitting = {name: [*filter(None, letters)] for name, letters in readings.items() if all(letters)}
+    if not fitting:
+        where, answer, options = cases[max(letters.index(None) for letters in readings.values())]
+        raise InputError(
+            f"{where}: the answer {answer!r:.60} does not name one of the options under {options.column}, or not in "
+            "the way that the rows above do. Give its letter, or rename the column if it holds no options."
+        )
+    (name, letters), *others = fitting.items()
+    for rival, theirs in [] if name == "labels" else others:
+        if theirs == letters:
+            continue
+        where, answer, _ = next(case for case, a, b in zip(cases, letters, theirs, strict=True) if a != b)
+        if not (typed and name == "positions from 0"):  # programs count from 0, and people either way
+            raise InputError(
+                f"{where}: the answer {answer!r:.60} is ambiguous, since the answers fit both as {name} and as "
+                f"{rival}. Give the options' letters."
+            )
+        log.warning(
+            "%s: the answer %s and the others are read as %s. If that is wrong, give letters.", where, answer, name
+        )
+    return letters
+
+
+def _listed(row: Row, cell: Cell) -> list[tuple[Any, Any]]:
+    """Pairs of a label and an option."""
+    value = structure(cell.value)
+    if isinstance(value, str):
+        lettered = (
+            re.split(r"(?<![\s,;|])[\s,;|]++(?=\(?[B-Zb-z](?:\)|[.:]\s))", value)
+            if _own_letter(value.strip(), "A")
+            else []
+        )
+        splits = [lettered, *(value.split(mark) for mark in "\n|;")]
+        value = [item for item in next((items for items in splits if len(items) > 1), [value]) if item.strip()]
+    if isinstance(value, dict):
+        if isinstance(value.get("text"), list) and isinstance(value.get("label"), list):
+            return list(zip(value["label"], value["text"], strict=False))
+        return [(label, item) for label, item in value.items() if item is not None]
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    return [
+        (item.get("label", label), item.get("text")) if isinstance(item, dict) else (label, item)
+        for label, item in zip(ascii_uppercase + "?", items, strict=False)  # one too many, to be refused
+    ]
+
+
+def _own_columns(row: Row) -> Cell | None:
+    for usual in _OWN_COLUMNS:
+        names = list(takewhile(row.fields.__contains__, usual))
+        if len(names) >= 2 and names != ["a", "b"]:  # those two are more often a question's operands
+            items = [text(row, Cell(name, row.fields[name])) for name in names]
+            while items and not items[-1]:
+                items.pop()
+            return Cell(", ".join(names), list(zip(ascii_uppercase, items, strict=False)))
+    return None
+
+
+def _own_letter(item: str, letter: str) -> re.Match[str] | None:
+    found = _LABELLED.fullmatch(item)
+    return found if found and found[1].upper() == letter else None
+
+
+def _among(answer: str, items: list[str]) -> str | None:
+    folded = [item.casefold() for item in items]
+    if answer in items:
+        return ascii_uppercase[items.index(answer)]
+    return ascii_uppercase[folded.index(answer.casefold())] if answer.casefold() in folded else None
+
+
+def _by_label(answer: str, options: Options) -> str | None:
+    found = _LABELLED.fullmatch(answer)
+    return _among(found[1] if found and (not found[2] or _among(found[2], options.texts)) else answer, options.labels)
+
+
+def _by_position(first: int) -> Callable[[str, Options], str | None]:
+    return lambda answer, options: _among(answer, [str(first + index) for index in range(len(options.texts))])
+
+
+_READINGS: dict[str, Callable[[str, Options], str | None]] = {
+    "labels": _by_label,
+    "the options' own text": lambda answer, options: _among(answer, options.texts) or _by_label(answer, options),
+    "positions from 0": _by_position(0),
+    "positions from 1": _by_position(1),
+}

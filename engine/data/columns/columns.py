@@ -1,0 +1,121 @@
+"""Which of a row's columns holds the question, the answer and the rest, and its value as text."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from branchwise.engine.data.readers import Row, clean_text, field_name, structure
+from branchwise.engine.errors import InputError
+
+# The first group with a name in the row is used. The names in one group are rivals, and must agree.
+_USUAL_NAMES = {
+    "question": ("question problem question_text problem_text", "input prompt query instruction", "messages"),
+    "answer": (
+        "answer final_answer correct_answer gold_answer expected_answer target ground_truth gold answer_key answerkey",
+        "reward_model.ground_truth.target",
+        "reward_model.ground_truth",
+        "expected reference",
+        "solution",
+    ),
+    "choice": ("label", "correct"),  # these name the answer only beside options: elsewhere they are verdicts
+    "choices": ("choices options",),
+    "id": ("id", "unique_id", "uid", "problem_id", "question_id", "task_id"),
+    "difficulty": ("difficulty", "level", "difficulty_level"),
+    "response": ("response", "completion output generation prediction model_output model_response model_answer"),
+}
+_GROUPS = {role: [group.split() for group in groups] for role, groups in _USUAL_NAMES.items()}
+_ABSENT = object()
+_DEBRIS = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the padding of fixed-width exports
+# In JSON that someone typed, the \f of \frac or the \t of \times has become a control character.
+_EATEN_COMMAND = re.compile(r"\f(?=rac|box)|\x08(?=oxed|egin|eta|inom|ar\{)|\t(?=imes\b|ext\{|heta\b|frac)|\r(?=ight)")
+_ESCAPES = {"\f": r"\f", "\b": r"\b", "\t": r"\t", "\r": r"\r"}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The names of the columns, where they are not the usual ones. With no id column, rows are numbered from 0."""
+
+    question: str | None = None
+    answer: str | None = None
+    id: str | None = None
+
+
+class Cell(NamedTuple):
+    name: str
+    value: Any
+
+
+def header_names(*chosen: str | None) -> set[str]:
+    """The names that mark a line as a table's header."""
+    usual = [name for role in ("question", "answer", "response") for group in _GROUPS[role] for name in group]
+    names = [*usual, *(field_name(name) for name in chosen if name)]
+    return {*names, *(_path(name)[0] for name in names)}
+
+
+def find(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell | None:
+    """The column in a role, with its value as `read` gives it: by default, as text."""
+    for group in [[field_name(chosen)]] if chosen else _GROUPS[role]:
+        if found := [Cell(name, value) for name in group if (value := _value(row, name)) is not _ABSENT]:
+            cells = [Cell(cell.name, (read or text)(row, cell)) for cell in found]
+            first, *others = [cell for cell in cells if cell.value] or cells[:1]
+            if rival := next((cell for cell in others if cell.value != first.value), None):
+                raise InputError(
+                    f"{row.where}: both {first.name} and {rival.name} could be the {role}, and they differ. "
+                    + ("Rename one." if role == "choices" else f"Choose with data.columns.{role}=NAME.")
+                )
+            return first
+    return None
+
+
+def require(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell:
+    if cell := find(row, role, chosen, read):
+        return cell
+    wanted = chosen or ", ".join(name for group in _GROUPS[role] for name in group[:2] if "." not in name)
+    raise InputError(
+        f"{row.where} has no {role} column: looked for {wanted}{'' if chosen else ' and the like'}, "
+        f"and found {', '.join(row.original):.300}. Name it with data.columns.{role}=NAME"
+        + (", or add a header line." if row.layout.delimiter else ".")
+    )
+
+
+def text(row: Row, cell: Cell) -> str:
+    """Empty for a blank. Of a conversation, what the user asks, and of a list with one item, that item."""
+    value = cell.value
+    if isinstance(value, str) and row.layout.delimiter and re.match(r"""\s*\[\s*\{\s*['"]""", value):
+        value = structure(value)
+    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
+        value = [turn.get("content") for turn in value if turn["role"] == "user"] or None
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    if value is None or (isinstance(value, float) and not math.isfinite(value)):
+        return ""
+    if isinstance(value, str):
+        value = clean_text(_EATEN_COMMAND.sub(lambda found: _ESCAPES[found[0]], _DEBRIS.sub("", value)))
+        # A table has no types, so its 2.0 is read as JSON's 2.0 is.
+        return value.removesuffix(".0") if row.layout.delimiter and re.fullmatch(r"-?\d+\.0", value) else value
+    if isinstance(value, int | float | Decimal):
+        return str(value).removesuffix(".0")
+    raise InputError(
+        f"{row.where}: {cell.name} must be text or a number, not {cell.value!r:.60}. "
+        f"Mend the row, or name a part of it, as in {cell.name}.0 or {cell.name}.text."
+    )
+
+
+def _path(name: str) -> list[str]:
+    return name.replace("[", ".").replace("]", "").split(".")
+
+
+def _value(row: Row, name: str) -> Any:
+    """A name may be a path into a nested value, such as `prompt[0].content`."""
+    if name in row.fields or not ("." in name or "[" in name):
+        return row.fields.get(name, _ABSENT)
+    first, *keys = _path(name)
+    value = row.fields.get(first, _ABSENT)
+    for key in keys:
+        value = structure(value)
+        parts = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        value = next((part for label, part in parts if field_name(str(label)) == key), _ABSENT)
+    return value

@@ -1,0 +1,120 @@
+"""Where problems come from, and which of them are for training and which for testing."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, field
+from hashlib import sha256
+from pathlib import Path
+from typing import Literal
+
+from branchwise.engine.data.builtin import builtin_problems
+from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, header_names, parse_problems
+from branchwise.engine.data.readers import Row, make_row, read_rows
+from branchwise.engine.data.splits import is_held_out, side
+from branchwise.engine.errors import InputError, first_line, require_positive
+from branchwise.engine.problem import Problem, family
+
+Split = Literal["train", "test", "all"]
+
+_BUILTIN_SIZES = {"train": 56, "test": 40, "all": 96}  # what `make run` gets through in minutes on two cores
+
+
+@dataclass(frozen=True)
+class HubData:
+    id: str | None = None
+    subset: str | None = None
+    test: str = "test"
+    train: str | None = None  # the data set's own training split, if it has one
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """The problems of `path` if it is set, else those of `hub.id`, else the built-in ones."""
+
+    path: str | None = None
+    train_path: str | None = None
+    hub: HubData = field(default_factory=HubData)
+    columns: Columns = field(default_factory=Columns)
+    split: Split | None = None
+    test_fraction: float = 0.25
+    limit: int | None = None
+    seed: int = 0  # of the built-in problems
+
+    def __post_init__(self) -> None:
+        require_positive("data", limit=self.limit)
+        if not 0.01 <= self.test_fraction <= 0.99:
+            raise InputError(f"data.test_fraction must be from 0.01 to 0.99, not {self.test_fraction}.")
+        if self.train_path and not self.path:
+            raise InputError("data.train_path goes with data.path, which names the test problems. Set both.")
+
+    @property
+    def name(self) -> str:
+        if self.path:  # most files are called test.jsonl, so the folder says more
+            path = Path(self.path.removesuffix(".gz")).absolute()
+            return f"{path.parent.name}/{path.stem}"
+        return self.hub.id.rpartition("/")[2] if self.hub.id else "builtin"
+
+    @property
+    def has_own_split(self) -> bool:
+        return bool(self.train_path if self.path else self.hub.train if self.hub.id else True)
+
+    @property
+    def evaluation_split(self) -> Split:
+        """A file with no training file beside it is evaluated whole."""
+        return self.split or ("test" if self.has_own_split else "all")
+
+    def load(self, split: Split, limit: int | None = None, *, allow_none: bool = False) -> list[Problem]:
+        limit = limit or self.limit
+        if not (self.path or self.hub.id):
+            return self._builtin(split, limit or _BUILTIN_SIZES[split])
+        problems = self._read(training=False)
+        if split != "all" and not self.has_own_split:
+            problems = side(problems, split == "test", self.test_fraction)
+        elif split == "train":
+            tested = {family(problem.question) for problem in problems}
+            problems = [problem for problem in self._read(training=True) if family(problem.question) not in tested]
+        if not (problems or allow_none):
+            raise InputError(
+                f"No problem of {self.name} falls on the {split} side, since those that differ only in names and "
+                "numbers stay together. Add other kinds of problem, or change data.test_fraction."
+            )
+        return problems[:limit]
+
+    def _builtin(self, split: Split, count: int) -> list[Problem]:
+        if count > MAX_PROBLEMS:
+            raise InputError(f"At most {MAX_PROBLEMS} built-in problems can be made, not {count}.")
+
+        def wanted(problem: Problem) -> bool:
+            return split == "all" or is_held_out(problem.question, self.test_fraction) == (split == "test")
+
+        return list(itertools.islice(filter(wanted, builtin_problems(self.seed)), count))
+
+    def _read(self, training: bool) -> list[Problem]:
+        if path := self.train_path if training else self.path:
+            rows = read_rows(Path(path).expanduser(), header_names(*astuple(self.columns)))
+            return parse_problems(rows, self.columns)
+        return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), self.columns)
+
+
+def digest(problems: Sequence[Problem]) -> str:
+    """Equal for the same problems in the same order, whatever file they came from and however hard it calls them."""
+    hashed = sha256()
+    for problem in problems:
+        hashed.update(json.dumps([problem.id, problem.question, problem.answer]).encode())
+    return hashed.hexdigest()[:16]
+
+
+def _hub_rows(hub: HubData, split: str | None) -> Iterator[Row]:
+    try:
+        import datasets
+    except ImportError:
+        raise InputError("Data sets from the hub need the hub extra: pip install 'branchwise[hub]'.") from None
+    try:
+        rows = datasets.load_dataset(hub.id, hub.subset, split=split)
+    except Exception as error:  # the hub client and the data set builders share no narrower class
+        raise InputError(
+            f"Cannot load the data set {hub.id}: {first_line(error)} "
+            "Check the name and the network, or download it and set data.path=FILE."
+        ) from error
+    return (make_row(f"{hub.id} ({split}), row {number}", row) for number, row in enumerate(rows, 1))

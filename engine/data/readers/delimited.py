@@ -1,0 +1,114 @@
+"""The rows of a table in text: CSV, TSV and their relatives."""
+
+import csv
+import itertools
+import logging
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from branchwise.engine.data.readers.row import MAX_ROW_CHARACTERS, Layout, Row, field_name, make_row, require_distinct
+from branchwise.engine.errors import InputError
+
+log = logging.getLogger(__name__)
+
+MAX_HEADER_LINE = 100
+MAX_COLUMNS = 16_384  # as in Excel
+MAX_BLANK_LINES = 2**22  # Excel may write one for each of its million rows
+
+_DELIMITERS = ",\t;|"
+_MAX_HEADER_CHARACTERS = 2**20
+# Lines that hold no value: blanks, bare separators, a rule under the header, a code fence, Excel's `sep=;`.
+_NO_VALUE = re.compile(r'[-=:\s,;|"\x1a\ufeff]*+|(?:```\w*+|"?sep=."?)\s*+')
+_TOTAL = re.compile(r"(?i)\s*(?:grand )?totals?:?\s*")
+
+
+def delimited_rows(path: Path, file: TextIO, layout: Layout, names: Collection[str]) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # it has no setting for one reader
+    lines = _lines(path, file)
+    head = list(itertools.islice(lines, MAX_HEADER_LINE))
+    start, delimiter, header = _find_header(path, head, names)
+    if not header:
+        if not all(_NO_VALUE.fullmatch(line) for line in lines):
+            raise InputError(f"{path} has no header in its first {MAX_HEADER_LINE} lines. Remove the blank ones.")
+        return
+    if title := [line.strip(delimiter + " \n") for line in head[: start - 1] if not _NO_VALUE.fullmatch(line)]:
+        log.warning("%s: the header is on line %d, and what is above it is not read: %.200s", path, start, title)
+    columns = [name or f"column {number}" for number, name in enumerate(header, 1)]
+    require_distinct(f"{path}, line {start}", columns)
+    layout = layout._replace(container="TSV" if delimiter == "\t" else "CSV", delimiter=delimiter)
+    where, cells = "", [""]
+    for number, cells in _records(path, itertools.chain(head[start:], lines), start + 1, delimiter):
+        where = f"{path}, line {number}"
+        if len(cells) < len(columns) or any(cell.strip() for cell in cells[len(columns) :]):
+            raise InputError(
+                f"{where}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header on line {start} names "
+                f"{len(columns)}. Give each column a name and a cell, and quote text that holds {delimiter!r}."
+            )
+        if not all(field_name(a[:200]) == field_name(b) for a, b in zip(cells, header, strict=False)):  # joined files
+            yield make_row(where, dict(zip(columns, cells, strict=False)), layout)
+    if _TOTAL.fullmatch(next(filter(None, cells), "")):
+        raise InputError(f"{where} is a line of totals. Remove it.")
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    blank = 0
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        blank += _NO_VALUE.fullmatch(line) is not None
+        if blank > MAX_BLANK_LINES:
+            raise InputError(f"{path}, line {number}: a table can have at most {MAX_BLANK_LINES} blank lines.")
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: the row is over {MAX_ROW_CHARACTERS} characters. Shorten it.")
+        yield line
+
+
+def _find_header(path: Path, head: list[str], names: Collection[str]) -> tuple[int, str, list[str]]:
+    """The line and the delimiter that give the most known names. Prose has too many commas for `csv.Sniffer`."""
+    best, found = (0, 0, 0, 0), (0, ",", list[str]())
+    for (number, line), delimiter in itertools.product(enumerate(head, 1), _DELIMITERS):
+        if _NO_VALUE.fullmatch(line):
+            continue
+        record = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
+        cells = [cell.strip() for cell in record[: MAX_COLUMNS + 1]]
+        known = sum(
+            field_name(cell[:200]).partition(".")[0] in names or field_name(cell[:200]) in names for cell in cells
+        )
+        filled = sum(map(bool, cells))
+        # Of two lines that both have known names, the fuller is the header, and the other names groups of columns.
+        rank = (min(known, 2) if filled > 1 else 0, filled if known else min(filled, 2), -number, filled)
+        if rank > best:
+            best, found = rank, (number, delimiter, cells)
+    number, _, cells = found
+    if "\0" in "".join(cells):
+        raise InputError(f"{path} is not text. Give its rows as JSONL, JSON, CSV, TSV or Parquet, plain or gzipped.")
+    if len(cells) > MAX_COLUMNS:
+        raise InputError(f"{path}, line {number}: a table can have at most {MAX_COLUMNS} columns. Remove some.")
+    if len(cells) == 1:
+        raise InputError(
+            f"{path}, line {number} is neither JSON nor a header of several columns: {cells[0]!r:.60}. "
+            "Separate columns with commas, semicolons or tabs."
+        )
+    while cells and not cells[-1]:
+        cells.pop()
+    return found
+
+
+def _records(path: Path, lines: Iterator[str], number: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each record with the number of its first line."""
+    for line in lines:
+        taken = 1
+        if not _NO_VALUE.fullmatch(line):
+            reader = csv.reader(itertools.chain([line], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+            try:
+                cells = next(reader)
+            except csv.Error as error:
+                if delimiter != "\t" or reader.line_num > 1:
+                    raise InputError(
+                        f"{path}, line {number}: a quoted cell does not end as it should ({error}). "
+                        'Close its quote, and write a quote inside it as "".'
+                    ) from None
+                cells = line.removesuffix("\n").split("\t")  # many programs write TSV with no quoting at all
+            yield number, cells
+            taken = reader.line_num
+        number += taken

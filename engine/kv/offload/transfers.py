@@ -1,0 +1,139 @@
+"""Moves pages between a pool and its tiers. All that can wait or fail is done on other threads."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from branchwise.engine.credentials import redact
+from branchwise.engine.errors import first_line
+from branchwise.engine.kv.offload.host import Data, PageStore
+
+PAUSE_SECONDS = 30  # for which a tier that has failed is left alone
+_PATIENCE_SECONDS = 0.25  # for pages that are still on their way to the tier, behind which all fetches wait
+_BACKLOG_BYTES = 2**30  # on their way to one tier. Any more are not saved
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """The pages of a fetch, from its `first` on, go into these `pages` of the pool."""
+
+    fetch: int
+    first: int
+    pages: list[int]
+
+
+class Pool(Protocol):
+    """The tensors' side, as `KVStore` has it."""
+
+    page_bytes: int
+
+    def export(self, pages: Sequence[int]) -> Callable[[], list[bytes]]: ...
+
+    def stage(self, pages: Sequence[Data]) -> Any: ...
+
+    def land(self, staged: Any, pages: Sequence[int]) -> None: ...
+
+
+class Mover(Protocol):
+    """The scheduler's side. No call waits for a transfer."""
+
+    def save(self, pages: Mapping[bytes, int], share: bool) -> None:
+        """Keeps what these pages hold now: on the bus if it is to `share`, and else in the nearest tier."""
+
+    def fetch(self, number: int, keys: Sequence[bytes]) -> "Future[int]":
+        """Gives how many of the pages, from the first on, are ready for a `Load` until the fetch is dropped."""
+
+    def drop(self, number: int) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class Transfers:
+    """A `Mover` for a pool in this process. `stores` are the nearest first, and any bus is the last."""
+
+    def __init__(self, pool: Pool, stores: Sequence[PageStore], warn: Callable[[str], None]) -> None:
+        self._pool, self._tiers = pool, [_Tier(store, warn) for store in stores]
+        self._fetching = ThreadPoolExecutor(1, "kv-fetch")
+        self._staged: dict[int, Any] = {}
+
+    def save(self, pages: Mapping[bytes, int], share: bool) -> None:
+        self._tiers[-1 if share else 0].save(pages, self._pool)
+
+    def fetch(self, number: int, keys: Sequence[bytes]) -> "Future[int]":
+        return self._fetching.submit(self._fetch, number, keys)
+
+    def load(self, load: Load) -> None:
+        self._pool.land(self._staged[load.fetch][load.first : load.first + len(load.pages)], load.pages)
+
+    def drop(self, number: int) -> None:
+        self._fetching.submit(self._staged.pop, number, None)
+
+    def clear(self) -> None:
+        """Waits for the saves under way."""
+        for tier in self._tiers:
+            wait(list(tier.unsent.copy().values()))
+            tier.store.clear()
+
+    def _fetch(self, number: int, keys: Sequence[bytes]) -> int:
+        pages: list[Data] = []
+        for tier in self._tiers:
+            pages += tier.get(keys[len(pages) :])
+        with self._tiers[0].trying("read"):
+            self._staged[number] = self._pool.stage(pages)
+            return len(pages)
+        return 0
+
+
+class _Tier:
+    """A store whose failures are warnings. Reads and writes fail apart, since a full store can still be read."""
+
+    def __init__(self, store: PageStore, warn: Callable[[str], None]) -> None:
+        self.store, self._warn = store, warn
+        self.unsent: dict[bytes, Future[None]] = {}
+        self._writing = ThreadPoolExecutor(1, "kv-save")
+        self._paused_until: dict[str, float] = {}
+
+    def save(self, pages: Mapping[bytes, int], pool: Pool) -> None:
+        if self._paused("written") or len(self.unsent) * pool.page_bytes > _BACKLOG_BYTES:
+            return
+        # From the end, so that a store which drops its oldest keeps the prefix that the rest depends on.
+        if keys := [key for key in reversed(list(pages)) if not (key in self.unsent or self.store.holds(key))]:
+            sent: Future[None] = Future()
+            with self.trying("written"):
+                contents = pool.export([pages[key] for key in keys])
+                self.unsent |= dict.fromkeys(keys, sent)
+                self._writing.submit(self._put, keys, contents, sent)
+
+    def get(self, keys: Sequence[bytes]) -> list[Data]:
+        if keys and not self._paused("read"):
+            wait({sent for key in keys if (sent := self.unsent.get(key))}, _PATIENCE_SECONDS)
+            with self.trying("read"):
+                return self.store.get(keys)
+        return []
+
+    @contextmanager
+    def trying(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever it is, the pages can be computed instead
+            # Once for an outage, however long, as long as there are attempts to keep it from looking like a new one.
+            if all(time.monotonic() > until + PAUSE_SECONDS for until in self._paused_until.copy().values()):
+                self._warn(
+                    redact(f"{self.store.name} cannot be {action}: {first_line(error).rstrip('.')}. ")
+                    + "Pages are computed instead, until it is mended or has room, or you unset it."
+                )
+            self._paused_until[action] = time.monotonic() + PAUSE_SECONDS
+
+    def _paused(self, action: str) -> bool:
+        return time.monotonic() < self._paused_until.get(action, 0.0)
+
+    def _put(self, keys: Sequence[bytes], contents: Callable[[], list[bytes]], sent: "Future[None]") -> None:
+        if not self._paused("written"):
+            with self.trying("written"):
+                self.store.put(dict(zip(keys, contents(), strict=True)))
+        for key in keys:
+            del self.unsent[key]
+        sent.set_result(None)

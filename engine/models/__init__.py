@@ -1,0 +1,1 @@
+"""What a model computes: checkpoints, layers and tokenizers."""

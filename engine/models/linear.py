@@ -1,0 +1,88 @@
+"""Reads a checkpoint's matrices, or one rank's part of them, and packs them for a device."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.models.checkpoint import Weights
+from branchwise.kernels.backend import Backend, Data, Linear
+from branchwise.kernels.fp8 import E4M3
+
+
+class Cut(NamedTuple):
+    """A part of a weight [outputs, inputs]."""
+
+    dim: int
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    cuts: Mapping[str, Cut]  # by the last part of a projection's name, since all layers are cut alike
+    reduce: Callable[[Tensor], None]  # sums over the ranks, in place
+
+
+@dataclass(frozen=True)
+class Projections:
+    weights: Weights
+    device: torch.device
+    dtype: torch.dtype
+    backend: Backend
+    int8: bool = False
+    shard: Shard | None = None
+
+    def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
+        """One product that gives the outputs of all the named projections, side by side."""
+        weight = torch.cat([self._part(name, "weight", size, inputs) for name, size in outputs.items()])
+        bias = None
+        if any(f"{name}.bias" in self.weights for name in outputs):
+            bias = self.place(torch.cat([self._part(name, "bias", size) for name, size in outputs.items()]))
+        cut = self.cut(next(iter(outputs)))
+        summed = cut is not None and cut.dim == 1
+        if cut and summed and cut.start:
+            bias = None  # the first rank adds it for all
+        if weight.dtype == E4M3:
+            if self.int8:
+                raise InputError(
+                    f"{self.weights.name} is in FP8 already, and would be rounded twice. Set quantize to null."
+                )
+            scale = torch.cat([self._part(name, "weight_scale", size, 1) for name, size in outputs.items()])
+            linear = self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
+        elif weight.itemsize < 2 or not weight.is_floating_point():
+            raise InputError(f"{self.weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
+        else:
+            linear = (self.backend.int8_linear if self.int8 else self.backend.linear)(self.place(weight), bias)
+        return _Summed(linear, self.shard.reduce) if self.shard and summed else linear
+
+    def cut(self, name: str) -> Cut | None:
+        return self.shard.cuts.get(name.rpartition(".")[2]) if self.shard else None
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """A copy, so that the file can change under a running model."""
+        return tensor.to(self.device, self.dtype, copy=True)
+
+    def _part(self, name: str, kind: str, *shape: int) -> Tensor:
+        """Cut on the host, so that no device ever holds a whole matrix. Biases and scales go with the outputs."""
+        tensor, cut = self.weights.get(f"{name}.{kind}", *shape), self.cut(name)
+        return tensor.narrow(*cut) if cut and (cut.dim == 0 or kind == "weight") else tensor
+
+
+@dataclass(frozen=True)
+class _Summed:
+    """A product over one rank's share of the inputs."""
+
+    part: Linear
+    reduce: Callable[[Tensor], None]
+
+    @property
+    def nbytes(self) -> int:
+        return self.part.nbytes
+
+    def __call__(self, x: Data) -> Data:
+        self.reduce(torch.as_tensor(result := self.part(x)))
+        return result

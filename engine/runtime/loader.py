@@ -1,0 +1,176 @@
+"""Turns a checkpoint into a generator that is ready to run."""
+
+import logging
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
+
+import torch
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.kv.offload.transfers import Mover
+from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
+from branchwise.engine.models import checkpoint
+from branchwise.engine.models.linear import Projections, Shard
+from branchwise.engine.models.llama import EMBEDDINGS, Decoder
+from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.runtime.backbone import Backbone
+from branchwise.engine.runtime.executor import Head, ModelExecutor
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.offload import Tiering
+from branchwise.engine.runtime.requests import Executor
+from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.runtime.speculation import Drafter
+from branchwise.engine.runtime.tensor_parallel.executor import ShardedExecutor, check_ranks
+from branchwise.engine.runtime.tensor_parallel.transfers import RankTransfers
+from branchwise.kernels.backend import select
+
+log = logging.getLogger(__name__)
+
+# The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one. A CPU pays for each.
+CPU_ROWS, GPU_ROWS = (384, 0), (2048, 128)
+
+MOST_DRAFTS = 7  # for `speculate=true`
+
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """`dtype` is that of the arithmetic: by default float32 on a CPU and bfloat16 on a GPU."""
+
+    section: ClassVar[str] = "model"  # of the settings, as messages name them
+
+    name: str
+    dtype: str = "auto"
+    devices: str = "auto"
+    context: int | None = None
+    batch_tokens: int | None = None
+    quantize: str | None = None
+    fill_rows: int | None = None
+    cuda_graphs: bool = False
+    speculate: bool | int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
+        for name, count in {"fill_rows": self.fill_rows, "speculate": self.speculate}.items():
+            if (count or 0) < 0:
+                raise InputError(f"{self.section}.{name} must be 0 or more, not {count}.")
+        if self.dtype not in ("auto", *_DTYPES):
+            raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
+        if self.quantize not in (None, "int8"):
+            raise InputError(f"{self.section}.quantize must be int8 or null, not {self.quantize!r}.")
+
+    def placement(self) -> tuple[torch.device, torch.dtype]:
+        gpus = torch.cuda.device_count()
+        choices = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
+        if self.devices not in choices:
+            raise InputError(
+                f"{self.section}.devices={self.devices} is not on this machine. Choose from {', '.join(choices)}."
+            )
+        device = torch.device(("cuda" if gpus else "cpu") if self.devices == "auto" else self.devices)
+        return device, _DTYPES.get(self.dtype, torch.bfloat16 if device.type == "cuda" else torch.float32)
+
+    def wants_gpu(self) -> bool:
+        return self.devices != "cpu" if self.devices != "auto" else torch.cuda.device_count() > 0
+
+    def rows(self) -> tuple[int, int]:
+        """`batch_tokens` and `fill_rows`."""
+        most, filled = GPU_ROWS if self.wants_gpu() else CPU_ROWS
+        most = self.batch_tokens or most
+        return most, min(most, filled if self.fill_rows is None else self.fill_rows)
+
+    def drafts(self) -> int:
+        """The most at a time. A GPU has none by default, since they keep the host from working ahead of it."""
+        wanted = not self.wants_gpu() if self.speculate is None else self.speculate
+        return MOST_DRAFTS if wanted is True else int(wanted)
+
+    def kv_shape(self, decoder: Decoder, kv: KVConfig) -> KVShape:
+        """Only the CPU's kernels keep KV narrower than they compute."""
+        narrows = (decoder.device.type, decoder.dtype) == ("cpu", torch.float32)
+        choices = {name: dtype for name, dtype in _DTYPES.items() if dtype == decoder.dtype}
+        choices |= {"float16": torch.float16} if narrows else {}
+        if kv.dtype != "auto" and kv.dtype not in choices:
+            raise InputError(
+                f"kv.dtype={kv.dtype} does not suit a {self.section} that computes in {next(iter(choices))} on "
+                f"{decoder.device.type}. Choose from auto, {', '.join(choices)}."
+            )
+        return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, torch.float16 if self.quantize else decoder.dtype))
+
+    def decoder(self, config: Any, weights: checkpoint.Weights, shard: Shard | None = None) -> Decoder:
+        return Decoder(config, self.projections(weights, shard))
+
+    def projections(self, weights: checkpoint.Weights, shard: Shard | None = None) -> Projections:
+        device, dtype = self.placement()
+        if self.quantize and (device.type, dtype) != ("cpu", torch.float32):
+            raise InputError("quantize=int8 is for a CPU that computes in float32. Elsewhere, use an FP8 checkpoint.")
+        return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
+
+
+def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
+    require_positive("", tensor_parallel=ranks)
+    config = checkpoint.read_config(model.name)
+    context = checkpoint.context_length(model.name, config, model.context)
+    tokenizer = checkpoint.read_tokenizer(model.name, config)
+    weights = checkpoint.Weights(model.name)
+    head, source = EMBEDDINGS if config.tie_word_embeddings else "lm_head", model.projections(weights)
+    if ranks > 1:
+        if model.cuda_graphs:
+            raise InputError("model.cuda_graphs is for one rank. Set it to false, or tensor_parallel to 1.")
+        check_ranks(ranks, config, source.device)
+    logits = source.linear(config.hidden_size, {head: config.vocab_size})
+    if ranks > 1:
+        job = {"model": asdict(model), "kv": asdict(kv), "identity": _identity(model, weights, kv)}
+        executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
+        mover = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
+        runtime = _runtime(executor, mover, executor.shards[0]["pages"], model, kv)
+        kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
+    else:
+        decoder = Decoder(config, source)
+        runtime = build_runtime(model, weights, decoder, logits, kv, context)
+        kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
+    return Generator(
+        name=model.name,
+        fingerprint=weights.fingerprint(),
+        runtime=runtime,
+        codec=Codec(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
+        context=context,
+        parameters=weights.parameters("model.", head),
+        layers=config.num_hidden_layers,
+        kv_heads=kv_heads,
+        weight_bits=bits,
+    )
+
+
+def build_runtime(
+    model: ModelConfig,
+    weights: checkpoint.Weights,
+    decoder: Decoder,
+    head: Head,
+    kv: KVConfig,
+    context: int,
+    scores: bool = False,
+) -> Runtime:
+    pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
+    store = KVStore(shape, pages, kv.page_size, decoder.device)
+    transfers = kv.transfers(store, _identity(model, weights, kv), log.warning)
+    table_shape = model.rows()[0], -(-context // kv.page_size)
+    if model.cuda_graphs and decoder.device.type == "cpu":
+        raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
+    backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
+    runtime = _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv)
+    runtime.elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
+    return runtime
+
+
+def _runtime(executor: Executor, mover: Mover | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
+    cache = TreeCache(pages, kv.page_size)
+    batch_tokens, fill_rows = model.rows()
+    runtime = Runtime(executor, cache, batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None, fill_rows)
+    runtime.drafter = Drafter(cache, model.drafts()) if model.drafts() else None
+    return runtime
+
+
+def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:
+    """The model's name on the bus. It takes a reading of all the weights, which nothing else needs."""
+    return f"{weights.digest()}:{'rotated-int8' if model.quantize else 'stored'}" if kv.bus else ""

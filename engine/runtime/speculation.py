@@ -1,0 +1,91 @@
+"""Guesses a job's next tokens from the n-grams of its prompt and its tree, to be verified in rows that are nearly free.
+
+A draft is kept only if it is the very token that the keyed noise draws, so it changes a search's speed and no more.
+"""
+
+from array import array
+from collections.abc import Sequence
+
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.requests import Job, Span
+
+_LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that predict a token. The longest one that is known does
+_IDLE_ROWS = 8  # up to which a pass takes little longer than reading the weights
+_ROW_COST = 0.15  # of a pass. A draft must be likelier than that, and more so when other jobs share the pass
+_MEMORY = 64  # predictions, over which their chance is averaged
+_MOST_GRAMS = 2**18  # in a tree, which then starts afresh
+
+Grams = dict[bytes, int]
+
+
+class Drafter:
+    """Every sampled token checks a prediction, drafted or not. So it backs off, and comes back, at no cost in rows."""
+
+    def __init__(self, cache: TreeCache, most: int) -> None:
+        self._cache, self.most = cache, most
+        self._chances = dict.fromkeys(_LENGTHS, 0.5)  # that a prediction is right, by its context's length
+
+    def learn(self, job: Job, position: int, token: int) -> None:
+        """Of a token that was sampled at that position of the job's branch."""
+        grams, context = job.account.grams, job.branch.between(max(0, position - _LENGTHS[0]), position)
+        if not 0 < len(grams) < _MOST_GRAMS:
+            grams.clear()
+            known = job.branch.between(max(0, position - _MOST_GRAMS // (2 * len(_LENGTHS))), position)
+            for end in range(1, len(known)):
+                _record(grams, known[max(0, end - _LENGTHS[0]) : end], known[end])
+        if found := _predict(grams, context):
+            length, predicted = found
+            self._chances[length] += ((predicted == token) - self._chances[length]) / _MEMORY
+        _record(grams, context, token)
+
+    def draft(self, batch: Sequence[tuple[Sequence[Job], Span]], most_rows: int) -> dict[Job, list[Span]]:
+        """Adds drafts to the branches that the batch catches up, and returns a span for each token."""
+        idle, drafted = min(_IDLE_ROWS, most_rows) - sum(span.end - span.start for _, span in batch), {}
+        for (job, *twins), span in batch if idle > 0 else ():
+            branch = job.branch
+            if twins or not job.writer or branch.pending:
+                continue
+            tokens = self._guess(job, min(idle, self.most), _ROW_COST * len(batch))
+            if tokens and self._cache.fits(branch, len(tokens)):
+                self._cache.append(branch, tokens)
+                copy = self._cache.extend(branch, len(tokens))
+                assert copy is None, "the branch wrote its last page in this very pass"
+                job.account.computed, job.observe_from = job.account.computed + len(tokens), branch.size
+                drafted[job] = [
+                    Span(
+                        branch,
+                        at,
+                        at + 1,
+                        array("i", [token]),
+                        span.observed + at + 1 - span.end,
+                        span.taps,
+                        span.state,
+                    )
+                    for at, token in enumerate(tokens, span.end)
+                ]
+                idle -= len(tokens)
+        return drafted
+
+    def _guess(self, job: Job, most: int, least_chance: float) -> list[int]:
+        context = job.branch.between(max(0, job.branch.size - _LENGTHS[0]), job.branch.size)
+        tokens: list[int] = []
+        chance = 1.0
+        while len(tokens) < most and (found := _predict(job.account.grams, context)):
+            if (chance := chance * self._chances[found[0]]) < least_chance:
+                break
+            tokens.append(found[1])
+            context.append(found[1])
+        return tokens
+
+
+def _predict(grams: Grams, context: "array[int]") -> tuple[int, int] | None:
+    """The length of the longest context that is known, and the token that last followed it."""
+    for length in _LENGTHS:
+        if length <= len(context) and (token := grams.get(context[-length:].tobytes())) is not None:
+            return length, token
+    return None
+
+
+def _record(grams: Grams, context: "array[int]", token: int) -> None:
+    for length in _LENGTHS:
+        grams[context[-length:].tobytes()] = token

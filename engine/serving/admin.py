@@ -1,0 +1,129 @@
+"""How a running gateway is told to change what it serves: on loopback, by whoever has this start's secret."""
+
+import asyncio
+import hmac
+import os
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.serving.config import Release, ServeConfig
+from branchwise.engine.serving.gateway import Gateway
+from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.running_release import Stack
+from branchwise.engine.workers.rpc import MAX_LINE, DisconnectedError, Link
+from branchwise.engine.workers.supervisor import Worker
+
+_LOOPBACK = "127.0.0.1"
+_SECRET_SECONDS = 10
+_HISTORY = 20  # releases that can be gone back to
+
+
+@dataclass(frozen=True)
+class Deployed:
+    release: Release
+    note: dict[str, Any]  # its deployer's own
+
+
+class Control:
+    """It is not on the gateway's public address, since a release can name code to run."""
+
+    def __init__(self, gateway: Gateway, config: ServeConfig) -> None:
+        self.gateway, self.config = gateway, config
+        self.history: list[Deployed] = []  # the last is being served
+        self.finished = asyncio.Event()
+        self._secret = secrets.token_hex(32)
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[dict[str, Any]]:
+        """Yields what `connected` needs."""
+        with closing(await asyncio.start_server(self._converse, _LOOPBACK, 0, limit=MAX_LINE)) as server:
+            yield {"port": server.sockets[0].getsockname()[1], "secret": self._secret}
+
+    async def status(self) -> dict[str, Any] | None:
+        if (stack := self.gateway.current) is None:
+            return None
+        *earlier, now = self.history
+        return {
+            "url": self.config.url,
+            "ready": stack.ready,
+            "model": now.release.model,
+            "verifier": now.release.verifier,
+            "note": now.note,
+            "earlier_releases": len(earlier),
+            "requests_in_flight": stack.running + stack.waiting,
+            "processes": {"gateway": os.getpid()}
+            | {each.name: _whereabouts(each) if each.up else None for each in stack.workers},
+        }
+
+    async def rollback(self) -> None:
+        if len(self.history) < 2:
+            raise InputError("This deployment has served no earlier release, so there is none to go back to.")
+        stack = await self.gateway.prepare(self.history[-2].release)
+        self.history.pop()
+        await self.gateway.switch(stack)
+
+    async def stop(self) -> None:
+        self.finished.set()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        given = b""
+        with suppress(OSError, asyncio.IncompleteReadError):
+            given = await asyncio.wait_for(reader.readexactly(len(self._secret)), _SECRET_SECONDS)
+        if not hmac.compare_digest(given, self._secret.encode()):
+            writer.close()
+            return
+        trial = _Trial(self)
+        methods = self.status, self.rollback, self.stop, trial.prepare, trial.search, trial.switch
+        await Link("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
+        await trial.end()
+
+
+def _whereabouts(worker: Worker) -> int | str:
+    return f"{worker.pid} on {worker.node}" if worker.node else worker.pid or "hosted"
+
+
+class _Trial:
+    """A candidate lasts as long as its deployer's connection, unless it is switched to."""
+
+    def __init__(self, control: Control) -> None:
+        self._control, self._gateway = control, control.gateway
+        self._candidate: Stack | None = None
+        self._tried = False
+
+    async def prepare(self, release: dict[str, Any]) -> None:
+        wanted, host, self._tried = Release.of(release), self._control.config.host, True
+        if wanted.serve.host != host:
+            raise InputError(f"This deployment listens on {host}. To change serve.host, run `deploy stop` first.")
+        self._candidate = await self._gateway.prepare(wanted)
+
+    async def search(self, question: str, candidate: bool) -> Any:
+        stack = self._candidate if candidate else self._gateway.current
+        # A canary waits for no place behind the traffic: left out, it could not show that the candidate is worse.
+        return stack and await stack.search(Query(question, include=["tree"]), queued=False)
+
+    async def switch(self, note: dict[str, Any]) -> None:
+        stack, self._candidate = self._candidate, None
+        assert stack is not None
+        self._control.history = [*self._control.history[-_HISTORY:], Deployed(stack.release, note)]
+        await self._gateway.switch(stack)
+
+    async def end(self) -> None:
+        if self._candidate:
+            await self._gateway.retire(self._candidate)
+        if self._tried and self._gateway.current is None:  # a first release that failed leaves nothing to serve
+            self._control.finished.set()
+
+
+@asynccontextmanager
+async def connected(port: int, secret: str) -> AsyncIterator[Link]:
+    try:
+        reader, writer = await asyncio.open_connection(_LOOPBACK, port, limit=MAX_LINE)
+    except ConnectionError:
+        raise DisconnectedError("The gateway is stopping. Wait until its last requests are answered.") from None
+    writer.write(secret.encode())
+    with closing(Link("gateway", reader, writer, {})) as link:
+        yield link

@@ -1,0 +1,147 @@
+"""A release that is running, as the gateway sees it: its generators, its verifier's workers, and a bounded queue."""
+
+import asyncio
+import math
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from branchwise.engine.errors import WorkerError
+from branchwise.engine.serving.config import Release
+from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.replica import OnProgress, Replica
+from branchwise.engine.serving.router import Router
+from branchwise.engine.workers.supervisor import Worker
+from branchwise.engine.workers.verifier_pool import Scorers
+
+GRACE_SECONDS = 30  # after a deadline, for the pass in flight and the vote
+
+
+class BusyError(Exception):
+    """No place for a request, now or before its deadline."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Stack:
+    """A request stays with the stack that took it, so one verifier scores all of a search."""
+
+    def __init__(self, release: Release, replicas: Sequence[Replica]) -> None:
+        self.release, self.replicas, self.scorers = release, replicas, Scorers(release.scorers, release.launch)
+        self.facts: dict[str, Any] = {}  # about the loaded model, with its `strategies`
+        self.running = self.waiting = 0
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._profile, self._router = uuid.uuid4().hex, Router[Replica]()
+        self._capacity = release.concurrency * len(replicas)
+        self._places = asyncio.Semaphore(self._capacity)
+        self._usual_seconds = 1.0  # that a request holds its place
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [*(replica.worker for replica in self.replicas), *self.scorers.workers]
+
+    @property
+    def ready(self) -> bool:
+        scorers = self.scorers.workers
+        return any(replica.worker.up for replica in self.replicas) and (
+            not scorers or any(worker.up for worker in scorers)
+        )
+
+    async def start(self) -> None:
+        """Leaves a generator that is running as it is."""
+        await asyncio.gather(
+            self.scorers.start(), *(each.worker.start() for each in self.replicas if not each.worker.pid)
+        )
+        config, traits = self.release.launch.config, self.scorers.traits or None
+        facts = await asyncio.gather(
+            *(each.install(self._profile, config=config, traits=traits) for each in self.replicas)
+        )
+        if len({own["fingerprint"] for own in facts}) > 1:
+            raise WorkerError(f"The replicas have found different weights under the name {self.release.model}.")
+        self.facts = facts[0]
+
+    async def stop(self) -> None:
+        """All but the generators."""
+        for replica in self.replicas:
+            replica.uninstall(self._profile)
+        await self.scorers.stop()
+
+    async def search(
+        self, query: Query, seconds: float | None = None, on_progress: OnProgress | None = None, queued: bool = True
+    ) -> Any:
+        seconds = seconds or self.release.serve.deadline
+        async with self._admitted(seconds) if queued else _bounded(seconds) as left:
+            clock, arguments = (
+                asyncio.get_running_loop().time,
+                {"progress": on_progress is not None, "query": vars(query)},
+            )
+            text, deadline = "".join(turn["content"] for turn in query.history) + query.question, clock() + left
+            found = await self._call("search", text, on_progress, lambda: arguments | {"seconds": deadline - clock()})
+        found["search"] |= {"verifier": self.release.verifier, "release": self.release.digest}
+        return found
+
+    async def score(self, question: str, steps: list[str]) -> Any:
+        async with self._admitted(self.release.serve.deadline):
+            return await self._call("score", question, None, lambda: {"question": question, "steps": steps})
+
+    async def _call(
+        self, method: str, text: str, on_progress: OnProgress | None, arguments: Callable[[], dict[str, Any]]
+    ) -> Any:
+        """If its replica dies, a request starts again on another. Only once, since it may be what kills them."""
+        first = self._choose(text) or self.replicas[0]
+        try:
+            return await first.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+        except WorkerError:
+            if (second := self._choose(text, but=first)) is None:
+                raise
+        return await second.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+
+    def _choose(self, text: str, but: Replica | None = None) -> Replica | None:
+        loads = {replica: replica.load for replica in self.replicas if replica.worker.up and replica is not but}
+        return self._router.choose(text, loads) if loads else None
+
+    @asynccontextmanager
+    async def _admitted(self, seconds: float) -> AsyncIterator[float]:
+        """Waits for a place, first come first served, and yields the seconds that are left."""
+        if self.running + self.waiting >= self._capacity + self.release.serve.queue:
+            raise self._busy("The queue is full.")
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + seconds
+        self._count(waiting=1)
+        try:
+            async with asyncio.timeout_at(deadline):
+                await self._places.acquire()
+            self._count(running=1)
+        except TimeoutError:
+            raise self._busy("The deadline passed while the request was in the queue.") from None
+        finally:
+            self._count(waiting=-1)
+        started = clock()
+        try:
+            async with _bounded(deadline - started) as left:
+                yield left
+        finally:
+            self._usual_seconds += (clock() - started - self._usual_seconds) / 8
+            self._places.release()
+            self._count(running=-1)
+
+    def _count(self, running: int = 0, waiting: int = 0) -> None:
+        self.running, self.waiting = self.running + running, self.waiting + waiting
+        self.idle.clear() if self.running or self.waiting else self.idle.set()
+
+    def _busy(self, cause: str) -> BusyError:
+        seconds = self._usual_seconds * (self.waiting + 1) / self._capacity
+        return BusyError(f"{cause} Try again later.", min(math.ceil(seconds), 60))
+
+
+@asynccontextmanager
+async def _bounded(seconds: float) -> AsyncIterator[float]:
+    try:
+        async with asyncio.timeout(seconds + GRACE_SECONDS):
+            yield seconds
+    except TimeoutError:
+        raise WorkerError(f"The generator has not answered {GRACE_SECONDS} seconds after the deadline.") from None

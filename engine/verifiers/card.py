@@ -1,0 +1,48 @@
+"""What a stored verifier says about itself, in the `branchwise.json` beside its weights."""
+
+import uuid
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.files import read_document, write_document
+from branchwise.engine.verifiers.labels.labelled import LabelKind
+
+FORMAT_VERSION = 1
+FILE = "branchwise.json"
+
+Kind = Literal["head", "prm", "orm"]
+
+
+@dataclass(frozen=True)
+class Card:
+    kind: Kind
+    label_kind: LabelKind
+    step_separator: str
+    trained_on: tuple[str, ...]  # problem families
+    format: str | None = None  # of a separate model's input
+    generator: str | None = None  # that a head reads
+    generator_fingerprint: str | None = None
+    layers: tuple[int, ...] = ()  # that a head pools
+    parent: str | None = None  # the id of the verifier that this one was warm-started or quantized from
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def aggregation(self) -> str:
+        """A value already speaks for the whole path. A path with a wrong step is as good as that step."""
+        return "min" if self.label_kind == "step" and self.kind != "orm" else "last"
+
+    def save(self, folder: Path) -> None:
+        write_document(folder / FILE, FORMAT_VERSION, asdict(self))
+
+    @classmethod
+    def find(cls, folder: Path) -> "Card | None":
+        """None for a checkpoint that was not made here."""
+        if not (folder / FILE).exists():
+            return None
+        fields = read_document(folder / FILE, FORMAT_VERSION)
+        try:
+            return cls(**{**fields, "trained_on": tuple(fields["trained_on"]), "layers": tuple(fields["layers"])})
+        except (TypeError, KeyError) as error:
+            raise InputError(f"{folder / FILE} is damaged: {error}.") from None

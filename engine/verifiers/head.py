@@ -1,0 +1,73 @@
+"""A linear head on the generator's own hidden states: no second model, and no second cache."""
+
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+from scipy.special import expit
+
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.files import replacing
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.verifiers.card import Card
+
+_FILE = "head.safetensors"
+
+
+def encode(node: Node) -> NDArray[np.float32]:
+    """The head's input, in training and in search: each tapped layer's mean over the solution's tokens so far."""
+    total = np.zeros(1, np.float32) if node.path_features is None else node.path_features
+    return np.ravel(total / np.float32(max(1, node.path_pooled)))
+
+
+def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
+    """By default the layer 70% of the way up, where right and wrong solutions differ most."""
+    layers = wanted or (max(1, round(0.7 * generator.layers)),)
+    if not all(1 <= layer <= generator.layers for layer in layers):
+        raise InputError(f"train.layers must be from 1 to {generator.layers} for {generator.name}, not {list(layers)}.")
+    return layers
+
+
+class Tap(Verifier):
+    """Has features pooled, and scores nothing."""
+
+    def __init__(self, layers: tuple[int, ...]) -> None:
+        self.taps = layers
+
+    async def score(self, node: Node) -> None:
+        return None
+
+
+class Head(Verifier):
+    def __init__(self, card: Card, weight: NDArray[np.float32], bias: float) -> None:
+        self.card, self.weight, self.bias = card, weight, bias
+        self.taps, self.aggregation, self.trained_on = card.layers, card.aggregation, frozenset(card.trained_on)
+
+    async def score(self, node: Node) -> float | None:
+        if not node.is_step or not node.path_pooled:
+            return None
+        return float(expit(float((encode(node) * self.weight).sum()) + self.bias))
+
+    def check(self, generator: Generator) -> None:
+        if generator.fingerprint != self.card.generator_fingerprint:
+            raise InputError(
+                f"This head was trained on the generator {self.card.generator}, and {generator.name} has other "
+                "weights. Use that generator, or train a head for this one with `branchwise train-prm`."
+            )
+
+    def save(self, folder: Path) -> None:
+        with replacing(folder) as scratch:
+            self.card.save(scratch)
+            save_file({"weight": self.weight, "bias": np.array([self.bias], np.float32)}, scratch / _FILE)
+
+    @classmethod
+    def load(cls, folder: Path, card: Card) -> "Head":
+        try:
+            tensors = load_file(folder / _FILE)
+            return cls(card, tensors["weight"], float(tensors["bias"][0]))
+        except (OSError, SafetensorError, KeyError) as error:
+            raise InputError(f"{folder / _FILE} is damaged or missing: {first_line(error)}.") from None

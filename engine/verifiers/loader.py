@@ -1,0 +1,84 @@
+"""Opens a stored verifier, or a public reward model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.models import checkpoint
+from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.runtime.loader import ModelConfig, build_runtime
+from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.formats import FORMATS, Format, ScoreHead
+from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.reward_model import RewardModel
+
+_FORMAT_OF_CLASS = {"ForTokenClassification": "trl", "ForProcessRewardModel": "qwen"}
+
+
+@dataclass(frozen=True)
+class VerifierConfig:
+    """For a separate model. What is not set comes from the checkpoint."""
+
+    format: str | None = None
+    step_separator: str | None = None
+    context: int | None = None
+    dtype: str = "auto"
+    devices: str = "auto"
+    kv: KVConfig = field(default_factory=KVConfig)
+    quantize: str | None = None
+    batch_tokens: int | None = None
+    cuda_graphs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.format is not None and self.format not in FORMATS:
+            raise InputError(f"verifier.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+
+
+class _RewardModelConfig(ModelConfig):
+    section = "verifier"
+
+
+def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind: str | None = None) -> Verifier:
+    """`source` is a folder or a Hugging Face id. A `kind` is checked against what was stored."""
+    card = Card.find(Path(source))
+    if card and kind and (card.kind == "head") != (kind == "head"):
+        raise InputError(f"{source} holds a verifier of the kind {card.kind}. Set verifier={card.kind}.")
+    if card and card.kind == "head":
+        return Head.load(Path(source), card)
+    if kind == "head":
+        raise InputError(f"{source} is not the folder of a head. Give the `model` folder that train-prm left.")
+    verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
+    verifier.scores_steps = "orm" not in (kind, card and card.kind)
+    verifier.aggregation = card.aggregation if card else "min"
+    verifier.trained_on = frozenset(card.trained_on if card else ())
+    return verifier
+
+
+def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
+    shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
+    model = _RewardModelConfig(name, **{key: getattr(options, key) for key in shared})
+    config = checkpoint.read_config(name)
+    context = checkpoint.context_length(name, config, model.context, "verifier.context")
+    form = _format(name, config, options.format or (card.format if card else None))
+    separator = options.step_separator or (card.step_separator if card else "\n")
+    codec, weights = Codec(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
+    head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
+    form.layout(codec, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
+    return RewardModel(
+        build_runtime(model, weights, model.decoder(config, weights), head, options.kv, context, scores=True),
+        encode=lambda question, steps: form.layout(codec, question, steps, separator),
+        encode_step=lambda number, step: form.continuation(codec, number, step, separator),
+        context=context,
+        parameters=weights.parameters("model.", *form.head),
+    )
+
+
+def _format(name: str, config: Any, wanted: str | None) -> Format:
+    architecture = (config.architectures or [""])[0]
+    wanted = wanted or next((form for suffix, form in _FORMAT_OF_CLASS.items() if architecture.endswith(suffix)), None)
+    if wanted is None:
+        raise InputError(f"{name} does not say how it marks steps. Set verifier.format to one of {', '.join(FORMATS)}.")
+    return FORMATS[wanted]

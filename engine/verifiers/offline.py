@@ -1,0 +1,122 @@
+"""Puts given solutions through a verifier by the same calls that a search makes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from itertools import groupby
+from typing import TypeVar
+
+from branchwise.engine.concurrency import Progress, for_each, no_progress
+from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.kv import TreeCache
+from branchwise.engine.runtime.requests import Account
+from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.verifiers.labels.labelled import Labelled
+
+T = TypeVar("T")
+
+_CONCURRENCY = 16  # problems; their steps are known, so a few fill a batch
+
+
+def score_solutions(
+    verifier: Verifier, engine: Engine | None, rows: Sequence[Labelled], progress: Progress = no_progress
+) -> list[list[float | None]]:
+    """The score of each step. A verifier that reads the generator needs `engine`."""
+    return replay(verifier, engine, rows, lambda node: node.score, progress)
+
+
+async def score_steps(
+    verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str]
+) -> list[float | None]:
+    """The scores of one finished solution, from an event loop. Raises `TooLongError` if any lies beyond a context."""
+    async with _open(verifier, engine, question) as tree:
+        node = tree.root
+        for number, text in enumerate(steps, 1):
+            node = await tree.step(node, text, last=number == len(steps))
+        return [step.score for step in node.lineage()]
+
+
+def replay(
+    verifier: Verifier,
+    engine: Engine | None,
+    rows: Sequence[Labelled],
+    read: Callable[[Node], T],
+    progress: Progress = no_progress,
+) -> list[list[T | None]]:
+    """`read` of each step's node, or None for a step that lies beyond a context."""
+    if verifier.taps and engine is None:
+        raise InputError("A head reads the generator, so it needs an engine.")
+    if verifier.taps and engine:
+        verifier.check(engine.generator)
+    results: list[list[T | None]] = [[None] * len(row.steps) for row in rows]
+    done = 0
+
+    async def work(indices: list[int]) -> None:
+        nonlocal done
+        with suppress(TooLongError):
+            async with _open(verifier, engine, rows[indices[0]].question) as tree:
+                await asyncio.gather(*(follow(tree, index) for index in indices))
+        done += len(indices)
+        progress(done, len(rows))
+
+    async def follow(tree: _Replay, index: int) -> None:
+        node, row = tree.root, rows[index]
+        with suppress(TooLongError):
+            for number, text in enumerate(row.steps):
+                node = await tree.step(node, text, last=row.finished and number == len(row.steps) - 1)
+                results[index][number] = read(node)
+
+    progress(0, len(rows))
+    for_each(_by_question(rows), work, _CONCURRENCY)
+    return results
+
+
+def _by_question(rows: Sequence[Labelled]) -> Iterable[list[int]]:
+    return (list(indices) for _, indices in groupby(range(len(rows)), key=lambda index: rows[index].question))
+
+
+class _Replay:
+    """The solutions of one problem as a tree, so that the steps which they share are read once."""
+
+    def __init__(self, verifier: Verifier, engine: Engine | None, question: str) -> None:
+        self._verifier, self._engine, self.account = verifier, engine, Account(verifier.taps)
+        self.cache = engine.generator.runtime.cache if engine else TreeCache(1)
+        self.root = Node(None, (), question.encode(), self.cache.add(engine.encode(question) if engine else ()), None)
+        self._steps: dict[tuple[Node, str, bool], asyncio.Task[Node]] = {}
+
+    async def step(self, parent: Node, text: str, last: bool) -> Node:
+        if (parent, text, last) not in self._steps:
+            self._steps[parent, text, last] = asyncio.create_task(self._read(parent, text, last))
+        return await self._steps[parent, text, last]
+
+    async def _read(self, parent: Node, text: str, last: bool) -> Node:
+        path, branch, features, tokens = (*parent.path, parent.requested), self.cache.fork(parent.branch), None, []
+        parent.requested += 1
+        if engine := self._engine:
+            tokens = engine.generator.codec.encode(text if last else text + engine.prompt.step_separator)
+            if not tokens:
+                raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
+            self.cache.append(branch, tokens)
+            if branch.size > engine.generator.context:
+                raise TooLongError("The solution exceeds the generator's context.")
+            features = (await engine.generator.runtime.read(branch, self.account, len(tokens))).features
+        stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
+        node = Node(parent, path, text.encode(), branch, None, stop=stop, features=features, pooled=len(tokens))
+        parent.children.append(node)
+        node.score = await self._verifier.score(node)
+        return node
+
+
+@asynccontextmanager
+async def _open(verifier: Verifier, engine: Engine | None, question: str) -> AsyncIterator[_Replay]:
+    engine = engine if verifier.taps else None  # only a head reads the generator
+    tree = _Replay(verifier, engine, question)
+    try:
+        if engine:
+            await engine.generator.runtime.read(tree.root.branch, tree.account)
+        yield tree
+    finally:
+        tree.cache.prune(tree.root.branch)
+        verifier.release(tree.root)

@@ -1,0 +1,168 @@
+"""A separate reward model on a paged tree cache of its own, which mirrors the search: it reads each step once."""
+
+import asyncio
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import NamedTuple
+
+from scipy.special import expit
+
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.kv import Branch
+from branchwise.engine.kv.cache import common_length
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.pools import balance_pools
+from branchwise.engine.runtime.requests import Account
+from branchwise.engine.runtime.runtime import PrunedError, Runtime
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.verifier import Verifier
+
+Encoder = Callable[[str, Sequence[str]], list[int]]  # (question, steps) to tokens that end where the score is read
+StepEncoder = Callable[[int, str], list[int] | None]  # as `Format.continuation`
+
+
+class _Path(NamedTuple):
+    """A node's solution so far, in the reward model's tokens."""
+
+    branch: Branch
+    steps: int
+    key: bytes  # the same for the same tokens
+
+
+@dataclass
+class _Mirror:
+    """One search tree."""
+
+    account: Account = field(default_factory=Account)
+    paths: dict[Node, _Path] = field(default_factory=dict)
+    too_long: set[Node] = field(default_factory=set)
+    scored: dict[bytes, tuple[Branch, float]] = field(default_factory=dict)  # by key
+    reading: dict[bytes, asyncio.Event] = field(default_factory=dict)  # by key, and set when it is over
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class RewardModel(Verifier):
+    def __init__(
+        self, runtime: Runtime, encode: Encoder, encode_step: StepEncoder, context: int, parameters: int
+    ) -> None:
+        self.runtime, self.encode, self._encode_step, self._parameters = runtime, encode, encode_step, parameters
+        self._context = context
+        self._mirrors: dict[Node, _Mirror] = {}
+
+    @property
+    def context(self) -> int:
+        return min(self._context, self.runtime.cache.pool.size * self.runtime.cache.page_size)
+
+    def check(self, generator: Generator) -> None:
+        balance_pools(generator.runtime, self.runtime)
+
+    async def score(self, node: Node) -> float | None:
+        if not (node.is_step if self.scores_steps else node.finished):
+            return None
+        mirror = self._mirrors.setdefault(node.root, _Mirror())
+        try:
+            path = self._continue(mirror, node) or await self._encode_whole(mirror, node)
+        except TooLongError:
+            mirror.too_long.add(node)
+            raise
+        branch, _, key = mirror.paths[node] = path
+        while key in mirror.reading:  # from another process, a twin can arrive too late for the same pass
+            await mirror.reading[key].wait()
+        if branch.pruned:
+            raise PrunedError
+        twin, score = mirror.scored.get(key, (None, 0.0))
+        if twin and not twin.pending:
+            self.runtime.cache.follow(branch, twin)
+        elif not (twin and node.terminal):  # a step that can go on needs its KV, and not just its score
+            mirror.reading[key] = asyncio.Event()
+            try:
+                score = await self._read(branch, mirror.account)
+            finally:
+                mirror.reading.pop(key).set()
+            mirror.scored[key] = branch, score
+        if node.terminal:
+            self.runtime.cache.evict(branch)
+        return score
+
+    def evict(self, node: Node) -> None:
+        mirror = self._mirrors.get(node.root)
+        if mirror and (path := mirror.paths.get(node)):
+            self.runtime.cache.evict(path.branch)
+
+    def release(self, node: Node) -> None:
+        root = node.root
+        if mirror := self._mirrors.pop(root, None) if node is root else self._mirrors.get(root):
+            for doomed in list(mirror.paths) if node is root else node.walk():
+                if path := mirror.paths.pop(doomed, None):
+                    self.runtime.cache.prune(path.branch)
+
+    def cost(self, root: Node) -> tuple[int, int]:
+        tokens = self._mirrors[root].account.computed if root in self._mirrors else 0
+        return tokens, 2 * self._parameters * tokens
+
+    def forget(self) -> None:
+        self.runtime.clear()
+
+    async def _read(self, branch: Branch, account: Account) -> float:
+        log_odds = (await self.runtime.read(branch, account)).log_odds
+        assert log_odds is not None
+        if math.isnan(log_odds):
+            raise InputError("The verifier's score is NaN. Its checkpoint is damaged, or needs model.dtype=float32.")
+        return float(expit(log_odds))
+
+    def _continue(self, mirror: _Mirror, node: Node) -> _Path | None:
+        """Tokenizes only the node's own step, where the steps before it have been."""
+        if node.parent in mirror.too_long:
+            raise TooLongError(f"The solution exceeds the verifier's context of {self.context} tokens.")
+        above = mirror.paths.get(node.parent) if node.parent else None
+        if not (above and above.steps) or above.branch.pruned:
+            return None
+        if not (tokens := self._encode_step(above.steps + 1, node.text.strip())):
+            return None
+        self._require_room(above.branch.size + len(tokens))
+        branch = self.runtime.cache.fork(above.branch)
+        self.runtime.cache.append(branch, tokens)
+        return _Path(branch, above.steps + 1, _key(above.key, tokens))
+
+    async def _encode_whole(self, mirror: _Mirror, node: Node) -> _Path:
+        root, steps = node.root, [step.text.strip() for step in node.steps()]
+        self._require_room(len(tokens := self.encode(root.text.strip(), steps)))
+        async with mirror.opening:  # the first steps all wait for one reading of the question
+            if root not in mirror.paths:
+                await self._open(mirror, root)
+        above = [mirror.paths[each].branch for each in _ancestors(node) if each in mirror.paths]
+        return _Path(self._extend(above, tokens), len(steps), _key(b"", tokens))
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens > self.context:
+            raise TooLongError(f"{tokens} tokens exceed the verifier's context of {self.context}.")
+
+    async def _open(self, mirror: _Mirror, root: Node) -> None:
+        """Reads the tokens that come before any first step."""
+        first, second = (self.encode(root.text.strip(), [step]) for step in ("a", "7"))
+        branch = self.runtime.cache.add(first[: common_length(first, second)])
+        mirror.paths[root] = _Path(branch, 0, b"")
+        if branch.pending:
+            await self.runtime.read(branch, mirror.account)
+
+    def _extend(self, candidates: Sequence[Branch], tokens: list[int]) -> Branch:
+        """Forks the nearest branch that `tokens` continue. A tokenizer may merge across a step's start."""
+        cache, wanted = self.runtime.cache, array("i", tokens)
+        for base in candidates:
+            if not base.pruned and len(base.tokens) < len(wanted) and wanted[: len(base.tokens)] == base.tokens:
+                branch = cache.fork(base)
+                cache.append(branch, wanted[len(base.tokens) :])
+                return branch
+        return cache.add(wanted)
+
+
+def _key(before: bytes, tokens: Sequence[int]) -> bytes:
+    return blake2b(array("i", tokens), key=before, digest_size=16).digest()
+
+
+def _ancestors(node: Node) -> list[Node]:
+    """Nearest first, ending with the root."""
+    return [step.parent for step in reversed(node.lineage()) if step.parent is not None]

@@ -1,0 +1,46 @@
+"""The program that each rank runs: `python -m branchwise.engine.verifiers.training.rank FOLDER`."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.journal import Journal
+from branchwise.engine.lifeline import exit_with_parent
+from branchwise.engine.runtime.tensor_parallel.group import join
+from branchwise.engine.verifiers.training.job import ERROR, PACKS, TrainingJob
+from branchwise.engine.verifiers.training.loop import Loop
+from branchwise.engine.verifiers.training.model import Scorer
+from branchwise.engine.verifiers.training.zero import start_engine
+
+
+def train(folder: Path) -> None:
+    job, rank = TrainingJob.load(folder), int(os.environ["RANK"])
+    config, device = job.config, take_device(torch.device(job.device), rank)
+    bfloat16 = config.uses_bfloat16(device.type == "cuda")
+
+    torch.manual_seed(job.seed % 2**32)
+    scorer = Scorer(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
+    with Journal(folder / PACKS) as packs:
+        Loop(job, folder, packs, scorer, start_engine(scorer, config, device)).run()
+    distributed.destroy_process_group()
+
+
+def take_device(first: torch.device, rank: int) -> torch.device:
+    """Joins the other ranks. It must come before any import of DeepSpeed, which would take a GPU if it saw one."""
+    gpu = first.index + rank if first.type == "cuda" else None
+    os.environ |= {"DS_ACCELERATOR": first.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
+    join(gpu)
+    return first if gpu is None else torch.device("cuda", gpu)
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    try:
+        train(Path(sys.argv[1]))
+    except InputError as error:
+        (Path(sys.argv[1]) / ERROR).write_text(str(error), encoding="utf-8")
+        sys.exit(1)

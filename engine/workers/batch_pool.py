@@ -1,0 +1,93 @@
+"""Generators in worker processes, among which a run shares its problems. They stay loaded from run to run."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Iterable, Mapping
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from branchwise.engine.concurrency import Done, Task
+from branchwise.engine.errors import InputError
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.dispatcher import Sharing
+from branchwise.engine.workers.loop_thread import Background
+from branchwise.engine.workers.ray.client import room
+from branchwise.engine.workers.rpc import Link
+from branchwise.engine.workers.supervisor import Worker
+from branchwise.engine.workers.verifier_client import VerifierWorkers
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    """With no `count`, it has as many as Ray has room for. Use it from one thread at a time."""
+
+    def __init__(self, count: int | None, launch: Launch) -> None:
+        self.workers: list[Worker] = []
+        self.facts: dict[str, Any] = {}  # about the generator
+        self._launch, self._changed = launch, asyncio.Event()
+        self._handlers: dict[str, Any] = {}  # for steps on their way to a verifier's workers
+        self._background = Background(self._stop)
+        try:
+            self._background.submit(self._start(count)).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._background.close()
+
+    def spread(
+        self,
+        method: str,
+        job: Mapping[str, Any],
+        verifier: VerifierWorkers | None,
+        lanes: int,
+        tasks: Iterable[Task],
+        done: Done,
+    ) -> None:
+        """One run of a `Contractor`'s `method`. `done` is called on this thread, which signals can interrupt."""
+        run = {"run": uuid.uuid4().hex, "job": job, "traits": verifier and verifier.traits}
+        if verifier:
+            verifier.forget()
+            self._handlers.update(verifier.handlers)
+        results: SimpleQueue[tuple[int, int, Any] | None] = SimpleQueue()
+
+        async def call(link: Link, task: Any) -> Any:
+            return await link.call(method, **run, task=task)
+
+        sharing = Sharing(self.workers, self._changed, call, lanes, lambda *result: results.put(result))
+        outcome = self._background.submit(sharing.run(tasks))
+        outcome.add_done_callback(lambda _: results.put(None))
+        try:
+            for result in iter(results.get, None):
+                done(*result)
+            outcome.result()
+        finally:
+            outcome.cancel()
+
+    async def _start(self, count: int | None) -> None:
+        launch, gpus = self._launch, self._launch.generator_gpus
+        for number in range(count or max(1, await room(launch, gpus))):
+            load = partial(self._load, number)
+            self.workers.append(
+                Worker(f"generator-{number}", launch, load, self._handlers, self._changed.set, gpus=gpus)
+            )
+        await asyncio.gather(*(worker.start() for worker in self.workers))
+
+    async def _stop(self) -> None:
+        await asyncio.gather(*(worker.stop() for worker in self.workers))
+
+    async def _load(self, number: int, link: Link) -> None:
+        facts, worker = (
+            await link.call("load_contractor", config=self._launch.config, replica=number),
+            self.workers[number],
+        )
+        self.facts = self.facts or facts
+        if facts["fingerprint"] != self.facts["fingerprint"]:
+            raise InputError(
+                f"Workers have read different weights for {facts['name']}. Give every node the same files."
+            )
+        log.info("Worker %d is process %d on %s.", number, worker.pid, worker.node or "this machine")

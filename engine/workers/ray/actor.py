@@ -1,0 +1,48 @@
+"""The Ray actor: it holds a worker's share of a node, starts its process there, and carries its link's bytes."""
+
+import asyncio
+import json
+import os
+import socket
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+import ray
+
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.spawn import running
+
+CHUNK = 2**16  # bytes: Ray sends so few inside the call, and not through its object store
+
+
+class Relay:
+    """The process ends with it, and it ends with its node or its broker."""
+
+    def __init__(self) -> None:
+        self._stack = AsyncExitStack()
+
+    async def identify(self) -> tuple[str, str]:
+        """Its node, and the version of Branchwise there."""
+        return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}", version("branchwise")
+
+    async def start(self, orders: bytes) -> int:
+        launch = Launch.of(json.loads(orders))
+        if not Path(launch.folder).is_dir():  # noqa: ASYNC240 (only relative paths need it, and they fail by name)
+            launch = replace(launch, folder=".")
+        if not ray.get_gpu_ids():  # Ray hides the GPUs of others only from an actor that has some
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        ours, theirs = socket.socketpair()
+        self._reader, self._writer = await asyncio.open_connection(sock=ours)
+        return await self._stack.enter_async_context(running(launch, theirs))
+
+    async def read(self) -> bytes:
+        """Empty once the process has ended."""
+        return await self._reader.read(CHUNK)
+
+    async def write(self, data: bytes) -> None:
+        self._writer.write(data)
+
+    async def stop(self) -> None:
+        await self._stack.aclose()

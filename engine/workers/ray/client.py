@@ -1,0 +1,89 @@
+"""Asks for workers on Ray, without importing it.
+
+Ray takes over signals, joins one cluster for good, and ends a process whose cluster has died. So a broker process is
+its driver: when that is lost, links close and workers start again, as after any other death.
+"""
+
+import asyncio
+import atexit
+import importlib.util
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import asdict
+
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.rpc import MAX_LINE, Link
+from branchwise.engine.workers.spawn import spawn
+
+_BROKER = "branchwise.engine.workers.ray.driver"
+
+
+class _Broker:
+    """It listens nowhere: it is handed each connection, and ends when the socket that carries them closes."""
+
+    def __init__(self) -> None:
+        self._scratch = tempfile.mkdtemp(prefix="branchwise-")
+        self.door, theirs = socket.socketpair()
+        self.door.sendall(os.fsencode(self._scratch) + b"\n")
+        with theirs:
+            self.process = spawn(Launch(_BROKER, {}, 1, self._scratch), theirs, self._scratch)
+
+    def close(self) -> None:
+        self.door.close()
+        self.process.communicate()
+        shutil.rmtree(self._scratch, ignore_errors=True)  # one that was killed has left it
+
+
+_brokers: dict[str | None, _Broker] = {}  # by address
+_lock = threading.Lock()  # workers are supervised from several threads
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("cluster=ray needs ray: pip install 'branchwise[ray]'.")
+
+
+@asynccontextmanager
+async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator[tuple[int, str]]:
+    """`spawning.running`, on a node that has room. Yields the process's id and that node."""
+    async with _conversation(launch, end) as link:
+        end.close()
+        pid, node = await link.call("start", launch=asdict(launch), gpus=gpus)
+        try:
+            yield pid, node
+        finally:
+            with suppress(WorkerError):
+                await link.call("stop")
+
+
+async def room(launch: Launch, gpus: int) -> int:
+    """How many more such workers the cluster can take now."""
+    async with _conversation(launch) as link:
+        return int(await link.call("room", cluster=asdict(launch.cluster), gpus=gpus))
+
+
+@atexit.register
+def leave() -> None:
+    """Ends the brokers, and with them any Ray that they have started."""
+    with _lock:
+        while _brokers:
+            _brokers.popitem()[1].close()
+
+
+@asynccontextmanager
+async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[Link]:
+    address, (ours, theirs) = launch.cluster.address, socket.socketpair()
+    with theirs, _lock:
+        if address in _brokers and _brokers[address].process.poll() is not None:
+            _brokers.pop(address).close()
+        if address not in _brokers:
+            _brokers[address] = _Broker()
+        socket.send_fds(_brokers[address].door, [b"."], [each.fileno() for each in (theirs, *ends)])
+    with closing(Link("Ray driver", *await asyncio.open_connection(sock=ours, limit=MAX_LINE), {})) as link:
+        yield link

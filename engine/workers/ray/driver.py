@@ -1,0 +1,84 @@
+"""The process that is Ray's driver for its parent, which hands it a connection for each worker or question."""
+
+import asyncio
+import os
+import shutil
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, closing, suppress
+from functools import cache
+from importlib import import_module
+from typing import Any, NoReturn
+
+import psutil
+
+from branchwise.engine.serving.config import ClusterConfig, Launch
+from branchwise.engine.workers.ray.connection import join
+from branchwise.engine.workers.rpc import MAX_LINE, Link
+
+_END_SECONDS = 2
+
+
+@cache
+def _joined(address: str | None) -> Any:
+    """The module `placing`, which imports Ray. A failure is not cached, so the next worker tries again."""
+    join(address)
+    return import_module("branchwise.engine.workers.ray.placement")
+
+
+class _Conversation:
+    """Its worker lasts no longer than it does."""
+
+    def __init__(self, stack: AsyncExitStack, ends: list[socket.socket]) -> None:
+        self._stack, self._ends = stack, ends
+
+    async def room(self, cluster: dict[str, Any], gpus: int) -> Any:
+        config = ClusterConfig(**cluster)
+        return await _joined(config.address).room(config, gpus)
+
+    async def start(self, launch: dict[str, Any], gpus: int) -> tuple[int, str]:
+        streams = await asyncio.open_connection(sock=self._ends[0])
+        self._stack.callback(streams[1].close)
+        wanted = Launch.of(launch)
+        placing = _joined(wanted.cluster.address)
+        actor, pid, node = await self._stack.enter_async_context(placing.started(wanted, gpus))
+        self._carrying = asyncio.create_task(placing.carry(actor, *streams))
+        return pid, node
+
+    async def stop(self) -> None:
+        """Returns when the process has ended, which the closing of its link brings about."""
+        await self._carrying
+
+
+async def _converse(connection: socket.socket, *ends: socket.socket) -> None:
+    async with AsyncExitStack() as stack:
+        own = _Conversation(stack, list(ends))
+        handlers: Any = {method.__name__: method for method in (own.room, own.start, own.stop)}
+        link = Link("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
+        await stack.enter_context(closing(link)).closed.wait()  # the stack keeps it from the garbage collector
+
+
+def _receive(door: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:
+    """On a thread, since joining Ray holds up the event loop. The door closes however the parent ends."""
+    scratch = door.makefile("rb", buffering=0).readline()[:-1]  # which a killed parent cannot remove
+    conversations: set[Future[None]] = set()  # the loop holds its tasks and their streams only weakly
+    with suppress(OSError):
+        while descriptors := socket.recv_fds(door, 1, 2)[1]:
+            ends = [socket.socket(fileno=each) for each in descriptors]
+            conversations.add(conversation := asyncio.run_coroutine_threadsafe(_converse(*ends), loop))
+            conversation.add_done_callback(conversations.discard)
+    own = psutil.Process().children(recursive=True)  # a Ray that this process started, with its workers
+    for process in own:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(own, _END_SECONDS)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _loop = asyncio.new_event_loop()
+    threading.Thread(target=_receive, args=[socket.socket(fileno=int(sys.argv[1])), _loop], daemon=True).start()
+    _loop.run_forever()

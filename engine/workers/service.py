@@ -1,0 +1,71 @@
+"""The inside of a worker process: it answers its parent, and ends with it or with its model."""
+
+import asyncio
+import logging
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.lifeline import exit_with_parent
+from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.workers.rpc import MAX_LINE, Handlers, Link
+
+log = logging.getLogger(__name__)
+
+_QUANTUM = 1024  # tokens that a tree computes before it goes to the back of the queue
+_WATCH_SECONDS = 0.25
+
+
+class Service:
+    """What a worker does with its model."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        runtime.quantum = _QUANTUM
+        self._runtime = runtime
+        self._watching = asyncio.create_task(self._watch())
+
+    async def stats(self) -> dict[str, float]:
+        runtime, cache = self._runtime, self._runtime.cache
+        executor: Any = runtime.executor
+        return {
+            "pool_pages": cache.pool.size,
+            "used_pages": cache.used_pages,
+            "unshared_pages": cache.unshared_pages,
+            "evictions": runtime.evictions,
+            "restored_tokens": runtime.tiering.restored if runtime.tiering else 0,
+            "passes": executor.passes,
+            "rows": executor.rows,
+            "sampled_tokens": runtime.sampled,
+            "model_seconds": executor.seconds,
+            "all_reduce_seconds": executor.reduce_seconds,
+        }
+
+    async def _watch(self) -> None:
+        """After a lost rank or a device's error, only a new process helps. An idle one finds that out too."""
+        executor: Any = self._runtime.executor
+        cause = None
+        while cause is None:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if (failure := self._runtime.failure) and not isinstance(failure, InputError):
+                cause = str(failure) or repr(failure)
+            elif any(rank.poll() is not None for rank in executor.ranks):
+                cause = "A tensor-parallel rank has died."
+        log.error("%s", cause)
+        os._exit(1)
+
+
+def attend(handlers: Callable[[Link], Handlers]) -> None:
+    """The main function of a process that `supervision.Worker` starts."""
+
+    async def answer() -> None:
+        streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)
+        link = Link("gateway", *streams, {})
+        link.handlers = handlers(link)
+        await link.closed.wait()
+
+    os.set_inheritable(int(sys.argv[1]), False)
+    exit_with_parent(status=0)
+    asyncio.run(answer())

@@ -1,0 +1,46 @@
+"""Starts workers for a gateway that cannot start them itself, as in another container of the same machine."""
+
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.spawn import spawn
+
+
+def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
+    """Each connection to the Unix socket `path` becomes the link of a new worker, which ends when that closes.
+
+    Only this user can connect. The workers end with this process.
+    """
+    if path.exists() and not path.is_socket():
+        raise InputError(f"{path} exists, and is not a socket. Choose another path.")
+    try:
+        lock = FileLock(f"{path}.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another process is hosting workers at {path}. Choose another path.") from None
+    with lock, socket.socket(socket.AF_UNIX) as listener:
+        path.unlink(missing_ok=True)  # left by one that was killed
+        listener.bind(str(path))
+        try:
+            path.chmod(0o600)  # before it listens
+            listener.listen()
+            on_ready()
+            while True:
+                scratch = tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True)
+                with listener.accept()[0] as connection:
+                    process = spawn(launch, connection, scratch.name)
+                threading.Thread(target=_bury, args=[process, scratch], daemon=True).start()
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _bury(process: "subprocess.Popen[bytes]", scratch: "tempfile.TemporaryDirectory[str]") -> None:
+    with scratch, process:
+        process.wait()

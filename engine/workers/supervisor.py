@@ -1,0 +1,125 @@
+"""Starts a worker process, and starts it again whenever it dies."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.ray.client import placed
+from branchwise.engine.workers.rpc import MAX_LINE, Handlers, Link
+from branchwise.engine.workers.spawn import running
+
+log = logging.getLogger(__name__)
+
+_LONGEST_PAUSE = 30  # seconds between starts that fail
+_FAILED_STARTS = 2  # in a row, after which work stops waiting for it
+
+
+class Worker:
+    """It listens nowhere: its only connection is one end of a socket pair, so nothing but its parent can reach it.
+
+    With a `host`, that starts the process, and the connection is to its Unix socket. Otherwise, with `cluster=ray`,
+    each start is on whichever node has the cores and the `gpus` free, and Ray carries the connection's bytes.
+    `prepare` makes each new process ready, and `changed` hears when that has succeeded or failed.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        launch: Launch,
+        prepare: Callable[[Link], Awaitable[None]],
+        handlers: Handlers,
+        changed: Callable[[], None] = lambda: None,
+        host: str | None = None,
+        gpus: int = 0,
+    ) -> None:
+        self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
+        self._host, self._gpus = host, gpus
+        self.pid: int | None = None
+        self.node: str | None = None  # of Ray, as HOST/ID
+        self.restarts = 0
+        self._failures = 0  # of starts, since the last that succeeded
+        self._link: Link | None = None
+        self._supervising: asyncio.Task[None] | None = None
+
+    @property
+    def up(self) -> bool:
+        return self._link is not None and not self._link.closed.is_set()
+
+    @property
+    def given_up(self) -> bool:
+        """It is still tried again, but nothing should wait for that."""
+        return self._failures >= _FAILED_STARTS
+
+    @property
+    def link(self) -> Link:
+        if self._link is None or not self.up:
+            raise WorkerError(f"The {self.name} process has died, and is starting again.")
+        return self._link
+
+    async def start(self) -> None:
+        """Returns when it is ready. A first start that fails is not repeated."""
+        started = asyncio.get_running_loop().create_future()
+        self._supervising = asyncio.create_task(self._supervise(started))
+        self._supervising.add_done_callback(lambda _: started.cancel())
+        await started
+
+    async def stop(self) -> None:
+        if self._supervising:
+            self._supervising.cancel()
+            await asyncio.wait([self._supervising])
+
+    async def _supervise(self, started: "asyncio.Future[None]") -> None:
+        while True:
+            try:
+                async with self._hosted(self._host) if self._host else self._process() as link:
+                    await self._make_ready(link)
+                    self._link, self._failures = link, 0
+                    if not started.done():
+                        started.set_result(None)
+                    self._changed()
+                    await link.closed.wait()
+                log.warning("The %s process has died, and is starting again.", self.name)
+            except Exception as error:
+                if not started.done():
+                    started.set_exception(error)
+                    return
+                log.error("The %s process did not start again: %s", self.name, error)
+                self._failures += 1
+                self._changed()
+            self.restarts += 1
+            await asyncio.sleep(min(2**self._failures - 1, _LONGEST_PAUSE))
+
+    async def _make_ready(self, link: Link) -> None:
+        try:
+            await self._prepare(link)
+        except InputError as error:
+            if not (self.node and self._launch.cluster.address):
+                raise
+            raise InputError(f"On the node {self.node}: {error}") from None  # it may lack files that this machine has
+
+    @asynccontextmanager
+    async def _hosted(self, path: str) -> AsyncIterator[Link]:
+        try:
+            streams = await asyncio.open_unix_connection(path, limit=MAX_LINE)
+        except OSError as error:
+            remedy = f"Run `branchwise host-verifiers {path}` as this user"
+            raise WorkerError(f"No workers can be had at {path}: {error.strerror or error}. {remedy}.") from None
+        with closing(Link(self.name, *streams, self._handlers)) as link:
+            yield link
+
+    @asynccontextmanager
+    async def _process(self) -> AsyncIterator[Link]:
+        ours, theirs = socket.socketpair()
+        async with AsyncExitStack() as stack:
+            stack.enter_context(theirs)
+            link = Link(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
+            if self._launch.cluster.kind == "ray":
+                self.pid, self.node = await stack.enter_async_context(placed(self._launch, theirs, self._gpus))
+            else:
+                self.pid = await stack.enter_async_context(running(self._launch, theirs))
+            with closing(link):
+                yield link

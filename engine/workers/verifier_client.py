@@ -1,0 +1,97 @@
+"""A verifier whose model is in worker processes, as a search sees it."""
+
+import asyncio
+import uuid
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.loop_thread import Background
+from branchwise.engine.workers.rpc import Handlers
+from branchwise.engine.workers.verifier_pool import Scorers
+
+
+@dataclass
+class _Tree:
+    name: str
+    tokens: int = 0
+    flops: int = 0
+
+
+class RemoteVerifier(Verifier):
+    """`score` and `free` lead to those of `Scorers`. `name` gives a new tree the name that they know it by."""
+
+    def __init__(
+        self,
+        traits: Mapping[str, Any],
+        score: Callable[..., Awaitable[Any]],
+        free: Callable[..., object],
+        name: Callable[[], str],
+    ) -> None:
+        self.aggregation, self.scores_steps = traits["aggregation"], traits["scores_steps"]
+        self._score, self._free, self._name = score, free, name
+        self._trees: dict[Node, _Tree] = {}
+
+    async def score(self, node: Node) -> float | None:
+        if not (node.is_step if self.scores_steps else node.finished):
+            return None
+        if (root := node.root) not in self._trees:
+            self._trees[root] = _Tree(self._name())
+        tree, steps = self._trees[root], [step.text for step in node.lineage()]
+        score, tokens, flops = await self._score(
+            tree=tree.name, question=root.text, path=node.path, steps=steps, stop=node.stop
+        )
+        tree.tokens, tree.flops = tree.tokens + tokens, tree.flops + flops
+        return None if score is None else float(score)
+
+    def evict(self, node: Node) -> None:
+        if tree := self._trees.get(node.root):
+            self._free(tree=tree.name, path=node.path, for_good=False)
+
+    def release(self, node: Node) -> None:
+        if tree := self._trees.get(node.root) if node.parent else self._trees.pop(node, None):
+            self._free(tree=tree.name, path=node.path, for_good=True)
+
+    def cost(self, root: Node) -> tuple[int, int]:
+        tree = self._trees.get(root)
+        return (tree.tokens, tree.flops) if tree else (0, 0)
+
+
+class VerifierWorkers(RemoteVerifier):
+    """Starts workers of its own, for searches with no gateway. They end when it is dropped."""
+
+    def __init__(self, count: int, launch: Launch) -> None:
+        self.scorers = scorers = Scorers(count, launch)
+        self._background = background = Background(scorers.stop)
+        weakref.finalize(self, background.stop)
+        background.submit(scorers.start()).result()
+        super().__init__(
+            scorers.traits,
+            lambda **step: asyncio.wrap_future(background.submit(scorers.score(**step))),
+            lambda **place: background.submit(_in_turn(partial(scorers.free, **place))),
+            lambda: uuid.uuid4().hex,
+        )
+        self.trained_on = frozenset(scorers.traits["trained_on"])
+
+    @property
+    def traits(self) -> dict[str, Any]:
+        return {"aggregation": self.aggregation, "scores_steps": self.scores_steps}
+
+    @property
+    def handlers(self) -> Handlers:
+        """For the link of another process, whose `RemoteVerifier` has these `traits`."""
+        free = self._free
+        return {"score": self._score, "free": lambda **place: _in_turn(partial(free, **place))}
+
+    def forget(self) -> None:
+        self._background.submit(_in_turn(self.scorers.forget))
+
+
+async def _in_turn(action: Callable[[], object]) -> None:
+    """As a task, like a score, so that it cannot overtake one."""
+    action()

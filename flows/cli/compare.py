@@ -1,0 +1,60 @@
+"""`compare`: evaluations against the first of them, paired by problem."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels
+from branchwise.engine.evaluation.report import write_report
+from branchwise.flows.process.console import plain, print_table
+from branchwise.flows.tracking.lookup import find_sources
+
+log = logging.getLogger(__name__)
+
+_MOST_IDS = 20
+
+
+def main(references: Sequence[str], report: Path | None = None) -> None:
+    if report and report.suffix.lower() not in (".html", ".htm"):  # a run or a data file may have landed in its place
+        raise InputError(f"--report takes the name of the file to write, ending in .html, and not {report}.")
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
+        sources = [each for name in references for each in find_sources(name, Path(downloads), trees=bool(report))]
+        runs = [source.evaluation for source in sources]
+        differences = [difference(run, runs[0]) for run in runs[1:]]
+        if not differences and not report:
+            raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
+        if report:
+            write_report(report.expanduser(), f"Against {labels(runs)[0]}" if differences else runs[0].name, sources)
+            log.info("The report is in %s", report)
+    if differences:
+        _print(runs, differences)
+
+
+def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> None:
+    baseline, *others = runs
+    first, *rest = map(_cells, runs, labels(runs))
+    rows = [[*first, "baseline", "", ""]]
+    for cells, found in zip(rest, differences, strict=True):
+        gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
+        rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict])
+    print_table(["run", "strategy", "budget", "accuracy", "GFLOP/problem", "difference (95%)", "p", "verdict"], rows)
+
+    print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
+    for label, curve in curves(runs).items():
+        flops, bound = cost_of(baseline.accuracy, curve)
+        share = f", {flops / baseline.cost:.2f} of the baseline's" if baseline.cost else ""
+        print(plain(f"  {label}: {bound} {flops / 1e9:.1f} GFLOP a problem{share}"))
+
+    for run, found in zip(others, differences, strict=True):
+        print(plain(f"\n{run.name}\n  now right: {_some(found.gained)}\n  now wrong: {_some(found.lost)}"))
+
+
+def _cells(run: Evaluation, label: str) -> list[str]:
+    return [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost / 1e9:.1f}"]
+
+
+def _some(ids: Sequence[str]) -> str:
+    more = f", and {len(ids) - _MOST_IDS} more" if len(ids) > _MOST_IDS else ""
+    return f"{len(ids)} ({', '.join(ids[:_MOST_IDS])}{more})" if ids else "none"

@@ -1,0 +1,31 @@
+"""`plan`: what a GPU would hold. It reads the model's config, and no weights."""
+
+import torch
+
+from branchwise.engine.capacity import GIB, capacity
+from branchwise.engine.models.checkpoint import read_config
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table
+
+
+def main(settings: Settings) -> None:
+    dtype = torch.bfloat16 if settings.model.dtype == "auto" else getattr(torch, settings.model.dtype)
+    config, ranks, page_size = read_config(settings.model.name), settings.tensor_parallel, settings.kv.page_size
+    found = capacity(config, settings.plan, dtype, ranks, page_size)
+    pool_gib = found.pool_pages * page_size * found.kv_bytes_per_token / GIB
+    rows = {
+        "KV heads": f"{found.kv_heads}",
+        "weights, GiB": f"{found.weight_bytes / GIB:,.1f}",
+        "KV bytes a token": f"{found.kv_bytes_per_token:,}",
+        "KV pool, GiB": f"{pool_gib:,.1f}",
+        "kv.pages": f"{found.pool_pages}",
+        "pages a search": f"{found.search_pages:,}",
+        "pages a search, with no sharing": f"{found.unshared_pages:,}",
+        "searches at once": f"{found.pool_pages // found.search_pages:,}",
+        "searches at once, with no sharing": f"{found.pool_pages // found.unshared_pages:,}",
+    }
+    print_table(
+        [f"{settings.model_name}, calculated", f"the fullest of {ranks} ranks" if ranks > 1 else ""], rows.items()
+    )
+    if not found.pool_pages:
+        print("\nThe weights leave no room for KV. Raise tensor_parallel, or set plan.fp8=true.")

@@ -1,0 +1,13 @@
+"""`rollback`: gives @champion back to the version that held it before."""
+
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.tracking.registry import CHAMPION_FP8, Registry, resolve
+
+
+def main(settings: Settings) -> None:
+    uri = settings.verifier.uri
+    registry = Registry(resolve(uri).name if uri else settings.registered_name)
+    old, new = registry.roll_back()
+    print(f"@champion is now {new.uri}, in place of version {old.number}.")
+    if child := registry.aliased(CHAMPION_FP8):
+        print(f"@{CHAMPION_FP8} is {child.uri}.")

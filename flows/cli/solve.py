@@ -1,0 +1,24 @@
+"""`solve`: one question, with no flow and no tracking."""
+
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import plain
+from branchwise.flows.resources.models import load_engine, locate_verifier, open_verifier
+
+
+def main(settings: Settings, question: str) -> None:
+    strategy = settings.strategy(open_verifier(settings, locate_verifier(settings)))
+    result = load_engine(settings).solve(question, strategy)
+    for step in result.steps:
+        score = "" if step.score is None else f"{step.score:.2f}"
+        print(f"{score:>4}  " + plain(step.text.strip()).replace("\n", "\n      "))
+    if result.answer is not None:
+        print(f"\nAnswer: {plain(result.answer)}")
+    else:
+        print(f"\nNo answer. The best path is {'finished' if result.finished else 'unfinished'}: {result.stop}.")
+    if result.unscored_steps:
+        print(f"{result.unscored_steps} steps lay beyond the verifier's context, and have no score.")
+    usage = result.usage
+    print(
+        f"Usage: {usage.prompt_tokens} prompt, {usage.generated_tokens} generated and {usage.scored_tokens} scored "
+        f"tokens, {usage.flops / 1e9:.0f} GFLOP, {len(result.tree)} steps, {result.solutions} finished solutions"
+    )

@@ -1,0 +1,1 @@
+"""From Hydra's overrides to typed settings. Nothing else imports Hydra or OmegaConf."""

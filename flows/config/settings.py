@@ -1,0 +1,186 @@
+"""The whole config as frozen dataclasses. It is checked here, at the flows' door."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from branchwise.engine.benchmark.config import BenchConfig, Workload
+from branchwise.engine.capacity import PlanConfig
+from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.strategy import Algorithm, Strategy
+from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.serving.config import ClusterConfig, DeployConfig, ServeConfig
+from branchwise.engine.tasks.grading import Grader
+from branchwise.engine.verifiers.gate import GateConfig
+from branchwise.engine.verifiers.labels.sampling import Labelling
+from branchwise.engine.verifiers.loader import VerifierConfig
+from branchwise.engine.verifiers.training.config import TrainConfig
+from branchwise.engine.workers.ray.client import require_ray
+from branchwise.flows.config.plugins import instantiate
+from branchwise.flows.config.schedule import ScheduleConfig
+from branchwise.flows.config.validation import validate
+
+VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
+
+MAX_CONCURRENCY = 4096
+MAX_WORKERS = 64
+MAX_REPLICAS = 256
+
+
+@dataclass(frozen=True)
+class VerifierSettings(VerifierConfig):
+    kind: VerifierKind = "confidence"
+    uri: str | None = None
+    workers: int | None = None
+    socket: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= (self.workers or 0) <= MAX_WORKERS:
+            raise InputError(f"verifier.workers must be from 0 to {MAX_WORKERS}, not {self.workers}.")
+
+    @property
+    def stored(self) -> bool:
+        """A `uri` is enough to choose a stored verifier, whose own card then gives the kind."""
+        return bool(self.uri) or self.kind not in ("none", "confidence")
+
+
+@dataclass(frozen=True)
+class LabelSettings(Labelling):
+    path: str | None = None
+    test: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RegistrySettings:
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not re.fullmatch(r"\w[\w .-]{0,199}", self.name):
+            raise InputError(f"registry.name takes letters, digits, spaces, '.', '_' and '-', not {self.name!r}.")
+
+
+@dataclass(frozen=True)
+class PipelineSettings:
+    verifiers: tuple[VerifierKind, ...]
+    quantize: bool
+    deploy: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`conf/config.yaml` says what each field means."""
+
+    budget: int
+    seed: int
+    vote: str
+    aggregation: str | None
+    concurrency: int
+    reuse: bool
+    tensor_parallel: int
+    replicas: int | None
+    url: str | None
+    output: str | None
+    experiment: str | None
+    run_name: str | None
+    tags: dict[str, str | bool]
+    model: ModelConfig
+    kv: KVConfig
+    cluster: ClusterConfig
+    sampling: Sampling
+    prompt: Prompt
+    data: DataConfig
+    search: dict[str, Any]
+    grader: dict[str, Any]
+    verifier: VerifierSettings
+    labels: LabelSettings
+    train: TrainConfig
+    gate: GateConfig
+    registry: RegistrySettings
+    pipeline: PipelineSettings
+    schedule: ScheduleConfig
+    serve: ServeConfig
+    deploy: DeployConfig
+    workload: Workload
+    bench: BenchConfig
+    plan: PlanConfig
+
+    @classmethod
+    def parse(cls, config: Mapping[str, Any]) -> "Settings":
+        settings = validate(cls, {**config, "concurrency": 1} if config.get("concurrency", 1) is None else config)
+        if config["concurrency"] is None:
+            settings = replace(settings, concurrency=256 if settings.model.wants_gpu() else 64)
+        require_positive("", concurrency=settings.concurrency, tensor_parallel=settings.tensor_parallel)
+        if settings.concurrency > MAX_CONCURRENCY:
+            raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
+        if settings.url is not None and not re.fullmatch(r"https?://[^\s@?#]+", settings.url):
+            raise InputError("url must be like http://HOST:PORT/v1. Give a key in BRANCHWISE_API_KEY, not in it.")
+        settings._check_workers()
+        prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
+        if verifier.kind == "none" and verifier.uri:
+            raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
+        settings.strategy(None if verifier.kind == "none" else Confidence())
+        _ = settings.own_grader  # so that a mistake in it is found now
+        separator = verifier.step_separator and _unescape(verifier.step_separator)
+        return replace(
+            settings,
+            model=replace(settings.model, name=os.path.expanduser(settings.model.name)),  # noqa: PTH111 (keeps "./")
+            train=replace(settings.train, backbone=backbone and os.path.expanduser(backbone)),  # noqa: PTH111
+            prompt=replace(prompt, step_separator=_unescape(prompt.step_separator)),
+            verifier=replace(verifier, step_separator=separator),
+        )
+
+    def _check_workers(self) -> None:
+        if self.replicas is not None and not 1 <= self.replicas <= MAX_REPLICAS:
+            raise InputError(f"replicas must be from 1 to {MAX_REPLICAS}, not {self.replicas}.")
+        if self.cluster.kind == "ray":
+            require_ray()
+            for name, devices in {"model": self.model.devices, "verifier": self.verifier.devices}.items():
+                if devices.startswith("cuda:"):
+                    raise InputError(f"Ray chooses the GPUs, so {name}.devices cannot be {devices}. Set it to cuda.")
+
+    @property
+    def pooled(self) -> bool:
+        """Whether evaluation and labelling are done by workers."""
+        return self.cluster.kind == "ray" or (self.replicas or 1) > 1
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return instantiate("search", self.search, arguments=1, asynchronous=True)
+
+    @property
+    def own_grader(self) -> Grader | None:
+        return (
+            instantiate("grader", self.grader, arguments=2, asynchronous=False) if self.grader.get("_target_") else None
+        )
+
+    @property
+    def search_name(self) -> str:
+        return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", self.search["_target_"].rpartition(".")[2]).lower()
+
+    @property
+    def model_name(self) -> str:
+        return re.sub(r"[^\w.-]+", "-", Path(self.model.name).absolute().name.lower()).removesuffix("-instruct")
+
+    @property
+    def registered_name(self) -> str:
+        return self.registry.name or f"{self.model_name}-{self.verifier.kind}"
+
+    def with_verifier(self, **changes: Any) -> "Settings":
+        return replace(self, verifier=replace(self.verifier, **changes))
+
+    def strategy(self, verifier: Verifier | None) -> Strategy:
+        return Strategy(self.algorithm, verifier, self.budget, self.vote, self.aggregation, self.sampling, self.seed)
+
+
+def _unescape(separator: str) -> str:
+    """A shell hands over `\\n` as two characters."""
+    return re.sub(r"\\n(?![a-z])", "\n", separator)

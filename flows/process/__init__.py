@@ -1,0 +1,1 @@
+"""This process: its home folder, its signals and its terminal."""

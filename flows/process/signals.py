@@ -1,0 +1,59 @@
+"""How a command ends: SIGTERM is an orderly exit that closes its runs, and no server of its own outlives it."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from branchwise.engine.credentials import redact
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.flows.process.logs import log_to_stderr
+
+_QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+
+
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Logs to standard error, and ends a mistake with one message."""
+    log_to_stderr()
+    try:
+        with exiting_on_sigterm():
+            yield
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, WorkerError, OSError) as error:
+        sys.exit(f"error: {redact(str(error))}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+@contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """By `SystemExit`, which an event loop lets through. It can swallow the exception that Prefect's handler raises."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def end_with_this_process(child: "subprocess.Popen[Any]") -> None:
+    """Even after `kill -9`, which closes the pipe that a shell waits on. It needs no say in how the child starts."""
+    script = f"read _; kill {child.pid}"
+    guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, start_new_session=True, **_QUIET)
+
+    def dismiss() -> None:  # before the child's id can pass to another process
+        with guard:
+            child.wait()
+            guard.kill()
+
+    threading.Thread(target=dismiss, daemon=True).start()

@@ -1,0 +1,1 @@
+"""From settings to live things: models, worker pools, releases and deployments."""

@@ -1,0 +1,129 @@
+"""A gateway that outlives the command which starts it, and `deploy status | stop | rollback`."""
+
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from socket import create_server
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.files import read_document
+from branchwise.engine.serving.admin import connected
+from branchwise.engine.serving.config import ServeConfig
+from branchwise.engine.serving.server import listen
+from branchwise.engine.workers.rpc import DisconnectedError, Link
+from branchwise.flows.process.console import plain
+from branchwise.flows.process.home import home
+from branchwise.flows.process.signals import end_with_this_process
+from branchwise.flows.resources import gateway_main as gateway
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """There is one for each port."""
+
+    config: ServeConfig
+
+    @property
+    def folder(self) -> Path:
+        return home() / "deployments" / str(self.config.port)
+
+    @property
+    def running(self) -> bool:
+        if not self.folder.exists():
+            return False
+        try:
+            with FileLock(self.folder / gateway.LOCK, timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        try:
+            lock = FileLock(self.folder / "changing.lock").acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another command is changing the deployment at {self.config.url}. Wait for it.") from None
+        with lock:
+            yield
+
+    def start(self, temporary: bool = False) -> None:
+        """A gateway with nothing to serve yet, unless one is running. A `temporary` one ends with this process."""
+        if self.running:
+            return
+        listen(self.config).close()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.chmod(0o700)  # for the secret
+        (self.folder / gateway.CONTROL).unlink(missing_ok=True)
+        log = self.folder / "gateway.log"
+        with gateway.orders(config=asdict(self.config), folder=str(self.folder)) as orders, log.open("ab") as output:
+            process = subprocess.Popen(
+                gateway.COMMAND, stdin=orders, stdout=output, stderr=output, start_new_session=True
+            )
+        if temporary:
+            end_with_this_process(process)
+        threading.Thread(target=process.wait, daemon=True).start()
+        while not (self.folder / gateway.CONTROL).exists():
+            if process.returncode is not None:
+                raise WorkerError(f"The gateway did not start. {log} says why.")
+            time.sleep(0.1)
+
+    def connected(self) -> AbstractAsyncContextManager[Link]:
+        if not self.running:
+            raise InputError(f"Nothing is deployed on port {self.config.port} from {home()}. Check serve.port.")
+        return connected(**read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION))
+
+    def call(self, method: str) -> Any:
+        async def once() -> Any:
+            async with self.connected() as link:
+                return await link.call(method)
+
+        return run_to_end(once())
+
+    def stop(self) -> None:
+        """Returns when the requests in flight are answered, and the workers have ended."""
+        with suppress(DisconnectedError):  # it is draining already
+            self.call("stop")
+        with FileLock(self.folder / gateway.LOCK):
+            return
+
+
+@contextmanager
+def temporary(config: ServeConfig) -> Iterator[Deployment]:
+    """On a free port of loopback, so that it disturbs no other."""
+    with create_server(("127.0.0.1", 0)) as free:
+        deployment = Deployment(replace(config, host="127.0.0.1", port=free.getsockname()[1]))
+    deployment.start(temporary=True)
+    try:
+        yield deployment
+    finally:
+        if deployment.running:
+            deployment.stop()
+
+
+def manage(action: str, config: ServeConfig) -> None:
+    deployment = Deployment(config)
+    if action == "stop":
+        running = deployment.running
+        if running:
+            deployment.stop()
+        print("Stopped." if running else f"Nothing is deployed on port {config.port}.")
+        return
+    if action == "rollback":
+        with deployment.changing():
+            deployment.call("rollback")
+    if (status := deployment.call("status")) is None:
+        raise WorkerError("The deployment is still starting.")
+    processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())
+    run = status.pop("note").get("mlflow_run_id")
+    for name, value in (status | {"processes": processes, "mlflow_run_id": run, "files": deployment.folder}).items():
+        print(f"{name}: {plain(str(value))}")
+    if not status["ready"]:
+        raise WorkerError("The deployment is not ready. Its gateway.log says why.")

@@ -1,0 +1,191 @@
+"""Loads what the settings name. The last generator and verifier stay loaded, so checks and stages share them."""
+
+import atexit
+import gc
+import json
+import logging
+import os
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from branchwise.engine.credentials import BUS_VARIABLE
+from branchwise.engine.engine import Engine
+from branchwise.engine.errors import InputError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.models.checkpoint import is_quantized
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.serving.config import ClusterConfig, Launch
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.loader import load_verifier
+from branchwise.engine.workers.batch_pool import Pool
+from branchwise.engine.workers.ray.client import leave
+from branchwise.engine.workers.verifier_client import VerifierWorkers
+from branchwise.flows.cli import host_verifiers as hosting
+from branchwise.flows.config.settings import Settings, VerifierSettings
+
+if TYPE_CHECKING:
+    from branchwise.flows.tracking.registry import Version
+
+log = logging.getLogger(__name__)
+
+# Variables that a worker needs on whatever machine it runs.
+_PASSED_ON = (BUS_VARIABLE, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
+_pools: dict[str, Pool] = {}  # the last one, by all that its workers have loaded
+
+atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A verifier, with any alias resolved, so that one run uses one version."""
+
+    source: str  # a folder or a Hugging Face id
+    card: Card | None
+    version: "Version | None"
+
+    @classmethod
+    def at(cls, uri: str) -> "Stored":
+        if not uri.startswith("models:"):
+            source = str(Path(uri).expanduser()) if uri.startswith("~") else uri
+            return cls(source, Card.find(Path(source)), None)
+        from branchwise.flows.tracking.registry import resolve  # `solve` runs without MLflow unless it is asked for
+
+        version = resolve(uri)
+        folder = version.folder()
+        return cls(str(folder), Card.find(folder), version)
+
+    @property
+    def uri(self) -> str:
+        return self.version.uri if self.version else self.source
+
+    @property
+    def identity(self) -> str:
+        return self.card.id if self.card else self.uri
+
+    @property
+    def trained_on(self) -> frozenset[str]:
+        return frozenset(self.card.trained_on if self.card else ())
+
+    @property
+    def separate(self) -> bool:
+        """Whether it is a model of its own, and not a head on the generator."""
+        return not (self.card and self.card.kind == "head")
+
+    @property
+    def quantized(self) -> bool:
+        return self.separate and is_quantized(self.source)
+
+
+@lru_cache(maxsize=1)
+def _generator(model: ModelConfig, kv: KVConfig, ranks: int) -> Generator:
+    gc.unfreeze()
+    generator = load_generator(model, kv, ranks)
+    # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
+    gc.collect()
+    gc.freeze()
+    return generator
+
+
+def load_engine(settings: Settings) -> Engine:
+    return Engine(_generator(settings.model, settings.kv, settings.tensor_parallel), settings.prompt)
+
+
+def load_pool(settings: Settings) -> Pool:
+    config = asdict(settings)
+    loaded = [config[name] for name in ("model", "kv", "tensor_parallel", "replicas", "cluster")]
+    if (key := json.dumps([*loaded, str(Path.cwd())])) not in _pools:
+        _close_pool()
+        _pools[key] = Pool(
+            settings.replicas, launch(config, (settings.replicas or 1) + (settings.verifier.workers or 0))
+        )
+    return _pools[key]
+
+
+def _close_pool() -> None:
+    while _pools:
+        _pools.popitem()[1].close()
+
+
+def load_replica(settings: Settings, replica: int) -> Generator:
+    """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
+    device, ranks = settings.model.placement()[0], settings.tensor_parallel
+    if device.type == "cuda" and settings.cluster.kind == "local":
+        first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()
+        if first + ranks > gpus:
+            raise InputError(
+                f"Replica {replica} needs GPUs up to cuda:{first + ranks - 1}, and this machine has {gpus}. "
+                "Lower replicas or tensor_parallel."
+            )
+        torch.cuda.set_device(first)  # for a verifier in this process too
+        settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))
+    return load_engine(settings).generator
+
+
+def locate_verifier(settings: Settings) -> Stored | None:
+    if not settings.verifier.stored:
+        return None
+    return Stored.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
+
+
+def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
+    if stored is None:
+        return Confidence() if settings.verifier.kind == "confidence" else None
+    return open_verifier_workers(settings, stored) or open_stored(stored, settings.verifier)
+
+
+def open_verifier_workers(settings: Settings, stored: Stored | None) -> VerifierWorkers | None:
+    if not (settings.verifier.workers and stored and stored.separate):
+        return None
+    options = replace(settings.verifier, uri=stored.source)
+    return _workers(options, stored.identity, settings.cluster, settings.replicas or 1)
+
+
+def launch(config: dict[str, Any], processes: int) -> Launch:
+    """Of workers, for as many `processes` as share this machine's cores."""
+    threads, cluster = max(1, torch.get_num_threads() // processes), ClusterConfig(**config["cluster"])
+    secrets = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets, cluster)
+
+
+def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
+    if (
+        stored
+        and (card := stored.card)
+        and card.kind == "head"
+        and card.step_separator != settings.prompt.step_separator
+    ):
+        log.warning("This head was trained on steps that end in %r, under another prompt.", card.step_separator)
+
+
+def open_stored(stored: Stored, options: VerifierSettings) -> Verifier:
+    return _verifier(stored.source, stored.identity, options)
+
+
+@lru_cache(maxsize=1)
+def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier:
+    return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
+
+
+@lru_cache(maxsize=1)
+def _workers(options: VerifierSettings, identity: str, cluster: ClusterConfig, replicas: int) -> VerifierWorkers:
+    assert options.workers
+    config = {"verifier": asdict(options), "cluster": asdict(cluster)}
+    return VerifierWorkers(options.workers, launch(config, options.workers + replicas))
+
+
+def unload() -> None:
+    """Leaves the memory to other processes."""
+    _close_pool()
+    _generator.cache_clear()
+    _verifier.cache_clear()
+    _workers.cache_clear()
+    gc.unfreeze()
+    gc.collect()
+    leave()
+    torch.cuda.empty_cache()

@@ -1,0 +1,1 @@
+"""A run's folder, which lets it resume, and its state in Prefect."""

@@ -1,0 +1,235 @@
+"""A flow's run: its folder, which lets it resume, and the MLflow run that goes with it."""
+
+import json
+import logging
+import shlex
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from branchwise import engine
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation import run as evaluation
+from branchwise.engine.files import read_document, replacing, short_digest, write_document
+from branchwise.flows.config.compose import to_yaml, versioned
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.home import home
+from branchwise.flows.runs.prefect_api import close_flow_run, name_flow_run
+from branchwise.flows.runs.recovery import watched
+from branchwise.flows.tracking.connection import StoreAwayError
+from branchwise.flows.tracking.outbox import PATIENCE
+from branchwise.flows.tracking.tracker import PENDING, Tracker, flatten, outbox
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = evaluation.FORMAT_VERSION  # of a run's folder, which the engine reads too
+_STATE, _SUMMARY, _CONFIG = "run.json", "summary.json", "config.yaml"
+# What flows write. A folder of the user's that has any of these is refused, so that nothing of theirs is replaced.
+_OURS = (
+    _SUMMARY,
+    _CONFIG,
+    "model",
+    "training",
+    "bench.json",
+    "calibration.png",
+    "scaling.png",
+    "report.html",
+    "progress.db",
+    "labels.db",
+)
+_OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
+# These change no result, so they may differ when a run is resumed.
+_FREE = (
+    "output",
+    "experiment",
+    "run_name",
+    "tags",
+    "concurrency",
+    "reuse",
+    "tensor_parallel",
+    "replicas",
+    "cluster",
+    "schedule",
+    "serve",
+    "deploy",
+    "plan",
+)
+_FREE_WITHIN = (
+    *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
+    *(f"{kv}.{name}" for kv in ("kv", "verifier.kv") for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
+    *("model.speculate", "verifier.workers", "verifier.socket"),
+    "labels.test",  # read after training
+    *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
+)
+
+_REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."
+_REGISTERED = "The [registry](#/models) shows which version is `@champion`, and **Artifacts** has the gate's reason."
+# A run's description in MLflow, which is Markdown, and so holds no text of the user's.
+_GUIDES = {"evaluate": _REPORT, "sweep": _REPORT, "train-prm": _REGISTERED, "quantize": _REGISTERED}
+_GUIDES["pipeline"] = f"{_REPORT} Its stages are nested runs, and the [registry](#/models) has its verifiers."
+
+_enclosing: ContextVar[Tracker | None] = ContextVar("enclosing", default=None)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path
+    tracker: Tracker
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder / _SUMMARY).exists()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return read_document(self.folder / _SUMMARY, FORMAT_VERSION)
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        """The summary appears last, once everything is in MLflow or its outbox: it marks the folder as finished."""
+        self.tracker.log_metrics(summary)
+        pending = self.folder / ".pending" / _SUMMARY
+        write_document(pending, FORMAT_VERSION, {"mlflow_run_id": self.tracker.run_id, **summary})
+        self.tracker.log_summary(pending)
+        pending.replace(self.folder / _SUMMARY)
+        pending.parent.rmdir()
+
+    def place_of(self, part: "Run") -> str:
+        """Relative where it can be, so that the folders can be moved together."""
+        return str(part.folder.relative_to(self.folder) if part.folder.is_relative_to(self.folder) else part.folder)
+
+    def print_whereabouts(self) -> None:
+        print(f"\nFiles: {self.folder}\nMLflow: {self.tracker.how_to_open}")
+
+
+def fingerprint(*jobs: Settings) -> str:
+    """Of what can change a result and differs among the jobs, so that a release with new settings finds the same."""
+    configs = [set(flatten({key: value for key, value in asdict(job).items() if key not in _FREE})) for job in jobs]
+    shared = set.intersection(*configs)
+    own = [sorted(entry for entry in config - shared if not entry[0].startswith(_FREE_WITHIN)) for config in configs]
+    return short_digest(json.dumps(own).encode())
+
+
+@cache
+def _code_digest() -> str:
+    """Tells apart two states of the source that have one version number."""
+    package = Path(engine.__file__).parent.parent
+    files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
+    return short_digest(b"".join(file.read_bytes() for file in files))
+
+
+@contextmanager
+def open_run(command: str, name: str, settings: Settings, **inputs: str | None) -> Iterator[Run]:
+    """Starts a run, or goes on with the one in `settings.output`. `inputs` identify what the config only points to."""
+    name, config = settings.run_name or name, json.loads(json.dumps(asdict(settings)))
+    new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
+    folder = Path(settings.output or new_folder).expanduser().absolute()
+    identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
+    with _exclusive(folder):
+        earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()
+        earlier_id = earlier.get("mlflow_run_id")
+        tracker = Tracker(earlier.get("run_key") or earlier_id or uuid.uuid4().hex)
+        run = Run(name, folder, tracker)
+        tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
+        tags = {"mlflow.note.content": _GUIDES.get(command), **tags}
+        tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": flow_run_id}
+        tags["mlflow.parentRunId"] = parent.run_id if parent else tags.get("mlflow.parentRunId")
+        if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
+            close_flow_run(earlier["prefect_flow_run_id"])
+        if run.finished and PENDING.fullmatch(run.summary["mlflow_run_id"]) and not tracker.known:
+            (folder / _SUMMARY).unlink()  # it waits for another store, perhaps a mistyped one: publish it here
+        # The key is saved before MLflow hears of it, so that no kill leads to a second run.
+        state = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
+        write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": earlier_id, **state})
+        with watched(folder, tracker, flow_run_id):
+            tracker.start(
+                settings.experiment or f"branchwise-{command}",
+                name,
+                {key: str(value) for key, value in tags.items() if value is not None},
+                {key: value for key, value in config.items() if key not in ("tags", "schedule")},
+                earlier_id,
+            )
+            with _ending(run):
+                write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": tracker.run_id, **state})
+                if run.finished:
+                    log.info("%s has finished already, in %s.", name, folder)
+                else:
+                    log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
+                    tracker.set_status("RUNNING")
+                    _save_config(run, config)
+                yield run
+
+
+@contextmanager
+def _ending(run: Run) -> Iterator[None]:
+    """Encloses the runs that start within it, and gives MLflow the outcome."""
+    outermost, token, status = _enclosing.get() is None, _enclosing.set(run.tracker), "FINISHED"
+    try:
+        yield
+    except BaseException as error:
+        if outermost and (isinstance(error, StoreAwayError) or not isinstance(error, InputError)):
+            log.info("To resume, repeat the command with %s", shlex.quote(f"output={run.folder}"))
+        status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        raise
+    finally:
+        _enclosing.reset(token)
+        run.tracker.fill_in_ids(run.folder / _STATE, run.folder / _SUMMARY)
+        run.tracker.set_status(status)
+    if outermost:
+        outbox.deliver(PATIENCE)  # this command's last chance, however lately the store failed
+
+
+def _save_config(run: Run, config: Mapping[str, Any]) -> None:
+    with replacing(run.folder / _CONFIG) as scratch:
+        # A repeat gets a folder of its own.
+        scratch.write_text(to_yaml(versioned({**config, "output": None})), encoding="utf-8")
+    run.tracker.log_files(run.folder / _CONFIG)
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    lock = FileLock(folder / ".lock")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another run is using {folder}. Wait for it, or choose another output.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to the folder {folder}: {error.strerror}. Choose another output.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
+    """The state of any run that the folder holds, which must be this very one."""
+    if not (folder / _STATE).exists():
+        for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
+            if (folder / name).exists():
+                raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
+        return {}
+    state = read_document(folder / _STATE, FORMAT_VERSION)
+    if changed := next(
+        (key for key in _changes(state["identity"], identity) if not key.startswith(_FREE_WITHIN)), None
+    ):
+        raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")
+    return state
+
+
+def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+    """Only what the earlier run had counts, so that a release with new settings can resume it."""
+    for key, value in before.items():
+        if isinstance(value, dict) and isinstance(now.get(key), dict):
+            yield from (f"{key}.{inner}" for inner in _changes(value, now[key]))
+        elif now.get(key) != value:
+            yield key

@@ -1,0 +1,116 @@
+"""`schedule`: serves the jobs of the config."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from zoneinfo import available_timezones
+
+from filelock import FileLock, Timeout
+from prefect.runner import Runner
+from prefect.schedules import Cron, Schedule
+from prefect.types.entrypoint import EntrypointType
+
+from branchwise.engine.credentials import redact
+from branchwise.engine.data.dataset import digest
+from branchwise.engine.errors import InputError
+from branchwise.flows.config.compose import Config
+from branchwise.flows.config.schedule import Job
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.home import home
+from branchwise.flows.resources.models import unload
+from branchwise.flows.runs.prefect_api import connect
+from branchwise.flows.schedule import jobs
+from branchwise.flows.schedule.deployments import TAG, make_way, owner_tag, print_schedules
+from branchwise.flows.schedule.server import prefect_server
+from branchwise.flows.train_prm import flow as train_prm
+
+log = logging.getLogger(__name__)
+
+
+def serve(compose: Callable[[Sequence[str]], Config]) -> None:
+    """`compose` gives the command's config with further overrides."""
+    schedule = Settings.parse(compose(())).schedule
+    wanted = {name: job for name, job in schedule.jobs.items() if job}
+    if not wanted:
+        raise InputError("schedule.jobs is empty, so there is nothing to serve.")
+    times = {name: _times(name, job) for name, job in wanted.items()}
+    configs = _split_problems(wanted, compose)
+    baselines = {name: _check(name, job, configs[name]) for name, job in wanted.items()}
+    unload()  # each run loads its models in a process of its own
+    try:
+        lock = FileLock(home() / "schedule.lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"Another `branchwise schedule` is serving from {home()}. Stop it first.") from None
+    with lock, prefect_server(schedule.port) as url:
+        connect()
+        owner = owner_tag()
+        paused = make_way(wanted, owner)
+        runner = Runner(name=TAG, limit=None, pause_on_shutdown=False)
+        for name, job in wanted.items():
+            jobs.save_job(name, configs[name], baselines[name])
+            deployment: Any = (jobs.evaluation if job.flow == "evaluate" else jobs.retraining).to_deployment(
+                name,
+                schedule=times[name],
+                paused=name in paused,
+                parameters={"name": name},
+                tags=[TAG, owner, job.flow],
+                entrypoint_type=EntrypointType.MODULE_PATH,
+            )
+            runner.add_deployment(deployment)
+        print_schedules(wanted)
+        log.info("Serving until stopped. Prefect: %s", redact(url).removesuffix("/api"))
+        asyncio.run(runner.start())
+
+
+def _times(name: str, job: Job) -> Schedule:
+    if job.timezone not in available_timezones():
+        raise InputError(f"schedule.jobs.{name}.timezone cannot be {job.timezone!r}. Give one such as Europe/Paris.")
+    try:
+        return Cron(job.cron, timezone=job.timezone)
+    except ValueError:
+        raise InputError(
+            f"schedule.jobs.{name}.cron cannot be {job.cron!r}. Give the minute, hour, day, month and weekday, "
+            "as in '0 2 * * *'."
+        ) from None
+
+
+def _split_problems(wanted: Mapping[str, Job], compose: Callable[[Sequence[str]], Config]) -> dict[str, Config]:
+    """Retraining takes the training side of its problems, and an evaluation of the same ones the other side."""
+    configs = {}
+    for name, job in wanted.items():
+        with _naming(name):
+            configs[name] = compose(job.overrides)
+    retrained = [configs[name]["data"] for name, job in wanted.items() if job.flow == "retrain"]
+    for data in retrained:
+        data["split"] = "train"
+    for data in (config["data"] for config in configs.values()):
+        if not data["split"] and any((data["path"], data["hub"]) == (it["path"], it["hub"]) for it in retrained):
+            data["split"] = "test"
+    return configs
+
+
+def _check(name: str, job: Job, config: Config) -> str | None:
+    """Finds now what would fail at night, and returns the pinned baseline. An alias may name nothing yet."""
+    with _naming(name):
+        settings = Settings.parse(config)
+        if job.flow == "retrain":
+            train_prm.prepare(settings)
+            return None
+        problems = settings.data.load(settings.data.evaluation_split)
+        if not job.baseline:
+            return None
+        pinned = jobs.pinned_baseline(job.baseline).summary
+        if pinned["data_digest"] != digest(problems):
+            raise InputError(f"The baseline {job.baseline} ran on other problems. Check data.split and data.limit.")
+        return job.baseline if Path(job.baseline).expanduser().is_dir() else str(pinned["mlflow_run_id"])
+
+
+@contextmanager
+def _naming(job: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"In the scheduled job {job}: {error}") from None

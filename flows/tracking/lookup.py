@@ -1,0 +1,88 @@
+"""Finds finished evaluations by folder, or by their id or name in MLflow."""
+
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from branchwise.engine.credentials import redact
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.evaluation.comparison import Evaluation
+from branchwise.engine.evaluation.report import Source
+from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, TREES
+from branchwise.engine.files import read_document
+from branchwise.flows.tracking.tracker import client
+
+_SUMMARY = "summary.json"
+
+
+def find_evaluations(reference: str) -> list[Evaluation]:
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
+        return [source.evaluation for source in find_sources(reference, Path(downloads), trees=False)]
+
+
+def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
+    """A sweep or a pipeline stands for the evaluations in it. Files from MLflow are put in `downloads`."""
+    folder = Path(reference).expanduser()
+    found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference), downloads, trees)
+    if not found:
+        raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate` or `pipeline`.")
+    return found
+
+
+def search_runs(condition: str) -> Iterator[Any]:
+    """In every experiment, newest first."""
+    experiments = [experiment.experiment_id for experiment in _paged(client().search_experiments)]
+    return _paged(partial(client().search_runs, experiments, condition, order_by=["start_time DESC"]))
+
+
+def _paged(search: Callable[..., Any]) -> Iterator[Any]:
+    token = None
+    while True:
+        yield from (page := search(page_token=token))
+        if not (token := page.token):
+            return
+
+
+def _in_folder(folder: Path) -> list[Source]:
+    if not (folder / _SUMMARY).exists():
+        raise InputError(f"{folder} holds no finished run. If it was interrupted, repeat its command to finish it.")
+    summary = read_document(folder / _SUMMARY, FORMAT_VERSION)
+    if "accuracy" in summary:
+        return [Source.read(folder, str(folder))]
+    return [Source.read(folder / part, str(folder / part)) for part in summary.get("parts", ())]
+
+
+def _locate(reference: str) -> Any:
+    # Names are matched here, since MLflow's filters have no way to quote all of them.
+    by_id = re.fullmatch(r"[0-9a-f]{32}", reference)
+    runs = search_runs(f"attributes.run_id = '{reference}'" if by_id else "tags.command != ''")
+    matches = [run for run in runs if by_id or run.info.run_name == reference]
+    if not matches:
+        raise InputError(f"{reference} is neither a folder nor the id or name of a run in MLflow.")
+    if len(matches) > 1:
+        ids = ", ".join(run.info.run_id for run in matches[:5])
+        raise InputError(f"{len(matches)} runs are called {reference!r}. Give an id; the newest are {ids}.")
+    return matches[0]
+
+
+def _in_mlflow(run: Any, downloads: Path, trees: bool) -> list[Source]:
+    name, identifier = f"{run.info.run_name} [{run.info.run_id[:8]}]", run.info.run_id
+    logged = {artifact.path for artifact in client().list_artifacts(identifier)}
+    if _SUMMARY not in logged:
+        raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
+    folder, is_evaluation = Path(tempfile.mkdtemp(dir=downloads)), run.data.tags.get("command") == "evaluate"
+    rows = [PREDICTIONS, *([TREES] if trees and TREES in logged else [])] if is_evaluation else []
+    try:
+        for file in (_SUMMARY, *rows):
+            client().download_artifacts(identifier, file, str(folder))
+    except Exception as error:  # each artifact store fails in its own way
+        raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
+    if is_evaluation:
+        return [Source.read(folder, name)]
+    # Not its nested runs: a sweep starts those in another order, and a resumed pipeline leaves some unfinished.
+    listed = read_document(folder / _SUMMARY, FORMAT_VERSION).get("evaluations", [])
+    parts = [_locate(part["mlflow_run_id"]) for part in (listed.values() if isinstance(listed, dict) else listed)]
+    return [source for part in parts for source in _in_mlflow(part, downloads, trees)]

@@ -1,0 +1,234 @@
+"""Logs runs to MLflow: at once, or through the outbox when it is back."""
+
+import json
+import re
+import shlex
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlflow
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from branchwise.engine.credentials import redact
+from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.files import read_document, replacing, write_document
+from branchwise.flows.process.home import home
+from branchwise.flows.tracking.connection import connection, store_folder, tracking_uri, waiting_longer
+from branchwise.flows.tracking.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
+
+PENDING = re.compile(r"pending-([0-9a-f]{32})")  # stands for the id of a run that MLflow has not heard of yet
+
+# Since we log traces, the UI would otherwise open in its GenAI view, which hides the runs and the registry.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_KEY_TAG = "run_key"
+_MAX_PARAM_LENGTH = 6000  # MLflow's limit; config.yaml has the whole value
+_SLOW_BYTES_A_SECOND = 5_000_000
+
+
+def client() -> mlflow.MlflowClient:
+    """For what needs the store now. Calls that were waiting go first, so that it is up to date."""
+    connected = connection()
+    outbox.deliver(PATIENCE)
+    return connected
+
+
+class Ids(NamedTuple):
+    experiment_id: str
+    run_id: str
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """One MLflow run, by a key of our own, since only a server can give it an id. Logging never needs the server."""
+
+    key: str
+
+    def start(
+        self, experiment: str, name: str, tags: Mapping[str, str], config: Mapping[str, Any], earlier_id: str | None
+    ) -> None:
+        """Finds the run if it exists already, by its key or by `earlier_id`, and creates it otherwise."""
+        params = {key: value[:_MAX_PARAM_LENGTH] for key, value in flatten(config)}
+        fields = {"experiment": experiment, "name": name, "tags": dict(tags), "params": params, "earlier": earlier_id}
+        try:
+            outbox.send(Call(self.key, "start", {**fields, "time": _now()}), strict=True)
+        except MlflowException as error:
+            cause = redact(first_line(error)).rstrip(".")
+            raise InputError(f"MLflow refuses the run: {cause}. Check experiment, run_name and tags.") from None
+
+    @property
+    def run_id(self) -> str:
+        """MLflow's id, or a stand-in. That is replaced in tags, and in the files of `log_summary` and `fill_in_ids`."""
+        return self.ids().run_id if self._ids_file.exists() else f"pending-{self.key}"
+
+    def ids(self) -> Ids:
+        if not self._ids_file.exists():
+            raise InputError(f"MLflow has not taken the run {self.run_id} yet. Repeat the command when it has.")
+        return Ids(**read_document(self._ids_file, FORMAT_VERSION))
+
+    @property
+    def known(self) -> bool:
+        """Whether this home has sent the run to this store, or is going to."""
+        return bool(outbox.waiting(self.key)) or self._ids_file.exists()
+
+    def log_metrics(self, values: Mapping[str, Any], step: int = 0, prefix: str = "") -> None:
+        """Logs those of the values that are numbers. MLflow takes few characters in a name, so the rest become _."""
+        folders = [re.sub(r"[^\w-]+", "_", part)[:120] for part in prefix.split("/")]
+        prefix = "".join(f"{folder}/" for folder in folders if folder)
+        # As text, since JSON has no NaN. With its time, by which MLflow knows a metric that it has already.
+        numbers = {prefix + key: repr(float(x)) for key, x in values.items() if isinstance(x, int | float)}
+        if numbers:
+            outbox.send(Call(self.key, "metrics", {"values": numbers, "step": step, "time": _now()}))
+
+    def set_tags(self, **tags: str) -> None:
+        outbox.send(Call(self.key, "tags", tags))
+
+    def log_files(self, *paths: Path) -> None:
+        outbox.send(Call(self.key, "files", files=paths))
+
+    def log_summary(self, path: Path) -> None:
+        """Logs a text file that names runs."""
+        outbox.send(Call(self.key, "summary", files=[path]))
+
+    def log_traces(self, path: Path) -> None:
+        """Shows the searches of a `traces.jsonl` as MLflow traces."""
+        outbox.send(Call(self.key, "traces", files=[path]))
+
+    def fill_in_ids(self, *paths: Path) -> None:
+        """Replaces the stand-ins in local text files, as soon as their ids are known."""
+        if named := [str(path) for path in paths if path.exists() and PENDING.search(path.read_text("utf-8"))]:
+            outbox.send(Call(self.key, "ids", {"paths": named}))
+
+    def set_status(self, status: str) -> None:
+        for outdated in outbox.waiting(self.key, "status"):  # one that was refused would come after this one
+            outbox.drop(outdated)
+        outbox.send(Call(self.key, "status", {"status": status, "time": _now()}))
+
+    @property
+    def how_to_open(self) -> str:
+        uri = redact(tracking_uri())
+        if outbox.waiting(self.key) or not self._ids_file.exists():
+            return f"not all logged yet. The next command that reaches {uri} sends the rest."
+        page = "#/experiments/{}/runs/{}?workflowType=machine_learning".format(*self.ids())
+        if uri.startswith("http"):
+            return f"{uri.rstrip('/')}/{page}"
+        program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
+        command = shlex.join([program, "ui", "--backend-store-uri", uri])
+        return f"MLFLOW_DISABLE_TELEMETRY=true {command}\n  then open http://127.0.0.1:5000/{page}"
+
+    @property
+    def _ids_file(self) -> Path:
+        return store_folder() / "ids" / f"{self.key}.json"
+
+
+def _make(call: Call) -> None:
+    tracker, fields = Tracker(call.run), call.fields
+    if call.kind == "start":
+        _start(tracker, fields)
+        return
+    experiment_id, run_id = tracker.ids()
+    match call.kind:
+        case "metrics":
+            metrics = [Metric(key, float(x), fields["time"], fields["step"]) for key, x in fields["values"].items()]
+            connection().log_batch(run_id, metrics)
+        case "tags":
+            connection().log_batch(run_id, tags=[RunTag(key, _with_ids(value)) for key, value in fields.items()])
+        case "files":
+            _upload(run_id, call.files)
+        case "summary":
+            with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+                _upload(run_id, [_fill_in(file, Path(folder, file.name)) for file in call.files])
+        case "traces":
+            from branchwise.flows.tracking.traces import log_traces  # which loads torch, and the gateway must not
+
+            log_traces(experiment_id, run_id, call.files[0])
+        case "ids":
+            for path in filter(Path.exists, map(Path, fields["paths"])):
+                _fill_in(path, path)
+        case "status" if fields["status"] == "RUNNING":
+            connection().update_run(run_id, "RUNNING")
+        case "status":
+            connection().set_terminated(run_id, fields["status"], fields["time"])
+        case _:
+            raise InputError(f"This release cannot send {call.kind!r}. Upgrade Branchwise.")
+
+
+outbox = Outbox(_make)
+
+
+def _start(tracker: Tracker, fields: Mapping[str, Any]) -> None:
+    run = _active(tracker.run_id) or _active(fields["earlier"]) or _create(tracker.key, fields)
+    # A param cannot change, and a resumed run may have another concurrency.
+    params = [Param(key, value) for key, value in fields["params"].items() if key not in run.data.params]
+    connection().log_batch(run.info.run_id, params=params)
+    write_document(tracker._ids_file, FORMAT_VERSION, Ids(run.info.experiment_id, run.info.run_id)._asdict())
+
+
+def _active(run_id: str | None) -> Run | None:
+    if run_id is None or PENDING.fullmatch(run_id):
+        return None
+    try:
+        run = connection().get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    return run if run.info.lifecycle_stage == "active" else None
+
+
+def _create(key: str, fields: Mapping[str, Any]) -> Run:
+    """Once, even if an answer was lost: MLflow's client then repeats the request, and so does the outbox."""
+    experiment_id, condition = _experiment_id(fields["experiment"]), f"tags.{_KEY_TAG} = '{key}'"
+    if not (found := list(connection().search_runs([experiment_id], condition))):
+        tags = {name: _with_ids(value) for name, value in fields["tags"].items()} | {_KEY_TAG: key}
+        created = connection().create_run(experiment_id, fields["time"], tags, fields["name"])
+        found = connection().search_runs([experiment_id], condition) or [created]
+    for twin in found[1:]:
+        connection().delete_run(twin.info.run_id)
+    return found[0]
+
+
+def _experiment_id(name: str) -> str:
+    # A store with no server would otherwise put artifacts in whatever folder the command ran in.
+    location = (home() / "artifacts").as_uri() if tracking_uri().startswith("sqlite:") else None
+    if (found := connection().get_experiment_by_name(name)) is None:
+        try:
+            return connection().create_experiment(name, location, _EXPERIMENT_TAGS)
+        except MlflowException:
+            if (found := connection().get_experiment_by_name(name)) is None:  # else another process has just made it
+                raise
+    return str(found.experiment_id)
+
+
+def _upload(run_id: str, paths: Sequence[Path]) -> None:
+    for path in paths:
+        with waiting_longer(path.stat().st_size // _SLOW_BYTES_A_SECOND):
+            connection().log_artifact(run_id, str(path))
+
+
+def _with_ids(text: str) -> str:
+    return PENDING.sub(lambda found: Tracker(found[1]).run_id, text)
+
+
+def _fill_in(source: Path, target: Path) -> Path:
+    with replacing(target) as scratch:
+        scratch.write_text(_with_ids(source.read_text("utf-8")), "utf-8")
+    return target
+
+
+def _now() -> int:
+    return int(time.time() * 1000)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)

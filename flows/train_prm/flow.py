@@ -1,0 +1,234 @@
+"""`train-prm`: label, train, judge, register, and promote the new verifier only if the gate lets it through."""
+
+import logging
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import torch
+from prefect import flow
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.files import replacing
+from branchwise.engine.verifiers.card import Card, Kind
+from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, Verdict, judge
+from branchwise.engine.verifiers.head import choose_layers
+from branchwise.engine.verifiers.head_training import train_head
+from branchwise.engine.verifiers.holdout import GATE_FILE, choose_gate, mixed_problems, training_families, unseen
+from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource, write_labels
+from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.labels.survey import Survey, survey, within
+from branchwise.engine.verifiers.training.config import TrainConfig
+from branchwise.engine.verifiers.training.devices import first_device
+from branchwise.engine.verifiers.training.launcher import check_trainable, train_reward_model
+from branchwise.flows.config import plugins
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import print_table, showing_progress
+from branchwise.flows.resources.models import Stored, load_engine, unload
+from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.run import Run, open_run
+from branchwise.flows.tracking.registry import CHAMPION, Registry
+from branchwise.flows.train_prm.labels import check_labels, collect_labels, count_overlap
+from branchwise.flows.train_prm.scoring import plot_calibration, score_labels
+
+log = logging.getLogger(__name__)
+
+_HEAD_SETTINGS = ("problems", "soft", "layers")
+_SHOWN = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_error_f1")
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    digest: str
+    champion: Stored | None
+    parent: Stored | None  # to start from
+    backbone: str
+
+
+def main(settings: Settings) -> None:
+    prepare(settings)
+    warn_of_unused(settings.train, [settings.verifier.kind])
+    connect()
+    run = train_prm_flow(settings)
+    summary = run.summary
+    rows = [[name, *(_cell(found, key) for key in _SHOWN)] for name, found in summary["metrics"].items()]
+    print_table(["held-out labels", *_SHOWN], rows)
+    print(f"\n{describe(summary)}")
+    run.print_whereabouts()
+
+
+@flow(name="train-prm", validate_parameters=False)
+def train_prm_flow(settings: Settings) -> Run:
+    inputs = stage(prepare)(settings)
+    source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
+    name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
+    contents = {"data_digest": inputs.digest, "parent_id": parent, "plugins": plugins.digest(settings.grader)}
+    with open_run("train-prm", name, settings, **contents) as run:
+        if not run.finished:
+            labels = collect_labels(run, settings)
+            gate, trained = set_gate_aside(run, settings, inputs, labels)
+            overlap = count_overlap(settings, trained.families)
+            tests = _test_sets(settings, trained.families | (inputs.parent.trained_on if inputs.parent else set()))
+            candidate = train(run, settings, inputs, labels, trained)
+            verdict, metrics = measure_and_judge(run, settings, candidate, inputs.champion, {"gate": gate, **tests})
+            outcome = register(run, settings, inputs, trained, verdict)
+            counts = {"training_solutions": trained.solutions, "evaluation_problems_trained_on": overlap}
+            run.finish({**outcome, **counts, "metrics": metrics})
+            shutil.rmtree(run.folder / "training", ignore_errors=True)  # optimizer state, several times the model
+    return run
+
+
+def prepare(settings: Settings) -> _Inputs:
+    """Raises now what the settings would raise after hours of training."""
+    kind, config = settings.verifier.kind, settings.train
+    if kind not in get_args(Kind):
+        raise InputError(f"verifier={kind} has nothing to train. Choose verifier=head, prm or orm.")
+    if settings.verifier.uri:
+        raise InputError("train-prm makes a new verifier. To start from another, set train.init, not verifier.uri.")
+    if kind == "head" and config.init:
+        raise InputError("A head is fitted afresh in seconds, and takes no train.init. Did you mean verifier=prm?")
+    for path in filter(None, (settings.gate.path, *_test_files(settings).values())):
+        sum(1 for _ in read_labels(Path(path).expanduser()))
+    parent = Stored.at(config.init) if config.init else None
+    if parent and parent.card and parent.card.kind == "head":
+        raise InputError(f"train.init={config.init} is a head, and a separate model cannot start from one.")
+    backbone = parent.source if parent else config.backbone or settings.model.name
+    if kind != "head":
+        check_trainable(backbone, config, training_device(settings))
+    digest = check_labels(settings)
+    version = Registry(settings.registered_name).aliased(CHAMPION)
+    champion = Stored.at(version.uri) if version else None
+    if champion and (champion.card is None or champion.card.kind != kind):
+        raise InputError(f"The champion {champion.uri} is not a {kind}. Choose another registry.name for this one.")
+    if kind == "head":
+        generator = load_engine(settings).generator
+        choose_layers(generator, config.layers)
+        if champion and champion.card and champion.card.generator_fingerprint != generator.fingerprint:
+            raise InputError(f"The champion {champion.uri} reads another generator. Choose another registry.name.")
+    return _Inputs(digest, champion, parent, backbone)
+
+
+def training_device(settings: Settings) -> torch.device:
+    """The verifier's if that is set, or else the generator's, unless that means the GPUs of Ray's workers."""
+    own, generators = settings.verifier.devices, settings.model.devices
+    if own != "auto" or (settings.cluster.kind == "ray" and generators == "cuda"):
+        return first_device(own, settings.train.ranks, "verifier.devices")
+    return first_device(generators, settings.train.ranks, "model.devices")
+
+
+def warn_of_unused(config: TrainConfig, kinds: Collection[str]) -> None:
+    defaults = asdict(TrainConfig())
+    unused = [
+        f"train.{key}" for key, value in asdict(config).items() if value != defaults[key] and key not in _HEAD_SETTINGS
+    ]
+    if unused and not {"prm", "orm"} & set(kinds):
+        log.warning("Only verifier=prm and verifier=orm use %s.", ", ".join(unused))
+
+
+@stage
+def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource) -> tuple[list[Labelled], Survey]:
+    """Returns the gate's solutions, and what is left to train on. A champion hands its gate on to the next."""
+    families, path = survey(labels()).families, run.folder / GATE_FILE
+    if not path.exists():  # a resumed run keeps its gate, whatever has been promoted since
+        inherited = Path(inputs.champion.source, GATE_FILE) if inputs.champion else None
+        given = Path(settings.gate.path).expanduser() if settings.gate.path else inherited
+        spoiled = {key for other in (inputs.champion, inputs.parent) if other for key in other.trained_on}
+        write_labels(path, choose_gate(labels, families, settings.gate.fraction, given, spoiled))
+        if inputs.champion and not settings.gate.path:
+            log.info("The gate is that of %s. For another task, set registry.name or gate.path.", inputs.champion.uri)
+    gate = list(read_labels(path))
+    if (mixed := mixed_problems(gate)) < MIN_MIXED_PROBLEMS:
+        log.warning("Only %d of the gate's families of problems have right and wrong solutions: none can pass.", mixed)
+    return gate, survey(within(labels, training_families(families, gate))(), "labels outside the gate")
+
+
+@stage
+def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> Stored:
+    kind, model = cast(Kind, settings.verifier.kind), run.folder / "model"
+    separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
+    # The run's key, so that a resumed run finds the version that it may have registered already.
+    card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.key)
+    with showing_progress(f"Training the {kind}") as progress:
+        if kind == "head":
+            engine = load_engine(settings)
+            generator, layers = engine.generator, choose_layers(engine.generator, settings.train.layers)
+            card = replace(card, generator=generator.name, generator_fingerprint=generator.fingerprint, layers=layers)
+            train_head(labels, card, engine, settings.train.soft, progress).save(model)
+        else:
+
+            def on_step(step: int, steps: int, losses: dict[str, float]) -> None:
+                run.tracker.log_metrics(losses, step)
+                progress(step, steps)
+
+            unload()
+            card, work = replace(card, format="trl"), run.folder / "training"
+            config, device = settings.train, training_device(settings)
+            exported = train_reward_model(labels, card, inputs.backbone, config, settings.seed, work, on_step, device)
+            if parent := inputs.parent:  # it has seen whatever its parent has
+                seen = tuple(sorted(trained.families | parent.trained_on))
+                replace(card, parent=parent.identity, trained_on=seen).save(exported)
+            with replacing(model) as scratch:
+                exported.rename(scratch)
+    shutil.copyfile(run.folder / GATE_FILE, model / GATE_FILE)
+    return Stored.at(str(model))
+
+
+@stage
+def measure_and_judge(
+    run: Run, settings: Settings, candidate: Stored, champion: Stored | None, held_out: Mapping[str, Sequence[Labelled]]
+) -> tuple[Verdict, dict[str, dict[str, float]]]:
+    settings = settings.with_verifier(step_separator=None)  # each is served with the one that it was trained on
+    bar = score_labels(settings, champion, held_out["gate"], "gate with the champion")[1] if champion else None
+    reports = {name: score_labels(settings, candidate, rows, name)[1] for name, rows in held_out.items()}
+    metrics = {name: report.metrics for name, report in reports.items()} | ({"champion": bar.metrics} if bar else {})
+    for name, found in metrics.items():
+        run.tracker.log_metrics(found, prefix=f"{name}/")
+    plot_calibration(reports["gate"], run.folder / "calibration.png")
+    run.tracker.log_files(run.folder / "calibration.png")
+    return judge(reports["gate"], bar), metrics
+
+
+@stage
+def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, verdict: Verdict) -> dict[str, Any]:
+    lineage = {
+        "kind": settings.verifier.kind,
+        "verifier_id": run.tracker.key,
+        "data_digest": trained.digest,
+        "label_kind": trained.kind,
+        "generator": ", ".join(trained.generators),
+        "backbone": settings.model.name if settings.verifier.kind == "head" else inputs.backbone,
+        "parent": inputs.parent.uri if inputs.parent else "",
+        "gate": "passed" if verdict.passed else "refused",
+    }
+    registry, reason = Registry(settings.registered_name), verdict.reason
+    version = registry.add(run.folder / "model", run.tracker, lineage, reason)
+    promoted = verdict.passed and registry.promote(version, inputs.champion.version if inputs.champion else None)
+    if verdict.passed and not promoted:
+        reason = "The champion changed while this version was being trained, so the two were never compared."
+    return {"name": version.name, "version": version.number, "uri": version.uri, "promoted": promoted, "reason": reason}
+
+
+def describe(summary: dict[str, Any]) -> str:
+    return f"{summary['uri']} is {'promoted' if summary['promoted'] else 'not promoted'}. {summary['reason']}"
+
+
+def _test_sets(settings: Settings, trained_on: Collection[str]) -> dict[str, list[Labelled]]:
+    return {name: unseen(read_labels(path), trained_on, str(path)) for name, path in _test_files(settings).items()}
+
+
+def _test_files(settings: Settings) -> dict[str, Path]:
+    """By the name that their metrics go under."""
+    paths = dict.fromkeys(Path(path).expanduser().absolute() for path in settings.labels.test)
+    named = {f"{path.parent.name}-{path.stem}": path for path in paths}
+    if len(named) < len(paths):
+        raise InputError(
+            "Two files of labels.test have the same stem and folder name, as would their metrics. Rename one."
+        )
+    return named
+
+
+def _cell(metrics: dict[str, float], key: str) -> str:
+    interval = f" ({metrics[f'{key}_low']:.3f} to {metrics[f'{key}_high']:.3f})" if f"{key}_low" in metrics else ""
+    return f"{metrics[key]:.3f}{interval}" if key in metrics else "-"

@@ -1,0 +1,73 @@
+"""The labels that a verifier is trained on: from the user's file, or sampled by the generator."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from branchwise.engine.data.dataset import digest
+from branchwise.engine.problem import Problem, family
+from branchwise.engine.verifiers.labels.labelled import LabelSource, write_labels
+from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_labels_over
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import showing_progress
+from branchwise.flows.resources.models import load_engine
+from branchwise.flows.resources.replicas import hire, strategy_for_labels
+from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+LABELS = "labels.jsonl"
+
+
+def check_labels(settings: Settings) -> str:
+    """Refuses a source that cannot give labels, and returns its digest."""
+    if settings.labels.path:
+        path = Path(settings.labels.path).expanduser()
+        next(read_labels(path), None)
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    problems = _problems(settings)
+    _sampler(settings, problems)
+    return digest(problems)
+
+
+@stage
+def collect_labels(run: Run, settings: Settings) -> LabelSource:
+    if settings.labels.path:
+        return partial(read_labels, Path(settings.labels.path).expanduser())
+    sample = _sampler(settings, _problems(settings))
+    with showing_progress("Labelling problems") as progress:
+        labels = sample(run.folder / "labels.db", progress=progress)
+    write_labels(run.folder / LABELS, labels())
+    run.tracker.log_files(run.folder / LABELS)
+    return labels
+
+
+def count_overlap(settings: Settings, trained_on: frozenset[str]) -> int:
+    """Warns of the problems that would be both trained and evaluated on."""
+    data = replace(settings.data, limit=None)
+    was_split = data.split == "train" or not (data.split or settings.labels.path)
+    problems = data.load("test" if was_split else data.evaluation_split, allow_none=True)
+    if overlap := sum(family(problem.question) in trained_on for problem in problems):
+        log.warning("%d of the %d evaluation problems of %s are also trained on.", overlap, len(problems), data.name)
+    return overlap
+
+
+def _problems(settings: Settings) -> list[Problem]:
+    return settings.data.load(settings.data.split or "train", settings.train.problems)
+
+
+def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., LabelSource]:
+    """Raises now what sampling would raise."""
+    if settings.pooled:
+        return partial(sample_labels_over, hire("label", settings, problems), problems)
+    engine = load_engine(settings)
+    strategy = strategy_for_labels(settings, engine.generator)
+    engine.check((problem.question for problem in problems), strategy)
+    how = settings.labels, strategy
+    return partial(sample_labels, engine, problems, *how, concurrency=settings.concurrency, grader=settings.own_grader)

@@ -1,0 +1,35 @@
+"""Scores labelled solutions with a stored verifier, and logs how well it did."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from branchwise.engine.files import replacing
+from branchwise.engine.verifiers.labels.labelled import Labelled
+from branchwise.engine.verifiers.metrics import Report, Scores, measure
+from branchwise.engine.verifiers.offline import score_solutions
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.console import showing_progress
+from branchwise.flows.resources.models import Stored, load_engine, open_stored
+from branchwise.flows.runs.prefect_api import stage
+
+
+@stage
+def score_labels(settings: Settings, stored: Stored, rows: Sequence[Labelled], what: str) -> tuple[Scores, Report]:
+    """The verifier is loaded from its files, so that what is judged is what would be served."""
+    verifier = open_stored(stored, settings.verifier)
+    with showing_progress(f"Scoring {what}") as progress:
+        scores = score_solutions(verifier, load_engine(settings) if verifier.taps else None, rows, progress)
+    return scores, measure(rows, scores, settings.aggregation or verifier.aggregation)
+
+
+def plot_calibration(report: Report, path: Path) -> None:
+    figure = Figure(figsize=(4.5, 4.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="mean score", ylabel="mean label", title="Calibration of steps", aspect="equal")
+    axes.plot([0, 1], [0, 1], color="lightgray", linestyle="--")
+    axes.plot([score for score, _, _ in report.reliability], [label for _, label, _ in report.reliability], marker="o")
+    for score, label, steps in report.reliability:
+        axes.annotate(str(steps), (score, label), xytext=(5, -10), textcoords="offset points", fontsize=8)
+    with replacing(path) as scratch:
+        figure.savefig(scratch, dpi=120)

@@ -1,0 +1,140 @@
+import os
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+
+from branchwise.engine.data.columns import regrade
+from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.data.readers import read_rows
+from branchwise.engine.tasks.math import algebra, equivalent, is_correct
+
+
+@pytest.mark.parametrize(
+    ("gold", "response", "correct"),
+    [
+        ("1200", "It costs $1,200.", True),
+        ("12", "The answer is 12.\nThat took 3 steps.", True),
+        ("3", "The answer is 12.\nThat took 3 steps.", False),
+        ("-4", "The answer is 4.", False),
+        ("4", "7-4", True),
+        ("0.6666666667", "The answer is 2/3.", True),
+        ("0.67", "The answer is 2/3.", False),
+        (r"2\sqrt{2}", r"So \boxed{\sqrt{8}}.", True),
+        (r"2\sqrt{2}", r"So \boxed{2}.", False),
+        (r"\text{east}", r"\boxed{\text{seat}}", False),
+        ("0", "I do not know.", False),
+        ("-2", "The answer is \u2212\uff12.", True),
+        ("20", r"\boxed{20%}", True),
+        ("0.2", "The answer is 20%.", True),
+        (r"20\%", "The answer is 1/5.", True),
+        ("20", "The answer is 0.2%.", False),
+        ("4", "The answer is four.", True),
+        ("€12.50", "The answer is 12.5 euros.", True),
+        ("5 apples", "The answer is 5.", True),
+        ("5 apples", "The answer is 6 apples.", False),
+        ("5 hours", r"\boxed{5 \text{ minutes}}", False),
+        ("7", "The answer is 3 + 4 = 7, since 1 + 1 = 2.", True),
+        ("7", "<answer>7</answer> after 2 tries", True),
+        ("0.5", r"\frac{1}{2}", True),
+        ("2", r"It comes to $\frac{1}{2}$ of a cake.", False),
+        ("3", r"The answer is \frac{3}{4} cups.", False),
+        ("0.75", r"The answer is \frac{3}{4} cups.", True),
+        (r"4\pi", r"The answer is 4\pi square units.", True),
+        ("8", "The answer is 8 * 3 dollars.", False),
+        ("12", "The answer is not 12.", False),
+        ("12", "The answer is 12 or 13.", False),
+        ("4", "The answer is minus 4.", False),
+        ("5", "The answer is 5 million.", False),
+        ("5", r"\boxed{\text{less than } 5}", False),
+        ("5", "The answer is 5 more apples than Tom has.", True),
+        ("12", "So the area is 12 cm^2.", True),
+        ("B", "The answer is (B).", True),
+        ("B", "The correct option is B) 12 apples", True),
+        ("B", "Answer: **b**", True),
+        ("B", "The answer is B, because 2 + 2 = 4.", True),
+        ("B", "B. Paris", True),
+        ("B", "It is not 12, so\n(B)", True),
+        (r"\text{(C)}", "The answer is option C.", True),
+        ("12", "The answer is (B) 12.", True),
+        ("B", "The answer is (C) 12.", False),
+        ("B", "The answer is B or C.", False),
+        ("B", "The answer is (B) and (C).", False),
+        ("B", "The answer is B, C.", False),
+        ("A", "The answer is a dog.", False),
+        ("Paris", "paris.", True),
+        ("Paris", "The answer is Paris, which lies on 1 river.", True),
+        ("Paris", "The answer is Rome, not Paris.", False),
+        ("the Pacific Ocean", 'Answer: "Pacific ocean"', True),
+        ("St. Louis", "The answer is St. Louis. It has an arch.", True),
+        ("July 4, 1776", "The answer is July 4, 1776.", True),
+        ("July 4, 1776", "The answer is July 4, 1777.", False),
+        ("Apollo 11", "The answer is Gemini 11.", False),
+        ("True", "The answer is yes.", True),
+        ("no", "The answer is on.", False),
+        ("C++", "The answer is C.", False),
+    ],
+)
+def test_verdicts(gold, response, correct):
+    assert is_correct(gold, response) == correct
+
+
+@pytest.mark.timeout(120)
+def test_a_tower_of_powers_gets_a_verdict_on_a_worker_thread_and_grading_goes_on():
+    with ThreadPoolExecutor(1) as pool:
+        assert not pool.submit(is_correct, "1", r"\boxed{9^{9^{9^{9^9}}}}").result()
+        assert pool.submit(equivalent, "x+1", "1+x").result()
+
+
+def test_an_interrupted_comparison_leaves_no_verdict_for_the_next():
+    assert equivalent("y+1", "1+y")
+    with patch.object(algebra, "wait", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        equivalent("y+2", "2+y")
+    assert not equivalent("y+3", "4+y")
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048, reason="too few files can be open")
+def test_grading_works_in_a_process_with_a_thousand_files_open():
+    with ExitStack() as stack:
+        for _ in range(1024):
+            stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        stack.callback((worker := algebra._Worker()).stop)
+        assert worker.compare("y+1", "1+y")
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("piece", ["9", "a ", "Ab ", "$", "\\(", "\\boxed{", "answer is ", "1,000", "(A) "])
+@pytest.mark.parametrize("length", [390, 3900, 500_000])
+def test_endless_repetition_gets_a_verdict(piece, length):
+    assert not is_correct("5 apples", "The answer is " + piece * (length // len(piece)))
+
+
+def test_verdicts_agree_with_the_grading_cases(public_data):
+    path = public_data.parent / "cases/grading.jsonl"
+    if not path.exists():
+        pytest.skip("there is no cases folder beside BRANCHWISE_TEST_DATA")
+    cases = [row.fields for row in read_rows(path)]
+    assert [case for case in cases if is_correct(case["answer"], case["response"]) != case["expected"]] == []
+
+
+def test_every_gold_answer_of_math500_equals_itself(public_data):
+    problems = DataConfig(path=str(public_data / "math500/test.jsonl")).load("all")
+    assert len(problems) == 500
+    assert [p.answer for p in problems if not is_correct(p.answer, rf"So it is $\boxed{{{p.answer}}}$.")] == []
+
+
+def test_every_worked_solution_of_math500_is_correct(public_data):
+    rows = read_rows(public_data / "math500/test.jsonl")
+    assert [correct for _, correct in regrade(rows, response="solution")] == [True] * 500
+
+
+def test_verdicts_agree_with_all_those_published_for_gsm8k_solutions(public_data):
+    rows = list(read_rows(public_data / "gsm8k/example_model_solutions.jsonl"))
+    agreements = [
+        correct == row.fields[model]["is_correct"]
+        for model in ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
+        for row, correct in regrade(rows, response=f"{model}.solution")
+    ]
+    assert agreements == [True] * 5276

@@ -1,0 +1,85 @@
+import asyncio
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from branchwise.engine import BestOfN, Greedy, InputError, Sampling, Strategy, load_verifier
+from branchwise.engine.problem import Problem, family
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.gate import judge
+from branchwise.engine.verifiers.head import Head, Tap, encode
+from branchwise.engine.verifiers.head_training import train_head
+from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy
+from branchwise.engine.verifiers.metrics import measure
+from branchwise.engine.verifiers.offline import score_solutions
+from support.labels import learnable, shuffled
+from support.models import save_tiny, tiny_engine, tiny_model
+
+
+def card_for(engine, rows=(), layers=(1,)):
+    families, generator = tuple(sorted({family(row.question) for row in rows})), engine.generator
+    return Card("head", "step", "\n", families, None, generator.name, generator.fingerprint, layers)
+
+
+def judged(engine, rows):
+    head, gate = train_head(lambda: iter(rows), card_for(engine, rows), engine), learnable(30, seed=1, start=100)
+    return head, measure(gate, score_solutions(head, engine, gate), "last")
+
+
+def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_eviction(tiny):
+    engine = tiny_engine(tiny, pages=3, batch_tokens=5)
+
+    async def grow():
+        async with engine.tree("Why?", Strategy(BestOfN(), Tap((1,)))) as tree:
+            ends = await asyncio.gather(*(tree.rollout(tree.root) for _ in range(4)))
+            assert tree.account.recomputed
+            return [(end.parent, len(tree.root.branch.tokens)) for end in ends]
+
+    for node, prompt in asyncio.run(grow()):
+        hidden = tiny_model()(torch.tensor([node.branch.tokens]), output_hidden_states=True).hidden_states[1]
+        np.testing.assert_allclose(encode(node), hidden[0, prompt:].mean(0).detach(), atol=1e-4)
+
+
+def test_a_head_learns_is_calibrated_and_survives_saving(tiny, tmp_path):
+    engine = tiny_engine(tiny)
+    head, report = judged(engine, learnable())
+    assert report.metrics["auroc_within"] > 0.95
+    assert report.metrics["calibration_error"] < 0.1
+    assert judge(report, None).passed
+    head.save(tmp_path / "head")
+    rows = learnable(2)
+    assert score_solutions(load_verifier(tmp_path / "head"), engine, rows) == score_solutions(head, engine, rows)
+
+
+def test_unlabelled_steps_do_not_count_in_the_fit(tiny):
+    engine, rows = tiny_engine(tiny), learnable(12)
+    padded = [replace(row, steps=(*row.steps, "zz"), labels=(*row.labels, None)) for row in rows]
+    other = [replace(row, steps=(*row.steps[:-1], "aaaa")) for row in padded]
+    first, second = (train_head(side.__iter__, card_for(engine, rows), engine) for side in (padded, other))
+    np.testing.assert_allclose(first.weight, second.weight, atol=1e-5)
+
+
+def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):
+    engine = tiny_engine(tiny)
+    assert not judge(judged(engine, shuffled(learnable()))[1], judged(engine, learnable())[1]).passed
+
+
+def test_a_head_refuses_another_generator(tiny, tmp_path):
+    head = Head(card_for(tiny_engine(tiny)), np.zeros(64, np.float32), 0.0)
+    with pytest.raises(InputError, match="trained on the generator"):
+        tiny_engine(save_tiny(tmp_path, seed=1)).solve("Why?", Strategy(Greedy(), head))
+
+
+@pytest.mark.model
+def test_training_search_and_the_gate_see_the_same_scores_on_a_real_model(smol):
+    problem = Problem("0", "Ann has 3 pears and buys 4 more. How many pears has she?", "7")
+    weight = np.random.default_rng(0).normal(size=576).astype(np.float32) / 300
+    head, sampling = Head(card_for(smol, layers=(21,)), weight, 0.0), Sampling(temperature=0)
+    (row,) = asyncio.run(label_problem(smol, problem, Labelling(solutions=1), labelling_strategy(sampling, 0, (21,))))
+    in_training = 1 / (1 + np.exp(-row.encodings @ weight))
+    in_search = [step.score for step in smol.solve(problem.question, Strategy(Greedy(), head)).steps]
+    assert np.ptp(in_training) > 0.01
+    assert in_search == pytest.approx(in_training, abs=1e-4)
+    assert score_solutions(head, smol, [row])[0] == pytest.approx(in_training, abs=1e-4)
