@@ -13,14 +13,14 @@ Progress = Callable[[int, int], None]  # receives (done, total)
 # Work that can be done in this process or in others, so its arguments and results are what JSON can hold.
 Task = tuple[int, Any]  # a number, and arguments
 Done = Callable[[int, int, Any], None]  # receives a task's number, the number of the worker that did it, and the result
-Spread = Callable[[Iterable[Task], Done], None]  # returns when every task is done
+MapTasks = Callable[[Iterable[Task], Done], None]  # returns when every task is done
 
 
 def no_progress(done: int, total: int) -> None:
     pass
 
 
-def run_to_end(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`, which also works where a loop is already running, as in a notebook."""
     try:
         asyncio.get_running_loop()
@@ -55,18 +55,18 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurren
     """Keeps `concurrency` items in flight, and takes the next as soon as one ends. The first error stops them all."""
     queue = iter(items)
 
-    async def lane() -> None:
+    async def consume() -> None:
         for item in queue:
             await work(item)
 
-    async def lanes() -> None:
-        await asyncio.gather(*(lane() for _ in range(concurrency)))
+    async def consume_all() -> None:
+        await asyncio.gather(*(consume() for _ in range(concurrency)))
 
-    run_to_end(lanes())
+    run_sync(consume_all())
 
 
-def work_through(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: Iterable[Task], done: Done) -> None:
-    """With its first two arguments, a `Spread` whose one worker is this process."""
+def map_locally(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: Iterable[Task], done: Done) -> None:
+    """With its first two arguments, a `MapTasks` whose one worker is this process."""
 
     async def attempt(task: Task) -> None:
         done(task[0], 0, await work(**task[1]))

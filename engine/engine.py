@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.tokenizer import Message
@@ -40,7 +40,7 @@ class Engine:
         return cls(load_generator(model, kv or KVConfig(), tensor_parallel), prompt)
 
     def solve(self, question: str, strategy: Strategy) -> Result:
-        return run_to_end(self.search(question, strategy))
+        return run_sync(self.search(question, strategy))
 
     async def search(self, question: str, strategy: Strategy) -> Result:
         """`solve`, for an event loop. Cancelling it frees its pages."""
@@ -79,8 +79,10 @@ class Engine:
             question.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
-        codec = self.generator.codec
-        tokens = codec.encode_raw(question) if raw else codec.encode_chat(self.prompt.messages(question, history))
+        tokenizer = self.generator.tokenizer
+        tokens = (
+            tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(self.prompt.messages(question, history))
+        )
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens

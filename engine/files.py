@@ -14,7 +14,7 @@ from branchwise.engine.errors import InputError, first_line
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a scratch path for a file or a folder, which becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
@@ -38,14 +38,14 @@ def short_digest(data: bytes) -> str:
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
 @contextmanager
 def writing_lines(path: Path) -> Iterator[Callable[[Any], None]]:
     """Yields a function that adds one value to a JSONL file."""
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8") as file:
         yield lambda value: print(json.dumps(value, allow_nan=False), file=file)
 
 

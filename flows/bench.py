@@ -14,12 +14,12 @@ from branchwise.engine.benchmark.workloads.decode import measure_decoding
 from branchwise.engine.benchmark.workloads.gateway import measure_gateway
 from branchwise.engine.benchmark.workloads.host import measure_host
 from branchwise.engine.benchmark.workloads.memory import measure_memory
-from branchwise.engine.benchmark.workloads.overhead import measure_bookkeeping
-from branchwise.engine.benchmark.workloads.quantization import measure_rounding
+from branchwise.engine.benchmark.workloads.overhead import measure_overhead
+from branchwise.engine.benchmark.workloads.quantization import measure_quantization
 from branchwise.engine.benchmark.workloads.replicas import measure_replicas
 from branchwise.engine.benchmark.workloads.search import measure_searching
 from branchwise.engine.benchmark.workloads.solve import measure_solving
-from branchwise.engine.concurrency import Progress, run_to_end
+from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
 from branchwise.engine.models.checkpoint import read_config
@@ -28,13 +28,13 @@ from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.serving.client import Client
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.verifiers.reward_model import RewardModel
-from branchwise.engine.workers.batch_pool import Pool
+from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.flows.cli.serve import make_release
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table, showing_progress
 from branchwise.flows.resources import deployment
 from branchwise.flows.resources.models import launch, load_engine, locate_verifier, open_verifier
-from branchwise.flows.resources.replicas import hire
+from branchwise.flows.resources.replicas import submit_to_pool
 from branchwise.flows.runs.prefect_api import connect, stage
 from branchwise.flows.runs.run import FORMAT_VERSION, Run, open_run
 
@@ -114,7 +114,7 @@ def measure(settings: Settings) -> list[Measurement]:
         problems = settings.data.load(settings.data.evaluation_split, count)
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
-            return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
+            return measure_overhead(load_engine(settings), questions, sampling, config, progress)
         if workload == "solve":
             engine, verifier = load_engine(settings), open_verifier(settings, locate_verifier(settings))
             return measure_solving(engine, settings.strategy(verifier), questions, config, progress)
@@ -127,7 +127,7 @@ def measure(settings: Settings) -> list[Measurement]:
             exact = load_engine(
                 replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto"))
             )
-            return measure_rounding(exact, rounded, questions, progress)
+            return measure_quantization(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)
 
 
@@ -137,12 +137,12 @@ def _measure_gateway(settings: Settings, questions: list[str], progress: Progres
     clients, bits = min(settings.concurrency, len(questions)), engine.generator.weight_bits
 
     async def release() -> None:
-        async with own.connected() as link:
-            await link.call("prepare", release=asdict(make_release(replace(settings, serve=own.config), stored)))
-            await link.call("switch", note={})
+        async with own.connected() as channel:
+            await channel.call("prepare", release=asdict(make_release(replace(settings, serve=own.config), stored)))
+            await channel.call("switch", note={})
 
     with deployment.temporary(settings.serve) as own:
-        run_to_end(release())
+        run_sync(release())
         served = Client(own.config.url).search
         return measure_gateway(alone, served, questions, clients, bits, settings.bench.repeats, progress)
 
@@ -153,9 +153,9 @@ def _measure_replicas(settings: Settings, problems: list[Problem], progress: Pro
     stored, workers = locate_verifier(settings), launch(asdict(settings), 1)
     with ExitStack() as stack:
         pools = {
-            size: stack.enter_context(closing(Pool(size, workers))) for size in sorted({1, settings.replicas or 2})
+            size: stack.enter_context(closing(BatchPool(size, workers))) for size in sorted({1, settings.replicas or 2})
         }
-        spreads = {size: hire("evaluate", settings, problems, stored, pool) for size, pool in pools.items()}
+        spreads = {size: submit_to_pool("evaluate", settings, problems, stored, pool) for size, pool in pools.items()}
         bits = pools[1].facts["weight_bits"]
         return measure_replicas(spreads, problems, settings.concurrency, bits, settings.bench.repeats, progress)
 

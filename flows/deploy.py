@@ -7,10 +7,10 @@ from typing import Any
 
 from prefect import flow
 
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, WorkerError, first_line
 from branchwise.engine.problem import Problem
-from branchwise.engine.serving.canary import Verdict, try_candidate
+from branchwise.engine.serving.canary import CanaryResult, try_candidate
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.server import listen
 from branchwise.flows.cli.serve import make_release
@@ -59,29 +59,29 @@ def prepare(settings: Settings) -> tuple[Release, list[Problem]]:
 
 
 @stage
-def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[Problem]) -> Verdict:
+def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[Problem]) -> CanaryResult:
     deployment = Deployment(release.serve)
     note = {"run_key": run.tracker.key, "mlflow_run_id": run.tracker.run_id, "seconds": settings.deploy.summary_seconds}
 
-    async def try_and_switch() -> Verdict:
-        async with deployment.connected() as link:
+    async def try_and_switch() -> CanaryResult:
+        async with deployment.connected() as channel:
             try:
-                await link.call("prepare", release=asdict(release))
+                await channel.call("prepare", release=asdict(release))
             except (InputError, WorkerError) as error:
-                return Verdict(False, f"It does not start: {first_line(error)}", {})
+                return CanaryResult(False, f"It does not start: {first_line(error)}", {})
             log.info("Trying it on %d canaries.", len(problems))
             verdict = await try_candidate(
-                link, problems, release.concurrency, settings.deploy.min_accuracy, settings.own_grader
+                channel, problems, release.concurrency, settings.deploy.min_accuracy, settings.own_grader
             )
             if verdict.passed:
-                await link.call("switch", note=note)
+                await channel.call("switch", note=note)
             return verdict
 
     unload()  # what earlier stages have loaded
     with deployment.changing():
         deployment.start()
         log.info("Starting the release. The gateway's log is in %s", deployment.folder)
-        return run_to_end(try_and_switch())
+        return run_sync(try_and_switch())
 
 
 def describe(summary: dict[str, Any]) -> str:

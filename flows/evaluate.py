@@ -29,14 +29,14 @@ from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table, showing_progress
 from branchwise.flows.resources.models import (
-    Stored,
+    VerifierRef,
     load_engine,
     load_pool,
     locate_verifier,
     open_verifier,
     warn_of_other_steps,
 )
-from branchwise.flows.resources.replicas import hire
+from branchwise.flows.resources.replicas import submit_to_pool
 from branchwise.flows.runs.prefect_api import connect, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.tracker import flatten
@@ -51,7 +51,7 @@ _SENT = ("sampling.temperature", "sampling.top_p")  # to a server, which has the
 @dataclass(frozen=True)
 class _Prepared:
     problems: list[Problem]
-    stored: Stored | None
+    stored: VerifierRef | None
     fingerprint: str  # of the generator
     evaluate: Callable[..., Summary]  # into a folder, with `progress` and `reuse`
 
@@ -133,10 +133,10 @@ def prepare(settings: Settings) -> _Prepared:
     problems = settings.data.load(settings.data.evaluation_split)
     stored = locate_verifier(settings)
     if settings.pooled:
-        spread, facts = hire("evaluate", settings, problems, stored), load_pool(settings).facts
+        map_tasks, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
         known = {"page_size": facts["page_size"], "kv_heads_per_rank": facts["kv_heads"]}
         known["problems_seen_in_training"] = _seen(problems, stored)
-        over = partial(evaluate_over, spread, problems, generator=facts["name"], **known)
+        over = partial(evaluate_over, map_tasks, problems, generator=facts["name"], **known)
         return _Prepared(problems, stored, facts["fingerprint"], over)
     strategy = settings.strategy(open_verifier(settings, stored))
     engine = load_engine(settings)
@@ -159,7 +159,7 @@ def search(run: Run, prepared: _Prepared, settings: Settings, label: str, reuse:
     return _with_warnings(summary)
 
 
-def _seen(problems: Sequence[Problem], stored: Stored | None) -> int:
+def _seen(problems: Sequence[Problem], stored: VerifierRef | None) -> int:
     return seen_in_training(problems, stored.trained_on if stored else ())
 
 
@@ -225,7 +225,7 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     }
 
 
-def _draws(summary: Mapping[str, Any], stored: Stored | None) -> list[Any]:
+def _draws(summary: Mapping[str, Any], stored: VerifierRef | None) -> list[Any]:
     """All that decides the tokens at a path of a tree, and the scores that a replay cannot compute again."""
     deciding = ("model.", "kv.", "prompt.", "sampling.", "generator_fingerprint")
     setup = {key: value for key, value in summary["setup"].items() if key.startswith(deciding)}
@@ -233,7 +233,7 @@ def _draws(summary: Mapping[str, Any], stored: Stored | None) -> list[Any]:
     return [summary["data_digest"], summary["seed"], setup, head]
 
 
-def _describe(settings: Settings, stored: Stored | None) -> str:
+def _describe(settings: Settings, stored: VerifierRef | None) -> str:
     kind = stored.card.kind if stored and stored.card else settings.verifier.kind
     if settings.search_name == "greedy":
         return "greedy"

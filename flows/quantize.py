@@ -14,7 +14,7 @@ from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.quantization import check_quantizable, quantize
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
-from branchwise.flows.resources.models import Stored, locate_verifier
+from branchwise.flows.resources.models import VerifierRef, locate_verifier
 from branchwise.flows.runs.prefect_api import connect, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import Registry, find
@@ -47,7 +47,7 @@ def quantize_flow(settings: Settings) -> Run:
     return run
 
 
-def prepare(settings: Settings) -> tuple[Stored, list[Labelled]]:
+def prepare(settings: Settings) -> tuple[VerifierRef, list[Labelled]]:
     if (parent := locate_verifier(settings)) is None:
         raise InputError(f"verifier={settings.verifier.kind} has no weights. Choose verifier=prm or verifier=orm.")
     check_quantizable(parent.source)
@@ -58,16 +58,18 @@ def prepare(settings: Settings) -> tuple[Stored, list[Labelled]]:
 
 
 @stage
-def write_fp8(run: Run, parent: Stored) -> tuple[Stored, dict[str, float]]:
+def write_fp8(run: Run, parent: VerifierRef) -> tuple[VerifierRef, dict[str, float]]:
     model = run.folder / "model"
     sizes = quantize(parent.source, model, run.tracker.key)
     if (gate := Path(parent.source, GATE_FILE)).exists():
         shutil.copyfile(gate, model / GATE_FILE)
-    return Stored.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
+    return VerifierRef.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
 
 
 @stage
-def compare(run: Run, settings: Settings, parent: Stored, child: Stored, gate: list[Labelled]) -> dict[str, float]:
+def compare(
+    run: Run, settings: Settings, parent: VerifierRef, child: VerifierRef, gate: list[Labelled]
+) -> dict[str, float]:
     before, original = score_labels(settings, parent, gate, "the gate with the original")
     after, quantized = score_labels(settings, child, gate, "the gate in FP8")
     run.tracker.log_metrics(original.metrics, prefix="parent/")
@@ -81,7 +83,7 @@ def compare(run: Run, settings: Settings, parent: Stored, child: Stored, gate: l
 
 
 @stage
-def register(run: Run, settings: Settings, parent: Stored, verdict: Verdict) -> dict[str, Any]:
+def register(run: Run, settings: Settings, parent: VerifierRef, verdict: Verdict) -> dict[str, Any]:
     source = parent.version or find(parent.identity)
     registry = Registry(source.name if source else settings.registered_name)
     lineage = {key: value for key, value in (source.tags if source else {}).items() if key != "replaces"} | {

@@ -10,7 +10,7 @@ from prefect import flow
 
 from branchwise.engine.evaluation.comparison import Point, curves, labels
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
@@ -80,5 +80,5 @@ def _plot(found: Mapping[str, Sequence[Point]], path: Path) -> None:
     axes.grid(alpha=0.3)
     for text in axes.legend().get_texts():
         text.set_parse_math(False)  # a setting may hold dollar signs
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch, dpi=150)

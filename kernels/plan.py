@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 
-class Run(NamedTuple):
+class Segment(NamedTuple):
     """`size` consecutive tokens of one branch, from position `start`, and the pages of that branch."""
 
     pages: Sequence[int]
@@ -42,7 +42,7 @@ class AttentionPlan:
     runs: int  # at least the number of branches that have rows
 
     @classmethod
-    def of(cls, runs: Sequence[Run], device: torch.device) -> "AttentionPlan":
+    def of(cls, runs: Sequence[Segment], device: torch.device) -> "AttentionPlan":
         tables = np.full((len(runs), max(len(run.pages) for run in runs)), -1, np.int32)
         for table, run in zip(tables, runs, strict=True):
             table[: len(run.pages)] = run.pages

@@ -13,7 +13,7 @@ from torch import Tensor
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.engine.models.llama import Decoder
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loader import GPU_ROWS
@@ -26,16 +26,16 @@ _PAGES = 2**19
 
 
 @dataclass(frozen=True)
-class Dice:
+class NullModel:
     """A decoder and its sampler. A hidden state is its token's position, and a token is a function of its key."""
 
-    codec: Codec
+    tokenizer: Tokenizer
     ends: range  # the positions at which a solution ends, with equal chances
     device = torch.device("cpu")
     share_cores = nullcontext
 
     @property
-    def backend(self) -> "Dice":
+    def backend(self) -> "NullModel":
         return self
 
     def forward(self, tokens: Tensor, plan: AttentionPlan, *_: object) -> tuple[Tensor, Sequence[Tensor]]:
@@ -46,20 +46,20 @@ class Dice:
         tokens = self._letters[noise % len(self._letters)]
         tokens[noise // 64 % STEP_TOKENS == 0] = self._newline
         ending = (positions >= self.ends.start) & (noise // 4096 % np.maximum(1, self.ends.stop - positions) == 0)
-        tokens[ending] = min(self.codec.end_tokens)
+        tokens[ending] = min(self.tokenizer.end_tokens)
         return torch.from_numpy(tokens), torch.from_numpy(noise % 101 / -100)
 
     @cached_property
     def _letters(self) -> np.ndarray[Any, Any]:
-        return np.array([self.codec.encode(letter)[-1] for letter in "abcdefghijklmnop"])
+        return np.array([self.tokenizer.encode(letter)[-1] for letter in "abcdefghijklmnop"])
 
     @cached_property
     def _newline(self) -> int:
-        return self.codec.encode("\n")[-1]
+        return self.tokenizer.encode("\n")[-1]
 
 
-def dice_runtime(dice: Dice, fills: bool = True, scores: bool = False) -> Runtime:
-    backbone = Backbone(cast(Decoder, dice), KVStore(KVShape(1, 1, 1, torch.float32), _PAGES))
+def null_runtime(null_model: NullModel, fills: bool = True, scores: bool = False) -> Runtime:
+    backbone = Backbone(cast(Decoder, null_model), KVStore(KVShape(1, 1, 1, torch.float32), _PAGES))
     executor = ModelExecutor(backbone, (lambda hidden: hidden[:, 0] % 3) if scores else (lambda hidden: hidden), scores)
     executor.overlaps = True
     return Runtime(executor, TreeCache(_PAGES), GPU_ROWS[0], fill_rows=GPU_ROWS[1] if fills else 0)

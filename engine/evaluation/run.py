@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.concurrency import Done, Progress, Spread, Task, for_each, no_progress, work_through
+from branchwise.engine.concurrency import Done, MapTasks, Progress, Task, for_each, map_locally, no_progress
 from branchwise.engine.data.dataset import digest
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError
@@ -46,7 +46,7 @@ def evaluate(
     """
 
     def here(tasks: Iterable[Task], done: Done) -> None:
-        work_through(Predictor(engine, strategy, grader).predict, concurrency, tasks, done)
+        map_locally(Predictor(engine, strategy, grader).predict, concurrency, tasks, done)
 
     generator, trained_on = engine.generator, strategy.verifier.trained_on if strategy.verifier else frozenset()
     facts = {"page_size": generator.runtime.cache.page_size, "kv_heads_per_rank": list(generator.kv_heads)}
@@ -55,7 +55,7 @@ def evaluate(
 
 
 def evaluate_over(
-    spread: Spread,
+    map_tasks: MapTasks,
     problems: Sequence[Problem],
     folder: Path,
     generator: str,
@@ -63,26 +63,26 @@ def evaluate_over(
     reuse: Sequence[Path] = (),
     **facts: Any,
 ) -> Summary:
-    """`evaluate`, on workers that make a new `Predictor` for each call of `spread`. `facts` complete the summary."""
+    """`evaluate`, on workers that make a new `Predictor` for each call of `map_tasks`. `facts` complete the summary."""
     with Journal(folder / _JOURNAL) as journal:
-        ledger = _Ledger(journal, len(problems), progress)
+        checkpoints = _Checkpoints(journal, len(problems), progress)
 
         def task(position: int, **more: Any) -> Task:
             return position, {"problem": asdict(problems[position]), **more}
 
         def save(position: int, worker: int, fields: dict[str, Any] | None, reused: bool = False) -> None:
             if fields:
-                ledger.save(position, Prediction(**fields | {"row": fields["row"] | {"worker": worker}}), reused)
+                checkpoints.save(position, Prediction(**fields | {"row": fields["row"] | {"worker": worker}}), reused)
 
         for other in reuse:
             with Journal(other / _JOURNAL) as source:
                 replays = (
-                    task(at, recording=steps) for at in ledger.pending() if (steps := source.get(at)["recording"])
+                    task(at, recording=steps) for at in checkpoints.pending() if (steps := source.get(at)["recording"])
                 )
-                spread(replays, partial(save, reused=True))
-        spread(map(task, ledger.pending()), save)
+                map_tasks(replays, partial(save, reused=True))
+        map_tasks(map(task, checkpoints.pending()), save)
         tally = _write_results(journal, folder, generator)
-    return tally.summary(resumed_problems=ledger.resumed, data_digest=digest(problems), **facts)
+    return tally.summary(resumed_problems=checkpoints.resumed, data_digest=digest(problems), **facts)
 
 
 def evaluate_served(
@@ -97,7 +97,7 @@ def evaluate_served(
 ) -> Summary:
     """`evaluate`, for searches that a server runs. `facts` are the fields of the summary that only it knows."""
     with Journal(folder / _JOURNAL) as journal:
-        ledger = _Ledger(journal, len(problems), progress)
+        checkpoints = _Checkpoints(journal, len(problems), progress)
 
         async def ask(position: int) -> None:
             problem, started = problems[position], time.time()
@@ -106,15 +106,15 @@ def evaluate_served(
                 found = replace(found, times=[(started, time.time())])
             except TooLongError as error:
                 found = failed(problem, error)
-            ledger.save(position, found)
+            checkpoints.save(position, found)
 
-        for_each(ledger.pending(), ask, concurrency)
+        for_each(checkpoints.pending(), ask, concurrency)
         tally = _write_results(journal, folder, generator)
-    summary = tally.summary(resumed_problems=ledger.resumed, data_digest=digest(problems), **facts)
+    summary = tally.summary(resumed_problems=checkpoints.resumed, data_digest=digest(problems), **facts)
     return replace(summary, peak_pages=None, unshared_pages=None)  # other clients share its pool
 
 
-class _Ledger:
+class _Checkpoints:
     """Which problems are done, and each one's share of the run's time."""
 
     def __init__(self, journal: Journal, problems: int, progress: Progress) -> None:

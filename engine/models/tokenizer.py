@@ -19,9 +19,9 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class Codec:
+class Tokenizer:
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int] = frozenset()) -> None:
-        self.tokenizer, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
+        self.hf, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
         controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
         self.token_bytes = cache(self._token_bytes)
@@ -32,12 +32,12 @@ class Codec:
 
     def encode_start(self, text: str) -> list[int]:
         """The tokens of plain text that starts a sequence, after the start token if there is one."""
-        start = self.tokenizer.bos_token_id
+        start = self.hf.bos_token_id
         return ([] if start is None else [start]) + self.encode(text)
 
     def encode_raw(self, text: str) -> list[int]:
         """The tokens of plain text, after the start token only if this tokenizer puts one there by itself."""
-        starts = self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+        starts = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
         return self.encode_start(text) if starts else self.encode(text)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
@@ -59,7 +59,7 @@ class Codec:
         return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False)
+        tokens = self.hf.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False)
         if max(tokens, default=0) >= self._vocabulary:
             raise InputError(
                 f"The tokenizer gives token {max(tokens)}, and the model has only {self._vocabulary}. "
@@ -68,13 +68,13 @@ class Codec:
         return list(tokens)
 
     def _render(self, messages: Sequence[Message]) -> str:
-        if not self.tokenizer.chat_template:
+        if not self.hf.chat_template:
             forms = {"system": "{}\n\n", "user": "Question: {}\nAnswer:\n", "assistant": "{}\n\n"}
             turns = [forms[message["role"]].format(message["content"]) for message in messages]
-            return "".join([self.tokenizer.bos_token or "", *turns])
+            return "".join([self.hf.bos_token or "", *turns])
         try:
             options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
+            return str(self.hf.apply_chat_template(messages, **options))
         except TemplateError as error:
             raise InputError(
                 f"The model's chat template refuses the prompt ({first_line(error)}). "
@@ -86,7 +86,7 @@ class Codec:
         return (tokens := self.encode("a")), self._decode(tokens)
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(self.hf.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def _spell(self, token: int) -> bytes:
         # Decoded after another token, since SentencePiece drops the space that starts a text.
@@ -94,7 +94,7 @@ class Codec:
         text = self._decode([*anchor, token])[len(before) :]
         if "\ufffd" not in text:
             return text.encode()
-        name = self.tokenizer.convert_ids_to_tokens(token)
+        name = self.hf.convert_ids_to_tokens(token)
         if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(fallback[1])
         return bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else text.encode()

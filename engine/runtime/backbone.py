@@ -90,7 +90,7 @@ class Backbone:
 
 def _pool(tapped: Tensor, last_rows: Tensor, batch: Batch) -> Tensor:
     pooled = tapped.index_select(0, last_rows).float()
-    for span in np.flatnonzero(batch.observed != 1).tolist():
-        end = batch.last_rows[span] + 1
-        pooled[span] = tapped[end - batch.observed[span] : end].sum(0, dtype=torch.float32)
+    for chunk in np.flatnonzero(batch.observed != 1).tolist():
+        end = batch.last_rows[chunk] + 1
+        pooled[chunk] = tapped[end - batch.observed[chunk] : end].sum(0, dtype=torch.float32)
     return pooled

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.offload.transfers import Load
-from branchwise.engine.runtime.requests import Span, Taps
+from branchwise.engine.runtime.requests import ScheduledChunk, Taps
 
 Integers = NDArray[np.int32]
 
@@ -40,11 +40,11 @@ class Planner:
         self._order: list[int] = []  # of the seats by their tables, in which those that share pages are neighbours
         self._ranks = np.empty(0, np.intp)  # each seat's place in that order
 
-    def plan(self, spans: Sequence[Span]) -> Batch:
-        seats, changes = self._seat([span.branch for span in spans])
-        tokens = np.frombuffer(b"".join([span.tokens for span in spans]), np.int32)
-        starts = _integers([span.start for span in spans])
-        sizes = _integers([span.end for span in spans]) - starts
+    def plan(self, chunks: Sequence[ScheduledChunk]) -> Batch:
+        seats, changes = self._seat([chunk.branch for chunk in chunks])
+        tokens = np.frombuffer(b"".join([chunk.tokens for chunk in chunks]), np.int32)
+        starts = _integers([chunk.start for chunk in chunks])
+        sizes = _integers([chunk.end for chunk in chunks]) - starts
         ends = sizes.cumsum()
         positions = np.arange(len(tokens)) + (starts + sizes - ends).repeat(sizes)
         row_seats = _integers(seats).repeat(sizes)
@@ -52,11 +52,11 @@ class Planner:
         return Batch(
             rows=np.array([tokens, row_seats, positions], np.int32).take(order, 1),
             last_rows=order.argsort()[ends - 1].astype(np.int32),
-            observed=_integers([span.observed for span in spans]),
+            observed=_integers([chunk.observed for chunk in chunks]),
             changes=changes,
-            taps=tuple(sorted(set().union(*{span.taps for span in spans}))),
-            copies=[span.copy for span in spans if span.copy],
-            loads=[span.load for span in spans if span.load],
+            taps=tuple(sorted(set().union(*{chunk.taps for chunk in chunks}))),
+            copies=[chunk.copy for chunk in chunks if chunk.copy],
+            loads=[chunk.load for chunk in chunks if chunk.load],
         )
 
     def _seat(self, branches: Sequence[Branch]) -> tuple[list[int], Integers]:

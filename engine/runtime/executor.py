@@ -16,7 +16,7 @@ from torch import Tensor
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.batch import Batch, Planner
 from branchwise.engine.runtime.download import Download
-from branchwise.engine.runtime.requests import Drawn, Executor, Reading, Sampling, Span, State, Taps
+from branchwise.engine.runtime.requests import Drawn, Executor, ForwardOutput, Sampling, ScheduledChunk, State, Taps
 from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import upload
 
@@ -26,7 +26,7 @@ _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits ta
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class _Output:
+class _PassOutput:
     """Of a pass, with a row for each span. A state is an output and a row."""
 
     hidden: Tensor
@@ -50,20 +50,20 @@ class DeviceExecutor(Executor):
         """As `Backbone.run`."""
 
     @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> list[State]:
-        batch = self._planner.plan(spans)
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
+        batch = self._planner.plan(chunks)
         with self._timed():
             hidden, pooled = self._run(batch)
         self.passes, self.rows = self.passes + 1, self.rows + batch.rows.shape[1]
-        output = _Output(hidden, {})
+        output = _PassOutput(hidden, {})
         if pooled is not None:
-            for taps in {span.taps for span in spans} - {()}:
+            for taps in {chunk.taps for chunk in chunks} - {()}:
                 own = (
                     pooled if taps == batch.taps else torch.stack([pooled[:, batch.taps.index(tap)] for tap in taps], 1)
                 )
-                earlier = self._features([span.state for span in spans], taps, own)
+                earlier = self._features([chunk.state for chunk in chunks], taps, own)
                 output.features[taps] = earlier + own
-        return list(zip(repeat(output), range(len(spans))))
+        return list(zip(repeat(output), range(len(chunks))))
 
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
@@ -95,29 +95,29 @@ class DeviceExecutor(Executor):
 
     @torch.inference_mode()
     def keep(self, states: Sequence[State]) -> list[State]:
-        def copy(output: _Output, row: int) -> _Output:
+        def copy(output: _PassOutput, row: int) -> _PassOutput:
             features = {taps: each.narrow_copy(0, row, 1) for taps, each in output.features.items()}
-            return _Output(output.hidden.narrow_copy(0, row, 1), features)
+            return _PassOutput(output.hidden.narrow_copy(0, row, 1), features)
 
         return [(copy(*state), 0) for state in states]
 
     @torch.inference_mode()
-    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[Reading] | None]:
+    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[ForwardOutput] | None]:
         """A reading's state starts new jobs, so it holds no features."""
-        kept = [(_Output(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
+        kept = [(_PassOutput(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
         pooled = [index for index, (output, _) in enumerate(states) if taps[index] in output.features]
         wanted = [states[index][0].features[taps[index]][states[index][1]] for index in pooled]
         download = Download(
             [*([torch.cat(wanted)] if wanted else []), *([self.logits(states)] if self._scores else [])]
         )
 
-        def arrived() -> list[Reading] | None:
+        def arrived() -> list[ForwardOutput] | None:
             if (arrays := download.poll()) is None:
                 return None
             rows = iter(arrays[0] if wanted else ())
             features = {index: np.array([next(rows) for _ in taps[index]]) for index in pooled}
             log_odds = arrays[-1].tolist() if self._scores else [None] * len(kept)
-            return [Reading(state, features.get(index), log_odds[index]) for index, state in enumerate(kept)]
+            return [ForwardOutput(state, features.get(index), log_odds[index]) for index, state in enumerate(kept)]
 
         return arrived
 
@@ -136,11 +136,11 @@ class DeviceExecutor(Executor):
 
     def _features(self, states: Sequence[State], taps: Taps, like: Tensor) -> Tensor:
         """Zero for a job that has observed nothing yet."""
-        nothing = _Output(like, {taps: torch.zeros_like(like[:1])}), 0
+        nothing = _PassOutput(like, {taps: torch.zeros_like(like[:1])}), 0
         known = [state if state and taps in state[0].features else nothing for state in states]
         return self._gather(known, lambda output: output.features[taps])
 
-    def _gather(self, states: Sequence[State], part: Callable[[_Output], Tensor]) -> Tensor:
+    def _gather(self, states: Sequence[State], part: Callable[[_PassOutput], Tensor]) -> Tensor:
         parts = {output: part(output) for output in dict.fromkeys([output for output, _ in states])}
         starts, total = {}, 0
         for output, each in parts.items():

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.runtime import Runtime
 
 
@@ -11,7 +11,7 @@ class Generator:
     name: str
     fingerprint: str  # of the weights
     runtime: Runtime
-    codec: Codec
+    tokenizer: Tokenizer
     context: int
     parameters: int
     layers: int

@@ -8,16 +8,16 @@ import torch
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.kv.offload.transfers import Mover
+from branchwise.engine.kv.offload.transfers import OffloadBackend
 from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.linear import Projections, Shard
 from branchwise.engine.models.llama import EMBEDDINGS, Decoder
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.offload import Tiering
+from branchwise.engine.runtime.offload import Offloader
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
@@ -122,8 +122,8 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
     if ranks > 1:
         job = {"model": asdict(model), "kv": asdict(kv), "identity": _identity(model, weights, kv)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
-        mover = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
-        runtime = _runtime(executor, mover, executor.shards[0]["pages"], model, kv)
+        backend = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
+        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
@@ -133,7 +133,7 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         name=model.name,
         fingerprint=weights.fingerprint(),
         runtime=runtime,
-        codec=Codec(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
+        tokenizer=Tokenizer(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
         context=context,
         parameters=weights.parameters("model.", head),
         layers=config.num_hidden_layers,
@@ -163,10 +163,14 @@ def build_runtime(
     return runtime
 
 
-def _runtime(executor: Executor, mover: Mover | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
+def _runtime(
+    executor: Executor, backend: OffloadBackend | None, pages: int, model: ModelConfig, kv: KVConfig
+) -> Runtime:
     cache = TreeCache(pages, kv.page_size)
     batch_tokens, fill_rows = model.rows()
-    runtime = Runtime(executor, cache, batch_tokens, Tiering(cache, mover, bool(kv.bus)) if mover else None, fill_rows)
+    runtime = Runtime(
+        executor, cache, batch_tokens, Offloader(cache, backend, bool(kv.bus)) if backend else None, fill_rows
+    )
     runtime.drafter = Drafter(cache, model.drafts()) if model.drafts() else None
     return runtime
 

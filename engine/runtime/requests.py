@@ -41,7 +41,7 @@ class Sampling:
 
 
 @dataclass(slots=True)
-class Span:
+class ScheduledChunk:
     """One job's rows in a forward pass, which `branch` has room for.
 
     A token below 0 stands for one that the host has not read yet: `~token` is its place in the last `sample`.
@@ -60,7 +60,7 @@ class Span:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ForwardOutput:
     """The state after some tokens, the sum over them of the tapped layers' outputs, and a reward model's verdict."""
 
     state: State
@@ -74,7 +74,7 @@ class Executor(ABC):
     overlaps = False  # whether the host can work while a pass runs, which makes it worth feeding tokens unread
 
     @abstractmethod
-    def forward(self, spans: Sequence[Span]) -> Sequence[State]:
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
         """Makes the spans' copies and then their loads, stores their KV, and gives the state after each."""
 
     @abstractmethod
@@ -90,12 +90,12 @@ class Executor(ABC):
         """The same states, without the rest of their passes' memory."""
         return states
 
-    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[Reading] | None]:
+    def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[ForwardOutput] | None]:
         """For jobs that have ended. What it returns never waits, and gives None until the readings have arrived."""
-        return lambda: [Reading(state) for state in states]
+        return lambda: [ForwardOutput(state) for state in states]
 
 
-class Then(Enum):
+class NextAction(Enum):
     """What becomes of a job after a sampled token."""
 
     CONTINUE = auto()
@@ -103,7 +103,7 @@ class Then(Enum):
     END = auto()  # nothing will follow, so the token is not fed
 
 
-class Writer(Protocol):
+class StopChecker(Protocol):
     """Receives a job's tokens, and says when there are enough."""
 
     @property
@@ -112,14 +112,14 @@ class Writer(Protocol):
     def next_key(self, ahead: int = 0) -> int:
         """Of the next token, or of one so many further on."""
 
-    def accept(self, token: int, logprob: float) -> Then: ...
+    def accept(self, token: int, logprob: float) -> NextAction: ...
 
 
-_next_ticket = itertools.count().__next__
+_next_priority = itertools.count().__next__
 
 
 @dataclass(eq=False)
-class Account:
+class TreeUsage:
     """One tree's use of a model. The earliest ticket's jobs go first, so that trees finish and free their pages."""
 
     taps: Taps = ()
@@ -130,13 +130,13 @@ class Account:
     known: dict[bytes, Known] | None = None  # by a digest of the prefix. None: none are kept
     remembered: int = 0  # tokens in `known`
     grams: dict[bytes, int] = field(default_factory=dict)  # the token that last followed each context, for drafts
-    ticket: int = field(default_factory=_next_ticket)
+    priority: int = field(default_factory=_next_priority)
     turn_began: int = 0  # at this count of computed tokens
 
-    def take_turns(self, quantum: int) -> None:
+    def rotate_priority(self, quantum: int) -> None:
         """Takes a new ticket after `quantum` new tokens. Recomputed ones do not count, so a turn gains ground."""
         if self.computed - self.turn_began >= quantum:
-            self.ticket, self.turn_began = _next_ticket(), self.computed
+            self.priority, self.turn_began = _next_priority(), self.computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,14 +151,14 @@ class Fetch:
 
 
 @dataclass(eq=False, slots=True)
-class Job:
+class Request:
     """A branch whose computed tokens are catching up with its known ones, to which a writer may add."""
 
     branch: Branch
-    account: Account
+    usage: TreeUsage
     observe_from: int  # outputs are wanted from this position on, so the prefix index cannot stand in for them
-    done: "asyncio.Future[Reading]"
-    writer: Writer | None = None
+    done: "asyncio.Future[ForwardOutput]"
+    checker: StopChecker | None = None
     state: State = None  # after the last token that it observed
     ready: bool = False  # that is the branch's last token, so the next can be drawn
     ended: bool = False  # and waits only for its reading

@@ -9,11 +9,21 @@ from itertools import chain, islice
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
-from branchwise.engine.runtime.offload import Tiering
-from branchwise.engine.runtime.requests import Account, Drawn, Executor, Job, Reading, Span, State, Then, Writer
-from branchwise.engine.runtime.scheduler import Twins, schedule
+from branchwise.engine.runtime.offload import Offloader
+from branchwise.engine.runtime.requests import (
+    Drawn,
+    Executor,
+    ForwardOutput,
+    NextAction,
+    Request,
+    ScheduledChunk,
+    State,
+    StopChecker,
+    TreeUsage,
+)
+from branchwise.engine.runtime.scheduler import Duplicates, schedule
 from branchwise.engine.runtime.speculation import Drafter
-from branchwise.engine.runtime.state_cache import Recall
+from branchwise.engine.runtime.state_cache import StateCache
 
 # A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
 # those keeps batches full. No result depends on it.
@@ -37,64 +47,64 @@ class Runtime:
         executor: Executor,
         cache: TreeCache,
         batch_tokens: int = 384,
-        tiering: Tiering | None = None,
+        offloader: Offloader | None = None,
         fill_rows: int = 0,
     ) -> None:
         require_positive("model", batch_tokens=batch_tokens)
-        self.executor, self.cache, self.batch_tokens, self.tiering = executor, cache, batch_tokens, tiering
+        self.executor, self.cache, self.batch_tokens, self.offloader = executor, cache, batch_tokens, offloader
         # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. With none,
         # each keeps its place to the end, which recomputes least.
         self.quantum: int | None = None
         self.fill_rows = fill_rows  # a pass with fewer has idle rows
         self.fillers: dict[Callable[[int], int], None] = {}  # each may start that many jobs, and says how many it did
         self.elastic = False  # whether the pool's size is free to change
-        self.recall = Recall(cache)
+        self.state_cache = StateCache(cache)
         self.drafter: Drafter | None = None  # it needs each token read before the next pass
         self.sampled = self.evictions = 0
         self.failure: BaseException | None = None  # of the last tick that failed
-        self._jobs: dict[Branch, Job] = {}
-        self._ending: list[Job] = []  # in this tick
-        self._exports: deque[tuple[list[Job], Callable[[], Sequence[Reading] | None]]] = deque()
+        self._requests: dict[Branch, Request] = {}
+        self._ending: list[Request] = []  # in this tick
+        self._exports: deque[tuple[list[Request], Callable[[], Sequence[ForwardOutput] | None]]] = deque()
         self._woke = False  # whether this tick has finished a job
         self._driver: asyncio.Task[None] | None = None
 
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self.cache.used_pages)
+        return not (self._requests or self.cache.used_pages)
 
-    async def read(self, branch: Branch, account: Account, observe: int = 1) -> Reading:
+    async def prefill(self, branch: Branch, usage: TreeUsage, observe: int = 1) -> ForwardOutput:
         """Computes the branch's pending tokens, and pools features over the last `observe` of them."""
         if not 0 < observe <= branch.pending:
             raise ValueError(f"Cannot observe {observe} tokens of a branch with {branch.pending} pending.")
         self.cache.admit(branch.size)
-        reading = await self._run(Job(branch, account, branch.size - observe, asyncio.Future()))
-        if self.tiering:
-            self.tiering.offer(branch)
-        return reading
+        output = await self._run(Request(branch, usage, branch.size - observe, asyncio.Future()))
+        if self.offloader:
+            self.offloader.offer(branch)
+        return output
 
-    async def write(self, branch: Branch, account: Account, state: State, writer: Writer) -> Reading:
-        """Samples onto the branch, from the `state` of its last token, until `writer` stops it."""
-        return await self._run(Job(branch, account, branch.size, asyncio.Future(), writer, state, True))
+    async def decode(self, branch: Branch, usage: TreeUsage, state: State, checker: StopChecker) -> ForwardOutput:
+        """Samples onto the branch, from the `state` of its last token, until `checker` stops it."""
+        return await self._run(Request(branch, usage, branch.size, asyncio.Future(), checker, state, True))
 
     def clear(self) -> None:
         """Forgets all that this process has cached, so that the cost of what follows is its own."""
         self.cache.clear()
-        if self.tiering:
-            self.tiering.mover.clear()
+        if self.offloader:
+            self.offloader.backend.clear()
 
-    async def _run(self, job: Job) -> Reading:
-        if job.branch in self._jobs:
+    async def _run(self, request: Request) -> ForwardOutput:
+        if request.branch in self._requests:
             raise ValueError("The branch already has a job. Fork it first.")
-        self._jobs[job.branch] = job
+        self._requests[request.branch] = request
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
-            return await job.done
+            return await request.done
         finally:
-            del self._jobs[job.branch]
+            del self._requests[request.branch]
 
     async def _drive(self) -> None:
-        while self._jobs:
+        while self._requests:
             passed = self._woke = False
             try:
                 with _collector_paused():
@@ -106,22 +116,22 @@ class Runtime:
                     self.executor.recover()
                 if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
-                for job in self._jobs.values():
-                    self._fail(job, error)
+                for request in self._requests.values():
+                    self._fail(request, error)
                 self._exports.clear()
             for _ in range(_TURNS_TO_SETTLE if self._woke else 1):
                 await asyncio.sleep(0)
-            if self.tiering:
-                if not passed and any(job.fetch for job in self._jobs.values()):
+            if self.offloader:
+                if not passed and any(request.fetch for request in self._requests.values()):
                     await asyncio.sleep(_IDLE_SECONDS)
-                self.tiering.drop_unwanted(self._jobs.values())
+                self.offloader.drop_unwanted(self._requests.values())
             if self.fillers and self._fill():
                 await asyncio.sleep(0)
         self._exports.clear()
 
     def _fill(self) -> bool:
         """Offers the idle rows to the oldest searches first. Returns whether any was taken."""
-        offered = idle = self.fill_rows - len(self._jobs)
+        offered = idle = self.fill_rows - len(self._requests)
         for filler in self.fillers:
             if idle <= 0:
                 break
@@ -134,190 +144,200 @@ class Runtime:
         Where the host and the device overlap, the pass is queued before its tokens are read. The host then checks
         them and plans the next tick while the device works.
         """
-        jobs = [job for job in self._jobs.values() if not (job.branch.pruned or job.ended or job.done.done())]
-        if len(jobs) < len(self._jobs):
-            for job in [job for job in self._jobs.values() if job.branch.pruned]:
-                self._fail(job, PrunedError())
-        drawing, drawn = self._draw(jobs)
+        requests = [
+            request
+            for request in self._requests.values()
+            if not (request.branch.pruned or request.ended or request.done.done())
+        ]
+        if len(requests) < len(self._requests):
+            for request in [request for request in self._requests.values() if request.branch.pruned]:
+                self._fail(request, PrunedError())
+        drawing, drawn = self._draw(requests)
         if overlaps := self.executor.overlaps and not self.drafter:
             self._append_unread(drawing)
         else:
             self._accept(drawing, *drawn())
-        pending = [job for job in jobs if not (job.ready or job.ended)]
-        batch = schedule(self.cache, pending, self.batch_tokens, self._evict, self.tiering)
+        pending = [request for request in requests if not (request.ready or request.ended)]
+        batch = schedule(self.cache, pending, self.batch_tokens, self._evict, self.offloader)
         drafts = self.drafter.draft(batch, self.batch_tokens) if self.drafter else {}
-        states = self.executor.forward([*(span for _, span in batch), *chain(*drafts.values())]) if batch else ()
+        states = self.executor.forward([*(chunk for _, chunk in batch), *chain(*drafts.values())]) if batch else ()
         if overlaps:
             self._accept(drawing, *drawn())
         self._absorb(batch, states[: len(batch)], drafts)
         if drafts:
-            self._verify(jobs, drafts, iter(states[len(batch) :]))
+            self._verify(requests, drafts, iter(states[len(batch) :]))
         self._deliver()
         return bool(batch)
 
     def _evict(self, branch: Branch) -> None:
         self.evictions += 1
-        if self.tiering:
-            self.tiering.keep(branch)
-        if job := self._jobs.get(branch):
-            job.looked = False
+        if self.offloader:
+            self.offloader.keep(branch)
+        if request := self._requests.get(branch):
+            request.looked = False
         self.cache.evict(branch)
 
-    def _draw(self, jobs: Sequence[Job]) -> tuple[list[Job], Callable[[], Drawn]]:
+    def _draw(self, requests: Sequence[Request]) -> tuple[list[Request], Callable[[], Drawn]]:
         drawing, states, keys, samplings = [], [], [], []
-        for job in jobs:
-            if job.ready and (writer := job.writer):
-                if job.account.known is not None:
-                    job.known = self.recall.look_up(job, job.branch.size)
-                drawing.append(job)
-                states.append(job.state)
-                keys.append(writer.next_key())
-                samplings.append(writer.sampling)
+        for request in requests:
+            if request.ready and (checker := request.checker):
+                if request.usage.known is not None:
+                    request.known = self.state_cache.look_up(request, request.branch.size)
+                drawing.append(request)
+                states.append(request.state)
+                keys.append(checker.next_key())
+                samplings.append(checker.sampling)
         self.sampled += len(drawing)
         return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
-    def _append_unread(self, drawing: Sequence[Job]) -> None:
+    def _append_unread(self, drawing: Sequence[Request]) -> None:
         """Twins are all fed the first one's token, in one row. A job whose token may be a known one waits for it."""
-        firsts: dict[tuple[int, Account], int] = {}
+        firsts: dict[tuple[int, TreeUsage], int] = {}
         references = self.cache.pool.references
-        for place, job in enumerate(drawing):
-            if not job.known:
-                branch, job.ready = job.branch, False
+        for place, request in enumerate(drawing):
+            if not request.known:
+                branch, request.ready = request.branch, False
                 alone = branch.length and references[branch.table[-1]] == 1
-                branch.own.append(~(place if alone else firsts.setdefault((id(job.state), job.account), place)))
+                branch.own.append(~(place if alone else firsts.setdefault((id(request.state), request.usage), place)))
                 branch.size += 1
 
-    def _accept(self, drawing: Sequence[Job], tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        cache, going_on, ending = self.cache, Then.CONTINUE, Then.END
+    def _accept(self, drawing: Sequence[Request], tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        cache, going_on, ending = self.cache, NextAction.CONTINUE, NextAction.END
         page_size, longest = cache.page_size, cache.pool.size * cache.page_size
-        for job, token, logprob in zip(drawing, tokens, logprobs, strict=True):
-            branch = job.branch
-            assert job.writer is not None
+        for request, token, logprob in zip(drawing, tokens, logprobs, strict=True):
+            branch = request.branch
+            assert request.checker is not None
             if logprob == logprob:  # not NaN
-                then = job.writer.accept(token, logprob)
+                action = request.checker.accept(token, logprob)
             else:
-                then = ending
-                self._fail(job, InputError(_NAN))
-            if job.ready:
+                action = ending
+                self._fail(request, InputError(_NAN))
+            if request.ready:
                 if self.drafter:
-                    self.drafter.learn(job, branch.size, token)
+                    self.drafter.learn(request, branch.size, token)
                 branch.push(token)
-                job.ready = False
+                request.ready = False
             else:
                 branch.own[-1] = fed = tokens[~branch.own[-1]]
                 if not branch.length % page_size:
                     cache.publish_last(branch)
-                if fed != token or then is ending:
-                    self._take_back(job, branch.size - 1)
+                if fed != token or action is ending:
+                    self._take_back(request, branch.size - 1)
                     branch.push(token)
-            if then is not going_on:
-                job.writer = None
-                if then is ending:
-                    self._end(job)
+            if action is not going_on:
+                request.checker = None
+                if action is ending:
+                    self._end(request)
                     continue
             if branch.size > longest:
                 cache.admit(branch.size)
-            if job.known and self.recall.resume(job):
-                self._caught_up(job)
+            if request.known and self.state_cache.resume(request):
+                self._caught_up(request)
 
-    def _verify(self, jobs: Sequence[Job], drafts: Mapping[Job, Sequence[Span]], after: Iterator[State]) -> None:
+    def _verify(
+        self, requests: Sequence[Request], drafts: Mapping[Request, Sequence[ScheduledChunk]], after: Iterator[State]
+    ) -> None:
         """Draws at every drafted position, and for all other jobs too, so that the head's weights are read once."""
-        paths = {job: [job.state, *islice(after, len(spans))] for job, spans in drafts.items()}
-        paths |= {job: [job.state] for job in jobs if job.ready and job.writer}
+        paths = {request: [request.state, *islice(after, len(chunks))] for request, chunks in drafts.items()}
+        paths |= {request: [request.state] for request in requests if request.ready and request.checker}
         draws = [
-            (state, job.writer.next_key(ahead), job.writer.sampling)
-            for job, states in paths.items()
+            (state, request.checker.next_key(ahead), request.checker.sampling)
+            for request, states in paths.items()
             for ahead, state in enumerate(states)
-            if job.writer
+            if request.checker
         ]
         drawn = zip(*self.executor.sample(*zip(*draws, strict=True))(), strict=True)
-        for job, states in paths.items():
-            self._keep_drafts(job, states, list(islice(drawn, len(states))))
+        for request, states in paths.items():
+            self._keep_drafts(request, states, list(islice(drawn, len(states))))
 
-    def _keep_drafts(self, job: Job, states: Sequence[State], drawn: Sequence[tuple[int, float]]) -> None:
+    def _keep_drafts(self, request: Request, states: Sequence[State], drawn: Sequence[tuple[int, float]]) -> None:
         """Keeps drafts up to the first that was not drawn, and accepts the token that was drawn in its place."""
-        branch, writer, size = job.branch, job.writer, job.branch.size + 1 - len(states)
-        assert writer is not None
+        branch, checker, size = request.branch, request.checker, request.branch.size + 1 - len(states)
+        assert checker is not None
         assert self.drafter is not None
         guesses = branch.between(size, branch.size)
         for kept, (token, logprob) in enumerate(drawn):
             self.sampled += 1
-            job.state, job.ready = states[kept], False
-            if job.account.known is not None:
-                job.known = self.recall.look_up(job, size + kept)
+            request.state, request.ready = states[kept], False
+            if request.usage.known is not None:
+                request.known = self.state_cache.look_up(request, size + kept)
             if kept == len(guesses) or token != guesses[kept] or logprob != logprob:
-                self._take_back(job, size + kept)
-                job.ready = True
-                self._accept([job], [token], [logprob])
+                self._take_back(request, size + kept)
+                request.ready = True
+                self._accept([request], [token], [logprob])
                 return
-            self.drafter.learn(job, size + kept, token)
-            if (then := writer.accept(token, logprob)) is Then.END:
-                self._take_back(job, size + kept)
+            self.drafter.learn(request, size + kept, token)
+            if (action := checker.accept(token, logprob)) is NextAction.END:
+                self._take_back(request, size + kept)
                 branch.push(token)
                 break
-            if job.known is not None:
-                self.recall.add(job, token, *self.executor.keep([states[kept + 1]]))
-            if then is Then.PAUSE:
-                self._take_back(job, size + kept + 1)
-                job.state = states[kept + 1]
+            if request.known is not None:
+                self.state_cache.add(request, token, *self.executor.keep([states[kept + 1]]))
+            if action is NextAction.PAUSE:
+                self._take_back(request, size + kept + 1)
+                request.state = states[kept + 1]
                 break
-        self._end(job)
+        self._end(request)
 
-    def _take_back(self, job: Job, length: int) -> None:
+    def _take_back(self, request: Request, length: int) -> None:
         """Drops tokens that were fed in vain."""
-        wasted = max(0, job.branch.reached - length)
-        if job.follows:
-            job.account.cached -= wasted
+        wasted = max(0, request.branch.reached - length)
+        if request.follows:
+            request.usage.cached -= wasted
         else:
-            job.account.computed -= wasted
-            job.account.discarded += wasted
-        job.observe_from = min(job.observe_from, length)
-        self.cache.truncate(job.branch, length)
+            request.usage.computed -= wasted
+            request.usage.discarded += wasted
+        request.observe_from = min(request.observe_from, length)
+        self.cache.truncate(request.branch, length)
 
-    def _absorb(self, batch: Sequence[tuple[Twins, Span]], states: Sequence[State], drafted: Container[Job]) -> None:
-        new: list[Job] = []  # to their trees, which remember
-        for (twins, span), state in zip(batch, states, strict=True):
-            for job in twins:
-                if job in drafted:
-                    job.state = state
-                    if job.known is not None:
-                        self.recall.add(job, span.tokens[-1], *self.executor.keep([state]))
-                elif span.observed and job.branch.length == span.end:  # or its token was taken back
-                    job.state = state
-                    if span.end == job.branch.size:
-                        self._caught_up(job)
-                        if job.known is not None:
-                            new.append(job)
+    def _absorb(
+        self, batch: Sequence[tuple[Duplicates, ScheduledChunk]], states: Sequence[State], drafted: Container[Request]
+    ) -> None:
+        new: list[Request] = []  # to their trees, which remember
+        for (duplicates, chunk), state in zip(batch, states, strict=True):
+            for request in duplicates:
+                if request in drafted:
+                    request.state = state
+                    if request.known is not None:
+                        self.state_cache.add(request, chunk.tokens[-1], *self.executor.keep([state]))
+                elif chunk.observed and request.branch.length == chunk.end:  # or its token was taken back
+                    request.state = state
+                    if chunk.end == request.branch.size:
+                        self._caught_up(request)
+                        if request.known is not None:
+                            new.append(request)
             if self.quantum:
-                twins[0].account.take_turns(self.quantum)
+                duplicates[0].usage.rotate_priority(self.quantum)
         if new:
-            self.recall.remember(new, self.executor.keep)
+            self.state_cache.remember(new, self.executor.keep)
 
-    def _caught_up(self, job: Job) -> None:
-        if job.writer is None:
-            self._end(job)
+    def _caught_up(self, request: Request) -> None:
+        if request.checker is None:
+            self._end(request)
         else:
-            job.ready = True
+            request.ready = True
 
-    def _end(self, job: Job) -> None:
-        job.ended = True
-        self._ending.append(job)
+    def _end(self, request: Request) -> None:
+        request.ended = True
+        self._ending.append(request)
 
     def _deliver(self) -> None:
         """Asks for the readings of the jobs that have just ended, and hands out those that have arrived."""
         if ending := self._ending:
-            arrival = self.executor.export([job.state for job in ending], [job.account.taps for job in ending])
+            arrival = self.executor.export(
+                [request.state for request in ending], [request.usage.taps for request in ending]
+            )
             self._exports.append((ending, arrival))
             self._ending = []
-        while self._exports and (readings := self._exports[0][1]()) is not None:
-            for job, reading in zip(self._exports.popleft()[0], readings, strict=True):
-                if not job.done.done():
-                    job.done.set_result(reading)
+        while self._exports and (outputs := self._exports[0][1]()) is not None:
+            for request, output in zip(self._exports.popleft()[0], outputs, strict=True):
+                if not request.done.done():
+                    request.done.set_result(output)
                     self._woke = True
 
-    def _fail(self, job: Job, error: BaseException) -> None:
-        if not job.done.done():
-            job.done.set_exception(error)
+    def _fail(self, request: Request, error: BaseException) -> None:
+        if not request.done.done():
+            request.done.set_exception(error)
             self._woke = True
 
 

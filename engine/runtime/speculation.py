@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Sequence
 
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.requests import Job, Span
+from branchwise.engine.runtime.requests import Request, ScheduledChunk
 
 _LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that predict a token. The longest one that is known does
 _IDLE_ROWS = 8  # up to which a pass takes little longer than reading the weights
@@ -25,12 +25,12 @@ class Drafter:
         self._cache, self.most = cache, most
         self._chances = dict.fromkeys(_LENGTHS, 0.5)  # that a prediction is right, by its context's length
 
-    def learn(self, job: Job, position: int, token: int) -> None:
+    def learn(self, request: Request, position: int, token: int) -> None:
         """Of a token that was sampled at that position of the job's branch."""
-        grams, context = job.account.grams, job.branch.between(max(0, position - _LENGTHS[0]), position)
+        grams, context = request.usage.grams, request.branch.between(max(0, position - _LENGTHS[0]), position)
         if not 0 < len(grams) < _MOST_GRAMS:
             grams.clear()
-            known = job.branch.between(max(0, position - _MOST_GRAMS // (2 * len(_LENGTHS))), position)
+            known = request.branch.between(max(0, position - _MOST_GRAMS // (2 * len(_LENGTHS))), position)
             for end in range(1, len(known)):
                 _record(grams, known[max(0, end - _LENGTHS[0]) : end], known[end])
         if found := _predict(grams, context):
@@ -38,39 +38,41 @@ class Drafter:
             self._chances[length] += ((predicted == token) - self._chances[length]) / _MEMORY
         _record(grams, context, token)
 
-    def draft(self, batch: Sequence[tuple[Sequence[Job], Span]], most_rows: int) -> dict[Job, list[Span]]:
+    def draft(
+        self, batch: Sequence[tuple[Sequence[Request], ScheduledChunk]], most_rows: int
+    ) -> dict[Request, list[ScheduledChunk]]:
         """Adds drafts to the branches that the batch catches up, and returns a span for each token."""
-        idle, drafted = min(_IDLE_ROWS, most_rows) - sum(span.end - span.start for _, span in batch), {}
-        for (job, *twins), span in batch if idle > 0 else ():
-            branch = job.branch
-            if twins or not job.writer or branch.pending:
+        idle, drafted = min(_IDLE_ROWS, most_rows) - sum(chunk.end - chunk.start for _, chunk in batch), {}
+        for (request, *duplicates), chunk in batch if idle > 0 else ():
+            branch = request.branch
+            if duplicates or not request.checker or branch.pending:
                 continue
-            tokens = self._guess(job, min(idle, self.most), _ROW_COST * len(batch))
+            tokens = self._guess(request, min(idle, self.most), _ROW_COST * len(batch))
             if tokens and self._cache.fits(branch, len(tokens)):
                 self._cache.append(branch, tokens)
                 copy = self._cache.extend(branch, len(tokens))
                 assert copy is None, "the branch wrote its last page in this very pass"
-                job.account.computed, job.observe_from = job.account.computed + len(tokens), branch.size
-                drafted[job] = [
-                    Span(
+                request.usage.computed, request.observe_from = request.usage.computed + len(tokens), branch.size
+                drafted[request] = [
+                    ScheduledChunk(
                         branch,
                         at,
                         at + 1,
                         array("i", [token]),
-                        span.observed + at + 1 - span.end,
-                        span.taps,
-                        span.state,
+                        chunk.observed + at + 1 - chunk.end,
+                        chunk.taps,
+                        chunk.state,
                     )
-                    for at, token in enumerate(tokens, span.end)
+                    for at, token in enumerate(tokens, chunk.end)
                 ]
                 idle -= len(tokens)
         return drafted
 
-    def _guess(self, job: Job, most: int, least_chance: float) -> list[int]:
-        context = job.branch.between(max(0, job.branch.size - _LENGTHS[0]), job.branch.size)
+    def _guess(self, request: Request, most: int, least_chance: float) -> list[int]:
+        context = request.branch.between(max(0, request.branch.size - _LENGTHS[0]), request.branch.size)
         tokens: list[int] = []
         chance = 1.0
-        while len(tokens) < most and (found := _predict(job.account.grams, context)):
+        while len(tokens) < most and (found := _predict(request.usage.grams, context)):
             if (chance := chance * self._chances[found[0]]) < least_chance:
                 break
             tokens.append(found[1])

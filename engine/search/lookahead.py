@@ -12,13 +12,13 @@ from itertools import pairwise
 from typing import Any
 
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.requests import Account, Sampling
+from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node
 
 Place = tuple[Node, int]  # a parent, and the index of its child
-WriteStep = Callable[[Node, int, Sampling, Claim, Account], Coroutine[Any, Any, Node]]
+WriteStep = Callable[[Node, int, Sampling, Claim, TreeUsage], Coroutine[Any, Any, Node]]
 
 _NO_LIMIT = 2**62
 _LEAST_CHANCE = 0.2  # that a guessed step will be wanted
@@ -45,7 +45,7 @@ class Lengths:
 @dataclass(eq=False)
 class _Early:
     sampling: Sampling
-    account: Account
+    usage: TreeUsage
     claim: Claim  # of its own, which only counts
     task: "asyncio.Task[Node]"
 
@@ -65,7 +65,7 @@ class Lookahead:
     runtime: Runtime
     budget: Budget
     root: Node
-    account: Account
+    usage: TreeUsage
     sampling: Sampling
     lengths: Lengths
     step_tokens: int
@@ -73,7 +73,7 @@ class Lookahead:
     _steps: dict[Place, _Early] = field(default_factory=dict)
     _rollouts: dict[Claim, _Rollout] = field(default_factory=dict)
     _guesses: dict[Place, Sampling] = field(default_factory=dict)
-    _accounts: list[Account] = field(default_factory=list)
+    _usages: list[TreeUsage] = field(default_factory=list)
     _changed: bool = False
     _width: int = 0  # children in the last expansion
     _restarted: bool = False
@@ -112,7 +112,7 @@ class Lookahead:
         if (early := self._steps.pop(place, None)) is None:
             return None
         if early.sampling == sampling:
-            early.account.ticket = self.account.ticket  # it is wanted now
+            early.usage.priority = self.usage.priority  # it is wanted now
             if len((node := await early.task).tokens) < claim.granted - claim.used:
                 claim.used += len(node.tokens)
                 return node
@@ -121,12 +121,12 @@ class Lookahead:
 
     def charge(self, prompt_tokens: int) -> None:
         """Leaves each distinct token of the tree as computed once, and all the other work as discarded."""
-        account, early, self._accounts = self.account, self._accounts, []
+        usage, early, self._usages = self.usage, self._usages, []
         if early:
-            done = account.computed + sum(each.computed for each in early)
-            account.computed = min(done, prompt_tokens + _distinct_tokens(self.root))
-            account.discarded += done - account.computed + sum(each.discarded for each in early)
-            account.recomputed += sum(each.recomputed for each in early)
+            done = usage.computed + sum(each.computed for each in early)
+            usage.computed = min(done, prompt_tokens + _distinct_tokens(self.root))
+            usage.discarded += done - usage.computed + sum(each.discarded for each in early)
+            usage.recomputed += sum(each.recomputed for each in early)
 
     def _fill(self, idle: int) -> int:
         pool = self.runtime.cache.pool
@@ -209,11 +209,11 @@ class Lookahead:
             if not (task.cancelled() or task.exception()) and guessed:
                 self._guess_below(task.result(), sampling)
 
-        account, claim = Account(self.account.taps), Claim(_NO_LIMIT, _NO_LIMIT)
-        task = asyncio.create_task(self.write(*place, sampling, claim, account))
+        usage, claim = TreeUsage(self.usage.taps), Claim(_NO_LIMIT, _NO_LIMIT)
+        task = asyncio.create_task(self.write(*place, sampling, claim, usage))
         task.add_done_callback(ended)
-        self._accounts.append(account)
-        self._steps[place] = _Early(sampling, account, claim, task)
+        self._usages.append(usage)
+        self._steps[place] = _Early(sampling, usage, claim, task)
         return self._steps[place]
 
     def _drop(self, early: _Early) -> None:
@@ -227,7 +227,7 @@ def _distinct_tokens(root: Node) -> int:
     total, pending = 0, [[root]]
     while pending:
         alike: dict[tuple[int, ...], list[Node]] = defaultdict(list)
-        for child in (child for twin in pending.pop() for child in twin.children):
+        for child in (child for duplicate in pending.pop() for child in duplicate.children):
             alike[child.tokens[: child.pooled]].append(child)
         total += sum(map(len, alike)) - sum(common_length(*pair) for pair in pairwise(sorted(alike)))
         pending += alike.values()

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, Span, State
+from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, ScheduledChunk, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node
-from branchwise.engine.search.steps import StepWriter
+from branchwise.engine.search.steps import StepBuilder
 from branchwise.engine.search.tree import Tree
 
 
@@ -39,7 +39,7 @@ def shadow(generator: Generator) -> Generator:
     """Stands in for `generator` under a `Replay`, with a pool of the same size that holds nothing."""
     real = generator.runtime
     cache = TreeCache(real.cache.pool.size, real.cache.page_size)
-    return replace(generator, runtime=Runtime(_Echo(), cache, real.batch_tokens))
+    return replace(generator, runtime=Runtime(_ReplayExecutor(), cache, real.batch_tokens))
 
 
 class Replay(Tree):
@@ -52,21 +52,21 @@ class Replay(Tree):
         super().__init__(*arguments)
         self._steps: Mapping[tuple[int, ...], Recorded] = {tuple(step.path): step for step in recording}
 
-    def _writer(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepWriter:
+    def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         step = self._steps.get(path)
         if step is None or step.temperature != sampling.temperature:
             raise NotRecordedError
-        arguments = parent, self.prompt, self.generator.codec, sampling, b""
+        arguments = parent, self.prompt, self.generator.tokenizer, sampling, b""
         # Tried first on a copy of the claim, since an error inside a batch would fail every search in it.
-        trial = StepWriter(*arguments, replace(claim), self.room(parent))
+        trial = StepBuilder(*arguments, replace(claim), self.room(parent))
         for token in step.tokens:
             trial.accept(token, 0.0)
             if trial.stop:
-                return _Dictation(*arguments, claim, self.room(parent), logprob=step.logprob, script=step.tokens)
+                return _ReplayBuilder(*arguments, claim, self.room(parent), logprob=step.logprob, script=step.tokens)
         raise NotRecordedError
 
     async def _verify(self, node: Node) -> None:
-        if not self.account.taps:
+        if not self.usage.taps:
             return await super()._verify(node)
         node.score = self._steps[node.path].score
         if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token
@@ -75,8 +75,8 @@ class Replay(Tree):
 
 
 @dataclass(slots=True)
-class _Dictation(StepWriter):
-    """Gives each recorded token as its key, which `_Echo` hands back."""
+class _ReplayBuilder(StepBuilder):
+    """Gives each recorded token as its key, which `_ReplayExecutor` hands back."""
 
     script: Sequence[int] = field(default_factory=tuple)
 
@@ -84,9 +84,9 @@ class _Dictation(StepWriter):
         return self.script[len(self.tokens)]
 
 
-class _Echo(Executor):
-    def forward(self, spans: Sequence[Span]) -> list[State]:
-        return [()] * len(spans)
+class _ReplayExecutor(Executor):
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
+        return [()] * len(chunks)
 
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]

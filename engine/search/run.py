@@ -43,12 +43,12 @@ async def conclude(tree: Tree) -> Result:
         tree=tuple(map(Step.of, nodes)),
         usage=Usage(
             prompt_tokens=tree.root.branch.size,
-            cached_tokens=tree.account.cached,
+            cached_tokens=tree.usage.cached,
             generated_tokens=tree.budget.spent,
-            recomputed_tokens=tree.account.recomputed,
+            recomputed_tokens=tree.usage.recomputed,
             scored_tokens=scored_tokens,
-            flops=2 * tree.generator.parameters * tree.account.computed + verifier_flops,
-            discarded_tokens=tree.account.discarded,
+            flops=2 * tree.generator.parameters * tree.usage.computed + verifier_flops,
+            discarded_tokens=tree.usage.discarded,
         ),
         path=chosen.path,
     )

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
-from branchwise.engine.models.tokenizer import Codec
-from branchwise.engine.runtime.requests import Sampling, Then
+from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.runtime.requests import NextAction, Sampling
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt
 
-_CONTINUE = Then.CONTINUE  # an enum's attribute is slow to read
+_CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
 
 def noise_key(stream: bytes, index: int) -> int:
@@ -20,12 +20,12 @@ def noise_key(stream: bytes, index: int) -> int:
 
 
 @dataclass(slots=True)
-class StepWriter:
+class StepBuilder:
     """Collects one child of `parent`. The cut falls after the whole token that completes the separator."""
 
     parent: Node
     prompt: Prompt
-    codec: Codec
+    tokenizer: Tokenizer
     sampling: Sampling
     stream: bytes
     claim: Claim
@@ -48,21 +48,21 @@ class StepWriter:
         noise.update((len(self.tokens) + ahead).to_bytes(8))
         return int.from_bytes(noise.digest(), signed=True)
 
-    def accept(self, token: int, logprob: float) -> Then:
+    def accept(self, token: int, logprob: float) -> NextAction:
         self.tokens.append(token)
-        self.data += (spelling := self.codec.token_bytes(token))
+        self.data += (spelling := self.tokenizer.token_bytes(token))
         self.logprob += logprob
         self.claim.used += 1
         if spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
             return _CONTINUE
         self.stop = self._stop(token)
         if self.stop is None:
-            return Then.CONTINUE
-        return Then.END if self.stop.terminal else Then.PAUSE
+            return NextAction.CONTINUE
+        return NextAction.END if self.stop.terminal else NextAction.PAUSE
 
     def _stop(self, token: int) -> Stop | None:
         prompt, data = self.prompt, self.data.lstrip()
-        if token in self.codec.end_tokens:
+        if token in self.tokenizer.end_tokens:
             return Stop.END_OF_TEXT if data or self.parent.response else Stop.EMPTY
         # A separator counts only after some text, so that no step is empty.
         separated = data.find(prompt.step_separator.encode(), 1) > 0

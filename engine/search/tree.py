@@ -10,13 +10,13 @@ from random import Random
 
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Account, Sampling
+from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.lookahead import Lengths, Lookahead
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.steps import StepWriter
+from branchwise.engine.search.steps import StepBuilder
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.search.voting import Ballot, certainty, lead
@@ -40,7 +40,7 @@ class Tree:
         lengths: Lengths | None = None,
     ) -> None:
         self.prompt = prompt
-        self.account = Account(strategy.verifier.taps if strategy.verifier else ())
+        self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
         self.budget = Budget(strategy.budget)
         self.unscored = 0  # nodes that lay beyond the verifier's context
         self.generator, self.strategy, self._cache = generator, strategy, generator.runtime.cache
@@ -53,23 +53,23 @@ class Tree:
         self._prompt_cost = 0  # in tokens computed
         self._lookahead: Lookahead | None = None
         if (runtime := generator.runtime).fill_rows:
-            known = self.budget, self.root, self.account, strategy.sampling, lengths or Lengths()
+            known = self.budget, self.root, self.usage, strategy.sampling, lengths or Lengths()
             self._lookahead = Lookahead(runtime, *known, prompt.max_step_tokens, self._write)
 
     async def __aenter__(self) -> "Tree":
         try:
-            self.root.state = (await self.generator.runtime.read(self.root.branch, self.account)).state
+            self.root.state = (await self.generator.runtime.prefill(self.root.branch, self.usage)).state
         except BaseException:
             self.prune(self.root)
             raise
-        self._prompt_cost = self.account.computed
+        self._prompt_cost = self.usage.computed
         if self._lookahead:
             self._lookahead.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.prune(self.root)
-        self.generator.runtime.recall.forget(self.account)
+        self.generator.runtime.state_cache.forget(self.usage)
         await self.halt()
 
     async def halt(self) -> None:
@@ -79,7 +79,7 @@ class Tree:
         await asyncio.gather(*self._growing, self.stop_early_work(), return_exceptions=True)
 
     async def stop_early_work(self) -> None:
-        """Drops the steps that were begun in idle rows and not taken. `account` is then complete."""
+        """Drops the steps that were begun in idle rows and not taken. `usage` is then complete."""
         if self._lookahead:
             await self._lookahead.close()
             self._lookahead.charge(self._prompt_cost)
@@ -139,7 +139,7 @@ class Tree:
 
         It keeps a hidden state for each token, and pays most while the earlier steps are neither evicted nor pruned.
         """
-        self.account.known = self.account.known or {}
+        self.usage.known = self.usage.known or {}
 
     def evict(self, node: Node) -> None:
         """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""
@@ -189,7 +189,7 @@ class Tree:
 
     async def _step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
         early = self._lookahead and await self._lookahead.take((parent, index), sampling, claim)
-        node = early or await self._write(parent, index, sampling, claim, self.account)
+        node = early or await self._write(parent, index, sampling, claim, self.usage)
         try:
             if node.pruned:
                 raise PrunedError
@@ -204,32 +204,32 @@ class Tree:
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
 
-    async def _write(self, parent: Node, index: int, sampling: Sampling, claim: Claim, account: Account) -> Node:
+    async def _write(self, parent: Node, index: int, sampling: Sampling, claim: Claim, usage: TreeUsage) -> Node:
         """Samples one child, which is not yet in the tree."""
         if parent.pruned:
             raise PrunedError
         started, path = time.time(), (*parent.path, index)
-        writer, branch = self._writer(parent, path, sampling, claim), self._cache.fork(parent.branch)
+        checker, branch = self._builder(parent, path, sampling, claim), self._cache.fork(parent.branch)
         try:
-            reading = await self.generator.runtime.write(branch, account, parent.state, writer)
+            output = await self.generator.runtime.decode(branch, usage, parent.state, checker)
         except BaseException:
             self._cache.prune(branch)
             raise
-        assert writer.stop is not None
-        if writer.stop.terminal:
+        assert checker.stop is not None
+        if checker.stop.terminal:
             self._cache.evict(branch)
         return Node(
-            *(parent, path, writer.data, branch, reading.state, tuple(writer.tokens), writer.logprob),
+            *(parent, path, checker.data, branch, output.state, tuple(checker.tokens), checker.logprob),
             temperature=sampling.temperature,
             times=(started, started),
-            stop=writer.stop,
-            features=reading.features,
-            pooled=len(writer.tokens) - writer.stop.terminal,
+            stop=checker.stop,
+            features=output.features,
+            pooled=len(checker.tokens) - checker.stop.terminal,
         )
 
-    def _writer(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepWriter:
+    def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         stream = self._stream + repr(path).encode()
-        return StepWriter(parent, self.prompt, self.generator.codec, sampling, stream, claim, self.room(parent))
+        return StepBuilder(parent, self.prompt, self.generator.tokenizer, sampling, stream, claim, self.room(parent))
 
     async def _verify(self, node: Node) -> None:
         if verifier := self.strategy.verifier:

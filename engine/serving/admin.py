@@ -13,8 +13,8 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.query import Query
-from branchwise.engine.serving.running_release import Stack
-from branchwise.engine.workers.rpc import MAX_LINE, DisconnectedError, Link
+from branchwise.engine.serving.running_release import RunningRelease
+from branchwise.engine.workers.rpc import MAX_LINE, DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _LOOPBACK = "127.0.0.1"
@@ -28,7 +28,7 @@ class Deployed:
     note: dict[str, Any]  # its deployer's own
 
 
-class Control:
+class AdminServer:
     """It is not on the gateway's public address, since a release can name code to run."""
 
     def __init__(self, gateway: Gateway, config: ServeConfig) -> None:
@@ -44,27 +44,27 @@ class Control:
             yield {"port": server.sockets[0].getsockname()[1], "secret": self._secret}
 
     async def status(self) -> dict[str, Any] | None:
-        if (stack := self.gateway.current) is None:
+        if (running := self.gateway.current) is None:
             return None
         *earlier, now = self.history
         return {
             "url": self.config.url,
-            "ready": stack.ready,
+            "ready": running.ready,
             "model": now.release.model,
             "verifier": now.release.verifier,
             "note": now.note,
             "earlier_releases": len(earlier),
-            "requests_in_flight": stack.running + stack.waiting,
+            "requests_in_flight": running.running + running.waiting,
             "processes": {"gateway": os.getpid()}
-            | {each.name: _whereabouts(each) if each.up else None for each in stack.workers},
+            | {each.name: _whereabouts(each) if each.up else None for each in running.workers},
         }
 
     async def rollback(self) -> None:
         if len(self.history) < 2:
             raise InputError("This deployment has served no earlier release, so there is none to go back to.")
-        stack = await self.gateway.prepare(self.history[-2].release)
+        running = await self.gateway.prepare(self.history[-2].release)
         self.history.pop()
-        await self.gateway.switch(stack)
+        await self.gateway.switch(running)
 
     async def stop(self) -> None:
         self.finished.set()
@@ -78,7 +78,7 @@ class Control:
             return
         trial = _Trial(self)
         methods = self.status, self.rollback, self.stop, trial.prepare, trial.search, trial.switch
-        await Link("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
+        await RpcChannel("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
         await trial.end()
 
 
@@ -89,9 +89,9 @@ def _whereabouts(worker: Worker) -> int | str:
 class _Trial:
     """A candidate lasts as long as its deployer's connection, unless it is switched to."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: AdminServer) -> None:
         self._control, self._gateway = control, control.gateway
-        self._candidate: Stack | None = None
+        self._candidate: RunningRelease | None = None
         self._tried = False
 
     async def prepare(self, release: dict[str, Any]) -> None:
@@ -101,15 +101,15 @@ class _Trial:
         self._candidate = await self._gateway.prepare(wanted)
 
     async def search(self, question: str, candidate: bool) -> Any:
-        stack = self._candidate if candidate else self._gateway.current
+        running = self._candidate if candidate else self._gateway.current
         # A canary waits for no place behind the traffic: left out, it could not show that the candidate is worse.
-        return stack and await stack.search(Query(question, include=["tree"]), queued=False)
+        return running and await running.search(Query(question, include=["tree"]), queued=False)
 
     async def switch(self, note: dict[str, Any]) -> None:
-        stack, self._candidate = self._candidate, None
-        assert stack is not None
-        self._control.history = [*self._control.history[-_HISTORY:], Deployed(stack.release, note)]
-        await self._gateway.switch(stack)
+        running, self._candidate = self._candidate, None
+        assert running is not None
+        self._control.history = [*self._control.history[-_HISTORY:], Deployed(running.release, note)]
+        await self._gateway.switch(running)
 
     async def end(self) -> None:
         if self._candidate:
@@ -119,11 +119,11 @@ class _Trial:
 
 
 @asynccontextmanager
-async def connected(port: int, secret: str) -> AsyncIterator[Link]:
+async def connected(port: int, secret: str) -> AsyncIterator[RpcChannel]:
     try:
         reader, writer = await asyncio.open_connection(_LOOPBACK, port, limit=MAX_LINE)
     except ConnectionError:
         raise DisconnectedError("The gateway is stopping. Wait until its last requests are answered.") from None
     writer.write(secret.encode())
-    with closing(Link("gateway", reader, writer, {})) as link:
-        yield link
+    with closing(RpcChannel("gateway", reader, writer, {})) as channel:
+        yield channel

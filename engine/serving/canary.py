@@ -11,7 +11,7 @@ from scipy.stats import binomtest
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.grading import Grader, grade
-from branchwise.engine.workers.rpc import Link
+from branchwise.engine.workers.rpc import RpcChannel
 
 Found = Mapping[str, Any]  # the outcome of a search, as a stack gives it
 
@@ -20,22 +20,22 @@ _LEAST_SPREAD = 1e-6
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CanaryResult:
     passed: bool
     reason: str
     figures: dict[str, float]
 
 
 async def try_candidate(
-    link: Link, problems: Sequence[Problem], concurrency: int, min_accuracy: float, grader: Grader | None
-) -> Verdict:
-    """`link` leads to a gateway's control, which has prepared the candidate."""
+    channel: RpcChannel, problems: Sequence[Problem], concurrency: int, min_accuracy: float, grader: Grader | None
+) -> CanaryResult:
+    """`channel` leads to a gateway's control, which has prepared the candidate."""
     places = asyncio.Semaphore(concurrency)
 
     async def search(problem: Problem, candidate: bool) -> Found | Exception | None:
         async with places:
             try:
-                found: Found | None = await link.call("search", question=problem.question, candidate=candidate)
+                found: Found | None = await channel.call("search", question=problem.question, candidate=candidate)
             except (InputError, RuntimeError) as error:
                 return error
             return found
@@ -45,7 +45,7 @@ async def try_candidate(
     seconds = time.monotonic() - started
     old = await asyncio.gather(*(search(problem, False) for problem in problems))
     verdict = judge(problems, new, old, min_accuracy, grader)
-    return Verdict(verdict.passed, verdict.reason, verdict.figures | {"seconds": seconds})
+    return CanaryResult(verdict.passed, verdict.reason, verdict.figures | {"seconds": seconds})
 
 
 def judge(
@@ -54,12 +54,12 @@ def judge(
     old: Sequence[Found | Exception | None],
     min_accuracy: float,
     grader: Grader | None = None,
-) -> Verdict:
+) -> CanaryResult:
     """A problem that is too long for the candidate is left out, and one that the old release fails is not compared."""
     errors = [found for found in new if isinstance(found, Exception)]
     searches = [found["search"] for found in new if isinstance(found, Mapping)]
     if fatal := [error for error in errors if not (searches and isinstance(error, TooLongError))]:
-        return Verdict(False, f"A canary failed: {first_line(fatal[0])}", {})
+        return CanaryResult(False, f"A canary failed: {first_line(fatal[0])}", {})
     ours, theirs = _marks(problems, new, grader), _marks(problems, old, grader)
     gained, lost = (sum(ours[at] - theirs[at] == change for at in ours.keys() & theirs.keys()) for change in (1, -1))
     accuracy = sum(ours.values()) / len(ours)
@@ -69,16 +69,20 @@ def judge(
     scores = [step["score"] for step in scored]
     trained = searches[0]["verifier"] not in ("none", "confidence")
     if any(search["deadline_reached"] for search in searches):
-        return Verdict(False, "A canary did not end within serve.deadline.", figures)
+        return CanaryResult(False, "A canary did not end within serve.deadline.", figures)
     if trained and not scored and any(search["unscored_steps"] for search in searches):
-        return Verdict(False, "No step of the canaries fits the verifier's context.", figures)
+        return CanaryResult(False, "No step of the canaries fits the verifier's context.", figures)
     if trained and len({step["text"].strip() for step in scored}) > 1 and max(scores) - min(scores) < _LEAST_SPREAD:
-        return Verdict(False, "The verifier gives every step the same score.", figures)
+        return CanaryResult(False, "The verifier gives every step the same score.", figures)
     if accuracy < min_accuracy:
-        return Verdict(False, f"Its accuracy on the canaries is {accuracy:.0%}, under deploy.min_accuracy.", figures)
+        return CanaryResult(
+            False, f"Its accuracy on the canaries is {accuracy:.0%}, under deploy.min_accuracy.", figures
+        )
     if lost and binomtest(lost, lost + gained, alternative="greater").pvalue < _SIGNIFICANCE:
-        return Verdict(False, f"It loses {lost} canaries that the served release solves, and gains {gained}.", figures)
-    return Verdict(True, f"It solves {sum(ours.values())} of {len(ours)} canaries.", figures)
+        return CanaryResult(
+            False, f"It loses {lost} canaries that the served release solves, and gains {gained}.", figures
+        )
+    return CanaryResult(True, f"It solves {sum(ours.values())} of {len(ours)} canaries.", figures)
 
 
 def _marks(

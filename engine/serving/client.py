@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Result, Step, Usage
@@ -25,7 +25,7 @@ class Client:
         self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self.cut_short = 0  # searches that reached their deadline
         self._tls = httpx.create_ssl_context()
-        self.card: dict[str, Any] = run_to_end(self._request("GET", "models", timeout=30))["data"][0]
+        self.card: dict[str, Any] = run_sync(self._request("GET", "models", timeout=30))["data"][0]
         if "strategies" not in self.card:
             raise InputError(f"{self.url} is not a Branchwise gateway. Check url.")
 

@@ -5,48 +5,48 @@ import asyncio
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.replica import Replica
-from branchwise.engine.serving.running_release import Stack
+from branchwise.engine.serving.running_release import RunningRelease
 
 
 class Gateway:
     def __init__(self) -> None:
-        self.current: Stack | None = None
-        self._stacks: set[Stack] = set()
+        self.current: RunningRelease | None = None
+        self._stacks: set[RunningRelease] = set()
 
     @property
-    def serving(self) -> Stack:
+    def serving(self) -> RunningRelease:
         if self.current is None:
             raise WorkerError("The server is still starting.")
         return self.current
 
-    async def prepare(self, release: Release) -> Stack:
+    async def prepare(self, release: Release) -> RunningRelease:
         """Starts a stack that takes no traffic yet. It shares the current generators, if they are the same."""
         same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
         kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
-        stack = Stack(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
-        self._stacks.add(stack)
+        running = RunningRelease(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
+        self._stacks.add(running)
         try:
-            await stack.start()
+            await running.start()
         except BaseException:
-            await self.retire(stack)
+            await self.retire(running)
             raise
-        return stack
+        return running
 
-    async def switch(self, stack: Stack) -> None:
-        """New requests go to `stack` at once. Returns when the one before has finished its own, and stopped."""
-        before, self.current = self.current, stack
+    async def switch(self, running: RunningRelease) -> None:
+        """New requests go to `running` at once. Returns when the one before has finished its own, and stopped."""
+        before, self.current = self.current, running
         if before:
             await asyncio.shield(self.retire(before))
 
-    async def retire(self, stack: Stack) -> None:
-        await stack.idle.wait()
-        await stack.stop()
-        self._stacks.discard(stack)
-        unused = set(stack.replicas).difference(*(other.replicas for other in self._stacks))
+    async def retire(self, running: RunningRelease) -> None:
+        await running.idle.wait()
+        await running.stop()
+        self._stacks.discard(running)
+        unused = set(running.replicas).difference(*(other.replicas for other in self._stacks))
         await asyncio.gather(*(replica.worker.stop() for replica in unused))
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.stop() for worker in {w for stack in self._stacks for w in stack.workers}))
+        await asyncio.gather(*(worker.stop() for worker in {w for running in self._stacks for w in running.workers}))
 
 
 def _same_generators(first: Release, second: Release) -> bool:

@@ -19,7 +19,7 @@ from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
 from branchwise.engine.serving.query import Query
 from branchwise.engine.verifiers.offline import score_steps
-from branchwise.engine.workers.rpc import Handlers, Link
+from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 
@@ -39,12 +39,14 @@ class Profile:
         return next(iter(self.strategies.values()))
 
 
-class Searcher(Service):
+class GeneratorWorker(Service):
     """`read` makes a profile from a release's config, and from its verifier if that is in other processes."""
 
-    def __init__(self, generator: Generator, link: Link, read: Callable[[Any, Verifier | None], Profile]) -> None:
+    def __init__(
+        self, generator: Generator, channel: RpcChannel, read: Callable[[Any, Verifier | None], Profile]
+    ) -> None:
         super().__init__(generator.runtime)
-        self._generator, self._link, self._read = generator, link, read
+        self._generator, self._link, self._read = generator, channel, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
 
     @property
@@ -76,7 +78,7 @@ class Searcher(Service):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds) as deadline:
                     await stack.enter_async_context(tree)
-                    cached = tree.account.cached
+                    cached = tree.usage.cached
                     await tree.strategy.search(tree)
             await tree.halt()
             result = await conclude(tree)
@@ -112,7 +114,7 @@ class Searcher(Service):
 
     def _remote(self, traits: Mapping[str, Any] | None, request: str) -> Verifier | None:
         """A request has one tree, which takes its name: by that the gateway finds the release's workers."""
-        score, free = partial(self._link.call, "score"), partial(self._link.tell, "free")
+        score, free = partial(self._link.call, "score"), partial(self._link.notify, "free")
         return RemoteVerifier(traits, score, free, lambda: request) if traits else None
 
     async def _report(self, request: str, tree: Tree) -> None:
@@ -120,7 +122,7 @@ class Searcher(Service):
         while True:
             figures = {"steps": sum(1 for _ in tree.root.walk()) - 1, "solutions": len(tree.ballots())}
             figures |= {"generated_tokens": tree.budget.spent, "budget": tree.strategy.budget}
-            self._link.tell("progress", request=request, figures=figures)
+            self._link.notify("progress", request=request, figures=figures)
             await asyncio.sleep(_PROGRESS_SECONDS)
 
 

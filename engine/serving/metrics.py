@@ -72,9 +72,9 @@ class Metrics(Collector):
         return dict(figures)
 
     def collect(self) -> Iterator[Metric]:
-        stack = self._gateway.current
-        yield GaugeMetricFamily("branchwise_running_requests", "Being searched.", stack.running if stack else 0)
-        yield GaugeMetricFamily("branchwise_queued_requests", "Waiting for a place.", stack.waiting if stack else 0)
+        running = self._gateway.current
+        yield GaugeMetricFamily("branchwise_running_requests", "Being searched.", running.running if running else 0)
+        yield GaugeMetricFamily("branchwise_queued_requests", "Waiting for a place.", running.waiting if running else 0)
         for name, meaning in (_GAUGES | _COUNTERS).items():
             kind = GaugeMetricFamily if name in _GAUGES else CounterMetricFamily
             family = kind(f"branchwise_{name}", meaning, labels=["worker"])
@@ -93,5 +93,5 @@ async def _figures(worker: Worker) -> dict[str, float]:
     figures = {"worker_up": float(worker.up), "worker_restarts": worker.restarts}
     with suppress(WorkerError, TimeoutError):
         async with asyncio.timeout(_PATIENCE):
-            figures |= await worker.link.call("stats")
+            figures |= await worker.channel.call("stats")
     return figures

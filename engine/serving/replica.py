@@ -6,9 +6,9 @@ from typing import Any
 
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.workers.rpc import Handlers, Link
+from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
-from branchwise.engine.workers.verifier_pool import Scorers
+from branchwise.engine.workers.verifier_pool import VerifierPool
 
 OnProgress = Callable[[dict[str, int]], None]
 
@@ -21,34 +21,34 @@ class Replica:
         name, self._launch, self._number = f"generator-{number}".removesuffix("-0"), launch, number
         self.worker = Worker(name, launch, self._load, handlers, gpus=launch.generator_gpus)
         self._profiles: dict[str, dict[str, Any]] = {}
-        self._requests: dict[str, tuple[Scorers, OnProgress | None]] = {}
+        self._requests: dict[str, tuple[VerifierPool, OnProgress | None]] = {}
 
     @property
     def load(self) -> int:
         return len(self._requests)
 
     async def install(self, profile: str, **contents: Any) -> Any:
-        facts = await self.worker.link.call("install", profile=profile, **contents)
+        facts = await self.worker.channel.call("install", profile=profile, **contents)
         self._profiles[profile] = contents
         return facts
 
     def uninstall(self, profile: str) -> None:
         if self._profiles.pop(profile, None) and self.worker.up:
-            self.worker.link.tell("uninstall", profile=profile)
+            self.worker.channel.notify("uninstall", profile=profile)
 
-    async def call(self, method: str, scorers: Scorers, on_progress: OnProgress | None, **arguments: Any) -> Any:
+    async def call(self, method: str, scorers: VerifierPool, on_progress: OnProgress | None, **arguments: Any) -> Any:
         request = uuid.uuid4().hex
         self._requests[request] = scorers, on_progress
         try:
-            return await self.worker.link.call(method, request=request, **arguments)
+            return await self.worker.channel.call(method, request=request, **arguments)
         finally:
             del self._requests[request]
             scorers.free(request)  # a generator that dies frees nothing
 
-    async def _load(self, link: Link) -> None:
-        await link.call("load_generator", config=self._launch.config, replica=self._number)
+    async def _load(self, channel: RpcChannel) -> None:
+        await channel.call("load_generator", config=self._launch.config, replica=self._number)
         for profile, contents in list(self._profiles.items()):
-            await link.call("install", profile=profile, **contents)
+            await channel.call("install", profile=profile, **contents)
 
     async def _score(self, tree: str, **step: Any) -> Any:
         if tree not in self._requests:

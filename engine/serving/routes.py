@@ -18,10 +18,10 @@ from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
-from branchwise.engine.serving.protocol.errors import RefusalError
+from branchwise.engine.serving.protocol.errors import APIError
 from branchwise.engine.serving.protocol.requests import Body, Chat, Completion, Scoring, Search
 from branchwise.engine.serving.protocol.responses import Document, Reply
-from branchwise.engine.serving.running_release import Stack
+from branchwise.engine.serving.running_release import RunningRelease
 
 MAX_BODY_BYTES = 2**20
 _BODY_SECONDS = 30
@@ -38,7 +38,7 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
     app.add_route("/metrics", routes.metrics)
     app.add_route("/health", routes.health)
     app.add_route("/ready", routes.ready)
-    for error in (RefusalError, WorkerError, HTTPException):
+    for error in (APIError, WorkerError, HTTPException):
         app.add_exception_handler(error, _refuse)
     return app
 
@@ -61,9 +61,9 @@ class _Routes:
 
     async def models(self, request: Request) -> Response:
         self._authorize(request)
-        stack = self._stack(name := request.path_params.get("name", ANY_MODEL))
-        release = stack.release
-        card = {"object": "model", "created": self._started, "owned_by": "branchwise", **stack.facts}
+        running = self._running(name := request.path_params.get("name", ANY_MODEL))
+        release = running.release
+        card = {"object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
         card |= {"release": release.digest}
         card |= {"verifier": release.verifier, "budget": release.budget, "max_budget": release.serve.max_budget}
         cards = [{"id": each, **card} for each in (release.model, ANY_MODEL)]
@@ -78,14 +78,14 @@ class _Routes:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(first, chunks, work), media_type="text/event-stream", headers=headers)
         outcome = work.result()
-        return await _refuse(request, outcome) if isinstance(outcome, RefusalError) else JSONResponse(outcome)
+        return await _refuse(request, outcome) if isinstance(outcome, APIError) else JSONResponse(outcome)
 
     async def _attend(
         self, route: str, request: Request, answer: Callable[[bytes], Awaitable[Document | None]]
-    ) -> Document | RefusalError | None:
+    ) -> Document | APIError | None:
         """Answers for as long as the client stays, and counts the outcome."""
         started = time.monotonic()
-        outcome: Document | RefusalError | None
+        outcome: Document | APIError | None
         try:
             self._authorize(request)
             data = await _read(request)
@@ -95,23 +95,23 @@ class _Routes:
             finally:
                 watching.cancel()
         except (asyncio.CancelledError, ClientDisconnect):
-            outcome = RefusalError(_CLIENT_LEFT, "The client has left.")
+            outcome = APIError(_CLIENT_LEFT, "The client has left.")
         except Exception as error:
-            outcome = RefusalError.of(error)
-        status = outcome.status if isinstance(outcome, RefusalError) else 200
+            outcome = APIError.of(error)
+        status = outcome.status if isinstance(outcome, APIError) else 200
         self._metrics.count_request(route, status, time.monotonic() - started)
         return outcome
 
     async def _answer(self, kind: type[Body], emit: Callable[[Document], None], data: bytes) -> Document | None:
         body = kind.parse(data)
-        stack = self._stack(body.model)
+        running = self._running(body.model)
         if isinstance(body, Scoring):
-            scores: Document = await stack.score(body.question, body.steps)
-            return {"object": "score", "model": stack.release.model, "verifier": stack.release.verifier} | scores
+            scores: Document = await running.score(body.question, body.steps)
+            return {"object": "score", "model": running.release.model, "verifier": running.release.verifier} | scores
         assert isinstance(body, Search)
-        reply = Reply(body, stack.release.model)
+        reply = Reply(body, running.release.model)
         on_progress = (lambda figures: emit(reply.progress(figures))) if body.stream else None
-        found = await stack.search(body.query(stack), body.deadline, on_progress)
+        found = await running.search(body.query(running), body.deadline, on_progress)
         self._metrics.count_search(found["search"]["usage"], found["search"]["deadline_reached"])
         if not body.stream:
             return reply.whole(found)
@@ -119,33 +119,35 @@ class _Routes:
             emit(chunk)
         return None
 
-    def _stack(self, model: str) -> Stack:
-        stack = self._gateway.serving
-        if model not in (stack.release.model, ANY_MODEL):
-            message = f"The model {model!r:.200} is not served here. Ask for {stack.release.model!r} or {ANY_MODEL!r}."
-            raise RefusalError(404, message, "model_not_found", "model")
-        return stack
+    def _running(self, model: str) -> RunningRelease:
+        running = self._gateway.serving
+        if model not in (running.release.model, ANY_MODEL):
+            message = (
+                f"The model {model!r:.200} is not served here. Ask for {running.release.model!r} or {ANY_MODEL!r}."
+            )
+            raise APIError(404, message, "model_not_found", "model")
+        return running
 
     def _authorize(self, request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._key.encode())):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise RefusalError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            raise APIError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
 async def _read(request: Request) -> bytes:
     # A web page can post any other type to a server on loopback without its browser asking first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise RefusalError(415, "Send the body with `Content-Type: application/json`.")
+        raise APIError(415, "Send the body with `Content-Type: application/json`.")
     data = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for part in request.stream():
                 data += part
                 if len(data) > MAX_BODY_BYTES:
-                    raise RefusalError(413, f"The body can have at most {MAX_BODY_BYTES} bytes.", "request_too_large")
+                    raise APIError(413, f"The body can have at most {MAX_BODY_BYTES} bytes.", "request_too_large")
     except TimeoutError:
-        raise RefusalError(408, f"The body has not arrived within {_BODY_SECONDS} seconds.") from None
+        raise APIError(408, f"The body has not arrived within {_BODY_SECONDS} seconds.") from None
     return bytes(data)
 
 
@@ -162,7 +164,7 @@ async def _events(
     while chunk is not None:
         yield f"data: {json.dumps(chunk)}\n\n"
         chunk = await rest.get()
-    if isinstance(outcome := work.result(), RefusalError):
+    if isinstance(outcome := work.result(), APIError):
         yield f"data: {json.dumps(outcome.body)}\n\n"
     yield "data: [DONE]\n\n"
 
@@ -170,6 +172,6 @@ async def _events(
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
-        error = RefusalError(error.status_code, message, headers=dict(error.headers or {}))
-    refusal = RefusalError.of(error)
+        error = APIError(error.status_code, message, headers=dict(error.headers or {}))
+    refusal = APIError.of(error)
     return JSONResponse(refusal.body, refusal.status, refusal.headers)

@@ -13,7 +13,7 @@ from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.replica import OnProgress, Replica
 from branchwise.engine.serving.router import Router
 from branchwise.engine.workers.supervisor import Worker
-from branchwise.engine.workers.verifier_pool import Scorers
+from branchwise.engine.workers.verifier_pool import VerifierPool
 
 GRACE_SECONDS = 30  # after a deadline, for the pass in flight and the vote
 
@@ -26,11 +26,11 @@ class BusyError(Exception):
         self.retry_after = retry_after
 
 
-class Stack:
+class RunningRelease:
     """A request stays with the stack that took it, so one verifier scores all of a search."""
 
     def __init__(self, release: Release, replicas: Sequence[Replica]) -> None:
-        self.release, self.replicas, self.scorers = release, replicas, Scorers(release.scorers, release.launch)
+        self.release, self.replicas, self.scorers = release, replicas, VerifierPool(release.scorers, release.launch)
         self.facts: dict[str, Any] = {}  # about the loaded model, with its `strategies`
         self.running = self.waiting = 0
         self.idle = asyncio.Event()

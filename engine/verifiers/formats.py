@@ -10,45 +10,53 @@ from torch import Tensor
 from branchwise.engine.errors import InputError
 from branchwise.engine.models.checkpoint import Weights
 from branchwise.engine.models.llama import EMBEDDINGS
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 
 
 class Layout(Protocol):
-    def __call__(self, codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+    def __call__(
+        self, tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1
+    ) -> list[int]:
         """Tokens that end where the last step's score is read. `first` is the number of the first step."""
 
 
 _QWEN_SYSTEM = "Please reason step by step, and put your final answer within \\boxed{}."
 
 
-def _trl(codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
-    after = codec.encode(separator)
-    return codec.encode_start(question) + [token for step in steps for token in codec.encode(step) + after]
+def _trl(tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+    after = tokenizer.encode(separator)
+    return tokenizer.encode_start(question) + [token for step in steps for token in tokenizer.encode(step) + after]
 
 
-def _qwen(codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
-    tag = codec.tokenizer.get_added_vocab().get("<extra_0>")
+def _qwen(tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+    tag = tokenizer.hf.get_added_vocab().get("<extra_0>")
     if tag is None:
         raise InputError(
             "The format qwen marks steps with <extra_0>, which this tokenizer lacks. Check verifier.format."
         )
-    opening = codec.encode_chat([{"role": "system", "content": _QWEN_SYSTEM}, {"role": "user", "content": question}])
-    return opening + [token for step in steps for token in (*codec.encode(step), tag)]
+    opening = tokenizer.encode_chat(
+        [{"role": "system", "content": _QWEN_SYSTEM}, {"role": "user", "content": question}]
+    )
+    return opening + [token for step in steps for token in (*tokenizer.encode(step), tag)]
 
 
-def _math_shepherd(codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+def _math_shepherd(
+    tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1
+) -> list[int]:
     lines = [f"Step {number}: {step} \u043a\u0438" for number, step in enumerate(steps, first)]
-    return codec.encode_start(f"{question} " + "\n".join(lines))
+    return tokenizer.encode_start(f"{question} " + "\n".join(lines))
 
 
-def _rlhflow(codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+def _rlhflow(tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
     turns = [turn for step in (f"{question} {steps[0]}", *steps[1:]) for turn in (("user", step), ("assistant", "+"))]
-    return codec.encode_chat([{"role": role, "content": content} for role, content in turns[:-1]])
+    return tokenizer.encode_chat([{"role": role, "content": content} for role, content in turns[:-1]])
 
 
-def _skywork(codec: Codec, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
-    newline, lines = codec.encode("\n")[-1], "\n".join(steps).split("\n")
-    return codec.encode_start(f"{question}\n") + [token for line in lines for token in (*codec.encode(line), newline)]
+def _skywork(tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
+    newline, lines = tokenizer.encode("\n")[-1], "\n".join(steps).split("\n")
+    return tokenizer.encode_start(f"{question}\n") + [
+        token for line in lines for token in (*tokenizer.encode(line), newline)
+    ]
 
 
 @dataclass(frozen=True)
@@ -58,12 +66,12 @@ class Format:
     head: tuple[str, ...]  # linear layers with a ReLU between them; none if it reads the logits of - and +
     classes: int = 2
 
-    def continuation(self, codec: Codec, number: int, step: str, separator: str) -> list[int] | None:
+    def continuation(self, tokenizer: Tokenizer, number: int, step: str, separator: str) -> list[int] | None:
         """The tokens that step `number`, from 2 on, adds to those before it. None if it would change them.
 
         Every layout ends a step in a fixed mark, so a stand-in for the earlier text gives the same tokens.
         """
-        before, after = (self.layout(codec, "a", steps, separator, number - 1) for steps in (["a"], ["a", step]))
+        before, after = (self.layout(tokenizer, "a", steps, separator, number - 1) for steps in (["a"], ["a", step]))
         return after[len(before) :] if after[: len(before)] == before else None
 
 
@@ -83,7 +91,7 @@ class ScoreHead:
     """From final hidden states to the log-odds that a step is good. Always fp32: in bf16, sigmoid(6.5) is 1."""
 
     def __init__(
-        self, form: Format, weights: Weights, codec: Codec, width: int, tied: bool, device: torch.device
+        self, form: Format, weights: Weights, tokenizer: Tokenizer, width: int, tied: bool, device: torch.device
     ) -> None:
         self._layers: list[tuple[Tensor, Tensor | None]] = []
         names = form.head or (EMBEDDINGS if tied else "lm_head",)
@@ -96,7 +104,7 @@ class ScoreHead:
                 raise InputError(f"{misfit}: it has no {name}.weight. Check verifier.format.")
             weight = weights.get(f"{name}.weight")
             if not form.head:
-                weight = weight[[codec.encode(sign)[-1] for sign in "-+"]]
+                weight = weight[[tokenizer.encode(sign)[-1] for sign in "-+"]]
             if weight.shape[1:] != (width,) or (name == names[-1] and len(weight) != form.classes):
                 raise InputError(f"{misfit}: {name}.weight has shape {tuple(weight.shape)}. Check verifier.format.")
             bias = (

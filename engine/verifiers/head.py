@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import expit
 
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
@@ -60,7 +60,7 @@ class Head(Verifier):
             )
 
     def save(self, folder: Path) -> None:
-        with replacing(folder) as scratch:
+        with atomic_write(folder) as scratch:
             self.card.save(scratch)
             save_file({"weight": self.weight, "bias": np.array([self.bias], np.float32)}, scratch / _FILE)
 

@@ -7,7 +7,7 @@ from typing import Any
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.loader import ModelConfig, build_runtime
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
@@ -64,13 +64,13 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))
     separator = options.step_separator or (card.step_separator if card else "\n")
-    codec, weights = Codec(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
-    head = ScoreHead(form, weights, codec, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
-    form.layout(codec, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
+    tokenizer, weights = Tokenizer(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
+    head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
+    form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     return RewardModel(
         build_runtime(model, weights, model.decoder(config, weights), head, options.kv, context, scores=True),
-        encode=lambda question, steps: form.layout(codec, question, steps, separator),
-        encode_step=lambda number, step: form.continuation(codec, number, step, separator),
+        encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
+        encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,
         parameters=weights.parameters("model.", *form.head),
     )

@@ -10,7 +10,7 @@ from branchwise.engine.concurrency import Progress, for_each, no_progress
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.requests import Account
+from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.labels.labelled import Labelled
@@ -81,7 +81,7 @@ class _Replay:
     """The solutions of one problem as a tree, so that the steps which they share are read once."""
 
     def __init__(self, verifier: Verifier, engine: Engine | None, question: str) -> None:
-        self._verifier, self._engine, self.account = verifier, engine, Account(verifier.taps)
+        self._verifier, self._engine, self.usage = verifier, engine, TreeUsage(verifier.taps)
         self.cache = engine.generator.runtime.cache if engine else TreeCache(1)
         self.root = Node(None, (), question.encode(), self.cache.add(engine.encode(question) if engine else ()), None)
         self._steps: dict[tuple[Node, str, bool], asyncio.Task[Node]] = {}
@@ -95,13 +95,13 @@ class _Replay:
         path, branch, features, tokens = (*parent.path, parent.requested), self.cache.fork(parent.branch), None, []
         parent.requested += 1
         if engine := self._engine:
-            tokens = engine.generator.codec.encode(text if last else text + engine.prompt.step_separator)
+            tokens = engine.generator.tokenizer.encode(text if last else text + engine.prompt.step_separator)
             if not tokens:
                 raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
             self.cache.append(branch, tokens)
             if branch.size > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")
-            features = (await engine.generator.runtime.read(branch, self.account, len(tokens))).features
+            features = (await engine.generator.runtime.prefill(branch, self.usage, len(tokens))).features
         stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
         node = Node(parent, path, text.encode(), branch, None, stop=stop, features=features, pooled=len(tokens))
         parent.children.append(node)
@@ -115,7 +115,7 @@ async def _open(verifier: Verifier, engine: Engine | None, question: str) -> Asy
     tree = _Replay(verifier, engine, question)
     try:
         if engine:
-            await engine.generator.runtime.read(tree.root.branch, tree.account)
+            await engine.generator.runtime.prefill(tree.root.branch, tree.usage)
         yield tree
     finally:
         tree.cache.prune(tree.root.branch)

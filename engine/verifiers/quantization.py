@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.models import checkpoint
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.formats import FORMATS
@@ -51,7 +51,7 @@ def quantize(source: str, target: Path, card_id: str | None = None) -> dict[str,
             tensors[key], tensors[f"{key}_scale"] = quantize_rows(original.float())
             sizes["fp8_bytes"] += tensors[key].nbytes + tensors[f"{key}_scale"].nbytes
             sizes["bf16_bytes"] += 2 * original.numel()
-    with replacing(target) as scratch:
+    with atomic_write(target) as scratch:
         checkpoint.read_tokenizer(source, config).save_pretrained(scratch)
         config.quantization_config = _LAYOUT
         config.save_pretrained(scratch)

@@ -15,7 +15,7 @@ from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.pools import balance_pools
-from branchwise.engine.runtime.requests import Account
+from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
@@ -36,7 +36,7 @@ class _Path(NamedTuple):
 class _Mirror:
     """One search tree."""
 
-    account: Account = field(default_factory=Account)
+    usage: TreeUsage = field(default_factory=TreeUsage)
     paths: dict[Node, _Path] = field(default_factory=dict)
     too_long: set[Node] = field(default_factory=set)
     scored: dict[bytes, tuple[Branch, float]] = field(default_factory=dict)  # by key
@@ -73,13 +73,13 @@ class RewardModel(Verifier):
             await mirror.reading[key].wait()
         if branch.pruned:
             raise PrunedError
-        twin, score = mirror.scored.get(key, (None, 0.0))
-        if twin and not twin.pending:
-            self.runtime.cache.follow(branch, twin)
-        elif not (twin and node.terminal):  # a step that can go on needs its KV, and not just its score
+        duplicate, score = mirror.scored.get(key, (None, 0.0))
+        if duplicate and not duplicate.pending:
+            self.runtime.cache.follow(branch, duplicate)
+        elif not (duplicate and node.terminal):  # a step that can go on needs its KV, and not just its score
             mirror.reading[key] = asyncio.Event()
             try:
-                score = await self._read(branch, mirror.account)
+                score = await self._read(branch, mirror.usage)
             finally:
                 mirror.reading.pop(key).set()
             mirror.scored[key] = branch, score
@@ -100,14 +100,14 @@ class RewardModel(Verifier):
                     self.runtime.cache.prune(path.branch)
 
     def cost(self, root: Node) -> tuple[int, int]:
-        tokens = self._mirrors[root].account.computed if root in self._mirrors else 0
+        tokens = self._mirrors[root].usage.computed if root in self._mirrors else 0
         return tokens, 2 * self._parameters * tokens
 
     def forget(self) -> None:
         self.runtime.clear()
 
-    async def _read(self, branch: Branch, account: Account) -> float:
-        log_odds = (await self.runtime.read(branch, account)).log_odds
+    async def _read(self, branch: Branch, usage: TreeUsage) -> float:
+        log_odds = (await self.runtime.prefill(branch, usage)).log_odds
         assert log_odds is not None
         if math.isnan(log_odds):
             raise InputError("The verifier's score is NaN. Its checkpoint is damaged, or needs model.dtype=float32.")
@@ -146,7 +146,7 @@ class RewardModel(Verifier):
         branch = self.runtime.cache.add(first[: common_length(first, second)])
         mirror.paths[root] = _Path(branch, 0, b"")
         if branch.pending:
-            await self.runtime.read(branch, mirror.account)
+            await self.runtime.prefill(branch, mirror.usage)
 
     def _extend(self, candidates: Sequence[Branch], tokens: list[int]) -> Branch:
         """Forks the nearest branch that `tokens` continue. A tokenizer may merge across a step's start."""

@@ -11,17 +11,17 @@ from typing import Any
 from branchwise.engine.concurrency import Done, Task
 from branchwise.engine.errors import InputError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.workers.dispatcher import Sharing
-from branchwise.engine.workers.loop_thread import Background
+from branchwise.engine.workers.dispatcher import Dispatcher
+from branchwise.engine.workers.loop_thread import LoopThread
 from branchwise.engine.workers.ray.client import room
-from branchwise.engine.workers.rpc import Link
+from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_client import VerifierWorkers
 
 log = logging.getLogger(__name__)
 
 
-class Pool:
+class BatchPool:
     """With no `count`, it has as many as Ray has room for. Use it from one thread at a time."""
 
     def __init__(self, count: int | None, launch: Launch) -> None:
@@ -29,7 +29,7 @@ class Pool:
         self.facts: dict[str, Any] = {}  # about the generator
         self._launch, self._changed = launch, asyncio.Event()
         self._handlers: dict[str, Any] = {}  # for steps on their way to a verifier's workers
-        self._background = Background(self._stop)
+        self._background = LoopThread(self._stop)
         try:
             self._background.submit(self._start(count)).result()
         except BaseException:
@@ -39,26 +39,26 @@ class Pool:
     def close(self) -> None:
         self._background.close()
 
-    def spread(
+    def map_tasks(
         self,
         method: str,
         job: Mapping[str, Any],
         verifier: VerifierWorkers | None,
-        lanes: int,
+        max_in_flight: int,
         tasks: Iterable[Task],
         done: Done,
     ) -> None:
-        """One run of a `Contractor`'s `method`. `done` is called on this thread, which signals can interrupt."""
+        """One run of a `BatchWorker`'s `method`. `done` is called on this thread, which signals can interrupt."""
         run = {"run": uuid.uuid4().hex, "job": job, "traits": verifier and verifier.traits}
         if verifier:
             verifier.forget()
             self._handlers.update(verifier.handlers)
         results: SimpleQueue[tuple[int, int, Any] | None] = SimpleQueue()
 
-        async def call(link: Link, task: Any) -> Any:
-            return await link.call(method, **run, task=task)
+        async def call(channel: RpcChannel, task: Any) -> Any:
+            return await channel.call(method, **run, task=task)
 
-        sharing = Sharing(self.workers, self._changed, call, lanes, lambda *result: results.put(result))
+        sharing = Dispatcher(self.workers, self._changed, call, max_in_flight, lambda *result: results.put(result))
         outcome = self._background.submit(sharing.run(tasks))
         outcome.add_done_callback(lambda _: results.put(None))
         try:
@@ -80,9 +80,9 @@ class Pool:
     async def _stop(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self.workers))
 
-    async def _load(self, number: int, link: Link) -> None:
+    async def _load(self, number: int, channel: RpcChannel) -> None:
         facts, worker = (
-            await link.call("load_contractor", config=self._launch.config, replica=number),
+            await channel.call("load_contractor", config=self._launch.config, replica=number),
             self.workers[number],
         )
         self.facts = self.facts or facts

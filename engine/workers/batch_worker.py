@@ -1,4 +1,4 @@
-"""The generator in a worker of a `Pool`, where problems are evaluated or labelled."""
+"""The generator in a worker of a `BatchPool`, where problems are evaluated or labelled."""
 
 import asyncio
 import uuid
@@ -11,31 +11,31 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.workers.rpc import Handlers, Link
+from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     engine: Engine
     strategy: Strategy
     work: Callable[..., Awaitable[Any]]  # takes a task's arguments
 
 
-class Contractor(Service):
+class BatchWorker(Service):
     """Each call describes its whole job, so a worker that has just started can take it.
 
     `read` makes the job from that description, and from its verifier if that is in other processes.
     """
 
     def __init__(
-        self, generator: Generator, link: Link, read: Callable[[Generator, Any, Verifier | None], Job]
+        self, generator: Generator, channel: RpcChannel, read: Callable[[Generator, Any, Verifier | None], BatchJob]
     ) -> None:
         super().__init__(generator.runtime)
         generator.runtime.quantum = None  # only the whole run's time matters
-        self._generator, self._link, self._read = generator, link, read
-        self._current: tuple[str, Job] | None = None
+        self._generator, self._link, self._read = generator, channel, read
+        self._current: tuple[str, BatchJob] | None = None
         self._working: set[asyncio.Task[Any]] = set()
         self._changing = asyncio.Lock()
 
@@ -60,12 +60,12 @@ class Contractor(Service):
         own.add_done_callback(self._working.discard)
         return await job.work(**task)
 
-    async def _job(self, run: str, job: Any, traits: Mapping[str, Any] | None) -> Job:
+    async def _job(self, run: str, job: Any, traits: Mapping[str, Any] | None) -> BatchJob:
         async with self._changing:
             if self._current is None or self._current[0] != run:
                 if self._working:  # cancelled by now, but a new job must not clear the cache under them
                     await asyncio.wait(self._working)
-                score, free = partial(self._link.call, "score"), partial(self._link.tell, "free")
+                score, free = partial(self._link.call, "score"), partial(self._link.notify, "free")
                 remote = RemoteVerifier(traits, score, free, lambda: uuid.uuid4().hex) if traits else None
                 self._current = run, self._read(self._generator, job, remote)
             return self._current[1]

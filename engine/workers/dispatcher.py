@@ -9,27 +9,35 @@ from typing import Any
 
 from branchwise.engine.concurrency import Done, Task
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.workers.rpc import Link
+from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _ATTEMPTS = 3  # at one task, which may be what kills the workers
 
-Call = Callable[[Link, Any], Coroutine[Any, Any, Any]]
+Call = Callable[[RpcChannel, Any], Coroutine[Any, Any, Any]]
 
 
-class Sharing:
-    """Each task goes to the worker that has the fewest, up to `lanes`, so a faster worker gets more of them.
+class Dispatcher:
+    """Each task goes to the worker that has the fewest, up to `max_in_flight`, so a faster worker gets more of them.
 
     When none is waiting, an idle worker starts on copies of the busiest one's, and the first result counts. Any worker
     gives the same. `changed` is set whenever a worker has started, or failed to.
     """
 
-    def __init__(self, workers: Sequence[Worker], changed: asyncio.Event, call: Call, lanes: int, done: Done) -> None:
-        self._workers, self._changed, self._call, self._lanes, self._done = workers, changed, call, lanes, done
+    def __init__(
+        self, workers: Sequence[Worker], changed: asyncio.Event, call: Call, max_in_flight: int, done: Done
+    ) -> None:
+        self._workers, self._changed, self._call, self._max_in_flight, self._done = (
+            workers,
+            changed,
+            call,
+            max_in_flight,
+            done,
+        )
         self._open: dict[int, Any] = {}  # the arguments of those that are begun, and not done
         self._waiting: deque[int] = deque()
         self._calls: list[dict[int, asyncio.Task[Any]]] = [{} for _ in workers]  # of each worker, oldest first
-        self._ended: deque[tuple[int, int, Link, asyncio.Task[Any]]] = deque()
+        self._ended: deque[tuple[int, int, RpcChannel, asyncio.Task[Any]]] = deque()
         self._losses = Counter[int]()
 
     async def run(self, tasks: Iterable[Task]) -> None:
@@ -39,7 +47,7 @@ class Sharing:
                 self._changed.clear()
                 while self._ended:
                     self._collect(*self._ended.popleft())
-                for key, arguments in islice(unread, len(self._workers) * self._lanes - len(self._open)):
+                for key, arguments in islice(unread, len(self._workers) * self._max_in_flight - len(self._open)):
                     self._open[key] = arguments
                     self._waiting.append(key)
                 if not self._open:
@@ -57,7 +65,7 @@ class Sharing:
             return len(self._calls[number])
 
         running = [number for number, worker in enumerate(self._workers) if worker.up]
-        while self._waiting and running and load(freest := min(running, key=load)) < self._lanes:
+        while self._waiting and running and load(freest := min(running, key=load)) < self._max_in_flight:
             self._begin(freest, self._waiting.popleft())
         for idle in (number for number in running if not load(number)):
             copies = Counter(key for calls in self._calls for key in calls)
@@ -69,20 +77,20 @@ class Sharing:
         def ended(call: "asyncio.Task[Any]") -> None:
             with suppress(asyncio.CancelledError):
                 call.exception()  # marks it as seen, in case the run has ended
-                self._ended.append((number, key, link, call))
+                self._ended.append((number, key, channel, call))
                 self._changed.set()
 
-        link = self._workers[number].link
-        self._calls[number][key] = call = asyncio.create_task(self._call(link, self._open[key]))
+        channel = self._workers[number].channel
+        self._calls[number][key] = call = asyncio.create_task(self._call(channel, self._open[key]))
         call.add_done_callback(ended)
 
-    def _collect(self, number: int, key: int, link: Link, call: "asyncio.Task[Any]") -> None:
+    def _collect(self, number: int, key: int, channel: RpcChannel, call: "asyncio.Task[Any]") -> None:
         if not self._calls[number].pop(key, None):  # its copy was first
             return
         try:
             self._done(key, number, call.result())
         except WorkerError as error:
-            link.close()  # one that has lost a rank would fail all that it is given, until it noticed
+            channel.close()  # one that has lost a rank would fail all that it is given, until it noticed
             if not any(key in calls for calls in self._calls):
                 self._retry(key, error)
             return

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Background:
+class LoopThread:
     """`stop_workers` is the last thing that it runs, at exit if not before."""
 
     def __init__(self, stop_workers: Callable[[], Awaitable[None]]) -> None:

@@ -24,7 +24,7 @@ class DisconnectedError(WorkerError):
     """The other process has gone."""
 
 
-class Link:
+class RpcChannel:
     """Handlers start in the order of their messages. Cancelling a call cancels its handler."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Link:
         finally:
             del self._waiting[number]
 
-    def tell(self, method: str, /, **arguments: Any) -> None:
+    def notify(self, method: str, /, **arguments: Any) -> None:
         """A call whose outcome is of no interest."""
         self._send(id=next(self._ids), call=method, arguments=arguments, reply=False)
 

@@ -11,7 +11,7 @@ from typing import Any
 from branchwise.engine.errors import InputError
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime.runtime import Runtime
-from branchwise.engine.workers.rpc import MAX_LINE, Handlers, Link
+from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Service:
             "used_pages": cache.used_pages,
             "unshared_pages": cache.unshared_pages,
             "evictions": runtime.evictions,
-            "restored_tokens": runtime.tiering.restored if runtime.tiering else 0,
+            "restored_tokens": runtime.offloader.restored if runtime.offloader else 0,
             "passes": executor.passes,
             "rows": executor.rows,
             "sampled_tokens": runtime.sampled,
@@ -57,14 +57,14 @@ class Service:
         os._exit(1)
 
 
-def attend(handlers: Callable[[Link], Handlers]) -> None:
+def worker_main(handlers: Callable[[RpcChannel], Handlers]) -> None:
     """The main function of a process that `supervision.Worker` starts."""
 
     async def answer() -> None:
         streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)
-        link = Link("gateway", *streams, {})
-        link.handlers = handlers(link)
-        await link.closed.wait()
+        channel = RpcChannel("gateway", *streams, {})
+        channel.handlers = handlers(channel)
+        await channel.closed.wait()
 
     os.set_inheritable(int(sys.argv[1]), False)
     exit_with_parent(status=0)

@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.serving.config import Launch
 from branchwise.engine.workers.ray.client import placed
-from branchwise.engine.workers.rpc import MAX_LINE, Handlers, Link
+from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.workers.spawn import running
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Worker:
         self,
         name: str,
         launch: Launch,
-        prepare: Callable[[Link], Awaitable[None]],
+        prepare: Callable[[RpcChannel], Awaitable[None]],
         handlers: Handlers,
         changed: Callable[[], None] = lambda: None,
         host: str | None = None,
@@ -42,7 +42,7 @@ class Worker:
         self.node: str | None = None  # of Ray, as HOST/ID
         self.restarts = 0
         self._failures = 0  # of starts, since the last that succeeded
-        self._link: Link | None = None
+        self._link: RpcChannel | None = None
         self._supervising: asyncio.Task[None] | None = None
 
     @property
@@ -55,7 +55,7 @@ class Worker:
         return self._failures >= _FAILED_STARTS
 
     @property
-    def link(self) -> Link:
+    def channel(self) -> RpcChannel:
         if self._link is None or not self.up:
             raise WorkerError(f"The {self.name} process has died, and is starting again.")
         return self._link
@@ -75,13 +75,13 @@ class Worker:
     async def _supervise(self, started: "asyncio.Future[None]") -> None:
         while True:
             try:
-                async with self._hosted(self._host) if self._host else self._process() as link:
-                    await self._make_ready(link)
-                    self._link, self._failures = link, 0
+                async with self._hosted(self._host) if self._host else self._process() as channel:
+                    await self._make_ready(channel)
+                    self._link, self._failures = channel, 0
                     if not started.done():
                         started.set_result(None)
                     self._changed()
-                    await link.closed.wait()
+                    await channel.closed.wait()
                 log.warning("The %s process has died, and is starting again.", self.name)
             except Exception as error:
                 if not started.done():
@@ -93,33 +93,33 @@ class Worker:
             self.restarts += 1
             await asyncio.sleep(min(2**self._failures - 1, _LONGEST_PAUSE))
 
-    async def _make_ready(self, link: Link) -> None:
+    async def _make_ready(self, channel: RpcChannel) -> None:
         try:
-            await self._prepare(link)
+            await self._prepare(channel)
         except InputError as error:
             if not (self.node and self._launch.cluster.address):
                 raise
             raise InputError(f"On the node {self.node}: {error}") from None  # it may lack files that this machine has
 
     @asynccontextmanager
-    async def _hosted(self, path: str) -> AsyncIterator[Link]:
+    async def _hosted(self, path: str) -> AsyncIterator[RpcChannel]:
         try:
             streams = await asyncio.open_unix_connection(path, limit=MAX_LINE)
         except OSError as error:
             remedy = f"Run `branchwise host-verifiers {path}` as this user"
             raise WorkerError(f"No workers can be had at {path}: {error.strerror or error}. {remedy}.") from None
-        with closing(Link(self.name, *streams, self._handlers)) as link:
-            yield link
+        with closing(RpcChannel(self.name, *streams, self._handlers)) as channel:
+            yield channel
 
     @asynccontextmanager
-    async def _process(self) -> AsyncIterator[Link]:
+    async def _process(self) -> AsyncIterator[RpcChannel]:
         ours, theirs = socket.socketpair()
         async with AsyncExitStack() as stack:
             stack.enter_context(theirs)
-            link = Link(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
+            channel = RpcChannel(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
             if self._launch.cluster.kind == "ray":
                 self.pid, self.node = await stack.enter_async_context(placed(self._launch, theirs, self._gpus))
             else:
                 self.pid = await stack.enter_async_context(running(self._launch, theirs))
-            with closing(link):
-                yield link
+            with closing(channel):
+                yield channel

@@ -11,9 +11,9 @@ from typing import Any
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.workers.loop_thread import Background
+from branchwise.engine.workers.loop_thread import LoopThread
 from branchwise.engine.workers.rpc import Handlers
-from branchwise.engine.workers.verifier_pool import Scorers
+from branchwise.engine.workers.verifier_pool import VerifierPool
 
 
 @dataclass
@@ -24,7 +24,7 @@ class _Tree:
 
 
 class RemoteVerifier(Verifier):
-    """`score` and `free` lead to those of `Scorers`. `name` gives a new tree the name that they know it by."""
+    """`score` and `free` lead to those of `VerifierPool`. `name` gives a new tree the name that they know it by."""
 
     def __init__(
         self,
@@ -66,8 +66,8 @@ class VerifierWorkers(RemoteVerifier):
     """Starts workers of its own, for searches with no gateway. They end when it is dropped."""
 
     def __init__(self, count: int, launch: Launch) -> None:
-        self.scorers = scorers = Scorers(count, launch)
-        self._background = background = Background(scorers.stop)
+        self.scorers = scorers = VerifierPool(count, launch)
+        self._background = background = LoopThread(scorers.stop)
         weakref.finalize(self, background.stop)
         background.submit(scorers.start()).result()
         super().__init__(

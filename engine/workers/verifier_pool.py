@@ -9,13 +9,13 @@ from typing import Any
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.workers.rpc import DisconnectedError, Link
+from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _ATTEMPTS = 3  # at one step, which may be what kills the workers
 
 
-class Scorers:
+class VerifierPool:
     def __init__(self, count: int, launch: Launch) -> None:
         self.traits: dict[str, Any] = {}
         self._launch, self._changed = launch, asyncio.Event()
@@ -35,23 +35,23 @@ class Scorers:
         self._homes.setdefault(tree, None)
         for _ in range(_ATTEMPTS):
             with suppress(DisconnectedError):
-                return await (await self._home(tree)).link.call("score", tree=tree, **step)
+                return await (await self._home(tree)).channel.call("score", tree=tree, **step)
         raise WorkerError(f"A process of the verifier has died {_ATTEMPTS} times over one step.")
 
     def free(self, tree: str, path: Sequence[int] = (), for_good: bool = True) -> None:
         home = self._homes.pop(tree, None) if for_good and not path else self._homes.get(tree)
         if home and home.up:
-            home.link.tell("free", tree=tree, path=path, for_good=for_good)
+            home.channel.notify("free", tree=tree, path=path, for_good=for_good)
 
     def forget(self) -> None:
         for tree in list(self._homes):  # of a generator that died
             self.free(tree)
         for worker in self.workers:
             if worker.up:
-                worker.link.tell("forget")
+                worker.channel.notify("forget")
 
-    async def _load(self, link: Link) -> None:
-        self.traits = await link.call("load_verifier", config=self._launch.config)
+    async def _load(self, channel: RpcChannel) -> None:
+        self.traits = await channel.call("load_verifier", config=self._launch.config)
 
     async def _home(self, tree: str) -> Worker:
         while tree in self._homes:

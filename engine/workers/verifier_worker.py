@@ -26,7 +26,7 @@ class _Copy:
     cost: tuple[int, int] = (0, 0)  # reported so far
 
 
-class Scorer(Service):
+class VerifierWorker(Service):
     def __init__(self, verifier: RewardModel) -> None:
         super().__init__(verifier.runtime)
         self._verifier = verifier

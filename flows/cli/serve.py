@@ -13,7 +13,7 @@ from branchwise.engine.serving.server import listen
 from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources import gateway_main as gateway
-from branchwise.flows.resources.models import Stored, launch, locate_verifier, warn_of_other_steps
+from branchwise.flows.resources.models import VerifierRef, launch, locate_verifier, warn_of_other_steps
 
 
 def main(settings: Settings) -> None:
@@ -25,7 +25,7 @@ def main(settings: Settings) -> None:
     os.execv(sys.executable, gateway.COMMAND)
 
 
-def make_release(settings: Settings, stored: Stored | None) -> Release:
+def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
     settings.serve.admit(settings.budget)
     warn_of_other_steps(settings, stored)

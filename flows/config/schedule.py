@@ -10,7 +10,7 @@ from branchwise.flows.process.home import home
 
 
 @dataclass(frozen=True)
-class Job:
+class ScheduledJob:
     flow: Literal["evaluate", "retrain"]
     cron: str
     timezone: str = "UTC"
@@ -21,7 +21,7 @@ class Job:
 @dataclass(frozen=True)
 class ScheduleConfig:
     port: int
-    jobs: dict[str, Job | None]
+    jobs: dict[str, ScheduledJob | None]
 
     def __post_init__(self) -> None:
         if not 0 < self.port < 2**16:

@@ -12,13 +12,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import read_document
 from branchwise.engine.serving.admin import connected
 from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.server import listen
-from branchwise.engine.workers.rpc import DisconnectedError, Link
+from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
 from branchwise.flows.process.console import plain
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
@@ -75,17 +75,17 @@ class Deployment:
                 raise WorkerError(f"The gateway did not start. {log} says why.")
             time.sleep(0.1)
 
-    def connected(self) -> AbstractAsyncContextManager[Link]:
+    def connected(self) -> AbstractAsyncContextManager[RpcChannel]:
         if not self.running:
             raise InputError(f"Nothing is deployed on port {self.config.port} from {home()}. Check serve.port.")
         return connected(**read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION))
 
     def call(self, method: str) -> Any:
         async def once() -> Any:
-            async with self.connected() as link:
-                return await link.call(method)
+            async with self.connected() as channel:
+                return await channel.call(method)
 
-        return run_to_end(once())
+        return run_sync(once())
 
     def stop(self) -> None:
         """Returns when the requests in flight are answered, and the workers have ended."""

@@ -16,7 +16,7 @@ from filelock import FileLock
 
 from branchwise.engine.errors import first_line
 from branchwise.engine.files import write_document
-from branchwise.engine.serving.admin import Control
+from branchwise.engine.serving.admin import AdminServer
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
@@ -47,7 +47,7 @@ async def _serve_one(release: Release, gateway: Gateway, _: Metrics) -> None:
 
 
 async def _obey(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Metrics) -> None:
-    control = Control(gateway, config)
+    control = AdminServer(gateway, config)
     async with control.listening() as address:
         write_document(folder / CONTROL, FORMAT_VERSION, address)
         for step in itertools.count():
@@ -59,7 +59,7 @@ async def _obey(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Me
                 return
 
 
-def _note(control: Control) -> dict[str, Any]:
+def _note(control: AdminServer) -> dict[str, Any]:
     return control.history[-1].note if control.history else {}
 
 

@@ -23,7 +23,7 @@ from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.config import ClusterConfig, Launch
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.loader import load_verifier
-from branchwise.engine.workers.batch_pool import Pool
+from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.ray.client import leave
 from branchwise.engine.workers.verifier_client import VerifierWorkers
 from branchwise.flows.cli import host_verifiers as hosting
@@ -36,13 +36,13 @@ log = logging.getLogger(__name__)
 
 # Variables that a worker needs on whatever machine it runs.
 _PASSED_ON = (BUS_VARIABLE, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
-_pools: dict[str, Pool] = {}  # the last one, by all that its workers have loaded
+_pools: dict[str, BatchPool] = {}  # the last one, by all that its workers have loaded
 
 atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
 
 
 @dataclass(frozen=True)
-class Stored:
+class VerifierRef:
     """A verifier, with any alias resolved, so that one run uses one version."""
 
     source: str  # a folder or a Hugging Face id
@@ -50,7 +50,7 @@ class Stored:
     version: "Version | None"
 
     @classmethod
-    def at(cls, uri: str) -> "Stored":
+    def at(cls, uri: str) -> "VerifierRef":
         if not uri.startswith("models:"):
             source = str(Path(uri).expanduser()) if uri.startswith("~") else uri
             return cls(source, Card.find(Path(source)), None)
@@ -96,12 +96,12 @@ def load_engine(settings: Settings) -> Engine:
     return Engine(_generator(settings.model, settings.kv, settings.tensor_parallel), settings.prompt)
 
 
-def load_pool(settings: Settings) -> Pool:
+def load_pool(settings: Settings) -> BatchPool:
     config = asdict(settings)
     loaded = [config[name] for name in ("model", "kv", "tensor_parallel", "replicas", "cluster")]
     if (key := json.dumps([*loaded, str(Path.cwd())])) not in _pools:
         _close_pool()
-        _pools[key] = Pool(
+        _pools[key] = BatchPool(
             settings.replicas, launch(config, (settings.replicas or 1) + (settings.verifier.workers or 0))
         )
     return _pools[key]
@@ -127,19 +127,19 @@ def load_replica(settings: Settings, replica: int) -> Generator:
     return load_engine(settings).generator
 
 
-def locate_verifier(settings: Settings) -> Stored | None:
+def locate_verifier(settings: Settings) -> VerifierRef | None:
     if not settings.verifier.stored:
         return None
-    return Stored.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
+    return VerifierRef.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
 
 
-def open_verifier(settings: Settings, stored: Stored | None) -> Verifier | None:
+def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
     if stored is None:
         return Confidence() if settings.verifier.kind == "confidence" else None
-    return open_verifier_workers(settings, stored) or open_stored(stored, settings.verifier)
+    return open_verifier_workers(settings, stored) or load_referenced(stored, settings.verifier)
 
 
-def open_verifier_workers(settings: Settings, stored: Stored | None) -> VerifierWorkers | None:
+def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> VerifierWorkers | None:
     if not (settings.verifier.workers and stored and stored.separate):
         return None
     options = replace(settings.verifier, uri=stored.source)
@@ -153,7 +153,7 @@ def launch(config: dict[str, Any], processes: int) -> Launch:
     return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets, cluster)
 
 
-def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
+def warn_of_other_steps(settings: Settings, stored: VerifierRef | None) -> None:
     if (
         stored
         and (card := stored.card)
@@ -163,7 +163,7 @@ def warn_of_other_steps(settings: Settings, stored: Stored | None) -> None:
         log.warning("This head was trained on steps that end in %r, under another prompt.", card.step_separator)
 
 
-def open_stored(stored: Stored, options: VerifierSettings) -> Verifier:
+def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
     return _verifier(stored.source, stored.identity, options)
 
 

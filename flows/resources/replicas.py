@@ -5,7 +5,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal
 
-from branchwise.engine.concurrency import Spread
+from branchwise.engine.concurrency import MapTasks
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.prediction import Predictor
@@ -15,30 +15,40 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.head import choose_layers
 from branchwise.engine.verifiers.labels.sampling import label_as_entry, labelling_strategy
-from branchwise.engine.workers.batch_pool import Pool
-from branchwise.engine.workers.batch_worker import Job
+from branchwise.engine.workers.batch_pool import BatchPool
+from branchwise.engine.workers.batch_worker import BatchJob
 from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import Stored, load_pool, locate_verifier, open_verifier, open_verifier_workers
+from branchwise.flows.resources.models import (
+    VerifierRef,
+    load_pool,
+    locate_verifier,
+    open_verifier,
+    open_verifier_workers,
+)
 
 Kind = Literal["evaluate", "label"]
 
 
-def hire(
-    kind: Kind, settings: Settings, problems: Sequence[Problem], stored: Stored | None = None, pool: Pool | None = None
-) -> Spread:
+def submit_to_pool(
+    kind: Kind,
+    settings: Settings,
+    problems: Sequence[Problem],
+    stored: VerifierRef | None = None,
+    pool: BatchPool | None = None,
+) -> MapTasks:
     """Raises now what the settings would make any worker raise."""
     verifier = open_verifier_workers(settings, stored)  # first, since a pool may take all the room that there is
     pool = pool or load_pool(settings)
     config = asdict(settings.with_verifier(uri=stored.source) if stored else settings)
     job = {"kind": kind, "config": config, "contents": _contents(settings, stored)}
     questions, count = [problem.question for problem in problems], len(pool.workers)
-    pool.spread("check", job, verifier, 1, ((n, questions[n::count]) for n in range(count)), lambda *_: None)
-    lanes = settings.concurrency if kind == "evaluate" else settings.labels.lanes(settings.concurrency)
-    return partial(pool.spread, "work", job, verifier, lanes)
+    pool.map_tasks("check", job, verifier, 1, ((n, questions[n::count]) for n in range(count)), lambda *_: None)
+    max_in_flight = settings.concurrency if kind == "evaluate" else settings.labels.max_in_flight(settings.concurrency)
+    return partial(pool.map_tasks, "work", job, verifier, max_in_flight)
 
 
-def read_job(generator: Generator, job: Any, remote: Verifier | None) -> Job:
+def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJob:
     settings = Settings.parse(job["config"])
     engine, stored = (
         Engine(generator, settings.prompt),
@@ -49,9 +59,11 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> Job:
             raise InputError(f"A worker finds another {name} than this machine has. Give every node the same files.")
     if job["kind"] == "label":
         strategy = strategy_for_labels(settings, generator)
-        return Job(engine, strategy, partial(label_as_entry, engine, settings.labels, strategy, settings.own_grader))
+        return BatchJob(
+            engine, strategy, partial(label_as_entry, engine, settings.labels, strategy, settings.own_grader)
+        )
     strategy = settings.strategy(remote or open_verifier(settings, stored))
-    return Job(engine, strategy, Predictor(engine, strategy, settings.own_grader).predict)
+    return BatchJob(engine, strategy, Predictor(engine, strategy, settings.own_grader).predict)
 
 
 def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
@@ -59,7 +71,7 @@ def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
     return labelling_strategy(settings.sampling, settings.seed, layers)
 
 
-def _contents(settings: Settings, stored: Stored | None) -> dict[str, str | None]:
+def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str | None]:
     """Of the files that the config only points to."""
     card = stored and stored.card
     return {

@@ -9,33 +9,33 @@ import yaml
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.serving.generator_worker import Profile, Searcher
+from branchwise.engine.serving.generator_worker import GeneratorWorker, Profile
 from branchwise.engine.verifiers.reward_model import RewardModel
-from branchwise.engine.workers.batch_worker import Contractor
-from branchwise.engine.workers.rpc import Handlers, Link
-from branchwise.engine.workers.service import attend
-from branchwise.engine.workers.verifier_worker import Scorer
+from branchwise.engine.workers.batch_worker import BatchWorker
+from branchwise.engine.workers.rpc import Handlers, RpcChannel
+from branchwise.engine.workers.service import worker_main
+from branchwise.engine.workers.verifier_worker import VerifierWorker
 from branchwise.flows.config.settings import Settings, VerifierSettings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.process.logs import log_to_stderr
-from branchwise.flows.resources.models import Stored, load_replica, locate_verifier, open_stored, open_verifier
+from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier, open_verifier
 from branchwise.flows.resources.replicas import read_job
 
 
-def _handlers(link: Link) -> Handlers:
+def _handlers(channel: RpcChannel) -> Handlers:
     async def load_generator(config: Any, replica: int) -> None:
-        link.handlers = Searcher(load_replica(Settings.parse(config), replica), link, _profile).handlers
+        channel.handlers = GeneratorWorker(load_replica(Settings.parse(config), replica), channel, _profile).handlers
 
     async def load_contractor(config: Any, replica: int) -> dict[str, Any]:
-        contractor = Contractor(load_replica(Settings.parse(config), replica), link, read_job)
-        link.handlers = contractor.handlers
-        return contractor.facts
+        batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read_job)
+        channel.handlers = batch_worker.handlers
+        return batch_worker.facts
 
     async def load_verifier(config: Any) -> dict[str, Any]:
         options = validate(VerifierSettings, config["verifier"], "verifier")
-        verifier = open_stored(Stored.at(str(options.uri)), options)
+        verifier = load_referenced(VerifierRef.at(str(options.uri)), options)
         assert isinstance(verifier, RewardModel)
-        link.handlers = (scorer := Scorer(verifier)).handlers
+        channel.handlers = (scorer := VerifierWorker(verifier)).handlers
         return await scorer.warm_up()
 
     return {"load_generator": load_generator, "load_contractor": load_contractor, "load_verifier": load_verifier}
@@ -57,4 +57,4 @@ def _profile(config: Any, remote: Verifier | None) -> Profile:
 
 if __name__ == "__main__":
     log_to_stderr()
-    attend(_handlers)
+    worker_main(_handlers)

@@ -19,13 +19,13 @@ from filelock import FileLock, Timeout
 from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
-from branchwise.engine.files import read_document, replacing, short_digest, write_document
+from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
 from branchwise.flows.runs.prefect_api import close_flow_run, name_flow_run
 from branchwise.flows.runs.recovery import watched
-from branchwise.flows.tracking.connection import StoreAwayError
+from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.outbox import PATIENCE
 from branchwise.flows.tracking.tracker import PENDING, Tracker, flatten, outbox
 
@@ -176,7 +176,7 @@ def _ending(run: Run) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if outermost and (isinstance(error, StoreAwayError) or not isinstance(error, InputError)):
+        if outermost and (isinstance(error, MlflowUnavailableError) or not isinstance(error, InputError)):
             log.info("To resume, repeat the command with %s", shlex.quote(f"output={run.folder}"))
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
         raise
@@ -189,7 +189,7 @@ def _ending(run: Run) -> Iterator[None]:
 
 
 def _save_config(run: Run, config: Mapping[str, Any]) -> None:
-    with replacing(run.folder / _CONFIG) as scratch:
+    with atomic_write(run.folder / _CONFIG) as scratch:
         # A repeat gets a folder of its own.
         scratch.write_text(to_yaml(versioned({**config, "output": None})), encoding="utf-8")
     run.tracker.log_files(run.folder / _CONFIG)

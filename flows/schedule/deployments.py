@@ -9,7 +9,7 @@ from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTag
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
-from branchwise.flows.config.schedule import Job, job_file
+from branchwise.flows.config.schedule import ScheduledJob, job_file
 from branchwise.flows.process.console import print_table
 from branchwise.flows.process.home import home
 from branchwise.flows.runs.prefect_api import connect
@@ -39,7 +39,7 @@ def owner_tag() -> str:
     return f"{_OWNER}{read_document(file, 1)['id']}"
 
 
-def make_way(wanted: Mapping[str, Job], owner: str) -> set[str]:
+def make_way(wanted: Mapping[str, ScheduledJob], owner: str) -> set[str]:
     """Deletes our deployments that the config no longer has, and returns the names of those that are paused."""
     deployments = _deployments()
     if taken := [name for name in wanted if name in deployments and owner not in deployments[name].tags]:

@@ -32,7 +32,7 @@ from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.quantize import quantize_flow
 from branchwise.flows.runs.prefect_api import close_flow_run
 from branchwise.flows.runs.run import Run
-from branchwise.flows.tracking.connection import StoreAwayError
+from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.lookup import find_evaluations, search_runs
 from branchwise.flows.tracking.tracker import client
 from branchwise.flows.train_prm.flow import describe, train_prm_flow
@@ -81,7 +81,7 @@ def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> 
 
 
 def _close_killed_runs(name: str) -> None:
-    with suppress(StoreAwayError):  # the next run sees to them
+    with suppress(MlflowUnavailableError):  # the next run sees to them
         for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
             client().set_terminated(run.info.run_id, "KILLED")
             close_flow_run(run.data.tags["prefect_flow_run_id"])

@@ -17,7 +17,7 @@ from branchwise.engine.credentials import redact
 from branchwise.engine.data.dataset import digest
 from branchwise.engine.errors import InputError
 from branchwise.flows.config.compose import Config
-from branchwise.flows.config.schedule import Job
+from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
 from branchwise.flows.resources.models import unload
@@ -65,7 +65,7 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
         asyncio.run(runner.start())
 
 
-def _times(name: str, job: Job) -> Schedule:
+def _times(name: str, job: ScheduledJob) -> Schedule:
     if job.timezone not in available_timezones():
         raise InputError(f"schedule.jobs.{name}.timezone cannot be {job.timezone!r}. Give one such as Europe/Paris.")
     try:
@@ -77,7 +77,9 @@ def _times(name: str, job: Job) -> Schedule:
         ) from None
 
 
-def _split_problems(wanted: Mapping[str, Job], compose: Callable[[Sequence[str]], Config]) -> dict[str, Config]:
+def _split_problems(
+    wanted: Mapping[str, ScheduledJob], compose: Callable[[Sequence[str]], Config]
+) -> dict[str, Config]:
     """Retraining takes the training side of its problems, and an evaluation of the same ones the other side."""
     configs = {}
     for name, job in wanted.items():
@@ -92,7 +94,7 @@ def _split_problems(wanted: Mapping[str, Job], compose: Callable[[Sequence[str]]
     return configs
 
 
-def _check(name: str, job: Job, config: Config) -> str | None:
+def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
     """Finds now what would fail at night, and returns the pinned baseline. An alias may name nothing yet."""
     with _naming(name):
         settings = Settings.parse(config)

@@ -28,7 +28,7 @@ _AWAY_STATUSES = ("408", "429", "502", "503", "504")
 _retry_at: dict[str, float] = {}
 
 
-class StoreAwayError(InputError):
+class MlflowUnavailableError(InputError):
     """The store does not answer now, and may later."""
 
     def __init__(self, cause: str) -> None:
@@ -46,11 +46,11 @@ def store_folder() -> Path:
 
 
 def connection() -> mlflow.MlflowClient:
-    """A client whose calls raise `StoreAwayError` in an outage."""
+    """A client whose calls raise `MlflowUnavailableError` in an outage."""
     return _connect(tracking_uri())
 
 
-def is_away() -> bool:
+def is_unavailable() -> bool:
     """Whether it failed so recently that work which can do without it should not try."""
     return time.monotonic() < _retry_at.get(tracking_uri(), 0)
 
@@ -61,7 +61,7 @@ def reaching() -> Iterator[None]:
     uri, started = tracking_uri(), time.monotonic()
     try:
         yield
-    except StoreAwayError:
+    except MlflowUnavailableError:
         raise
     except Exception as error:
         if (symptom := _outage(error)) is None:
@@ -69,7 +69,7 @@ def reaching() -> Iterator[None]:
         now = time.monotonic()
         _retry_at[uri] = now + min(_PAUSE_RATIO * (now - started), _LONGEST_PAUSE)
         doubt = "" if _has_answered() else ", and has never answered here: check MLFLOW_TRACKING_URI"
-        raise StoreAwayError(f"MLflow at {redact(uri)} is away ({symptom}){doubt}") from None
+        raise MlflowUnavailableError(f"MLflow at {redact(uri)} is away ({symptom}){doubt}") from None
     _retry_at.pop(uri, None)
 
 
@@ -104,7 +104,7 @@ def _connect(uri: str) -> mlflow.MlflowClient:
             connected = mlflow.MlflowClient(uri)
             connected.search_experiments(max_results=1)
             connected.search_registered_models(max_results=1)
-    except StoreAwayError:
+    except MlflowUnavailableError:
         raise
     except Exception as error:  # HTTP and each database driver fail in their own ways
         cause = f"Cannot use the MLflow store {uri}: {first_line(error).rstrip('.')}"
@@ -124,7 +124,7 @@ def _outage(error: BaseException) -> str | None:
         chain.append(cause)
 
     def has(*kinds: type) -> bool:
-        return any(isinstance(link, kinds) for link in chain)
+        return any(isinstance(channel, kinds) for channel in chain)
 
     if has(requests.exceptions.SSLError):
         return None

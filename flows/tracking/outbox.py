@@ -13,8 +13,14 @@ from filelock import FileLock, Timeout
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import first_line
-from branchwise.engine.files import read_document, replacing, write_document
-from branchwise.flows.tracking.connection import StoreAwayError, connection, is_away, reaching, store_folder
+from branchwise.engine.files import atomic_write, read_document, write_document
+from branchwise.flows.tracking.connection import (
+    MlflowUnavailableError,
+    connection,
+    is_unavailable,
+    reaching,
+    store_folder,
+)
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +58,12 @@ class Outbox:
 
     def send(self, call: Call, strict: bool = False) -> None:
         """Makes the call, or keeps it. If `strict`, a refusal that comes at once is raised."""
-        if not is_away() and self.deliver():
+        if not is_unavailable() and self.deliver():
             try:
                 with reaching():
                     self._make(call)
                 return
-            except StoreAwayError as error:
+            except MlflowUnavailableError as error:
                 self._warn_of_outage(error)
             except Exception as error:  # each artifact store fails in its own way
                 if strict:
@@ -80,7 +86,7 @@ class Outbox:
                         self._deliver(entry)
         except Timeout:
             return False
-        except StoreAwayError as error:
+        except MlflowUnavailableError as error:
             self._warn_of_outage(error)
             return False
         finally:
@@ -94,7 +100,7 @@ class Outbox:
         """Raises if the store is wrongly named, and only warns if it is away."""
         try:
             connection()
-        except StoreAwayError as error:
+        except MlflowUnavailableError as error:
             self._warn_of_outage(error)
         else:
             self.deliver()
@@ -109,10 +115,10 @@ class Outbox:
     def _keep(self, call: Call) -> Path:
         self._last = max(time.time_ns(), self._last + 1)
         entry = self.folder / f"{self._last:020}-{call.run}-{call.kind}"
-        with replacing(entry) as scratch:
+        with atomic_write(entry) as scratch:
             write_document(scratch / _CALL, FORMAT_VERSION, {"run": call.run, "kind": call.kind, "fields": call.fields})
             for file in call.files:
-                with replacing(scratch / _FILES / file.name) as copy:
+                with atomic_write(scratch / _FILES / file.name) as copy:
                     shutil.copyfile(file, copy)
         return entry
 
@@ -122,7 +128,7 @@ class Outbox:
                 self._make(
                     Call(**read_document(entry / _CALL, FORMAT_VERSION), files=sorted(entry.glob(f"{_FILES}/*")))
                 )
-        except StoreAwayError:
+        except MlflowUnavailableError:
             raise
         except Exception as error:
             if entry.exists():
@@ -139,7 +145,7 @@ class Outbox:
                 "Part of a run is not in MLflow: %s. Each command tries again, until you delete %s", cause, kept
             )
 
-    def _warn_of_outage(self, error: StoreAwayError) -> None:
+    def _warn_of_outage(self, error: MlflowUnavailableError) -> None:
         if self.folder not in self._warned:
             self._warned.add(self.folder)
             log.warning(

@@ -16,9 +16,15 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.flows.process.home import home
-from branchwise.flows.tracking.connection import StoreAwayError, is_away, reaching, tracking_uri, waiting_longer
+from branchwise.flows.tracking.connection import (
+    MlflowUnavailableError,
+    is_unavailable,
+    reaching,
+    tracking_uri,
+    waiting_longer,
+)
 from branchwise.flows.tracking.tracker import Tracker, client
 
 CHAMPION, CHAMPION_FP8 = "champion", "champion-fp8"
@@ -50,7 +56,7 @@ class Version:
             return Path(url2pathname(address.path) if address.scheme else source)
         copy = home() / "verifiers" / sha256(f"{tracking_uri()} {source}".encode()).hexdigest()[:16]
         if not copy.exists():
-            with replacing(copy) as scratch, reaching(), waiting_longer(_TRANSFER_SECONDS):
+            with atomic_write(copy) as scratch, reaching(), waiting_longer(_TRANSFER_SECONDS):
                 scratch.mkdir()
                 mlflow.artifacts.download_artifacts(self.uri, dst_path=str(scratch))
         return copy
@@ -63,12 +69,12 @@ class Version:
 def resolve(uri: str) -> Version:
     """In an outage, an answer that this process has had already stands, so that a sweep can go on."""
     key = tracking_uri(), uri
-    if not (key in _resolved and is_away()):
+    if not (key in _resolved and is_unavailable()):
         try:
             _resolved[key] = _look_up(uri)
-        except StoreAwayError as error:
+        except MlflowUnavailableError as error:
             if key not in _resolved:
-                raise StoreAwayError(f"Cannot resolve {uri}. {error.cause}") from None
+                raise MlflowUnavailableError(f"Cannot resolve {uri}. {error.cause}") from None
     return _resolved[key]
 
 
@@ -135,7 +141,7 @@ class Registry:
             return False
         if current and current.number != version.number:
             client().set_model_version_tag(self.name, str(version.number), "replaces", str(current.number))
-        self._crown(version)
+        self._set_champion(version)
         return True
 
     def roll_back(self) -> tuple[Version, Version]:
@@ -143,7 +149,7 @@ class Registry:
         current = resolve(f"models:/{self.name}@{CHAMPION}")
         if (previous := self.numbered(int(current.tags.get("replaces", 0)))) is None:
             raise InputError(f"{current.uri} replaced no champion that still exists, so there is none to go back to.")
-        self._crown(previous)
+        self._set_champion(previous)
         return current, previous
 
     def align_fp8(self) -> Version | None:
@@ -157,6 +163,6 @@ class Registry:
             client().delete_registered_model_alias(self.name, CHAMPION_FP8)
         return child
 
-    def _crown(self, version: Version) -> None:
+    def _set_champion(self, version: Version) -> None:
         client().set_registered_model_alias(self.name, CHAMPION, str(version.number))
         self.align_fp8()

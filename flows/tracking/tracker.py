@@ -18,7 +18,7 @@ from mlflow.exceptions import MlflowException
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.files import read_document, replacing, write_document
+from branchwise.engine.files import atomic_write, read_document, write_document
 from branchwise.flows.process.home import home
 from branchwise.flows.tracking.connection import connection, store_folder, tracking_uri, waiting_longer
 from branchwise.flows.tracking.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
@@ -189,8 +189,8 @@ def _create(key: str, fields: Mapping[str, Any]) -> Run:
         tags = {name: _with_ids(value) for name, value in fields["tags"].items()} | {_KEY_TAG: key}
         created = connection().create_run(experiment_id, fields["time"], tags, fields["name"])
         found = connection().search_runs([experiment_id], condition) or [created]
-    for twin in found[1:]:
-        connection().delete_run(twin.info.run_id)
+    for duplicate in found[1:]:
+        connection().delete_run(duplicate.info.run_id)
     return found[0]
 
 
@@ -217,7 +217,7 @@ def _with_ids(text: str) -> str:
 
 
 def _fill_in(source: Path, target: Path) -> Path:
-    with replacing(target) as scratch:
+    with atomic_write(target) as scratch:
         scratch.write_text(_with_ids(source.read_text("utf-8")), "utf-8")
     return target
 

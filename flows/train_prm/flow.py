@@ -11,7 +11,7 @@ import torch
 from prefect import flow
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.verifiers.card import Card, Kind
 from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, Verdict, judge
 from branchwise.engine.verifiers.head import choose_layers
@@ -26,7 +26,7 @@ from branchwise.engine.verifiers.training.launcher import check_trainable, train
 from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table, showing_progress
-from branchwise.flows.resources.models import Stored, load_engine, unload
+from branchwise.flows.resources.models import VerifierRef, load_engine, unload
 from branchwise.flows.runs.prefect_api import connect, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import CHAMPION, Registry
@@ -42,8 +42,8 @@ _SHOWN = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_erro
 @dataclass(frozen=True)
 class _Inputs:
     digest: str
-    champion: Stored | None
-    parent: Stored | None  # to start from
+    champion: VerifierRef | None
+    parent: VerifierRef | None  # to start from
     backbone: str
 
 
@@ -91,7 +91,7 @@ def prepare(settings: Settings) -> _Inputs:
         raise InputError("A head is fitted afresh in seconds, and takes no train.init. Did you mean verifier=prm?")
     for path in filter(None, (settings.gate.path, *_test_files(settings).values())):
         sum(1 for _ in read_labels(Path(path).expanduser()))
-    parent = Stored.at(config.init) if config.init else None
+    parent = VerifierRef.at(config.init) if config.init else None
     if parent and parent.card and parent.card.kind == "head":
         raise InputError(f"train.init={config.init} is a head, and a separate model cannot start from one.")
     backbone = parent.source if parent else config.backbone or settings.model.name
@@ -99,7 +99,7 @@ def prepare(settings: Settings) -> _Inputs:
         check_trainable(backbone, config, training_device(settings))
     digest = check_labels(settings)
     version = Registry(settings.registered_name).aliased(CHAMPION)
-    champion = Stored.at(version.uri) if version else None
+    champion = VerifierRef.at(version.uri) if version else None
     if champion and (champion.card is None or champion.card.kind != kind):
         raise InputError(f"The champion {champion.uri} is not a {kind}. Choose another registry.name for this one.")
     if kind == "head":
@@ -145,7 +145,7 @@ def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelS
 
 
 @stage
-def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> Stored:
+def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, trained: Survey) -> VerifierRef:
     kind, model = cast(Kind, settings.verifier.kind), run.folder / "model"
     separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
     # The run's key, so that a resumed run finds the version that it may have registered already.
@@ -169,15 +169,19 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
             if parent := inputs.parent:  # it has seen whatever its parent has
                 seen = tuple(sorted(trained.families | parent.trained_on))
                 replace(card, parent=parent.identity, trained_on=seen).save(exported)
-            with replacing(model) as scratch:
+            with atomic_write(model) as scratch:
                 exported.rename(scratch)
     shutil.copyfile(run.folder / GATE_FILE, model / GATE_FILE)
-    return Stored.at(str(model))
+    return VerifierRef.at(str(model))
 
 
 @stage
 def measure_and_judge(
-    run: Run, settings: Settings, candidate: Stored, champion: Stored | None, held_out: Mapping[str, Sequence[Labelled]]
+    run: Run,
+    settings: Settings,
+    candidate: VerifierRef,
+    champion: VerifierRef | None,
+    held_out: Mapping[str, Sequence[Labelled]],
 ) -> tuple[Verdict, dict[str, dict[str, float]]]:
     settings = settings.with_verifier(step_separator=None)  # each is served with the one that it was trained on
     bar = score_labels(settings, champion, held_out["gate"], "gate with the champion")[1] if champion else None

@@ -15,7 +15,7 @@ from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_la
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources.models import load_engine
-from branchwise.flows.resources.replicas import hire, strategy_for_labels
+from branchwise.flows.resources.replicas import strategy_for_labels, submit_to_pool
 from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run
 
@@ -65,7 +65,7 @@ def _problems(settings: Settings) -> list[Problem]:
 def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., LabelSource]:
     """Raises now what sampling would raise."""
     if settings.pooled:
-        return partial(sample_labels_over, hire("label", settings, problems), problems)
+        return partial(sample_labels_over, submit_to_pool("label", settings, problems), problems)
     engine = load_engine(settings)
     strategy = strategy_for_labels(settings, engine.generator)
     engine.check((problem.question for problem in problems), strategy)

@@ -5,20 +5,20 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import Report, Scores, measure
 from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
-from branchwise.flows.resources.models import Stored, load_engine, open_stored
+from branchwise.flows.resources.models import VerifierRef, load_engine, load_referenced
 from branchwise.flows.runs.prefect_api import stage
 
 
 @stage
-def score_labels(settings: Settings, stored: Stored, rows: Sequence[Labelled], what: str) -> tuple[Scores, Report]:
+def score_labels(settings: Settings, stored: VerifierRef, rows: Sequence[Labelled], what: str) -> tuple[Scores, Report]:
     """The verifier is loaded from its files, so that what is judged is what would be served."""
-    verifier = open_stored(stored, settings.verifier)
+    verifier = load_referenced(stored, settings.verifier)
     with showing_progress(f"Scoring {what}") as progress:
         scores = score_solutions(verifier, load_engine(settings) if verifier.taps else None, rows, progress)
     return scores, measure(rows, scores, settings.aggregation or verifier.aggregation)
@@ -31,5 +31,5 @@ def plot_calibration(report: Report, path: Path) -> None:
     axes.plot([score for score, _, _ in report.reliability], [label for _, label, _ in report.reliability], marker="o")
     for score, label, steps in report.reliability:
         axes.annotate(str(steps), (score, label), xytext=(5, -10), textcoords="offset points", fontsize=8)
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         figure.savefig(scratch, dpi=120)

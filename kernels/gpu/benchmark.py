@@ -13,7 +13,7 @@ from triton.testing import do_bench
 
 from branchwise.kernels.gpu import attention
 from branchwise.kernels.gpu.probes import require_agreement
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 
 Timer = Callable[[Callable[[], Tensor]], float]
 
@@ -52,7 +52,7 @@ def contenders(heads: Heads, load: Workload, device: torch.device) -> tuple[Call
     shared, own = load.shared // _PAGE_SIZE, load.own // _PAGE_SIZE
     pages = torch.randperm(shared + load.branches * own).tolist()
     tables = [pages[:shared] + pages[start : start + own] for start in range(shared, len(pages), own)]
-    plan = AttentionPlan.of([Run(table, load.shared + load.own - load.rows, load.rows) for table in tables], device)
+    plan = AttentionPlan.of([Segment(table, load.shared + load.own - load.rows, load.rows) for table in tables], device)
     keys = torch.randn(len(pages), heads.kv, heads.dim, _PAGE_SIZE, dtype=torch.bfloat16, device=device)
     values = torch.randn(len(pages), heads.kv, _PAGE_SIZE, heads.dim, dtype=torch.bfloat16, device=device)
     queries = 3 * torch.randn(len(plan.positions), heads.queries, heads.dim, dtype=torch.bfloat16, device=device)

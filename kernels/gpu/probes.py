@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from branchwise.kernels.fp8 import E4M3
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 
 Operation = Callable[..., Any]
 
@@ -54,7 +54,7 @@ class Probes:
     def rope_store(
         self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int
     ) -> list[Tensor]:
-        plan = AttentionPlan.of([Run([3, 1], page_size - 1, 3), Run([2], 0, 1)], self.device)
+        plan = AttentionPlan.of([Segment([3, 1], page_size - 1, 3), Segment([2], 0, 1)], self.device)
         pool = _pool_shapes(4, kv_heads, head_dim, page_size)
         qkv, angles, keys, values = self._noise((4, heads + 2 * kv_heads, head_dim), (4, head_dim // 2), *pool)
         return [operation(qkv, angles.float().cos(), angles.float().sin(), keys, values, plan), keys, values]
@@ -63,10 +63,10 @@ class Probes:
         """Three levels of sharing, a prefill across a page boundary, and a second tree."""
         prefix = list(range(6, 6 + _PREFIX_TOKENS // page_size))[::-1]
         runs = [
-            Run([*prefix, 0, 1], _PREFIX_TOKENS + page_size, 1),
-            Run([*prefix, 0, 2], _PREFIX_TOKENS + 2 * page_size - 1, 1),
-            Run([*prefix, 3, 4], _PREFIX_TOKENS + page_size - 2, 4),
-            Run([5], 0, 3),
+            Segment([*prefix, 0, 1], _PREFIX_TOKENS + page_size, 1),
+            Segment([*prefix, 0, 2], _PREFIX_TOKENS + 2 * page_size - 1, 1),
+            Segment([*prefix, 3, 4], _PREFIX_TOKENS + page_size - 2, 4),
+            Segment([5], 0, 3),
         ]
         pool = _pool_shapes(6 + len(prefix), kv_heads, head_dim, page_size)
         queries, keys, values = self._noise((9, heads, head_dim), *pool)

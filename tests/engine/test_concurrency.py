@@ -4,14 +4,14 @@ import threading
 
 import pytest
 
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 
 
 def in_a_notebook(coroutine):
     """Its cells run inside a loop, and its stop button raises `KeyboardInterrupt` in them."""
 
     async def cell():
-        return run_to_end(coroutine)
+        return run_sync(coroutine)
 
     loop = asyncio.new_event_loop()
     try:

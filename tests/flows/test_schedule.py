@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from branchwise.flows.cli.app import main
 from branchwise.flows.config.compose import compose_all
-from branchwise.flows.config.schedule import Job
+from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
 from branchwise.flows.schedule.runner import _check, _split_problems
@@ -114,7 +114,7 @@ def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_
         *("verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"),
         *("gate.fraction=0.5", "gate.min_spearman=0.9"),
     )
-    job = Job("retrain", "", overrides=overrides)
+    job = ScheduledJob("retrain", "", overrides=overrides)
     config = _split_problems({"prm": job}, lambda more: compose_all(more)[0])["prm"]
     jobs.save_job("prm", config, _check("prm", job, config))
     connect()
@@ -128,7 +128,11 @@ def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_
 
 
 def test_what_is_retrained_on_is_not_evaluated_on():
-    wanted = {"a": Job("evaluate", ""), "b": Job("retrain", ""), "c": Job("evaluate", "", overrides=("data.path=c",))}
+    wanted = {
+        "a": ScheduledJob("evaluate", ""),
+        "b": ScheduledJob("retrain", ""),
+        "c": ScheduledJob("evaluate", "", overrides=("data.path=c",)),
+    }
     for given in ("null", "test"):
         configs = _split_problems(wanted, lambda more, given=given: compose_all([f"data.split={given}", *more])[0])
         assert [config["data"]["split"] or "null" for config in configs.values()] == ["test", "train", given]

@@ -64,7 +64,7 @@ def test_a_wrong_address_or_password_is_not_taken_for_an_outage(answering, statu
     answering(status)
     with pytest.raises(InputError, match="MLFLOW_TRACKING_URI") as caught:
         client()
-    assert isinstance(caught.value, store.StoreAwayError) == away
+    assert isinstance(caught.value, store.MlflowUnavailableError) == away
     assert "hunter2" not in str(caught.value)
 
 
@@ -77,7 +77,7 @@ def test_a_host_that_does_not_resolve_is_away_only_if_it_has_answered_before(ans
     with pytest.raises(InputError, match="Cannot use the MLflow store"):
         outbox.reach()
     (store.store_folder() / "answered").touch()
-    with pytest.raises(store.StoreAwayError, match=r"does not resolve\)\. This step"):
+    with pytest.raises(store.MlflowUnavailableError, match=r"does not resolve\)\. This step"):
         client()
 
 
@@ -126,7 +126,7 @@ def test_a_refused_call_is_kept_and_holds_up_no_other(tracker, tmp_path, monkeyp
 def test_calls_queue_behind_those_that_another_process_is_delivering(tracker, monkeypatch):
     start(tracker)
     with monkeypatch.context() as patch:
-        patch.setattr("branchwise.flows.tracking.outbox.is_away", lambda: True)
+        patch.setattr("branchwise.flows.tracking.outbox.is_unavailable", lambda: True)
         tracker.set_tags(verdict="first")
     with FileLock(outbox.folder / ".lock"):
         tracker.set_tags(verdict="second")
@@ -135,7 +135,7 @@ def test_calls_queue_behind_those_that_another_process_is_delivering(tracker, mo
 
 def test_a_call_of_a_later_release_is_left_for_it(tracker, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("branchwise.flows.tracking.outbox.is_away", lambda: True)
+        patch.setattr("branchwise.flows.tracking.outbox.is_unavailable", lambda: True)
         start(tracker)
     (entry,) = outbox.waiting()
     (entry / "call.json").write_text(json.dumps({"format_version": 2}))

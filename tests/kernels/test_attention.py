@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from branchwise.kernels import cpu, reference
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import flat_attention, random_forest, random_pool
 
 CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ def test_tree_attention_equals_attention_on_each_flat_path(backend, heads, kv_he
 
 
 def test_a_shared_run_of_pages_belongs_to_one_group():
-    plan = AttentionPlan.of([Run([0, 1, 2], 40, 1), Run([0, 1, 3], 40, 1), Run([0, 4], 20, 2)], CPU)
+    plan = AttentionPlan.of([Segment([0, 1, 2], 40, 1), Segment([0, 1, 3], 40, 1), Segment([0, 4], 20, 2)], CPU)
     groups = {tuple(group.pages.tolist()): (group.rows.start, group.rows.stop) for group in plan.groups}
     assert groups == {(0,): (0, 4), (1,): (0, 2), (2,): (0, 1), (3,): (1, 2), (4,): (2, 4)}
 
@@ -39,7 +39,7 @@ def test_the_cpu_gives_a_row_the_same_bits_alone_and_in_a_batch():
 
 
 def test_the_fused_rotation_and_write_equals_the_reference():
-    plan = AttentionPlan.of([Run([3, 1], 14, 5), Run([2], 0, 3)], CPU)
+    plan = AttentionPlan.of([Segment([3, 1], 14, 5), Segment([2], 0, 3)], CPU)
     qkv, angles = torch.randn(8, 6 + 2 * 2, 32), torch.randn(8, 16)
     results = []
     for backend in (reference, cpu):

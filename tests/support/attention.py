@@ -6,7 +6,7 @@ import torch
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVShape, KVStore
-from branchwise.kernels.plan import Run
+from branchwise.kernels.plan import Segment
 
 
 def random_forest(seed, page_size):
@@ -18,7 +18,7 @@ def random_forest(seed, page_size):
         cache.reserve(branch, branch.pending)
         branches.append(branch)
     sizes = [min(branch.length, rng.choice([1, 1, 9])) for branch in branches]
-    return [Run(branch.pages, branch.length - size, size) for branch, size in zip(branches, sizes, strict=True)]
+    return [Segment(branch.pages, branch.length - size, size) for branch, size in zip(branches, sizes, strict=True)]
 
 
 def random_pool(kv_heads, head_dim, page_size):

@@ -22,20 +22,20 @@ class CheckingExecutor(Executor):
         self.page_size, self.choose = page_size, choose
         self.slots, self.sampled, self.batches, self.staged = {}, 0, [], {}
 
-    def forward(self, spans):
+    def forward(self, chunks):
         writes = [
             Write(
-                [self.drawn[~token] if token < 0 else token for token in span.tokens],
-                span.start,
-                span.branch.pages,
-                span.copy,
+                [self.drawn[~token] if token < 0 else token for token in chunk.tokens],
+                chunk.start,
+                chunk.branch.pages,
+                chunk.copy,
             )
-            for span in spans
+            for chunk in chunks
         ]
         self.batches.append(len(writes))
         copies = [(*write.copy, offset) for write in writes if write.copy for offset in range(self.page_size)]
         self.slots |= {(target, offset): self.slots.get((source, offset)) for source, target, offset in copies}
-        for load in filter(None, (span.load for span in spans)):
+        for load in filter(None, (chunk.load for chunk in chunks)):
             for index, page in enumerate(load.pages, load.first):
                 self.slots |= {(page, offset): kv for offset, kv in enumerate(self.staged[load.fetch][index])}
         written = {}

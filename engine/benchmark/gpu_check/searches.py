@@ -13,13 +13,13 @@ import transformers
 from branchwise.engine.benchmark.config import BenchConfig
 from branchwise.engine.benchmark.gpu_check.checkpoints import Shape
 from branchwise.engine.benchmark.gpu_check.report import Report, require
-from branchwise.engine.benchmark.systems.hf import load_stock
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.benchmark.systems.hf import load_hf
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.engine import Engine
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loader import ModelConfig
-from branchwise.engine.runtime.requests import Account, Sampling, Then
+from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
@@ -60,9 +60,9 @@ class _Recorder:
     def next_key(self, ahead: int = 0) -> int:
         return hash((self.key, len(self.drawn) + ahead))
 
-    def accept(self, token: int, logprob: float) -> Then:
+    def accept(self, token: int, logprob: float) -> NextAction:
         self.drawn.append((token, logprob))
-        return Then.CONTINUE if len(self.drawn) < self.length else Then.END
+        return NextAction.CONTINUE if len(self.drawn) < self.length else NextAction.END
 
 
 @torch.inference_mode()
@@ -70,16 +70,16 @@ def _parity(model: ModelConfig) -> str:
     """Branches of unequal lengths decode from one prompt, and transformers reads each of them whole."""
     engine = Engine.load(model, _PROMPT, KVConfig(pages=256))
     runtime, prompt = engine.generator.runtime, engine.encode(_QUESTIONS[0] * 3)
-    writers = [_Recorder(key, 20 + 4 * key) for key in range(7)]
+    checkers = [_Recorder(key, 20 + 4 * key) for key in range(7)]
 
     async def decode() -> None:
-        state = (await runtime.read(root := runtime.cache.add(prompt), Account())).state
-        await asyncio.gather(*(runtime.write(runtime.cache.fork(root), Account(), state, each) for each in writers))
+        state = (await runtime.prefill(root := runtime.cache.add(prompt), TreeUsage())).state
+        await asyncio.gather(*(runtime.decode(runtime.cache.fork(root), TreeUsage(), state, each) for each in checkers))
 
-    run_to_end(decode())
-    stock, errors = load_stock(model, transformers.AutoModelForCausalLM, BenchConfig()), []
-    for writer in writers:
-        tokens, logprobs = map(list, zip(*writer.drawn, strict=True))
+    run_sync(decode())
+    stock, errors = load_hf(model, transformers.AutoModelForCausalLM, BenchConfig()), []
+    for checker in checkers:
+        tokens, logprobs = map(list, zip(*checker.drawn, strict=True))
         ids = torch.tensor([prompt + tokens[:-1]], device=stock.device)
         theirs = stock(ids, logits_to_keep=len(tokens)).logits[0].float().log_softmax(1).cpu()
         errors += (theirs[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().tolist()
@@ -105,8 +105,8 @@ def _with_reward_model(model: ModelConfig, reward_model: str, budget: int) -> st
 
 def _with_host_tier(model: ModelConfig, budget: int) -> str:
     engine = Engine.load(model, _PROMPT, _SMALL_POOL)
-    found, tiering = _search(engine, [Beam()], Confidence(), budget), engine.generator.runtime.tiering
-    restored = tiering.restored if tiering else 0
+    found, offloader = _search(engine, [Beam()], Confidence(), budget), engine.generator.runtime.offloader
+    restored = offloader.restored if offloader else 0
     require(restored, "No page came back from the host tier.")
     return f"{found}, {restored} tokens restored"
 
@@ -117,7 +117,7 @@ def _search(engine: Engine, algorithms: Sequence[Algorithm], verifier: Verifier,
     async def together() -> list[Result]:
         return await asyncio.gather(*(engine.search(question, each) for question in _QUESTIONS for each in strategies))
 
-    results, executor = run_to_end(together()), _executor(engine)
+    results, executor = run_sync(together()), _executor(engine)
     for result in results:
         scores = {step.score for step in result.tree if step.score is not None}
         require(len(scores) > 1 and all(0 <= score <= 1 for score in scores), f"The scores are {scores}.")

@@ -11,8 +11,8 @@ import transformers
 from branchwise.engine.benchmark.config import BenchConfig
 from branchwise.engine.benchmark.gpu_check.report import Report, require
 from branchwise.engine.benchmark.roofline import Machine
-from branchwise.engine.benchmark.systems.branchwise import Ours
-from branchwise.engine.benchmark.systems.hf import load_stock
+from branchwise.engine.benchmark.systems.branchwise import Branchwise
+from branchwise.engine.benchmark.systems.hf import load_hf
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
@@ -35,7 +35,7 @@ def _ours(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict
     tokens, machine, lines = config.new_tokens, Machine.measure(model), []
     pages = (len(prompt) + max(config.branches) * (tokens + 32)) // 16 + 1
     generator = load_generator(model, KVConfig(pages))
-    executor, system = generator.runtime.executor, Ours(generator, _SAMPLING)
+    executor, system = generator.runtime.executor, Branchwise(generator, _SAMPLING)
     assert isinstance(executor, ModelExecutor)
     modes = {"eager": None} | ({"graphed": Graphs(executor.device)} if model.wants_gpu() else {})
     system.prefill(prompt)
@@ -56,7 +56,7 @@ def _ours(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict
 
 
 def _theirs(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict[int, float]) -> str:
-    stock, lines = load_stock(model, transformers.AutoModelForCausalLM, config), []
+    stock, lines = load_hf(model, transformers.AutoModelForCausalLM, config), []
     options: dict[str, Any] = {"max_new_tokens": config.new_tokens, "eos_token_id": -1, "pad_token_id": 0}
     options |= {"do_sample": True, "temperature": _SAMPLING.temperature, "top_k": _SAMPLING.top_k or 0}
     pool: dict[str, Any] = {} if model.wants_gpu() else {"num_blocks": 64, "max_batch_tokens": 256}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from branchwise.engine.benchmark.config import OURS, now
 from branchwise.engine.benchmark.systems.peers import Decoded
-from branchwise.engine.concurrency import run_to_end
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Account, Sampling, Then
+from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
 from branchwise.engine.search.steps import noise_key
 
 
@@ -20,12 +20,12 @@ class _FixedLength:
     def next_key(self, ahead: int = 0) -> int:
         return noise_key(self.stream, self.left - ahead)
 
-    def accept(self, token: int, logprob: float) -> Then:
+    def accept(self, token: int, logprob: float) -> NextAction:
         self.left -= 1
-        return Then.CONTINUE if self.left else Then.PAUSE
+        return NextAction.CONTINUE if self.left else NextAction.PAUSE
 
 
-class Ours:
+class Branchwise:
     name, setting = OURS, ""
 
     def __init__(self, generator: Generator, sampling: Sampling) -> None:
@@ -35,17 +35,17 @@ class Ours:
     def prefill(self, prompt: list[int]) -> None:
         self._runtime.clear()
         self._root = self._runtime.cache.add(prompt)
-        self._state = run_to_end(self._runtime.read(self._root, Account())).state
+        self._state = run_sync(self._runtime.prefill(self._root, TreeUsage())).state
 
     def decode(self, branches: int, tokens: int) -> Decoded:
-        return run_to_end(self._decode(branches, tokens))
+        return run_sync(self._decode(branches, tokens))
 
     async def _decode(self, branches: int, tokens: int) -> Decoded:
         cache, start = self._runtime.cache, now()
         trunk = cache.fork(self._root)
-        writers = [_FixedLength(self._sampling, branch.to_bytes(8), tokens) for branch in range(branches)]
+        checkers = [_FixedLength(self._sampling, branch.to_bytes(8), tokens) for branch in range(branches)]
         # An account each, so that branches which draw the same tokens are still computed apart, as the peers' are.
-        await asyncio.gather(*(self._runtime.write(cache.fork(trunk), Account(), self._state, w) for w in writers))
+        await asyncio.gather(*(self._runtime.decode(cache.fork(trunk), TreeUsage(), self._state, w) for w in checkers))
         decoded = Decoded(now() - start, cache.used_pages * cache.page_size)
         cache.prune(trunk)
         return decoded

@@ -18,11 +18,11 @@ from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.node import Node
 
 
-class Stock:
+class HuggingFace:
     name, setting = "transformers", ""
 
     def __init__(self, model: ModelConfig, sampling: Sampling, config: BenchConfig) -> None:
-        self._model = load_stock(model, transformers.AutoModelForCausalLM, config)
+        self._model = load_hf(model, transformers.AutoModelForCausalLM, config)
         self.weight_bits = 8 * self._model.dtype.itemsize
         renamed = "cache" in inspect.signature(self._model.forward).parameters  # it changed within transformers 5
         self._cache_keyword = "cache" if renamed else "past_key_values"
@@ -62,7 +62,7 @@ class Stock:
         assert output.shape == (len(ids), ids.shape[1] + tokens)
 
 
-def load_stock(model: ModelConfig, auto_class: Any, config: BenchConfig) -> Any:
+def load_hf(model: ModelConfig, auto_class: Any, config: BenchConfig) -> Any:
     device, dtype = model.placement()
     dtype = dtype if config.peer_dtype == "same" else getattr(torch, config.peer_dtype)
     return checkpoint.read_model(model.name, auto_class, dtype=dtype).to(device)

@@ -42,7 +42,7 @@ def open_peers(
     model: ModelConfig, sampling: Sampling, config: BenchConfig, branches: int, tokens: int
 ) -> Iterator[list[Peer]]:
     """The peers, with room for so many branches and so many distinct tokens."""
-    from branchwise.engine.benchmark.systems.hf import Stock
+    from branchwise.engine.benchmark.systems.hf import HuggingFace
 
     names = ("llama.cpp", "transformers") if config.peers is None else dict.fromkeys(config.peers)
     with ExitStack() as stack:
@@ -55,7 +55,7 @@ def open_peers(
                     raise
                 log.warning("%s", error)
         if "transformers" in names:
-            peers.append(Stock(model, sampling, config))
+            peers.append(HuggingFace(model, sampling, config))
         yield peers
 
 

@@ -61,7 +61,7 @@ class Searches:
             async with engine.tree(self.questions[index], strategy) as tree:
                 await beam(tree)
                 usage = (await conclude(tree)).usage
-                done[index] = Searched(tree.root, usage, tree.account.computed + tree.account.recomputed)
+                done[index] = Searched(tree.root, usage, tree.usage.computed + tree.usage.recomputed)
 
         if cold:
             generator.runtime.clear()

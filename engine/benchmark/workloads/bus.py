@@ -4,12 +4,12 @@ from dataclasses import replace
 from random import Random
 
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
-from branchwise.engine.concurrency import Progress, run_to_end
+from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
-from branchwise.engine.runtime.requests import Account
+from branchwise.engine.runtime.requests import TreeUsage
 
 
 def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress: Progress) -> list[Measurement]:
@@ -22,7 +22,7 @@ def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress:
     rounds = []
     for number in range(config.repeats + 1):
         progress(number, config.repeats + 1)
-        prompt = Random().choices(first.codec.encode("abcdefghij 0 1 2 3 4 5 6 7 8 9"), k=length)
+        prompt = Random().choices(first.tokenizer.encode("abcdefghij 0 1 2 3 4 5 6 7 8 9"), k=length)
         rounds.append([_start(replica, prompt) for replica in (first, second, alone)])
     rows = []
     for index, case in enumerate(("first on the bus", "second on the bus", "no bus")):
@@ -35,8 +35,8 @@ def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress:
 
 def _start(replica: Generator, prompt: list[int]) -> tuple[float, int]:
     """The seconds until the first token can be drawn, and the tokens computed."""
-    runtime, account, started = replica.runtime, Account(), now()
-    run_to_end(runtime.read(runtime.cache.add(prompt), account))
+    runtime, usage, started = replica.runtime, TreeUsage(), now()
+    run_sync(runtime.prefill(runtime.cache.add(prompt), usage))
     seconds = now() - started
     runtime.clear()  # which also waits for its pages to reach the bus
-    return seconds, account.computed
+    return seconds, usage.computed

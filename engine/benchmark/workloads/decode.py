@@ -9,7 +9,7 @@ import torch
 
 from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings, now, spread
 from branchwise.engine.benchmark.roofline import Machine
-from branchwise.engine.benchmark.systems.branchwise import Ours
+from branchwise.engine.benchmark.systems.branchwise import Branchwise
 from branchwise.engine.benchmark.systems.peers import Decoded, System, open_peers
 from branchwise.engine.concurrency import Progress, no_progress
 from branchwise.engine.errors import InputError
@@ -38,7 +38,7 @@ def measure_decoding(
     rounds: dict[tuple[int, System], list[Decoded]] = defaultdict(list)
     machines = []
     with open_peers(model, sampling, config, max(counts), length + max(counts) * tokens) as peers:
-        systems: list[System] = [Ours(generator, sampling), *peers]
+        systems: list[System] = [Branchwise(generator, sampling), *peers]
         progress(0, config.repeats)
         for system in systems:
             system.prefill(prompt)

@@ -8,8 +8,8 @@ from statistics import median
 from typing import Any, cast
 
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
-from branchwise.engine.benchmark.null_model import Dice, dice_runtime
-from branchwise.engine.concurrency import Progress, no_progress, run_to_end
+from branchwise.engine.benchmark.null_model import NullModel, null_runtime
+from branchwise.engine.concurrency import Progress, no_progress, run_sync
 from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.generator import Generator
@@ -63,11 +63,11 @@ def tick_seconds(generator: Generator, rows: int, contexts: Sequence[int]) -> li
     engine, times, reach = _engine(generator, _ENDLESS, _PROMPT), [], max(1, min(contexts) // 5)
     executor: Any = engine.generator.runtime.executor
 
-    def forward(spans: Sequence[Any], run: Callable[..., Any] = executor.forward) -> Any:
+    def forward(chunks: Sequence[Any], run: Callable[..., Any] = executor.forward) -> Any:
         times.append(now())
         if len(times) > max(contexts) + reach:
             raise _MeasuredError
-        return run(spans)
+        return run(chunks)
 
     executor.forward = forward
     with suppress(_MeasuredError):
@@ -101,7 +101,7 @@ def verifier_seconds(generator: Generator, steps: Sequence[int]) -> list[float]:
             assert end is not None
             return [await timed(node) for node in end.lineage()]
 
-    times = run_to_end(grow())
+    times = run_sync(grow())
     return [median(times[step - reach : step + reach]) for step in steps]
 
 
@@ -132,17 +132,17 @@ def _rollouts(count: int) -> Algorithm:
 
 
 def _engine(generator: Generator, lengths: range, prompt: Prompt, fills: bool = False) -> Engine:
-    before = len(generator.codec.encode_chat(prompt.messages(_QUESTION))) - 1
-    dice = Dice(generator.codec, range(before + lengths.start, before + lengths.stop))
-    return Engine(replace(generator, runtime=dice_runtime(dice, fills), context=2**23), prompt)
+    before = len(generator.tokenizer.encode_chat(prompt.messages(_QUESTION))) - 1
+    null_model = NullModel(generator.tokenizer, range(before + lengths.start, before + lengths.stop))
+    return Engine(replace(generator, runtime=null_runtime(null_model, fills), context=2**23), prompt)
 
 
 def _reward_model(generator: Generator) -> RewardModel:
-    codec, form = generator.codec, FORMATS["trl"]
+    tokenizer, form = generator.tokenizer, FORMATS["trl"]
     return RewardModel(
-        dice_runtime(Dice(codec, _ENDLESS), fills=False, scores=True),
-        encode=lambda question, steps: form.layout(codec, question, steps, "\n"),
-        encode_step=lambda number, step: form.continuation(codec, number, step, "\n"),
+        null_runtime(NullModel(tokenizer, _ENDLESS), fills=False, scores=True),
+        encode=lambda question, steps: form.layout(tokenizer, question, steps, "\n"),
+        encode_step=lambda number, step: form.continuation(tokenizer, number, step, "\n"),
         context=2**23,
         parameters=0,
     )

@@ -8,25 +8,25 @@ from branchwise.engine.benchmark.config import OURS, Measurement, now
 from branchwise.engine.benchmark.workloads.beam_searches import Searches
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.requests import Executor, Span, State
+from branchwise.engine.runtime.requests import Executor, ScheduledChunk, State
 from branchwise.engine.runtime.runtime import Runtime
 
 
-class _Scales:
+class _PeakRecorder:
     """Stands between a runtime and its executor, and weighs the cache whenever it holds more pages than before."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.executor, self._cache = runtime.executor, runtime.cache
         self.peak: dict[str, float] = {"peak_pages": 0}
 
-    def forward(self, spans: Sequence[Span]) -> Sequence[State]:
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
         cache = self._cache
         if cache.used_pages > self.peak["peak_pages"]:
             tokens = distinct_tokens(cache)
             self.peak = {"peak_pages": cache.used_pages, "page_size": cache.page_size, "distinct_tokens": tokens}
             self.peak["slots_per_token"] = cache.used_pages * cache.page_size / tokens
             self.peak |= {"unshared_pages": cache.unshared_pages, "saving": cache.unshared_pages / cache.used_pages}
-        return self.executor.forward(spans)
+        return self.executor.forward(chunks)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.executor, name)
@@ -41,7 +41,7 @@ def distinct_tokens(cache: TreeCache) -> int:
 def measure_memory(searches: Searches) -> list[Measurement]:
     generator = searches.engine.generator
     runtimes = {"generator": generator.runtime, "verifier": searches.verifier.runtime}
-    scales = {name: _Scales(runtime) for name, runtime in runtimes.items()}
+    scales = {name: _PeakRecorder(runtime) for name, runtime in runtimes.items()}
     start = now()
     try:
         for name, runtime in runtimes.items():

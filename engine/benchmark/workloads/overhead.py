@@ -7,9 +7,9 @@ from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, n
 from branchwise.engine.concurrency import Progress, for_each, no_progress
 from branchwise.engine.engine import Engine
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, Span, State
+from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, ScheduledChunk, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
@@ -19,14 +19,14 @@ _STEP_TOKENS = 8
 _DEPTH = 8
 
 
-class _Dice(Executor):
+class _RandomExecutor(Executor):
     """Stands in for the model, at no cost: it draws letters and log-probabilities from the keys."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._tokens = [codec.encode(letter)[-1] for letter in "abcdefghijklmnop"]
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokens = [tokenizer.encode(letter)[-1] for letter in "abcdefghijklmnop"]
 
-    def forward(self, spans: Sequence[Span]) -> list[State]:
-        return [()] * len(spans)
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
+        return [()] * len(chunks)
 
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
@@ -34,7 +34,7 @@ class _Dice(Executor):
         return lambda: ([self._tokens[key % len(self._tokens)] for key in keys], [-(key % 101) / 100 for key in keys])
 
 
-def measure_bookkeeping(
+def measure_overhead(
     engine: Engine, questions: Sequence[str], sampling: Sampling, config: BenchConfig, progress: Progress = no_progress
 ) -> list[Measurement]:
     rows = [_share(engine, questions, sampling, config)]
@@ -82,7 +82,7 @@ def per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
         "mcts": MCTS(4, parallel=16),
     }
     prompt = Prompt(max_step_tokens=_STEP_TOKENS, max_steps=_DEPTH, max_tokens=_STEP_TOKENS * _DEPTH)
-    runtime = Runtime(_Dice(engine.generator.codec), TreeCache(4 * nodes + 64))
+    runtime = Runtime(_RandomExecutor(engine.generator.tokenizer), TreeCache(4 * nodes + 64))
     engine = Engine(replace(engine.generator, runtime=runtime), prompt)
     start = now()
     result = engine.solve("Why?", Strategy(algorithms[name], budget=nodes * _STEP_TOKENS))

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from branchwise.engine.benchmark.config import OURS, Measurement, now
-from branchwise.engine.concurrency import Progress, no_progress, run_to_end
+from branchwise.engine.concurrency import Progress, no_progress, run_sync
 from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Account, Sampling
+from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.search.algorithms import BestOfN
 from branchwise.engine.search.strategy import Strategy
 
 
-def measure_rounding(
+def measure_quantization(
     exact: Engine, rounded: Generator, questions: Sequence[str], progress: Progress = no_progress
 ) -> list[Measurement]:
     """KL(exact, rounded) at each token of one solution to each question, drawn from the exact model as it is."""
@@ -32,7 +32,7 @@ def measure_rounding(
     start, results = now(), []
     for done, question in enumerate(questions):
         progress(done, len(questions))
-        results.append(run_to_end(compare(question)))
+        results.append(run_sync(compare(question)))
     divergence, agreed = map(torch.cat, zip(*results, strict=True))
     figures = {"kl": float(divergence.mean()), "kl_high": float(divergence.max()), "tokens": len(divergence)}
     figures |= {"same_top_token": float(agreed.float().mean()), "seconds": now() - start}
@@ -41,12 +41,12 @@ def measure_rounding(
 
 async def _logprobs(generator: Generator, tokens: Sequence[int], start: int) -> Tensor:
     """Of the token that follows each prefix of `start` tokens or more."""
-    runtime, account = generator.runtime, Account()
+    runtime, usage = generator.runtime, TreeUsage()
     assert isinstance(runtime.executor, ModelExecutor)
     branch = runtime.cache.add(tokens[:start])
-    states = [(await runtime.read(branch, account)).state]
+    states = [(await runtime.prefill(branch, usage)).state]
     for token in tokens[start:]:
         runtime.cache.append(branch, [token])
-        states.append((await runtime.read(branch, account)).state)
+        states.append((await runtime.prefill(branch, usage)).state)
     runtime.cache.prune(branch)
     return runtime.executor.logits(states).double().log_softmax(-1)

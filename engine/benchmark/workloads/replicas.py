@@ -4,12 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 from branchwise.engine.benchmark.config import OURS, Measurement, now, spread
-from branchwise.engine.concurrency import Progress, Spread
+from branchwise.engine.concurrency import MapTasks, Progress
 from branchwise.engine.problem import Problem
 
 
 def measure_replicas(
-    pools: Mapping[int, Spread], problems: Sequence[Problem], lanes: int, bits: int, repeats: int, progress: Progress
+    pools: Mapping[int, MapTasks],
+    problems: Sequence[Problem],
+    max_in_flight: int,
+    bits: int,
+    repeats: int,
+    progress: Progress,
 ) -> list[Measurement]:
     """`pools` are by their size. They take turns, after a few problems that warm every worker's kernels and grader."""
     for size, pool in pools.items():
@@ -22,11 +27,11 @@ def measure_replicas(
     for size in pools:
         figures = spread("tokens_per_second", [each[size] for each in rounds])
         figures |= spread("times_one_worker", [each[size] / each[1] for each in rounds])
-        rows.append(Measurement(OURS, lanes, bits, figures, f"{size} worker{'s' * (size > 1)}"))
+        rows.append(Measurement(OURS, max_in_flight, bits, figures, f"{size} worker{'s' * (size > 1)}"))
     return rows
 
 
-def _tokens_per_second(pool: Spread, problems: Sequence[Problem]) -> float:
+def _tokens_per_second(pool: MapTasks, problems: Sequence[Problem]) -> float:
     tokens, started = [], now()
     tasks = enumerate({"problem": asdict(problem)} for problem in problems)
     pool(tasks, lambda _, __, found: tokens.append(found["row"]["generated_tokens"]))

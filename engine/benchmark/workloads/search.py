@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from branchwise.engine.benchmark.config import OURS, Measurement, best_settings, now, spread
-from branchwise.engine.benchmark.systems.hf import load_stock, reread
+from branchwise.engine.benchmark.systems.hf import load_hf, reread
 from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.benchmark.workloads.beam_searches import Searched, Searches
 from branchwise.engine.concurrency import Progress, no_progress
@@ -38,7 +38,7 @@ def measure_searching(
     room = max(len(engine.encode(question)) for question in searches.questions) + 2 * config.width * path
     together, seconds, computed = [], defaultdict[object, float](float), Counter[object]()
     with open_peers(model, searches.sampling, config, 2 * config.width, room) as peers:
-        backbone = load_stock(reward_model, transformers.AutoModel, config)
+        backbone = load_hf(reward_model, transformers.AutoModel, config)
         for peer in peers:
             peer.prefill(engine.encode(searches.questions[-1]))  # warms up
             peer.decode(config.width, 2)

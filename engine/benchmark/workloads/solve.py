@@ -24,8 +24,8 @@ def measure_solving(
     engine: Engine, strategy: Strategy, questions: Sequence[str], config: BenchConfig, progress: Progress = no_progress
 ) -> list[Measurement]:
     """The random prompts show what speculation costs where its drafts fail."""
-    codec, rng = engine.generator.codec, Random(0)
-    noise = [codec.tokenizer.decode(rng.choices(range(len(codec.tokenizer)), k=_NOISE_TOKENS)) for _ in questions]
+    tokenizer, rng = engine.generator.tokenizer, Random(0)
+    noise = [tokenizer.hf.decode(rng.choices(range(len(tokenizer.hf)), k=_NOISE_TOKENS)) for _ in questions]
     bare = Engine(engine.generator, Prompt(max_steps=_NOISE_TOKENS, max_tokens=_NOISE_TOKENS))
     cases = {
         "greedy": (engine, replace(strategy, search=Greedy()), questions),

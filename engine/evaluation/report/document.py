@@ -12,7 +12,7 @@ from branchwise.engine.evaluation.comparison import labels
 from branchwise.engine.evaluation.report import chart, sample, tables
 from branchwise.engine.evaluation.report.source import Source
 from branchwise.engine.evaluation.report.text import MAX_CHARACTERS, visible
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 
 REPORT = "report.html"
 
@@ -52,7 +52,7 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
         style_hash=_hash(style),
         script_hash=_hash(script),
     )
-    with replacing(path) as scratch:
+    with atomic_write(path) as scratch:
         scratch.write_bytes(page.encode())
 
 

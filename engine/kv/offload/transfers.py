@@ -25,7 +25,7 @@ class Load:
     pages: list[int]
 
 
-class Pool(Protocol):
+class PageTensors(Protocol):
     """The tensors' side, as `KVStore` has it."""
 
     page_bytes: int
@@ -37,7 +37,7 @@ class Pool(Protocol):
     def land(self, staged: Any, pages: Sequence[int]) -> None: ...
 
 
-class Mover(Protocol):
+class OffloadBackend(Protocol):
     """The scheduler's side. No call waits for a transfer."""
 
     def save(self, pages: Mapping[bytes, int], share: bool) -> None:
@@ -52,9 +52,9 @@ class Mover(Protocol):
 
 
 class Transfers:
-    """A `Mover` for a pool in this process. `stores` are the nearest first, and any bus is the last."""
+    """A `OffloadBackend` for a pool in this process. `stores` are the nearest first, and any bus is the last."""
 
-    def __init__(self, pool: Pool, stores: Sequence[PageStore], warn: Callable[[str], None]) -> None:
+    def __init__(self, pool: PageTensors, stores: Sequence[PageStore], warn: Callable[[str], None]) -> None:
         self._pool, self._tiers = pool, [_Tier(store, warn) for store in stores]
         self._fetching = ThreadPoolExecutor(1, "kv-fetch")
         self._staged: dict[int, Any] = {}
@@ -96,7 +96,7 @@ class _Tier:
         self._writing = ThreadPoolExecutor(1, "kv-save")
         self._paused_until: dict[str, float] = {}
 
-    def save(self, pages: Mapping[bytes, int], pool: Pool) -> None:
+    def save(self, pages: Mapping[bytes, int], pool: PageTensors) -> None:
         if self._paused("written") or len(self.unsent) * pool.page_bytes > _BACKLOG_BYTES:
             return
         # From the end, so that a store which drops its oldest keeps the prefix that the rest depends on.

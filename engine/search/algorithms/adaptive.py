@@ -9,7 +9,7 @@ from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
 _UNCALIBRATED = 1 / 3  # what a score counts for when it is no probability of being right
-_ATTEMPTS_PER_LANE = 16  # a long search widens, so that its rounds grow only with the logarithm of its budget
+_ATTEMPTS_PER_WIDENING = 16  # a long search widens, so that its rounds grow only with the logarithm of its budget
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,26 @@ class Adaptive:
         ends, dropped = await self._attempt(tree, 1, temperature=0)
         attempts = 1
         while tree.remaining and not await self._settled(tree, ends):
-            lanes = self.wave + attempts // _ATTEMPTS_PER_LANE
-            more, weak = await self._attempt(tree, lanes)
-            ends, dropped, attempts = ends + more, dropped + weak, attempts + lanes
+            samples = self.wave + attempts // _ATTEMPTS_PER_WIDENING
+            more, weak = await self._attempt(tree, samples)
+            ends, dropped, attempts = ends + more, dropped + weak, attempts + samples
         for node in dropped:  # only now, since later samples may start as they did
             tree.prune(node)
 
-    async def _attempt(self, tree: Tree, lanes: int, temperature: float | None = None) -> tuple[list[Node], list[Node]]:
-        """Takes `lanes` samples down the tree together. Returns the terminal nodes and the dropped ones."""
+    async def _attempt(
+        self, tree: Tree, samples: int, temperature: float | None = None
+    ) -> tuple[list[Node], list[Node]]:
+        """Takes `samples` samples down the tree together. Returns the terminal nodes and the dropped ones."""
         bar = self.keep * max((ballot.score for ballot in tree.ballots().values()), default=0)
         ends, dropped = [], []
-        going = [(tree.root, self.retries)] * lanes
+        going = [(tree.root, self.retries)] * samples
         while going:
-            broods = await asyncio.gather(*(tree.expand(node, 1, temperature=temperature) for node, _ in going))
-            steps = [(node, left, child) for (node, left), brood in zip(going, broods, strict=True) for child in brood]
+            families = await asyncio.gather(*(tree.expand(node, 1, temperature=temperature) for node, _ in going))
+            steps = [
+                (node, left, child)
+                for (node, left), children in zip(going, families, strict=True)
+                for child in children
+            ]
             going = []
             for node, left, child in steps:
                 if child.terminal:

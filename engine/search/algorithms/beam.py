@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from branchwise.engine.errors import require_positive
-from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, deal, descend, open_nodes
+from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, descend, open_nodes, split_evenly
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
@@ -30,16 +30,16 @@ class Beam:
     def _first(self, tree: Tree) -> Plan:
         return [(tree.root, affordable(tree, [tree.root], self.width * self.children))]
 
-    def _next(self, tree: Tree, broods: Broods) -> Plan:
-        most, paths = self.width * self.children, self._ranked(tree, broods)
+    def _next(self, tree: Tree, families: Broods) -> Plan:
+        most, paths = self.width * self.children, self._ranked(tree, families)
         beam = paths[: -(-affordable(tree, paths, most) // self.children)]
-        shares = deal(affordable(tree, beam, most), len(beam))
+        shares = split_evenly(affordable(tree, beam, most), len(beam))
         return [(node, min(share, self.children)) for node, share in zip(beam, shares, strict=True)]
 
-    def _ranked(self, tree: Tree, broods: Broods) -> list[Node]:
+    def _ranked(self, tree: Tree, families: Broods) -> list[Node]:
         """The paths that may go on, best first."""
         distinct: dict[str, Node] = {}
-        for node in sorted(open_nodes(broods), key=tree.score, reverse=True):
+        for node in sorted(open_nodes(families), key=tree.score, reverse=True):
             distinct.setdefault(node.response, node)
         return list(distinct.values())
 
@@ -53,9 +53,9 @@ class DVTS(Beam):
 
     def _first(self, tree: Tree) -> Plan:
         steps = affordable(tree, [tree.root], self.width * self.children)
-        return [(tree.root, share) for share in deal(steps, -(-steps // self.children))]
+        return [(tree.root, share) for share in split_evenly(steps, -(-steps // self.children))]
 
-    def _ranked(self, tree: Tree, broods: Broods) -> list[Node]:
-        alive = [[node for node in brood if node.finished or not node.terminal] for brood in broods]
-        best = open_nodes([[max(brood, key=tree.score) for brood in alive if brood]])
+    def _ranked(self, tree: Tree, families: Broods) -> list[Node]:
+        alive = [[node for node in children if node.finished or not node.terminal] for children in families]
+        best = open_nodes([[max(children, key=tree.score) for children in alive if children]])
         return sorted(best, key=tree.score, reverse=True)

@@ -34,13 +34,13 @@ class BestFirst:
         while tree.remaining:
             worth, _, _, node = queue[0]
             if affordable(tree, [node], self.children + 1) <= self.children:  # an open path cannot vote
-                brood = [end] if (end := await tree.rollout(node)) else []
+                children = [end] if (end := await tree.rollout(node)) else []
             else:
-                brood = await tree.expand(node, self.children)
+                children = await tree.expand(node, self.children)
             if node is tree.root:  # it has no score, so it is worth what its best new step is
-                worth = max(worth, -max(map(tree.score, brood), default=0.0))
+                worth = max(worth, -max(map(tree.score, children), default=0.0))
             heapq.heapreplace(queue, (worth * self.discount, -node.depth, node.path, node))
-            for child in brood:
+            for child in children:
                 if child.terminal:
                     continue
                 if (node, child.data) in seen:

@@ -11,27 +11,27 @@ Broods = Sequence[Sequence[Node]]  # the children of each entry of a plan
 
 
 async def descend(
-    tree: Tree, first: Callable[[Tree], Plan], then: Callable[[Tree, Broods], Plan], restart: bool
+    tree: Tree, first: Callable[[Tree], Plan], action: Callable[[Tree, Broods], Plan], restart: bool
 ) -> None:
     """Open children that the next plan leaves out are pruned. With `restart`, it starts again while enough is left."""
     while True:
         plan = first(tree)
         while plan and tree.remaining:
-            broods = await asyncio.gather(*(tree.expand(node, count) for node, count in plan))
+            families = await asyncio.gather(*(tree.expand(node, count) for node, count in plan))
             for node, _ in plan:
                 if node is not tree.root:  # not pruned, since its finished children vote
                     tree.evict(node)
-            plan = then(tree, broods)
+            plan = action(tree, families)
             kept = {node for node, _ in plan}
-            for node in open_nodes(broods):
+            for node in open_nodes(families):
                 if node not in kept:
                     tree.prune(node)
         if not restart or tree.remaining < tree.prompt.max_step_tokens:
             return
 
 
-def open_nodes(broods: Broods) -> list[Node]:
-    return [node for brood in broods for node in brood if not node.terminal]
+def open_nodes(families: Broods) -> list[Node]:
+    return [node for children in families for node in children if not node.terminal]
 
 
 def affordable(tree: Tree, paths: Sequence[Node], wanted: int) -> int:
@@ -41,5 +41,5 @@ def affordable(tree: Tree, paths: Sequence[Node], wanted: int) -> int:
     return max(1, min(wanted, 1 + (tree.remaining - one_path) // step))
 
 
-def deal(total: int, hands: int) -> list[int]:
+def split_evenly(total: int, hands: int) -> list[int]:
     return [total // hands + (hand < total % hands) for hand in range(hands)]

@@ -45,10 +45,10 @@ class MCTS:
             reserve = 0 if tree.solved else tree.room(paths[0][-1].node)
             needed = max(self.children * tree.prompt.max_step_tokens, len(paths) * self.children * longest + reserve)
             finishing = tree.remaining < needed
-            broods = await asyncio.gather(*(self._grow(tree, path[-1].node, finishing) for path in paths))
-            for path, brood in zip(paths, broods, strict=True):
-                self._back_up(tree, path, brood)
-                longest = max([longest, *(len(node.tokens) for node in brood)])
+            families = await asyncio.gather(*(self._grow(tree, path[-1].node, finishing) for path in paths))
+            for path, children in zip(paths, families, strict=True):
+                self._back_up(tree, path, children)
+                longest = max([longest, *(len(node.tokens) for node in children)])
 
     async def _grow(self, tree: Tree, leaf: Node, finishing: bool) -> list[Node]:
         if not finishing:
@@ -70,9 +70,9 @@ class MCTS:
         choices = [child for child in parent.children if child.open]
         return max(choices, key=lambda child: child.total / child.visits + scale * child.copies / (1 + child.visits))
 
-    def _back_up(self, tree: Tree, path: list[_Edge], brood: list[Node]) -> None:
+    def _back_up(self, tree: Tree, path: list[_Edge], children: list[Node]) -> None:
         distinct: dict[bytes, _Edge] = {}
-        for node in brood:
+        for node in children:
             edge = distinct.setdefault(node.data, _Edge(node, tree.score(node), 1, open=not node.terminal))
             if edge.node is not node:
                 edge.copies += 1

@@ -32,8 +32,8 @@ class Rebase:
     def _first(self, tree: Tree) -> Plan:
         return [(tree.root, affordable(tree, [tree.root], self.width))]
 
-    def _next(self, tree: Tree, broods: Broods) -> Plan:
-        paths = sorted(open_nodes(broods), key=tree.score, reverse=True)
+    def _next(self, tree: Tree, families: Broods) -> Plan:
+        paths = sorted(open_nodes(families), key=tree.score, reverse=True)
         if not paths:
             return []
         scores = list(map(tree.score, paths))

@@ -13,7 +13,7 @@ _RESTART_SECONDS = 5
 
 
 @dataclass(eq=False)
-class RefusalError(Exception):
+class APIError(Exception):
     status: int
     message: str
     code: str | None = None
@@ -21,9 +21,9 @@ class RefusalError(Exception):
     headers: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, error: Exception) -> "RefusalError":
+    def of(cls, error: Exception) -> "APIError":
         match error:
-            case RefusalError():
+            case APIError():
                 return error
             case TooLongError():
                 return cls(400, str(error), "context_length_exceeded")

@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from pydantic_core import from_json
 
 from branchwise.engine.serving.config import ANY_MODEL
-from branchwise.engine.serving.protocol.errors import RefusalError
+from branchwise.engine.serving.protocol.errors import APIError
 from branchwise.engine.serving.query import Query
-from branchwise.engine.serving.running_release import Stack
+from branchwise.engine.serving.running_release import RunningRelease
 
 _MAX_ITEMS = 1000  # messages or steps
 _LEAST_TEMPERATURE = 1e-4
@@ -73,14 +73,14 @@ class Body(_Strict):
         except ValidationError as error:
             fault = error.errors()[0]
         except ValueError as error:
-            raise RefusalError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
+            raise APIError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
         param = ".".join(map(str, fault["loc"]))[:200]
         if not param:
-            raise RefusalError(400, "The body must be a JSON object.", "invalid_json")
+            raise APIError(400, "The body must be a JSON object.", "invalid_json")
         if fault["type"] == "extra_forbidden":
-            raise RefusalError(400, f"The parameter {param} is not supported. Omit it.", "unsupported_parameter", param)
+            raise APIError(400, f"The parameter {param} is not supported. Omit it.", "unsupported_parameter", param)
         code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
-        raise RefusalError(400, f"{param}: {fault['msg']}.", code, param)
+        raise APIError(400, f"{param}: {fault['msg']}.", code, param)
 
 
 class Scoring(Body):
@@ -105,8 +105,8 @@ class Search(Body):
     deadline: Annotated[float, Field(gt=0)] | None = None
     include: list[Literal["steps", "tree"]] = []
 
-    def query(self, stack: Stack) -> Query:
-        limits, strategies = stack.release.serve, stack.facts["strategies"]
+    def query(self, running: RunningRelease) -> Query:
+        limits, strategies = running.release.serve, running.facts["strategies"]
         if self.strategy is not None and self.strategy not in strategies:
             raise _invalid("strategy", f"must be one of {', '.join(strategies)}")
         if self.reasoning_effort is not None and self.reasoning_effort not in limits.efforts:
@@ -119,7 +119,9 @@ class Search(Body):
             raise _invalid("deadline", f"can be at most {limits.deadline:g} seconds")
         budget = self.budget
         if self.reasoning_effort:
-            budget = max(1, min(round(stack.release.budget * limits.efforts[self.reasoning_effort]), limits.max_budget))
+            budget = max(
+                1, min(round(running.release.budget * limits.efforts[self.reasoning_effort]), limits.max_budget)
+            )
         return Query(
             **self._prompt(),
             strategy=self.strategy,
@@ -180,5 +182,5 @@ class Chat(Search):
         return {"question": last["content"], "history": history, "max_tokens": limit}
 
 
-def _invalid(param: str, rule: str) -> RefusalError:
-    return RefusalError(400, f"{param} {rule}.", "invalid_value", param)
+def _invalid(param: str, rule: str) -> APIError:
+    return APIError(400, f"{param} {rule}.", "invalid_value", param)

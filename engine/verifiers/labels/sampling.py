@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from branchwise.engine.concurrency import Progress, Spread, no_progress, work_through
+from branchwise.engine.concurrency import MapTasks, Progress, map_locally, no_progress
 from branchwise.engine.data.readers import make_row
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError, require_positive
@@ -43,7 +43,7 @@ class Labelling:
     def __post_init__(self) -> None:
         require_positive("labels", solutions=self.solutions, rollouts=self.rollouts)
 
-    def lanes(self, concurrency: int) -> int:
+    def max_in_flight(self, concurrency: int) -> int:
         """The problems to label at once. Each fills many rows of a batch."""
         return -(-concurrency * 4 // self.solutions)
 
@@ -65,12 +65,12 @@ def sample_labels(
 ) -> LabelSource:
     """Problems that are already in the journal are not sampled again."""
     label = partial(label_as_entry, engine, labelling, strategy, grader)
-    here = partial(work_through, label, labelling.lanes(concurrency))
+    here = partial(map_locally, label, labelling.max_in_flight(concurrency))
     return sample_labels_over(here, problems, journal_path, progress)
 
 
 def sample_labels_over(
-    spread: Spread, problems: Sequence[Problem], journal_path: Path, progress: Progress
+    map_tasks: MapTasks, problems: Sequence[Problem], journal_path: Path, progress: Progress
 ) -> LabelSource:
     """`sample_labels`, on workers that run `label_as_entry`."""
     with Journal(journal_path) as journal:
@@ -84,7 +84,7 @@ def sample_labels_over(
             progress(len(done), len(problems))
 
         progress(len(done), len(problems))
-        spread(((at, {"problem": asdict(problem)}) for at, problem in enumerate(problems) if at not in done), save)
+        map_tasks(((at, {"problem": asdict(problem)}) for at, problem in enumerate(problems) if at not in done), save)
     return lambda: _read_journal(journal_path)
 
 
@@ -149,7 +149,7 @@ class _Labeller:
             correct=correct,
             finished=end.finished,
             generator=self.generator,
-            encodings=np.stack([encode(step) for step in steps]) if self.tree.account.taps else None,
+            encodings=np.stack([encode(step) for step in steps]) if self.tree.usage.taps else None,
         )
 
     async def _value(self, step: Node, *known: bool) -> float:

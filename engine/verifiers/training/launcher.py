@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.journal import Journal
 from branchwise.engine.models import checkpoint
-from branchwise.engine.models.tokenizer import Codec
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.tensor_parallel.group import death_of, require_package, start_ranks
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.formats import FORMATS
@@ -59,14 +59,14 @@ def train_reward_model(
     device = device or first_device("auto", config.ranks)
     check_trainable(backbone, config, device)
     model = checkpoint.read_config(backbone)
-    codec = Codec(checkpoint.read_tokenizer(backbone, model), model.vocab_size)
+    tokenizer = Tokenizer(checkpoint.read_tokenizer(backbone, model), model.vocab_size)
     if (work / LATEST).exists():
         job = _resumed(TrainingJob.load(work), config, work)
     else:
         validation = hold_out(card.trained_on, config.validation_fraction, "validation")
         sides = within(labels, set(card.trained_on) - validation), within(labels, validation)
         (training_packs, validation_packs), longest = _write_packs(
-            _packer(codec, model, card, config), sides, work / PACKS
+            _packer(tokenizer, model, card, config), sides, work / PACKS
         )
         planner = Planner.on(device, model, config, longest)
         job = TrainingJob(_plan(planner, config), backbone, seed, training_packs, validation_packs)
@@ -74,7 +74,7 @@ def train_reward_model(
     job = replace(job, device=str(device))
     job.save(work)
     _run_ranks(job, work, on_step)
-    codec.tokenizer.save_pretrained(work / EXPORT)
+    tokenizer.hf.save_pretrained(work / EXPORT)
     card.save(work / EXPORT)
     return work / EXPORT
 
@@ -99,15 +99,15 @@ def _resumed(job: TrainingJob, config: TrainConfig, work: Path) -> TrainingJob:
     return replace(job, config=replace(job.config, activation_checkpointing=config.activation_checkpointing))
 
 
-def _packer(codec: Codec, model: Any, card: Card, config: TrainConfig) -> Packer:
+def _packer(tokenizer: Tokenizer, model: Any, card: Card, config: TrainConfig) -> Packer:
     form, separator = FORMATS["trl"], card.step_separator
     return Packer(
-        lambda question, steps: form.layout(codec, question, steps, separator),
+        lambda question, steps: form.layout(tokenizer, question, steps, separator),
         config.pack_tokens,
         min(model.max_position_embeddings, getattr(model, "sliding_window", 0) or 2**62),
         config.soft,
         outcome_only=card.kind == "orm",
-        encode_step=lambda number, step: form.continuation(codec, number, step, separator),
+        encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
     )
 
 
@@ -115,7 +115,7 @@ def _write_packs(packer: Packer, sides: tuple[LabelSource, LabelSource], path: P
     """Returns the number of packs on each side, and the tokens in the longest."""
     counts: list[int] = []
     longest = 0
-    with replacing(path) as scratch, Journal(scratch) as journal:
+    with atomic_write(path) as scratch, Journal(scratch) as journal:
         for side, purpose in zip(sides, ("train", "validate"), strict=True):
             counts.append(0)
             for pack in packer.pack(side()):

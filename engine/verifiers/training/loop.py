@@ -15,11 +15,11 @@ from torch import distributed
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.journal import Journal
 from branchwise.engine.verifiers.calibration import Calibration, calibrate
 from branchwise.engine.verifiers.training.job import BEST, CHECKPOINTS, CURVE, EXPORT, LATEST, TrainingJob
-from branchwise.engine.verifiers.training.model import Scorer
+from branchwise.engine.verifiers.training.model import TrainableRewardModel
 from branchwise.engine.verifiers.training.packing import Pack
 
 _FILLER = Pack([0], [-1], [0], [0.0])
@@ -33,7 +33,9 @@ class _Position:
 
 
 class Loop:
-    def __init__(self, job: TrainingJob, folder: Path, packs: Journal, scorer: Scorer, engine: Any) -> None:
+    def __init__(
+        self, job: TrainingJob, folder: Path, packs: Journal, scorer: TrainableRewardModel, engine: Any
+    ) -> None:
         self._job, self._folder, self._packs, self._scorer, self._engine = job, folder, packs, scorer, engine
         self._rank, self._config = distributed.get_rank(), job.config
 
@@ -81,7 +83,7 @@ class Loop:
             at.best, at.stale = calibration.loss, 0
             weights = self._scorer.trainable()
             if self._rank == 0:
-                with replacing(self._folder / BEST) as scratch:
+                with atomic_write(self._folder / BEST) as scratch:
                     save_file({**weights, "calibration": torch.tensor(calibration)}, scratch)
         checkpoints, tag = self._folder / CHECKPOINTS, f"step-{at.step}"
         self._engine.save_checkpoint(checkpoints, tag, {"position": asdict(at)}, exclude_frozen_parameters=True)
@@ -121,8 +123,8 @@ class Loop:
         """Uses a second model, in host memory: ZeRO has flattened or partitioned the weights of the first."""
         best = load_file(self._folder / BEST)
         calibration = Calibration(*best.pop("calibration").tolist())
-        scorer = Scorer(self._job.backbone, self._config.lora_rank, self._scorer.uses_bfloat16)
-        with replacing(self._folder / EXPORT) as scratch:
+        scorer = TrainableRewardModel(self._job.backbone, self._config.lora_rank, self._scorer.uses_bfloat16)
+        with atomic_write(self._folder / EXPORT) as scratch:
             scorer.export(best, calibration, scratch)
 
     def _pack(self, position: int) -> Pack:

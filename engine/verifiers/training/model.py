@@ -19,7 +19,7 @@ from branchwise.engine.verifiers.training.zero import gather
 _ATTENTION = "branchwise_forest"
 
 
-class Scorer(torch.nn.Module):
+class TrainableRewardModel(torch.nn.Module):
     """With `bfloat16`, the backbone's products and frozen weights are bf16. The rest, and the head, is fp32."""
 
     def __init__(self, backbone: str, lora_rank: int | None, bfloat16: bool, checkpointing: bool = False) -> None:

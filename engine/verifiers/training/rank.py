@@ -13,7 +13,7 @@ from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime.tensor_parallel.group import join
 from branchwise.engine.verifiers.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.verifiers.training.loop import Loop
-from branchwise.engine.verifiers.training.model import Scorer
+from branchwise.engine.verifiers.training.model import TrainableRewardModel
 from branchwise.engine.verifiers.training.zero import start_engine
 
 
@@ -23,7 +23,7 @@ def train(folder: Path) -> None:
     bfloat16 = config.uses_bfloat16(device.type == "cuda")
 
     torch.manual_seed(job.seed % 2**32)
-    scorer = Scorer(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
+    scorer = TrainableRewardModel(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
     with Journal(folder / PACKS) as packs:
         Loop(job, folder, packs, scorer, start_engine(scorer, config, device)).run()
     distributed.destroy_process_group()

@@ -17,7 +17,7 @@ from branchwise.engine.workers.spawn import running
 CHUNK = 2**16  # bytes: Ray sends so few inside the call, and not through its object store
 
 
-class Relay:
+class WorkerActor:
     """The process ends with it, and it ends with its node or its broker."""
 
     def __init__(self) -> None:

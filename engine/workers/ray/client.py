@@ -18,7 +18,7 @@ from dataclasses import asdict
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.serving.config import Launch
-from branchwise.engine.workers.rpc import MAX_LINE, Link
+from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 from branchwise.engine.workers.spawn import spawn
 
 _BROKER = "branchwise.engine.workers.ray.driver"
@@ -52,20 +52,20 @@ def require_ray() -> None:
 @asynccontextmanager
 async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator[tuple[int, str]]:
     """`spawning.running`, on a node that has room. Yields the process's id and that node."""
-    async with _conversation(launch, end) as link:
+    async with _conversation(launch, end) as channel:
         end.close()
-        pid, node = await link.call("start", launch=asdict(launch), gpus=gpus)
+        pid, node = await channel.call("start", launch=asdict(launch), gpus=gpus)
         try:
             yield pid, node
         finally:
             with suppress(WorkerError):
-                await link.call("stop")
+                await channel.call("stop")
 
 
 async def room(launch: Launch, gpus: int) -> int:
     """How many more such workers the cluster can take now."""
-    async with _conversation(launch) as link:
-        return int(await link.call("room", cluster=asdict(launch.cluster), gpus=gpus))
+    async with _conversation(launch) as channel:
+        return int(await channel.call("room", cluster=asdict(launch.cluster), gpus=gpus))
 
 
 @atexit.register
@@ -77,7 +77,7 @@ def leave() -> None:
 
 
 @asynccontextmanager
-async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[Link]:
+async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[RpcChannel]:
     address, (ours, theirs) = launch.cluster.address, socket.socketpair()
     with theirs, _lock:
         if address in _brokers and _brokers[address].process.poll() is not None:
@@ -85,5 +85,5 @@ async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[L
         if address not in _brokers:
             _brokers[address] = _Broker()
         socket.send_fds(_brokers[address].door, [b"."], [each.fileno() for each in (theirs, *ends)])
-    with closing(Link("Ray driver", *await asyncio.open_connection(sock=ours, limit=MAX_LINE), {})) as link:
-        yield link
+    with closing(RpcChannel("Ray driver", *await asyncio.open_connection(sock=ours, limit=MAX_LINE), {})) as channel:
+        yield channel

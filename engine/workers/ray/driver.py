@@ -16,7 +16,7 @@ import psutil
 
 from branchwise.engine.serving.config import ClusterConfig, Launch
 from branchwise.engine.workers.ray.connection import join
-from branchwise.engine.workers.rpc import MAX_LINE, Link
+from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 
 _END_SECONDS = 2
 
@@ -56,8 +56,8 @@ async def _converse(connection: socket.socket, *ends: socket.socket) -> None:
     async with AsyncExitStack() as stack:
         own = _Conversation(stack, list(ends))
         handlers: Any = {method.__name__: method for method in (own.room, own.start, own.stop)}
-        link = Link("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
-        await stack.enter_context(closing(link)).closed.wait()  # the stack keeps it from the garbage collector
+        channel = RpcChannel("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
+        await stack.enter_context(closing(channel)).closed.wait()  # the stack keeps it from the garbage collector
 
 
 def _receive(door: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:

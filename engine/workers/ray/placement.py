@@ -14,12 +14,12 @@ from ray.exceptions import RayError
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.serving.config import ClusterConfig, Launch
-from branchwise.engine.workers.ray.actor import CHUNK, Relay
+from branchwise.engine.workers.ray.actor import CHUNK, WorkerActor
 
 _STOP_SECONDS = 10  # for a node that has stopped answering
 _SETTLE_SECONDS = 1  # Ray's count of what is free lags behind workers that have just stopped
 
-_Actor: Any = ray.remote(Relay)
+_Actor: Any = ray.remote(WorkerActor)
 
 
 async def room(cluster: ClusterConfig, gpus: int) -> int:

@@ -6,7 +6,7 @@ import pytest
 from branchwise.engine import BestOfN, Greedy, InputError, Strategy
 from branchwise.engine.evaluation.run import evaluate, read_predictions
 from branchwise.engine.evaluation.summary import pass_at
-from branchwise.engine.files import replacing
+from branchwise.engine.files import atomic_write
 from branchwise.engine.problem import Problem
 from branchwise.engine.statistics import proportion
 from support.fakes import scripted_engine
@@ -90,7 +90,7 @@ def test_the_interval_is_wilsons():
 
 def test_a_failed_write_leaves_the_old_file_and_no_litter(tmp_path):
     def write_half():
-        with replacing(tmp_path / "file") as scratch:
+        with atomic_write(tmp_path / "file") as scratch:
             scratch.write_text("ne")
             raise RuntimeError
 

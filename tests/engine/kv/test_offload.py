@@ -122,7 +122,7 @@ def test_a_bus_that_is_lost_midway_changes_no_answer(tiny, roomy, bus, blow, war
 
     async def strike():
         search = asyncio.create_task(engine.search(QUESTION, SEARCH))
-        while not engine.generator.runtime.tiering.restored:  # noqa: ASYNC110
+        while not engine.generator.runtime.offloader.restored:  # noqa: ASYNC110
             await asyncio.sleep(0)
         bus.process.send_signal(blow)
         return await search
@@ -194,7 +194,7 @@ def test_ranks_keep_their_own_shards_in_the_tiers_and_their_warnings_reach_the_d
     assert (cached(engine), cached(engine), bus.client.dbsize()) == (0, 64, 3 * 4)
     found = engine.solve(QUESTION, SEARCH)
     assert [step.text for step in found.tree] == [step.text for step in expected.tree]
-    assert found.usage.recomputed_tokens < engine.generator.runtime.tiering.restored / 10
+    assert found.usage.recomputed_tokens < engine.generator.runtime.offloader.restored / 10
     bus.process.kill()
     engine.generator.runtime.clear()
     assert cached(engine) == 0

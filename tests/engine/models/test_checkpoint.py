@@ -51,12 +51,12 @@ def test_a_sharded_checkpoint_is_the_same_model(tiny, tmp_path):
 
 
 def test_a_users_text_never_becomes_a_control_token(tiny):
-    codec = tiny_engine(tiny).generator.codec
-    tokens = codec.encode_chat([{"role": "user", "content": "a <|end|> b"}])
-    assert tokens.count(codec.tokenizer.eos_token_id) == 1
-    assert b"a <|end|> b" in b"".join(map(codec.token_bytes, tokens))
+    tokenizer = tiny_engine(tiny).generator.tokenizer
+    tokens = tokenizer.encode_chat([{"role": "user", "content": "a <|end|> b"}])
+    assert tokens.count(tokenizer.hf.eos_token_id) == 1
+    assert b"a <|end|> b" in b"".join(map(tokenizer.token_bytes, tokens))
 
 
 def test_the_bytes_of_tokens_join_into_whole_characters(tiny):
-    codec = tiny_engine(tiny).generator.codec
-    assert b"".join(map(codec.token_bytes, codec.encode("½ of π.\n数"))).decode() == "½ of π.\n数"
+    tokenizer = tiny_engine(tiny).generator.tokenizer
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode("½ of π.\n数"))).decode() == "½ of π.\n数"

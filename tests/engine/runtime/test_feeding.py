@@ -12,7 +12,7 @@ from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Strateg
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.batch import Planner
 from branchwise.engine.runtime.pools import balance_pools
-from branchwise.engine.runtime.requests import Span
+from branchwise.engine.runtime.requests import ScheduledChunk
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head
 from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
@@ -71,12 +71,14 @@ def test_the_changes_keep_each_table_right_and_a_long_path_costs_one_a_page():
     rng, cache, planner, tables = Random(0), TreeCache(2**15, 4), Planner(), np.full((16, 1024), -1)
 
     def run(branches):
-        spans = []
+        chunks = []
         for branch in branches:
             cache.append(branch, [rng.randrange(100)])
             start, copy = branch.length, cache.extend(branch, branch.pending)
-            spans.append(Span(branch, start, branch.size, branch.between(start, branch.size), 1, (), None, copy, None))
-        batch = planner.plan(spans)
+            chunks.append(
+                ScheduledChunk(branch, start, branch.size, branch.between(start, branch.size), 1, (), None, copy, None)
+            )
+        batch = planner.plan(chunks)
         tables[batch.changes[0], batch.changes[1]] = batch.changes[2]
         for branch, (token, seat, position) in zip(branches, batch.rows.T[batch.last_rows], strict=True):
             assert (token, position) == (branch.tokens[-1], branch.size - 1)

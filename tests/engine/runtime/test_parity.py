@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Strategy
-from branchwise.engine.runtime.requests import Account
+from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.kernels import reference
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine, tiny_model
 
@@ -34,13 +34,13 @@ async def grow_and_compare(engine, model, tolerance=1e-4):
     async with engine.tree("What is 2 + 3?", Strategy(BestOfN(), budget=10_000)) as tree:
         level = [tree.root]
         for _ in range(3):
-            broods = await asyncio.gather(*(tree.expand(node, 2) for node in level))
-            level = [child for brood in broods for child in brood]
+            families = await asyncio.gather(*(tree.expand(node, 2) for node in level))
+            level = [child for children in families for child in children]
         nodes = [node for node in tree.root.walk() if not node.terminal]
         assert len(nodes) > 10
         for node in nodes:
             assert_logits(engine, model, node.branch.tokens, node.state, tolerance)
-        return tree.account
+        return tree.usage
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -53,8 +53,8 @@ def test_every_nodes_logits_equal_transformers_on_its_flat_path(tmp_path, name, 
         with pytest.raises(ValueError, match=f"kv.pages={pages}"):
             tiny_engine(folder, pages - 1, prompt=prompt).check(["What is 2 + 3?"], Strategy(BestOfN()))
         engine = tiny_engine(folder, pages, prompt=prompt, batch_tokens=13)
-    account = asyncio.run(grow_and_compare(engine, model))
-    assert (account.recomputed > 0) == smallest
+    usage = asyncio.run(grow_and_compare(engine, model))
+    assert (usage.recomputed > 0) == smallest
     assert engine.generator.runtime.cache.used_pages == 0
 
 
@@ -117,17 +117,17 @@ def test_small_pages_grow_the_same_tree(tiny):
 
 def test_pruning_a_sibling_that_shared_a_partial_page_harms_nothing(tiny):
     engine = tiny_engine(tiny)
-    runtime, cache, account = engine.generator.runtime, engine.generator.runtime.cache, Account()
+    runtime, cache, usage = engine.generator.runtime, engine.generator.runtime.cache, TreeUsage()
 
     async def scenario():
-        await runtime.read(root := cache.add(range(10)), account)
+        await runtime.prefill(root := cache.add(range(10)), usage)
         kept, dropped = cache.fork(root), cache.fork(root)
         cache.append(kept, [20, 21, 22])
         cache.append(dropped, [30, 31, 32])
-        await asyncio.gather(runtime.read(kept, account), runtime.read(dropped, account))
+        await asyncio.gather(runtime.prefill(kept, usage), runtime.prefill(dropped, usage))
         cache.prune(dropped)
         cache.append(kept, [23])
-        return kept.tokens, (await runtime.read(kept, account)).state
+        return kept.tokens, (await runtime.prefill(kept, usage)).state
 
     assert_logits(engine, tiny_model(), *asyncio.run(scenario()))
 

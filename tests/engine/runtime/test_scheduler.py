@@ -13,8 +13,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.offload import Tiering
-from branchwise.engine.runtime.requests import Account, Sampling, Then
+from branchwise.engine.runtime.offload import Offloader
+from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
 from branchwise.engine.runtime.speculation import Drafter
 from support.fakes import CheckingExecutor, SlowTier, scripted_engine
@@ -33,7 +33,7 @@ class Countdown:
 
     def accept(self, token, logprob):
         self.left -= 1
-        return Then.CONTINUE if self.left else Then.PAUSE
+        return NextAction.CONTINUE if self.left else NextAction.PAUSE
 
 
 def fake_runtime(pages, page_size=4, rows=64):
@@ -57,16 +57,16 @@ class Machine(RuleBasedStateMachine):
         self.runtime.executor.overlaps = overlaps
         self.runtime.drafter = Drafter(self.runtime.cache, drafts) if drafts else None
         self.runtime.quantum, self.tier = quantum, SlowTier(self.runtime.executor)
-        self.runtime.tiering = tier and Tiering(self.runtime.cache, self.tier, tier == "bus")
+        self.runtime.offloader = tier and Offloader(self.runtime.cache, self.tier, tier == "bus")
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
-        self.branches, self.jobs, self.states, self.accounts = [], {}, {}, {}
+        self.branches, self.requests, self.states, self.accounts = [], {}, {}, {}
         self.add([0, 1])
         self.settle()
 
     @rule(tokens=TOKENS)
     def add(self, tokens):
         branch = self.cache.add(tokens[: self.room])
-        self.submit(branch, Account(), self.runtime.read)
+        self.submit(branch, TreeUsage(), self.runtime.read)
 
     @rule(seed=ANY)
     def fork_many(self, seed):
@@ -84,22 +84,22 @@ class Machine(RuleBasedStateMachine):
         parent = parents[pick % len(parents)]
         tokens, state = tokens[: self.room - len(parent.tokens)], self.states[parent]
         for _ in range(children):
-            child, account = self.cache.fork(parent), self.accounts[parent]
+            child, usage = self.cache.fork(parent), self.accounts[parent]
             if sampled:
-                self.submit(child, account, self.runtime.write, state, Countdown(len(tokens)))
+                self.submit(child, usage, self.runtime.write, state, Countdown(len(tokens)))
             else:
                 self.cache.append(child, tokens)
-                self.submit(child, account, self.runtime.read)
+                self.submit(child, usage, self.runtime.read)
 
     @precondition(lambda self: self.branches)
     @rule(pick=ANY, action=st.sampled_from(["prune", "evict", "evict"]))
     def free(self, pick, action):
         getattr(self.cache, action)(self.branches[pick % len(self.branches)])
 
-    @precondition(lambda self: self.jobs)
+    @precondition(lambda self: self.requests)
     @rule(pick=ANY)
     def cancel(self, pick):
-        list(self.jobs.values())[pick % len(self.jobs)].cancel()
+        list(self.requests.values())[pick % len(self.requests)].cancel()
 
     @precondition(lambda self: self.tier.fetches)
     @rule(pick=ANY, most=st.sampled_from([None, None, 0, 1]))
@@ -118,10 +118,10 @@ class Machine(RuleBasedStateMachine):
         for _ in range(turns):
             self.loop.call_soon(self.loop.stop)
             self.loop.run_forever()
-        for branch in [branch for branch, job in self.jobs.items() if job.done()]:
-            job = self.jobs.pop(branch)
-            if not (job.cancelled() or (branch.pruned and isinstance(job.exception(), PrunedError))):
-                self.states[branch] = job.result().state
+        for branch in [branch for branch, request in self.requests.items() if request.done()]:
+            request = self.requests.pop(branch)
+            if not (request.cancelled() or (branch.pruned and isinstance(request.exception(), PrunedError))):
+                self.states[branch] = request.result().state
                 assert self.states[branch] == tuple(branch.tokens)
 
     @invariant()
@@ -140,18 +140,18 @@ class Machine(RuleBasedStateMachine):
                 ends.discard(branch)
         assert self.cache.unshared_pages == sum(len(branch.pages) for branch in ends)
 
-    def submit(self, branch, account, method, *arguments):
+    def submit(self, branch, usage, method, *arguments):
         self.branches.append(branch)
-        self.accounts[branch] = account
-        self.jobs[branch] = self.loop.create_task(method(branch, account, *arguments))
+        self.accounts[branch] = usage
+        self.requests[branch] = self.loop.create_task(method(branch, usage, *arguments))
 
     def teardown(self):
         if not hasattr(self, "loop"):
             return
-        for _ in range(len(self.jobs) * self.room):
-            if self.jobs:
+        for _ in range(len(self.requests) * self.room):
+            if self.requests:
                 self.settle()
-        assert not self.jobs, "stalled"
+        assert not self.requests, "stalled"
         self.run(20)
         for branch in self.branches:
             self.cache.prune(branch)
@@ -171,27 +171,27 @@ def turns_in_place_of_time(monkeypatch):
 
 def test_other_jobs_run_while_one_waits_for_its_pages_and_it_then_computes_only_what_is_new():
     runtime = fake_runtime(8)
-    cache, tier, account = runtime.cache, SlowTier(runtime.executor), Account()
-    runtime.tiering = Tiering(cache, tier, shared=False)
+    cache, tier, usage = runtime.cache, SlowTier(runtime.executor), TreeUsage()
+    runtime.offloader = Offloader(cache, tier, shared=False)
 
     async def backtrack():
-        await runtime.read(parent := cache.add(range(10)), account)
-        await runtime.read(cache.add([7] * 32), Account())  # takes the whole pool
+        await runtime.prefill(parent := cache.add(range(10)), usage)
+        await runtime.prefill(cache.add([7] * 32), TreeUsage())  # takes the whole pool
         cache.append(child := cache.fork(parent), [10])
-        waiting = asyncio.create_task(runtime.read(child, account))
-        await runtime.read(cache.add([8] * 6), Account())
+        waiting = asyncio.create_task(runtime.prefill(child, usage))
+        await runtime.prefill(cache.add([8] * 6), TreeUsage())
         assert not waiting.done()
         tier.arrive(*tier.fetches)
         return (await waiting).state
 
     assert asyncio.run(backtrack()) == tuple(range(11))
-    assert (account.computed, account.recomputed, runtime.tiering.restored) == (11, 0, 10)
+    assert (usage.computed, usage.recomputed, runtime.offloader.restored) == (11, 0, 10)
 
 
 def test_prompts_that_arrive_together_fetch_what_they_share_once():
     runtime = fake_runtime(64)
-    cache, tier, accounts = runtime.cache, SlowTier(runtime.executor), [Account() for _ in range(4)]
-    runtime.tiering = Tiering(cache, tier, shared=True)
+    cache, tier, accounts = runtime.cache, SlowTier(runtime.executor), [TreeUsage() for _ in range(4)]
+    runtime.offloader = Offloader(cache, tier, shared=True)
 
     async def fetching(*reads):
         together, asked = asyncio.gather(*reads), []
@@ -202,27 +202,27 @@ def test_prompts_that_arrive_together_fetch_what_they_share_once():
                 tier.arrive(number)
         return asked
 
-    asyncio.run(fetching(runtime.read(cache.add(range(17)), Account())))
+    asyncio.run(fetching(runtime.prefill(cache.add(range(17)), TreeUsage())))
     cache.clear()
-    reads = [runtime.read(cache.add([*range(16), *[n] * 5]), account) for n, account in enumerate(accounts)]
+    reads = [runtime.prefill(cache.add([*range(16), *[n] * 5]), usage) for n, usage in enumerate(accounts)]
     assert asyncio.run(fetching(*reads)) == [5, 1, 1, 1]
-    assert [(account.cached, account.computed) for account in accounts] == [(16, 5)] * 4
+    assert [(usage.cached, usage.computed) for usage in accounts] == [(16, 5)] * 4
 
 
 def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed():
     runtime = fake_runtime(8)
-    forward, runtime.executor.forward = runtime.executor.forward, lambda spans: 1 / 0
+    forward, runtime.executor.forward = runtime.executor.forward, lambda chunks: 1 / 0
     with pytest.raises(ZeroDivisionError):
-        asyncio.run(runtime.read(runtime.cache.add(range(10)), Account()))
+        asyncio.run(runtime.prefill(runtime.cache.add(range(10)), TreeUsage()))
     runtime.executor.forward = forward
-    assert asyncio.run(runtime.read(runtime.cache.add(range(10)), Account())).state == tuple(range(10))
+    assert asyncio.run(runtime.prefill(runtime.cache.add(range(10)), TreeUsage())).state == tuple(range(10))
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("rows", [64, 1])
 def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows, overlaps):
     scripts = [[1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1], [1, 1, 0, 0, 0, 1]]
-    runtime, account = Runtime(CheckingExecutor(4, lambda state, key: key), TreeCache(16, 4), rows), Account()
+    runtime, usage = Runtime(CheckingExecutor(4, lambda state, key: key), TreeCache(16, 4), rows), TreeUsage()
     runtime.executor.overlaps = overlaps
 
     class Script(Countdown):
@@ -230,26 +230,26 @@ def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows, ove
             return self.tokens[-self.left]
 
     async def write(root, state, tokens):
-        (writer := Script(len(tokens))).tokens = tokens
-        return (await runtime.write(runtime.cache.fork(root), account, state, writer)).state
+        (checker := Script(len(tokens))).tokens = tokens
+        return (await runtime.decode(runtime.cache.fork(root), usage, state, checker)).state
 
     async def grow():
-        state = (await runtime.read(root := runtime.cache.add([5]), account)).state
+        state = (await runtime.prefill(root := runtime.cache.add([5]), usage)).state
         return await asyncio.gather(*(write(root, state, tokens) for tokens in scripts))
 
     assert asyncio.run(grow()) == [(5, *tokens) for tokens in scripts]
     distinct = len({tuple(tokens[:end]) for tokens in scripts for end in range(7)})
-    assert (account.computed, sum(runtime.executor.batches), account.cached) == (distinct, distinct, 25 - distinct)
+    assert (usage.computed, sum(runtime.executor.batches), usage.cached) == (distinct, distinct, 25 - distinct)
 
 
 def test_a_parked_tree_adds_no_work_to_an_active_one():
     async def lines_run(parked):
-        runtime, account, lines = fake_runtime(4000), Account(), 0
-        await runtime.read(idle := runtime.cache.add([9] * 6), account)
+        runtime, usage, lines = fake_runtime(4000), TreeUsage(), 0
+        await runtime.prefill(idle := runtime.cache.add([9] * 6), usage)
         for number in range(parked):
             runtime.cache.append(child := runtime.cache.fork(idle), [number] * 3)
-            await runtime.read(child, account)
-        state = (await runtime.read(root := runtime.cache.add([1] * 6), account)).state
+            await runtime.prefill(child, usage)
+        state = (await runtime.prefill(root := runtime.cache.add([1] * 6), usage)).state
 
         def count(frame, event, argument):
             nonlocal lines
@@ -258,7 +258,7 @@ def test_a_parked_tree_adds_no_work_to_an_active_one():
 
         before = sys.gettrace()
         sys.settrace(count)
-        await runtime.write(runtime.cache.fork(root), account, state, Countdown(30))
+        await runtime.decode(runtime.cache.fork(root), usage, state, Countdown(30))
         sys.settrace(before)
         return lines
 

@@ -35,10 +35,10 @@ def test_a_character_cut_by_the_step_limit_is_whole_in_the_response():
 
 def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_template_trims(tiny):
     engine = tiny_engine(tiny, speculate=False)  # the script below ignores the keys
-    codec = engine.generator.codec
-    written = [*codec.encode("a "), *codec.encode(".\n"), *codec.encode("b\nT"), *codec.encode("c")]
+    tokenizer = engine.generator.tokenizer
+    written = [*tokenizer.encode("a "), *tokenizer.encode(".\n"), *tokenizer.encode("b\nT"), *tokenizer.encode("c")]
     assert len(written) == 6  # ".\n" and "\nT" are one token each
-    script = iter([*written, codec.tokenizer.eos_token_id])
+    script = iter([*written, tokenizer.hf.eos_token_id])
     engine.generator.runtime.executor.sample = lambda states, *_: (
         lambda: ([next(script) for _ in states], [0.0] * len(states))
     )

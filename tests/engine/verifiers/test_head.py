@@ -34,7 +34,7 @@ def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_evict
     async def grow():
         async with engine.tree("Why?", Strategy(BestOfN(), Tap((1,)))) as tree:
             ends = await asyncio.gather(*(tree.rollout(tree.root) for _ in range(4)))
-            assert tree.account.recomputed
+            assert tree.usage.recomputed
             return [(end.parent, len(tree.root.branch.tokens)) for end in ends]
 
     for node, prompt in asyncio.run(grow()):

@@ -20,7 +20,7 @@ from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.engine.verifiers.training import launcher
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.job import PACKS, TrainingJob
-from branchwise.engine.verifiers.training.model import Scorer
+from branchwise.engine.verifiers.training.model import TrainableRewardModel
 from branchwise.engine.verifiers.training.packing import Pack, Packer
 from support.fakes import ByteCodec
 from support.labels import learnable, write_rows
@@ -93,7 +93,7 @@ def test_a_pack_scores_each_step_as_serving_does(tmp_path):
     verifier = load_verifier(save_trl(tmp_path))
     (pack,) = packer(verifier.encode).pack(ROWS[:12])
     served = [score for row in score_solutions(verifier, None, ROWS[:12]) for score in row]
-    assert Scorer(str(tmp_path), None, False)(pack).sigmoid().tolist() == pytest.approx(served, abs=1e-4)
+    assert TrainableRewardModel(str(tmp_path), None, False)(pack).sigmoid().tolist() == pytest.approx(served, abs=1e-4)
     assert len(pack.tokens) < sum(len(verifier.encode(row.question, row.steps)) for row in ROWS[:12]) * 0.7
 
 

@@ -15,7 +15,7 @@ from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import first_device
 from branchwise.engine.verifiers.training.launcher import check_trainable
 from branchwise.engine.verifiers.training.memory import GIB, activation_bytes, count_parameters, footprint
-from branchwise.engine.verifiers.training.model import Scorer
+from branchwise.engine.verifiers.training.model import TrainableRewardModel
 from branchwise.engine.verifiers.training.packing import Pack
 from branchwise.engine.verifiers.training.planning import Planner
 from branchwise.flows.config.compose import compose_all
@@ -69,7 +69,7 @@ def test_the_calculated_activations_bound_a_real_pass_closely(
     for module in (attention, memory):
         monkeypatch.setattr(module, "BLOCK", 32)  # about half the hidden size, as in a 7B model
     backbone = save_tiny(tmp_path, architecture=architecture, num_hidden_layers=4, intermediate_size=256)
-    scorer, tokens = Scorer(backbone, lora_rank, width == 2, checkpointing), 512
+    scorer, tokens = TrainableRewardModel(backbone, lora_rank, width == 2, checkpointing), 512
     parents = [9 if branched and token % 20 == 19 else token - 1 for token in range(tokens)]
     for weight in scorer.parameters():
         weight.grad = torch.zeros_like(weight)  # gradients are counted apart

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.workers.dispatcher import Sharing
+from branchwise.engine.workers.dispatcher import Dispatcher
 from branchwise.engine.workers.rpc import DisconnectedError
 
 
@@ -15,7 +15,7 @@ class StandIn:
 
     def __init__(self, turns=1, fails_on=(), error=DisconnectedError, comes_back=True):
         self.turns, self.fails_on, self.error, self.comes_back = turns, fails_on, error, comes_back
-        self.up, self.given_up, self.link = True, False, self
+        self.up, self.given_up, self.channel = True, False, self
         self.held = self.most = 0
 
     async def answer(self, task):
@@ -34,17 +34,17 @@ class StandIn:
         self.up, self.given_up = self.comes_back, not self.comes_back
 
 
-def share(workers, tasks, lanes=4):
+def share(workers, tasks, max_in_flight=4):
     """Checks that each task is done once, and returns how many each worker did."""
     done = []
-    sharing = Sharing(workers, asyncio.Event(), StandIn.answer, lanes, lambda *result: done.append(result))
+    sharing = Dispatcher(workers, asyncio.Event(), StandIn.answer, max_in_flight, lambda *result: done.append(result))
     asyncio.run(sharing.run((number, number) for number in range(tasks)))
     assert sorted((key, result) for key, _, result in done) == [(number, -number) for number in range(tasks)]
     return Counter(worker for _, worker, _ in done)
 
 
 def test_a_small_set_is_dealt_evenly_and_an_empty_one_ends():
-    assert share([StandIn(20) for _ in range(3)], 6, lanes=64) == {0: 2, 1: 2, 2: 2}
+    assert share([StandIn(20) for _ in range(3)], 6, max_in_flight=64) == {0: 2, 1: 2, 2: 2}
     assert share([StandIn()], 0) == {}
 
 

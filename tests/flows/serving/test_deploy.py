@@ -39,12 +39,12 @@ def under_load(server):
                 return
 
     with ThreadPoolExecutor(4) as pool:
-        lanes = [pool.submit(lambda lane=lane: list(keep_asking(lane))) for lane in range(4)]
+        max_in_flight = [pool.submit(lambda lane=lane: list(keep_asking(lane))) for lane in range(4)]
         try:
             yield replies
         finally:
             enough.set()
-    replies.update(reply for lane in lanes for reply in lane.result())
+    replies.update(reply for lane in max_in_flight for reply in lane.result())
 
 
 def no_gateway_runs():

@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from branchwise.kernels.gpu import attention, rope, rowwise, sampling
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_forest
 
 META = torch.device("meta")
@@ -66,7 +66,7 @@ def test_paged_kernels_compile_once_for_all_batches_and_do_not_spill(
     keys = torch.empty(400, kv_heads, head_dim, page_size, dtype=dtype, device=META)
     values = keys.view(400, kv_heads, page_size, head_dim)
     # Unless told not to, Triton compiles anew for an integer that is 1 or a multiple of 16.
-    for runs in ([Run([0], 0, 1)], [Run(range(16), 0, 16)], sorted(random_forest(0, page_size))):
+    for runs in ([Segment([0], 0, 1)], [Segment(range(16), 0, 16)], sorted(random_forest(0, page_size))):
         plan = AttentionPlan.of(runs, META)
         qkv = keys.new_empty(len(plan.positions), heads + 2 * kv_heads, head_dim)
         cos = torch.empty(len(qkv), head_dim // 2, device=META)

@@ -7,7 +7,7 @@ import torch
 from branchwise.kernels import backend, reference
 from branchwise.kernels.gpu import attention, rope, rowwise
 from branchwise.kernels.gpu.checked import CheckedBackend
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_pool
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -27,7 +27,7 @@ def warnings(monkeypatch):
 
 def attention_inputs(heads=4, head_dim=64, page_size=16):
     keys, values = (part.half() for part in random_pool(1, head_dim, page_size))
-    return torch.randn(2, heads, head_dim).half(), keys, values, AttentionPlan.of([Run([7], 1, 2)], CPU)
+    return torch.randn(2, heads, head_dim).half(), keys, values, AttentionPlan.of([Segment([7], 1, 2)], CPU)
 
 
 def failing_to_compile(*arguments):

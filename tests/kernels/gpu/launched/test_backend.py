@@ -6,7 +6,7 @@ from branchwise.kernels import reference
 from branchwise.kernels.gpu import attention
 from branchwise.kernels.gpu.checked import CheckedBackend
 from branchwise.kernels.gpu.probes import Probes, require_agreement
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.models import save_tiny
 
 pytestmark = pytest.mark.gpu
@@ -67,7 +67,7 @@ def test_a_layer_passes_its_checks_and_then_never_waits_for_a_gpu(device, dtype)
     x, cos = torch.randn(2, 6 * 128).to(keys), torch.ones(2, 64, device=device)
 
     def layer():
-        plan = AttentionPlan.of([Run([0, 1], 17, 1), Run([0, 2], 19, 1)], device)
+        plan = AttentionPlan.of([Segment([0, 1], 17, 1), Segment([0, 2], 19, 1)], device)
         queries = backend.rope_store(backend.rms_norm(x, x[0], 1e-5).view(2, 6, 128), cos, cos, keys, values, plan)
         return backend.silu_mul(backend.attend(queries, keys, values, plan).flatten(1))
 

@@ -3,7 +3,7 @@ import torch
 
 from branchwise.kernels import reference
 from branchwise.kernels.gpu import attention, rope
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_forest, random_pool
 
 pytestmark = pytest.mark.gpu
@@ -51,18 +51,18 @@ def test_rows_may_come_in_any_order(device):
 def test_a_prefill_that_spans_tiles_and_splits_is_causal(device):
     pages = torch.randperm(400).tolist()
     # The first rows see nothing of the split that starts at 256, and the second branch forks in the first one's past.
-    runs = [Run(pages[:19], 250, 40), Run(pages[:8] + pages[30:80], 920, 1)]
+    runs = [Segment(pages[:19], 250, 40), Segment(pages[:8] + pages[30:80], 920, 1)]
     assert_attends_as_the_reference(runs, 4, *pool_on(device, torch.float16, 1, 64, 16))
 
 
 def test_a_row_merges_the_parts_of_a_deep_tree(device):
-    runs = [Run([*range(depth), 100 + depth], 4 * depth + depth % 4, 1) for depth in range(11, -1, -1)]
+    runs = [Segment([*range(depth), 100 + depth], 4 * depth + depth % 4, 1) for depth in range(11, -1, -1)]
     assert_attends_as_the_reference(runs, 2, *pool_on(device, torch.float16, 1, 64, 4))
 
 
 @pytest.mark.parametrize("sharpness", [0, 300])
 def test_even_and_extreme_scores_stay_finite(device, sharpness):
-    runs = [Run([0, 1], 16, 2), Run([0, 2], 31, 1), Run([3], 0, 2)]
+    runs = [Segment([0, 1], 16, 2), Segment([0, 2], 31, 1), Segment([3], 0, 2)]
     assert_attends_as_the_reference(runs, 4, *pool_on(device, torch.float16, 2, 64, 16), sharpness)
 
 
@@ -71,12 +71,12 @@ def test_pages_outside_the_plan_and_unused_slots_are_not_read(device):
     for part in (keys, values):
         part[0], part[4:] = torch.nan, torch.nan
     keys[2:4, :, :, 5:] = values[2:4, :, 5:] = torch.nan
-    assert_attends_as_the_reference([Run([1, 2], 20, 1), Run([3], 4, 1)], 2, keys, values)
+    assert_attends_as_the_reference([Segment([1, 2], 20, 1), Segment([3], 4, 1)], 2, keys, values)
 
 
 @SHAPES
 def test_the_fused_rotation_and_write_equals_the_reference(device, heads, kv_heads, head_dim, page_size, dtype):
-    plan = AttentionPlan.of([Run([3, 1], page_size - 2, 5), Run([2], 0, 2)], device)
+    plan = AttentionPlan.of([Segment([3, 1], page_size - 2, 5), Segment([2], 0, 2)], device)
     qkv, angles = torch.randn(7, heads + 2 * kv_heads, head_dim).to(device, dtype), torch.randn(7, head_dim // 2)
     cos, sin = angles.cos().to(device), angles.sin().to(device)
     results = []
@@ -91,8 +91,8 @@ def test_pages_beyond_32_bit_offsets_are_written_and_read(device):
     pool = torch.empty(page + 2, 16 * 64, dtype=torch.float16, device=device)  # on a CPU, untouched memory is free
     pool[page:] = 0
     keys, values = pool[:-1].view(-1, 1, 64, 16), pool[1:].view(-1, 1, 16, 64)
-    plan, qkv = AttentionPlan.of([Run([page], 0, 3)], device), torch.randn(3, 4, 64).to(pool)
+    plan, qkv = AttentionPlan.of([Segment([page], 0, 3)], device), torch.randn(3, 4, 64).to(pool)
     cos = torch.ones(3, 32, device=device)
     rope.rope_store(qkv, cos, cos * 0, keys, values, plan)
     assert torch.equal(torch.stack([keys[page, 0].T[:3], values[page, 0, :3]], 1), qkv[:, 2:])
-    assert_attends_as_the_reference([Run([page], 0, 3)], 2, keys, values)
+    assert_attends_as_the_reference([Segment([page], 0, 3)], 2, keys, values)

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from branchwise.kernels.gpu.work import PROGRAMS, divide
-from branchwise.kernels.plan import AttentionPlan, Run
+from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_forest
 
 pytestmark = pytest.mark.gpu
@@ -18,7 +18,7 @@ def tasks_of(work):
 @pytest.mark.parametrize("seed", range(6))
 def test_each_row_reads_each_of_its_pages_once(device, seed, tile_rows):
     prefix = list(range(500, 500 + 70 * (seed // 2)))
-    runs = [Run(prefix + run.pages, 4 * len(prefix) + run.start, run.size) for run in random_forest(seed, 4)]
+    runs = [Segment(prefix + run.pages, 4 * len(prefix) + run.start, run.size) for run in random_forest(seed, 4)]
     plan = AttentionPlan.of(sorted(runs) if seed % 2 else runs, device)
     work, (tables, branches, positions) = divide(plan, tile_rows, 2, 4), plan.host
     read, shared, first_tasks = Counter(), work.shared.tolist(), work.first_tasks.tolist()
@@ -34,13 +34,13 @@ def test_each_row_reads_each_of_its_pages_once(device, seed, tile_rows):
 
 
 def test_a_shared_prefix_is_read_once_for_a_tile_and_split(device):
-    plan = AttentionPlan.of([Run([*range(128), 200 + branch], 2048, 1) for branch in range(16)], device)
+    plan = AttentionPlan.of([Segment([*range(128), 200 + branch], 2048, 1) for branch in range(16)], device)
     columns = [end - first for _, first, end in tasks_of(divide(plan, 16, 8, 16))]
     assert (sum(columns), max(columns)) == (128 + 16, 8)
 
 
 @pytest.mark.parametrize("rows", [1, 1100])
 def test_scratch_memory_does_not_grow_with_the_context(device, rows):
-    work = divide(AttentionPlan.of([Run(range(2**16), 2**20 - rows, rows)], device), 16, 8, 16)
+    work = divide(AttentionPlan.of([Segment(range(2**16), 2**20 - rows, rows)], device), 16, 8, 16)
     assert {leader for leader, _, _ in tasks_of(work)} == set(range(0, rows, 16))
     assert len(work.tasks) <= rows // 16 + 2 + PROGRAMS // 8
