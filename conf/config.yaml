@@ -3,6 +3,7 @@ defaults:
   - model: smollm2-360m
   - prompt: small
   - data: builtin
+  - task: null
   - search: adaptive
   - verifier: confidence
   - cluster: local
@@ -60,10 +61,14 @@ data:
   train_path: null # null: training problems are a share of `path`
   hub: { id: null, subset: null, test: test, train: null } # a data set, its configuration and the names of its splits
   columns: { question: null, answer: null, id: null } # null: the usual names
+  encoding: null # of a text file, such as utf-8 or cp1250. null: detected
   split: null # train, test or all. null: what the command needs
   test_fraction: 0.25
   limit: null
   seed: 0 # of the built-in problems
+
+task:
+  _target_: null # null: as task=math
 
 grader:
   _target_: null # your own: FILE_STEM.NAME of a function (problem, response) -> bool. null: the built-in one

@@ -24,11 +24,15 @@ from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
 
 __all__ = [
     "DVTS",
     "MCTS",
+    "Math",
+    "Task",
     "Adaptive",
     "Beam",
     "BestFirst",

@@ -11,9 +11,9 @@ T = TypeVar("T")
 Progress = Callable[[int, int], None]  # receives (done, total)
 
 # Work that can be done in this process or in others, so its arguments and results are what JSON can hold.
-Task = tuple[int, Any]  # a number, and arguments
+WorkItem = tuple[int, Any]  # a number, and arguments
 Done = Callable[[int, int, Any], None]  # receives a task's number, the number of the worker that did it, and the result
-MapTasks = Callable[[Iterable[Task], Done], None]  # returns when every task is done
+MapTasks = Callable[[Iterable[WorkItem], Done], None]  # returns when every task is done
 
 
 def no_progress(done: int, total: int) -> None:
@@ -65,10 +65,10 @@ def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurren
     run_sync(consume_all())
 
 
-def map_locally(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: Iterable[Task], done: Done) -> None:
+def map_locally(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: Iterable[WorkItem], done: Done) -> None:
     """With its first two arguments, a `MapTasks` whose one worker is this process."""
 
-    async def attempt(task: Task) -> None:
+    async def attempt(task: WorkItem) -> None:
         done(task[0], 0, await work(**task[1]))
 
     for_each(tasks, attempt, concurrency)

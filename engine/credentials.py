@@ -4,6 +4,7 @@ import re
 from urllib.parse import parse_qsl, quote, urlencode
 
 BUS_VARIABLE = "BRANCHWISE_BUS_AUTH"  # USER:PASSWORD, as a URL would have them
+KEY_VARIABLE = "BRANCHWISE_API_KEY"  # not a setting, since settings are logged
 
 
 def redact(text: str) -> str:

@@ -13,6 +13,7 @@ from branchwise.engine.search.lookahead import Lengths
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
+from branchwise.engine.search.runtime_policy import RuntimePolicy
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
@@ -53,7 +54,8 @@ class Engine:
         if not (tokens := self.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         self._admit(len(tokens), strategy)
-        return Tree(self.generator, self.prompt, strategy, question, tokens, self._lengths)
+        policy = RuntimePolicy(self.generator, self.prompt, strategy, question, tokens, self._lengths)
+        return Tree(policy, self.prompt, strategy, question)
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""

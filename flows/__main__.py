@@ -1,3 +1,3 @@
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 
 main()

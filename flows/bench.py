@@ -22,73 +22,21 @@ from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
-from branchwise.engine.models.checkpoint import read_config
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.serving.client import Client
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.verifiers.reward_model import RewardModel
 from branchwise.engine.workers.batch_pool import BatchPool
-from branchwise.flows.cli.serve import make_release
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.console import print_table, showing_progress
+from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources import deployment
-from branchwise.flows.resources.models import launch, load_engine, locate_verifier, open_verifier
+from branchwise.flows.resources.launch import launch
+from branchwise.flows.resources.models import load_engine, locate_verifier, open_verifier
+from branchwise.flows.resources.release import make_release
 from branchwise.flows.resources.replicas import submit_to_pool
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import FORMAT_VERSION, Run, open_run
-
-# The figures that are printed, where a row has them: their titles and formats.
-_SHOWN = {
-    "tokens_per_second": ("tokens/s", ".0f"),
-    "share_of_engine": ("of the engine alone", ".1%"),
-    "times_one_worker": ("times one worker", ".2f"),
-    "limit": ("machine's limit", ".0f"),
-    "seconds": ("seconds", ".1f"),
-    "speedup": ("branchwise is faster by", ".2f"),
-    "speculation_gain": ("speculation is faster by", ".2f"),
-    "prefill_seconds": ("prefill seconds", ".2f"),
-    "kv_tokens": ("KV slots", "d"),
-    "generated_tokens": ("generated tokens", "d"),
-    "computed_tokens": ("computed tokens", "d"),
-    "scored_tokens": ("scored tokens", "d"),
-    "peak_pages": ("peak pages", "d"),
-    "distinct_tokens": ("distinct tokens", "d"),
-    "slots_per_token": ("slots a token", ".2f"),
-    "saving": ("unshared would need", ".1f"),
-    "share": ("not in the model", ".1%"),
-    "microseconds_per_node": ("microseconds a node", ".0f"),
-    "microseconds_per_row": ("microseconds a row", ".1f"),
-    "growth": ("times the first", ".2f"),
-    "mean_rows": ("rows a pass", ".1f"),
-    "mean_rows_unfilled": ("with none filled", ".1f"),
-    "fewer_passes": ("times fewer passes", ".2f"),
-    "discarded_share": ("of the budget discarded", ".1%"),
-    "kl": ("KL", ".4f"),
-    "same_top_token": ("same top token", ".1%"),
-}
-
-
-def main(settings: Settings) -> None:
-    if settings.tensor_parallel > 1:
-        raise InputError("bench measures one rank beside peers that have one. Leave tensor_parallel at 1.")
-    read_config(settings.model.name)
-    connect()
-    run = bench_flow(settings)
-    rows = run.summary["rows"]
-    shown = [name for name in _SHOWN if any(name in row for row in rows)]
-    print_table(
-        ["system", "branches", "bits", *(_SHOWN[name][0] for name in shown)],
-        [
-            [
-                row["system"] + (row["case"] and f" ({row['case']})"),
-                *(str(row[name] or "") for name in ("branches", "weight_bits")),
-                *(_cell(row, name) for name in shown),
-            ]
-            for row in rows
-        ],
-    )
-    run.print_whereabouts()
 
 
 @flow(name="bench", validate_parameters=False)
@@ -184,10 +132,3 @@ def publish(run: Run, workload: str, measurements: list[Measurement]) -> None:
         name = re.sub(r"\W+", "_", each.case if each.system == OURS and each.case else each.system)
         run.tracker.log_metrics(each.figures, step=each.branches, prefix=f"{name}/")
     run.finish({"rows": rows})
-
-
-def _cell(row: dict[str, float], name: str) -> str:
-    if name not in row:
-        return ""
-    form, low, high = _SHOWN[name][1], row.get(f"{name}_low"), row.get(f"{name}_high")
-    return format(row[name], form) + (f" ({low:{form}} to {high:{form}})" if low is not None and low != high else "")

@@ -13,22 +13,14 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.serving.canary import CanaryResult, try_candidate
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.server import listen
-from branchwise.flows.cli.serve import make_release
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.deployment import Deployment
 from branchwise.flows.resources.models import locate_verifier, unload
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.resources.release import make_release
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, open_run
 
 log = logging.getLogger(__name__)
-
-
-def main(settings: Settings) -> None:
-    prepare(settings)
-    connect()
-    run = deploy_flow(settings)
-    print(describe(run.summary))
-    run.print_whereabouts()
 
 
 @flow(name="deploy", validate_parameters=False)
@@ -71,7 +63,7 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
                 return CanaryResult(False, f"It does not start: {first_line(error)}", {})
             log.info("Trying it on %d canaries.", len(problems))
             verdict = await try_candidate(
-                channel, problems, release.concurrency, settings.deploy.min_accuracy, settings.own_grader
+                channel, problems, release.concurrency, settings.deploy.min_accuracy, settings.active_task
             )
             if verdict.passed:
                 await channel.call("switch", note=note)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
 from prefect import flow
 
@@ -12,25 +11,11 @@ from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.flows import deploy, evaluate, quantize
 from branchwise.flows.config.settings import RegistrySettings, Settings, VerifierKind, VerifierSettings
-from branchwise.flows.process.console import print_table
 from branchwise.flows.resources import deployment
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.train_prm import flow as train_prm
 from branchwise.flows.train_prm.labels import LABELS
-
-
-def main(settings: Settings) -> None:
-    prepare(settings)
-    train_prm.warn_of_unused(settings.train, settings.pipeline.verifiers)
-    connect()
-    run = pipeline_flow(settings)
-    summary = run.summary
-    rows = [[*evaluate.cells(row), _gain(row)] for row in summary["evaluations"].values()]
-    print_table([*evaluate.HEADER, "over majority (95%)"], rows)
-    for verifier in summary["verifiers"].values():
-        print(f"\n{train_prm.describe(verifier)}")
-    run.print_whereabouts()
 
 
 @flow(name="pipeline", validate_parameters=False)
@@ -146,7 +131,3 @@ def _using(settings: Settings, maker: Run) -> Settings:
 
 def _within(run: Run, name: str, settings: Settings) -> Settings:
     return replace(settings, output=str(run.folder / name), run_name=None)
-
-
-def _gain(row: dict[str, Any]) -> str:
-    return f"{row['gain']:+.1%} ({row['gain_low']:+.1%} to {row['gain_high']:+.1%})" if "gain" in row else ""

@@ -13,25 +13,11 @@ from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.quantization import check_quantizable, quantize
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.console import print_table
 from branchwise.flows.resources.models import VerifierRef, locate_verifier
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import Registry, find
-from branchwise.flows.train_prm.flow import describe
 from branchwise.flows.train_prm.scoring import score_labels
-
-_SHOWN = ("size_ratio", "spearman", "mean_drift", "max_drift", "weighted_accuracy_change")
-
-
-def main(settings: Settings) -> None:
-    prepare(settings)
-    connect()
-    run = quantize_flow(settings)
-    summary = run.summary
-    print_table(["FP8 against its parent", ""], [[key, f"{summary[key]:.4f}"] for key in _SHOWN if key in summary])
-    print(f"\n{describe(summary)}")
-    run.print_whereabouts()
 
 
 @flow(name="quantize", validate_parameters=False)

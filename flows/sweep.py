@@ -1,31 +1,18 @@
 """`evaluate --multirun`: each combination as a nested run, and accuracy against compute for them all."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from matplotlib.figure import Figure
 from prefect import flow
 
-from branchwise.engine.evaluation.comparison import Point, curves, labels
-from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.engine.files import atomic_write
+from branchwise.engine.evaluation.comparison import curves, labels
+from branchwise.engine.evaluation.report import REPORT, Source, chart, write_report
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.console import print_table
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, fingerprint, open_run
-
-
-def main(jobs: Sequence[Settings]) -> None:
-    for settings in jobs:
-        evaluate.check(settings)
-    connect()
-    run = sweep_flow(lambda: jobs)
-    rows = [[*evaluate.cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
-    print_table([*evaluate.HEADER, "budget", "seed"], rows)
-    run.print_whereabouts()
 
 
 @flow(name="sweep", validate_parameters=False)
@@ -57,11 +44,10 @@ def _reach(job: Settings) -> tuple[float, ...]:
 def publish(run: Run, parts: Sequence[Run]) -> None:
     sources = [Source.read(part.folder, part.name) for part in parts]
     evaluations = [source.evaluation for source in sources]
-    found = curves(evaluations)
-    for label, curve in found.items():
+    for label, curve in curves(evaluations).items():
         for point in curve:
             run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
-    _plot(found, run.folder / "scaling.png")
+    chart.save_picture(evaluations, run.folder / "scaling.png")
     write_report(run.folder / REPORT, run.name, sources)
     run.tracker.log_files(run.folder / "scaling.png", run.folder / REPORT)
     rows = [
@@ -69,16 +55,3 @@ def publish(run: Run, parts: Sequence[Run]) -> None:
         for each, label in zip(evaluations, labels(evaluations), strict=True)
     ]
     run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts]})
-
-
-def _plot(found: Mapping[str, Sequence[Point]], path: Path) -> None:
-    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for label, curve in found.items():
-        axes.plot([point.cost / 1e9 for point in curve], [100 * point.accuracy for point in curve], "o-", label=label)
-    axes.set(xscale="log", xlabel="GFLOP a problem, with the verifier's", ylabel="Accuracy, % (mean over seeds)")
-    axes.grid(alpha=0.3)
-    for text in axes.legend().get_texts():
-        text.set_parse_math(False)  # a setting may hold dollar signs
-    with atomic_write(path) as scratch:
-        figure.savefig(scratch, dpi=150)

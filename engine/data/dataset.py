@@ -40,6 +40,7 @@ class DataConfig:
     test_fraction: float = 0.25
     limit: int | None = None
     seed: int = 0  # of the built-in problems
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", limit=self.limit)
@@ -92,7 +93,7 @@ class DataConfig:
 
     def _read(self, training: bool) -> list[Problem]:
         if path := self.train_path if training else self.path:
-            rows = read_rows(Path(path).expanduser(), header_names(*astuple(self.columns)))
+            rows = read_rows(Path(path).expanduser(), header_names(*astuple(self.columns)), self.encoding)
             return parse_problems(rows, self.columns)
         return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), self.columns)
 

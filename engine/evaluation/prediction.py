@@ -16,7 +16,9 @@ from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import search
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
-from branchwise.engine.tasks.grading import Grader, grade_aside
+from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.task import Task
 
 FORMAT_VERSION = 1
 
@@ -33,8 +35,8 @@ class Prediction:
 class Predictor:
     """For one pass over the problems, in this process or in a worker."""
 
-    def __init__(self, engine: Engine, strategy: Strategy, grader: Grader | None) -> None:
-        self._engine, self._strategy, self._grader = engine, strategy, grader
+    def __init__(self, engine: Engine, strategy: Strategy) -> None:
+        self._engine, self._strategy = engine, strategy
         # So that no search is cheaper for having followed another run, or a replay that failed.
         engine.generator.runtime.clear()
         if strategy.verifier:
@@ -47,10 +49,10 @@ class Predictor:
         asked, engine, strategy = Problem(**problem), self._engine, self._strategy
         try:
             if not recording:
-                return await self._search(asked, engine.tree(asked.question, strategy))
+                return await self._search(asked, engine.tree(asked.question, strategy), engine.generator)
             steps, tokens = [Recorded(*step) for step in recording], engine.encode(asked.question)
             return await self._search(
-                asked, Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens)
+                asked, Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens), self._shadow
             )
         except NotRecordedError:
             return None
@@ -61,18 +63,18 @@ class Predictor:
     def _shadow(self) -> Generator:
         return shadow(self._engine.generator)
 
-    async def _search(self, problem: Problem, tree: Tree) -> dict[str, Any]:
-        started, cache = time.time(), tree.generator.runtime.cache
-        found = await graded(problem, await search(tree), self._grader)
+    async def _search(self, problem: Problem, tree: Tree, generator: Generator) -> dict[str, Any]:
+        started, cache = time.time(), generator.runtime.cache
+        found = await graded(problem, await search(tree), self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
         return vars(
             replace(found, times=times, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
         )
 
 
-async def graded(problem: Problem, result: Result, grader: Grader | None) -> Prediction:
-    own = _solutions(result) if grader else {}  # whoever reads the tree can repeat only the built-in grader
-    verdicts = await grade_aside(problem, [*result.responses, *own.values()], grader)
+async def graded(problem: Problem, result: Result, task: Task) -> Prediction:
+    own = {} if task == Math() else _solutions(result)  # whoever reads the tree can repeat only the default grading
+    verdicts = await grade(task, problem, [*result.responses, *own.values()])
     nodes = [asdict(step) | ({"correct": verdicts[own[step.path]]} if step.path in own else {}) for step in result.tree]
     return Prediction(_row(problem, result, verdicts), nodes)
 

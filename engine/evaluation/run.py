@@ -2,24 +2,20 @@
 
 import json
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.concurrency import Done, MapTasks, Progress, Task, for_each, map_locally, no_progress
+from branchwise.engine.concurrency import Progress, WorkItem, no_progress
 from branchwise.engine.data.dataset import digest
-from branchwise.engine.engine import Engine
-from branchwise.engine.errors import TooLongError
-from branchwise.engine.evaluation.prediction import Prediction, Predictor, failed, graded
+from branchwise.engine.evaluation.prediction import Prediction
+from branchwise.engine.evaluation.solver import Solver
 from branchwise.engine.evaluation.summary import Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.journal import Journal
-from branchwise.engine.problem import Problem, family
-from branchwise.engine.search.result import Result
-from branchwise.engine.search.strategy import Strategy
-from branchwise.engine.tasks.grading import Grader
+from branchwise.engine.problem import Problem
 
 FORMAT_VERSION = 1
 PREDICTIONS = "predictions.jsonl"
@@ -31,43 +27,20 @@ _PROBLEM_KEYS = ("format_version", "id", "question", "answer")
 
 
 def evaluate(
-    engine: Engine,
+    solver: Solver,
     problems: Sequence[Problem],
-    strategy: Strategy,
     folder: Path,
-    concurrency: int = 64,
     progress: Progress = no_progress,
-    grader: Grader | None = None,
     reuse: Sequence[Path] = (),
 ) -> Summary:
     """Leaves the predictions and the trees in `folder`. Problems already finished there are not searched again.
 
     `reuse` names evaluations of the same problems whose steps a `Replay` of this one could take.
     """
-
-    def here(tasks: Iterable[Task], done: Done) -> None:
-        map_locally(Predictor(engine, strategy, grader).predict, concurrency, tasks, done)
-
-    generator, trained_on = engine.generator, strategy.verifier.trained_on if strategy.verifier else frozenset()
-    facts = {"page_size": generator.runtime.cache.page_size, "kv_heads_per_rank": list(generator.kv_heads)}
-    facts |= {"problems_seen_in_training": seen_in_training(problems, trained_on)}
-    return evaluate_over(here, problems, folder, generator.name, progress, reuse, **facts)
-
-
-def evaluate_over(
-    map_tasks: MapTasks,
-    problems: Sequence[Problem],
-    folder: Path,
-    generator: str,
-    progress: Progress = no_progress,
-    reuse: Sequence[Path] = (),
-    **facts: Any,
-) -> Summary:
-    """`evaluate`, on workers that make a new `Predictor` for each call of `map_tasks`. `facts` complete the summary."""
     with Journal(folder / _JOURNAL) as journal:
         checkpoints = _Checkpoints(journal, len(problems), progress)
 
-        def task(position: int, **more: Any) -> Task:
+        def item(position: int, **more: Any) -> WorkItem:
             return position, {"problem": asdict(problems[position]), **more}
 
         def save(position: int, worker: int, fields: dict[str, Any] | None, reused: bool = False) -> None:
@@ -76,42 +49,18 @@ def evaluate_over(
 
         for other in reuse:
             with Journal(other / _JOURNAL) as source:
-                replays = (
-                    task(at, recording=steps) for at in checkpoints.pending() if (steps := source.get(at)["recording"])
-                )
-                map_tasks(replays, partial(save, reused=True))
-        map_tasks(map(task, checkpoints.pending()), save)
-        tally = _write_results(journal, folder, generator)
-    return tally.summary(resumed_problems=checkpoints.resumed, data_digest=digest(problems), **facts)
-
-
-def evaluate_served(
-    solve: Callable[[str], Awaitable[Result]],
-    problems: Sequence[Problem],
-    folder: Path,
-    generator: str,
-    concurrency: int,
-    progress: Progress = no_progress,
-    grader: Grader | None = None,
-    **facts: Any,
-) -> Summary:
-    """`evaluate`, for searches that a server runs. `facts` are the fields of the summary that only it knows."""
-    with Journal(folder / _JOURNAL) as journal:
-        checkpoints = _Checkpoints(journal, len(problems), progress)
-
-        async def ask(position: int) -> None:
-            problem, started = problems[position], time.time()
-            try:
-                found = await graded(problem, await solve(problem.question), grader)
-                found = replace(found, times=[(started, time.time())])
-            except TooLongError as error:
-                found = failed(problem, error)
-            checkpoints.save(position, found)
-
-        for_each(checkpoints.pending(), ask, concurrency)
-        tally = _write_results(journal, folder, generator)
-    summary = tally.summary(resumed_problems=checkpoints.resumed, data_digest=digest(problems), **facts)
-    return replace(summary, peak_pages=None, unshared_pages=None)  # other clients share its pool
+                recordings = ((at, source.get(at)["recording"]) for at in checkpoints.pending())
+                replays = (item(at, recording=steps) for at, steps in recordings if steps)
+                solver.predict_all(replays, partial(save, reused=True))
+        solver.predict_all(map(item, checkpoints.pending()), save)
+        tally = _write_results(journal, folder, solver.generator)
+    return tally.summary(
+        resumed_problems=checkpoints.resumed,
+        problems_seen_in_training=solver.count_seen(problems),
+        page_size=solver.page_size,
+        kv_heads_per_rank=solver.kv_heads_per_rank,
+        data_digest=digest(problems),
+    )
 
 
 class _Checkpoints:
@@ -133,11 +82,6 @@ class _Checkpoints:
         self._journal.put(position, entry)
         self._done.add(position)
         self._progress(len(self._done), self._problems)
-
-
-def seen_in_training(problems: Sequence[Problem], families: Collection[str]) -> int:
-    """How many problems are in the `families` that a verifier was trained on."""
-    return sum(family(problem.question) in families for problem in problems) if families else 0
 
 
 def read_predictions(folder: Path) -> Iterator[dict[str, Any]]:

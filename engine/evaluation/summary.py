@@ -50,6 +50,27 @@ class Summary:
     data_digest: str
 
 
+@dataclass(frozen=True)
+class Description:
+    """What was evaluated."""
+
+    strategy: str
+    verifier: str | None
+    setup: dict[str, str | None]  # every setting that decides a result, but for the budget and the seed
+    budget: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class RunSummary(Summary, Description):
+    """An evaluation's `summary.json`."""
+
+    @classmethod
+    def of(cls, document: Mapping[str, Any]) -> "RunSummary":
+        known = {"discarded_tokens": 0, **document}  # which earlier runs lack
+        return cls(**{field.name: known[field.name] for field in fields(cls)})
+
+
 class Tally:
     def __init__(self) -> None:
         self._usage, self._counts, self._latencies = Usage(), Counter[str](), list[float]()
@@ -94,8 +115,8 @@ class Tally:
             partly_scored_problems=counts["partly_scored"],
             reused_problems=counts["reused"],
             seconds=self._seconds,
-            peak_pages=self._pages[0],
-            unshared_pages=self._pages[1],
+            peak_pages=self._pages[0] or None,  # a gateway's pool is shared, and is not reported
+            unshared_pages=self._pages[1] or None,
             latency_p50=p50,
             latency_p90=p90,
             latency_p99=p99,

@@ -1,4 +1,4 @@
-"""Turns the scheduler's spans into the arrays of one pass. Page tables persist, and a pass carries their changes."""
+"""Turns the scheduler's chunks into the arrays of one pass. Page tables persist, and a pass carries their changes."""
 
 from array import array
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ class Batch:
     """All that a backbone, or each of its ranks, is told about a pass."""
 
     rows: Integers  # [3, rows]: each row's token, seat and position
-    last_rows: Integers  # of each span
-    observed: Integers  # of each span's last rows, how many are pooled
+    last_rows: Integers  # of each chunk
+    observed: Integers  # of each chunk's last rows, how many are pooled
     changes: Integers  # [3, changes] to the page tables: seat, column and page
     taps: Taps
     copies: list[tuple[int, int]]

@@ -27,7 +27,7 @@ _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits ta
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _PassOutput:
-    """Of a pass, with a row for each span. A state is an output and a row."""
+    """Of a pass, with a row for each chunk. A state is an output and a row."""
 
     hidden: Tensor
     features: dict[Taps, Tensor]
@@ -103,7 +103,7 @@ class DeviceExecutor(Executor):
 
     @torch.inference_mode()
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[ForwardOutput] | None]:
-        """A reading's state starts new jobs, so it holds no features."""
+        """A reading's state starts new requests, so it holds no features."""
         kept = [(_PassOutput(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
         pooled = [index for index, (output, _) in enumerate(states) if taps[index] in output.features]
         wanted = [states[index][0].features[taps[index]][states[index][1]] for index in pooled]
@@ -135,7 +135,7 @@ class DeviceExecutor(Executor):
         return tokens, logprobs
 
     def _features(self, states: Sequence[State], taps: Taps, like: Tensor) -> Tensor:
-        """Zero for a job that has observed nothing yet."""
+        """Zero for a request that has observed nothing yet."""
         nothing = _PassOutput(like, {taps: torch.zeros_like(like[:1])}), 0
         known = [state if state and taps in state[0].features else nothing for state in states]
         return self._gather(known, lambda output: output.features[taps])

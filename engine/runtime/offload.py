@@ -1,4 +1,4 @@
-"""Decides which pages leave for the tiers and which come back. A job waits for its own, while the others run."""
+"""Decides which pages leave for the tiers and which come back. A request waits for its own, while the others run."""
 
 import itertools
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class Offloader:
             self.backend.save(dict(zip(keys, branch.table, strict=False)), True)
 
     def is_waiting(self, request: Request) -> bool:
-        """Whether pages are on their way to the job. It asks for them first, if a tier may have any."""
+        """Whether pages are on their way to the request. It asks for them first, if a tier may have any."""
         branch, size = request.branch, self.cache.page_size
         if request.fetch and request.fetch.column <= branch.length // size:
             return not request.fetch.found.done()
@@ -46,7 +46,7 @@ class Offloader:
         return not request.fetch.found.done()
 
     def restore(self, request: Request) -> Load | None:
-        """Reserves the pages that have arrived for a job which is no longer held up, and has room."""
+        """Reserves the pages that have arrived for a request which is no longer held up, and has room."""
         branch, size, fetch = request.branch, self.cache.page_size, request.fetch
         if fetch is None:
             return None

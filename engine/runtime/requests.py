@@ -17,7 +17,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.offload.transfers import Load
 
-State = Any  # a token's final hidden state and its job's features so far, which only the executor looks into
+State = Any  # a token's final hidden state and its request's features so far, which only the executor looks into
 Features = NDArray[np.float32]  # [taps, width]
 Taps = tuple[int, ...]  # layers to pool, counted from 1
 Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
@@ -42,10 +42,10 @@ class Sampling:
 
 @dataclass(slots=True)
 class ScheduledChunk:
-    """One job's rows in a forward pass, which `branch` has room for.
+    """One request's rows in a forward pass, which `branch` has room for.
 
     A token below 0 stands for one that the host has not read yet: `~token` is its place in the last `sample`.
-    A draft has a span of its own, which also observes the rows of the spans before it.
+    A draft has a chunk of its own, which also observes the rows of the chunks before it.
     """
 
     branch: Branch
@@ -75,7 +75,7 @@ class Executor(ABC):
 
     @abstractmethod
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
-        """Makes the spans' copies and then their loads, stores their KV, and gives the state after each."""
+        """Makes the chunks' copies and then their loads, stores their KV, and gives the state after each."""
 
     @abstractmethod
     def sample(
@@ -91,12 +91,12 @@ class Executor(ABC):
         return states
 
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[ForwardOutput] | None]:
-        """For jobs that have ended. What it returns never waits, and gives None until the readings have arrived."""
+        """For requests that have ended. What it returns never waits, and gives None until the outputs have arrived."""
         return lambda: [ForwardOutput(state) for state in states]
 
 
 class NextAction(Enum):
-    """What becomes of a job after a sampled token."""
+    """What becomes of a request after a sampled token."""
 
     CONTINUE = auto()
     PAUSE = auto()  # feed the token, and return the state that children will draw from
@@ -104,7 +104,7 @@ class NextAction(Enum):
 
 
 class StopChecker(Protocol):
-    """Receives a job's tokens, and says when there are enough."""
+    """Receives a request's tokens, and says when there are enough."""
 
     @property
     def sampling(self) -> Sampling: ...
@@ -120,11 +120,11 @@ _next_priority = itertools.count().__next__
 
 @dataclass(eq=False)
 class TreeUsage:
-    """One tree's use of a model. The earliest ticket's jobs go first, so that trees finish and free their pages."""
+    """One tree's use of a model. The lowest `priority` goes first, so that trees finish and free their pages."""
 
     taps: Taps = ()
     computed: int = 0
-    cached: int = 0  # taken from the prefix index or from a twin instead
+    cached: int = 0  # taken from the prefix index or from a duplicate instead
     recomputed: int = 0
     discarded: int = 0  # computed ahead of need, and then not wanted
     known: dict[bytes, Known] | None = None  # by a digest of the prefix. None: none are kept
@@ -134,7 +134,7 @@ class TreeUsage:
     turn_began: int = 0  # at this count of computed tokens
 
     def rotate_priority(self, quantum: int) -> None:
-        """Takes a new ticket after `quantum` new tokens. Recomputed ones do not count, so a turn gains ground."""
+        """Goes to the back of the queue after `quantum` new tokens. Recomputed ones do not count, so a turn gains ground."""
         if self.computed - self.turn_began >= quantum:
             self.priority, self.turn_began = _next_priority(), self.computed
 
@@ -152,7 +152,7 @@ class Fetch:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """A branch whose computed tokens are catching up with its known ones, to which a writer may add."""
+    """A branch whose computed tokens are catching up with its known ones, to which a checker may add."""
 
     branch: Branch
     usage: TreeUsage
@@ -161,8 +161,8 @@ class Request:
     checker: StopChecker | None = None
     state: State = None  # after the last token that it observed
     ready: bool = False  # that is the branch's last token, so the next can be drawn
-    ended: bool = False  # and waits only for its reading
-    follows: bool = False  # a twin computed its last rows
+    ended: bool = False  # and waits only for its output
+    follows: bool = False  # a duplicate computed its last rows
     known: Known | None = None  # what its tree has sampled before where it last drew
     fetch: Fetch | None = None
     looked: bool = False  # in the tiers, since it was last evicted

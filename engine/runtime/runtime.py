@@ -1,4 +1,4 @@
-"""Continuous batching: callers await jobs, and one loop advances all of them together."""
+"""Continuous batching: callers await requests, and one loop advances all of them together."""
 
 import asyncio
 import gc
@@ -25,19 +25,19 @@ from branchwise.engine.runtime.scheduler import Duplicates, schedule
 from branchwise.engine.runtime.speculation import Drafter
 from branchwise.engine.runtime.state_cache import StateCache
 
-# A finished job takes several turns of the event loop to wake its search and come back as new jobs. Waiting for
+# A finished request takes several turns of the event loop to wake its search and come back as new requests. Waiting for
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
 _NAN = "The model's logits are NaN. Check its weights, or set model.dtype=float32."
-_IDLE_SECONDS = 0.0005  # between ticks in which every job waits for its pages
+_IDLE_SECONDS = 0.0005  # between ticks in which every request waits for its pages
 
 
 class PrunedError(Exception):
-    """The job's branch was pruned before the job ended."""
+    """The request's branch was pruned before the request ended."""
 
 
 class Runtime:
-    """One model and its cache. Cancelling an awaiting task withdraws its job.
+    """One model and its cache. Cancelling an awaiting task withdraws its request.
 
     Passes run on the event loop's own thread: a second thread would get a second OpenMP team on the same cores.
     """
@@ -56,7 +56,9 @@ class Runtime:
         # each keeps its place to the end, which recomputes least.
         self.quantum: int | None = None
         self.fill_rows = fill_rows  # a pass with fewer has idle rows
-        self.fillers: dict[Callable[[int], int], None] = {}  # each may start that many jobs, and says how many it did
+        self.fillers: dict[
+            Callable[[int], int], None
+        ] = {}  # each may start that many requests, and says how many it did
         self.elastic = False  # whether the pool's size is free to change
         self.state_cache = StateCache(cache)
         self.drafter: Drafter | None = None  # it needs each token read before the next pass
@@ -65,7 +67,7 @@ class Runtime:
         self._requests: dict[Branch, Request] = {}
         self._ending: list[Request] = []  # in this tick
         self._exports: deque[tuple[list[Request], Callable[[], Sequence[ForwardOutput] | None]]] = deque()
-        self._woke = False  # whether this tick has finished a job
+        self._woke = False  # whether this tick has finished a request
         self._driver: asyncio.Task[None] | None = None
 
     @property
@@ -94,7 +96,7 @@ class Runtime:
 
     async def _run(self, request: Request) -> ForwardOutput:
         if request.branch in self._requests:
-            raise ValueError("The branch already has a job. Fork it first.")
+            raise ValueError("The branch already has a request. Fork it first.")
         self._requests[request.branch] = request
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
@@ -139,7 +141,7 @@ class Runtime:
         return idle < offered
 
     def _tick(self) -> bool:
-        """Draws a token for each job that is ready, and runs a pass. Returns whether there was one.
+        """Draws a token for each request that is ready, and runs a pass. Returns whether there was one.
 
         Where the host and the device overlap, the pass is queued before its tokens are read. The host then checks
         them and plans the next tick while the device works.
@@ -191,7 +193,7 @@ class Runtime:
         return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
     def _append_unread(self, drawing: Sequence[Request]) -> None:
-        """Twins are all fed the first one's token, in one row. A job whose token may be a known one waits for it."""
+        """Duplicates are all fed the first one's token, in one row. A request whose token may be a known one waits for it."""
         firsts: dict[tuple[int, TreeUsage], int] = {}
         references = self.cache.pool.references
         for place, request in enumerate(drawing):
@@ -237,7 +239,7 @@ class Runtime:
     def _verify(
         self, requests: Sequence[Request], drafts: Mapping[Request, Sequence[ScheduledChunk]], after: Iterator[State]
     ) -> None:
-        """Draws at every drafted position, and for all other jobs too, so that the head's weights are read once."""
+        """Draws at every drafted position, and for all other requests too, so that the head's weights are read once."""
         paths = {request: [request.state, *islice(after, len(chunks))] for request, chunks in drafts.items()}
         paths |= {request: [request.state] for request in requests if request.ready and request.checker}
         draws = [
@@ -322,7 +324,7 @@ class Runtime:
         self._ending.append(request)
 
     def _deliver(self) -> None:
-        """Asks for the readings of the jobs that have just ended, and hands out those that have arrived."""
+        """Asks for the outputs of the requests that have just ended, and hands out those that have arrived."""
         if ending := self._ending:
             arrival = self.executor.export(
                 [request.state for request in ending], [request.usage.taps for request in ending]

@@ -16,9 +16,9 @@ _MOST_AWAITED = 1024  # pages on their way from the tiers, which take pinned hos
 def schedule(
     cache: TreeCache, requests: Iterable[Request], rows: int, evict: Evict, offloader: Offloader | None
 ) -> list[tuple[Duplicates, ScheduledChunk]]:
-    """Reserves up to `rows` pending tokens, oldest ticket first.
+    """Reserves up to `rows` pending tokens, in the order of their trees' priorities.
 
-    A job may take pages from idle branches and from younger jobs. Its path was admitted, so the oldest always advances.
+    A request may take pages from idle branches and from younger requests. Its path was admitted, so the oldest always advances.
     It stays the oldest until it ends or its tree has computed new tokens, of which there are only so many.
     """
     queue = sorted(requests, key=attrgetter("usage.priority"))
@@ -38,7 +38,7 @@ def schedule(
             usage.cached += branch.reached - reached
             if offloader and offloader.is_waiting(request):
                 _follow(cache, duplicates)
-                served += duplicates  # it keeps its place, so younger jobs cannot take its pages meanwhile
+                served += duplicates  # it keeps its place, so younger requests cannot take its pages meanwhile
                 if (awaited := awaited + cache.pages_for(branch.pending)) >= min(cache.pool.size, _MOST_AWAITED):
                     break
                 continue

@@ -1,4 +1,4 @@
-"""Guesses a job's next tokens from the n-grams of its prompt and its tree, to be verified in rows that are nearly free.
+"""Guesses a request's next tokens from the n-grams of its prompt and its tree, to be verified in rows that are nearly free.
 
 A draft is kept only if it is the very token that the keyed noise draws, so it changes a search's speed and no more.
 """
@@ -11,7 +11,7 @@ from branchwise.engine.runtime.requests import Request, ScheduledChunk
 
 _LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that predict a token. The longest one that is known does
 _IDLE_ROWS = 8  # up to which a pass takes little longer than reading the weights
-_ROW_COST = 0.15  # of a pass. A draft must be likelier than that, and more so when other jobs share the pass
+_ROW_COST = 0.15  # of a pass. A draft must be likelier than that, and more so when other requests share the pass
 _MEMORY = 64  # predictions, over which their chance is averaged
 _MOST_GRAMS = 2**18  # in a tree, which then starts afresh
 
@@ -26,7 +26,7 @@ class Drafter:
         self._chances = dict.fromkeys(_LENGTHS, 0.5)  # that a prediction is right, by its context's length
 
     def learn(self, request: Request, position: int, token: int) -> None:
-        """Of a token that was sampled at that position of the job's branch."""
+        """Of a token that was sampled at that position of the request's branch."""
         grams, context = request.usage.grams, request.branch.between(max(0, position - _LENGTHS[0]), position)
         if not 0 < len(grams) < _MOST_GRAMS:
             grams.clear()
@@ -41,7 +41,7 @@ class Drafter:
     def draft(
         self, batch: Sequence[tuple[Sequence[Request], ScheduledChunk]], most_rows: int
     ) -> dict[Request, list[ScheduledChunk]]:
-        """Adds drafts to the branches that the batch catches up, and returns a span for each token."""
+        """Adds drafts to the branches that the batch catches up, and returns a chunk for each token."""
         idle, drafted = min(_IDLE_ROWS, most_rows) - sum(chunk.end - chunk.start for _, chunk in batch), {}
         for (request, *duplicates), chunk in batch if idle > 0 else ():
             branch = request.branch

@@ -17,7 +17,7 @@ class StateCache:
         self._cache, self._remembered = cache, 0
 
     def look_up(self, request: Request, size: int) -> Known | None:
-        """The tokens that have followed the job's first `size`. None if there are none, and no more can be kept."""
+        """The tokens that have followed the request's first `size`. None if there are none, and no more can be kept."""
         branch, known = request.branch, request.usage.known
         assert known is not None
         column = min(branch.length, size - 1) // self._cache.page_size
@@ -25,7 +25,7 @@ class StateCache:
         return known.setdefault(prefix, {}) if self._has_room(request.usage) else known.get(prefix)
 
     def resume(self, request: Request) -> bool:
-        """Gives the job its last token's state, if that is known. KV that is gone waits until it is needed."""
+        """Gives the request its last token's state, if that is known. KV that is gone waits until it is needed."""
         branch = request.branch
         if request.known is None or (token := branch.own[-1]) not in request.known:
             return False
@@ -40,7 +40,7 @@ class StateCache:
         return True
 
     def remember(self, requests: Sequence[Request], keep: Callable[[Sequence[State]], Sequence[State]]) -> None:
-        """Keeps the states of these jobs' last tokens."""
+        """Keeps the states of these requests' last tokens."""
         for request, state in zip(requests, keep([request.state for request in requests]), strict=True):
             self.add(request, request.branch.own[-1], state)
 

@@ -16,6 +16,7 @@ from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.policy import Policy
 
 Place = tuple[Node, int]  # a parent, and the index of its child
 WriteStep = Callable[[Node, int, Sampling, Claim, TreeUsage], Coroutine[Any, Any, Node]]
@@ -63,13 +64,15 @@ class Lookahead:
     """Rollouts that wait for the budget come first. Then come the children that the algorithm is likely to ask for."""
 
     runtime: Runtime
+    policy: Policy
+    write: WriteStep
     budget: Budget
     root: Node
     usage: TreeUsage
     sampling: Sampling
     lengths: Lengths
     step_tokens: int
-    write: WriteStep
+    _prompt_tokens: int = 0  # that were computed
     _steps: dict[Place, _Early] = field(default_factory=dict)
     _rollouts: dict[Claim, _Rollout] = field(default_factory=dict)
     _guesses: dict[Place, Sampling] = field(default_factory=dict)
@@ -81,7 +84,7 @@ class Lookahead:
     _expanded: int = 0  # of those
 
     def open(self) -> None:
-        self.runtime.fillers[self._fill] = None
+        self.runtime.fillers[self._fill], self._prompt_tokens = None, self.usage.computed
 
     async def close(self) -> None:
         self.runtime.fillers.pop(self._fill, None)
@@ -89,6 +92,7 @@ class Lookahead:
         for early in steps:
             self._drop(early)
         await asyncio.gather(*(early.task for early in steps), return_exceptions=True)
+        self._charge()
 
     def rolling_out(self, claim: Claim, place: Place, sampling: Sampling) -> None:
         self._rollouts[claim], self._changed = _Rollout(sampling, place), True
@@ -119,12 +123,12 @@ class Lookahead:
         self._drop(early)
         return None
 
-    def charge(self, prompt_tokens: int) -> None:
+    def _charge(self) -> None:
         """Leaves each distinct token of the tree as computed once, and all the other work as discarded."""
         usage, early, self._usages = self.usage, self._usages, []
         if early:
             done = usage.computed + sum(each.computed for each in early)
-            usage.computed = min(done, prompt_tokens + _distinct_tokens(self.root))
+            usage.computed = min(done, self._prompt_tokens + _distinct_tokens(self.root))
             usage.discarded += done - usage.computed + sum(each.discarded for each in early)
             usage.recomputed += sum(each.recomputed for each in early)
 
@@ -160,7 +164,7 @@ class Lookahead:
             return
         node = step.task.result()
         if rollout.written and node.parent:  # as a rollout does
-            self.runtime.cache.evict(node.parent.branch)
+            self.policy.evict(node.parent)
         rollout.written += len(node.tokens)
         if node.terminal:
             self.budget.lower(claim, rollout.written + 1)
@@ -219,7 +223,7 @@ class Lookahead:
     def _drop(self, early: _Early) -> None:
         task = early.task
         if not (task.cancel() or task.cancelled() or task.exception()):
-            self.runtime.cache.prune(task.result().branch)
+            self.policy.release(task.result())
 
 
 def _distinct_tokens(root: Node) -> int:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Protocol
 
-from branchwise.engine.kv import Branch
-from branchwise.engine.runtime.requests import Features, State
+from branchwise.engine.runtime.requests import Features
 
 
 class Stop(StrEnum):
@@ -32,6 +32,13 @@ class Stop(StrEnum):
         return self in (Stop.ANSWER, Stop.END_OF_TEXT)
 
 
+class Handle(Protocol):
+    """What a policy keeps for a node. Nothing else looks inside it."""
+
+    @property
+    def pruned(self) -> bool: ...
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Node:
     """The root holds the question as its text. Every other node holds one step. Only the tree changes a node."""
@@ -39,8 +46,7 @@ class Node:
     parent: "Node | None"
     path: tuple[int, ...]  # child indices from the root
     data: bytes
-    branch: Branch
-    state: State
+    handle: Handle | None = None  # None for a step that was given, and not sampled
     tokens: tuple[int, ...] = ()
     logprob: float = 0.0  # of all its tokens
     temperature: float = 0.0  # that they were sampled at
@@ -87,7 +93,7 @@ class Node:
 
     @property
     def pruned(self) -> bool:
-        return self.branch.pruned
+        return self.handle is not None and self.handle.pruned
 
     @property
     def is_step(self) -> bool:

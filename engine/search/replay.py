@@ -14,7 +14,10 @@ from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, Schedu
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.runtime_policy import RuntimePolicy
 from branchwise.engine.search.steps import StepBuilder
+from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
 
@@ -48,9 +51,32 @@ class Replay(Tree):
     A verifier that reads hidden states must be the same too, since its recorded scores are used. Any other one runs.
     """
 
-    def __init__(self, recording: Sequence[Recorded], *arguments: Any) -> None:
+    def __init__(
+        self,
+        recording: Sequence[Recorded],
+        generator: Generator,
+        prompt: Prompt,
+        strategy: Strategy,
+        question: str,
+        tokens: Sequence[int],
+    ) -> None:
+        self._steps = {tuple(step.path): step for step in recording}
+        policy = _ReplayPolicy(self._steps, generator, prompt, strategy, question, tokens)
+        super().__init__(policy, prompt, strategy, question)
+
+    async def _verify(self, node: Node) -> None:
+        if not (self.strategy.verifier and self.strategy.verifier.taps):
+            return await super()._verify(node)
+        node.score = self._steps[node.path].score
+        if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token
+            raise NotRecordedError
+        return None
+
+
+class _ReplayPolicy(RuntimePolicy):
+    def __init__(self, steps: Mapping[tuple[int, ...], Recorded], *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._steps: Mapping[tuple[int, ...], Recorded] = {tuple(step.path): step for step in recording}
+        self._steps = steps
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         step = self._steps.get(path)
@@ -65,14 +91,6 @@ class Replay(Tree):
                 return _ReplayBuilder(*arguments, claim, self.room(parent), logprob=step.logprob, script=step.tokens)
         raise NotRecordedError
 
-    async def _verify(self, node: Node) -> None:
-        if not self.usage.taps:
-            return await super()._verify(node)
-        node.score = self._steps[node.path].score
-        if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token
-            raise NotRecordedError
-        return None
-
 
 @dataclass(slots=True)
 class _ReplayBuilder(StepBuilder):
@@ -80,7 +98,7 @@ class _ReplayBuilder(StepBuilder):
 
     script: Sequence[int] = field(default_factory=tuple)
 
-    def next_key(self) -> int:
+    def next_key(self, ahead: int = 0) -> int:
         return self.script[len(self.tokens)]
 
 

@@ -16,7 +16,7 @@ async def search(tree: Tree) -> Result:
 
 
 async def conclude(tree: Tree) -> Result:
-    await tree.stop_early_work()
+    await tree.policy.drain()
     strategy, nodes = tree.strategy, list(tree.root.walk())[1:]
 
     def score(node: Node) -> float:
@@ -24,8 +24,8 @@ async def conclude(tree: Tree) -> Result:
 
     finished, ballots = [node for node in nodes if node.finished and not node.pruned], tree.ballots()
     if ballots:
-        # On a thread, since comparing LaTeX answers waits for another process.
-        chosen = list(ballots)[await asyncio.to_thread(vote, list(ballots.values()), strategy.vote)]
+        # On a thread, since comparing answers may wait for another process.
+        chosen = list(ballots)[await asyncio.to_thread(vote, list(ballots.values()), strategy.vote, strategy.task)]
     else:
         leaves = finished or [node for node in nodes if not node.children]
         chosen = max(leaves, key=lambda n: (not n.pruned, bool(n.response), score(n), n.depth), default=tree.root)
@@ -41,14 +41,7 @@ async def conclude(tree: Tree) -> Result:
         responses=tuple(node.response for node in finished),
         unscored_steps=tree.unscored,
         tree=tuple(map(Step.of, nodes)),
-        usage=Usage(
-            prompt_tokens=tree.root.branch.size,
-            cached_tokens=tree.usage.cached,
-            generated_tokens=tree.budget.spent,
-            recomputed_tokens=tree.usage.recomputed,
-            scored_tokens=scored_tokens,
-            flops=2 * tree.generator.parameters * tree.usage.computed + verifier_flops,
-            discarded_tokens=tree.usage.discarded,
-        ),
+        usage=tree.policy.cost()
+        + Usage(generated_tokens=tree.budget.spent, scored_tokens=scored_tokens, flops=verifier_flops),
         path=chosen.path,
     )

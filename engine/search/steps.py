@@ -14,6 +14,11 @@ from branchwise.engine.search.prompt import Prompt
 _CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
 
+def seed_of(seed: int, question: str) -> bytes:
+    """Returns the digest from which all of one search's randomness follows."""
+    return blake2b(f"{seed}:{question}".encode()).digest()
+
+
 def noise_key(stream: bytes, index: int) -> int:
     """The int64 that fixes the noise of token `index` in a stream."""
     return int.from_bytes(blake2b(stream + index.to_bytes(8), digest_size=8).digest(), signed=True)

@@ -1,18 +1,14 @@
 """Everything that decides how one problem is searched."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
 from branchwise.engine.search.voting import VOTES
-
-if TYPE_CHECKING:
-    from branchwise.engine.search.tree import Tree
-
-Algorithm = Callable[["Tree"], Awaitable[None]]
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.task import Task
 
 MAX_BUDGET = 2**24
 
@@ -26,6 +22,7 @@ class Strategy:
     aggregation: str | None = None  # by default, the verifier's own
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
+    task: Task = field(default_factory=Math)
 
     def __post_init__(self) -> None:
         require_positive("", budget=self.budget)

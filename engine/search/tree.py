@@ -3,24 +3,38 @@
 import asyncio
 import bisect
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from hashlib import blake2b
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from random import Random
+from typing import Protocol
 
 from branchwise.engine.errors import InputError, TooLongError
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Sampling, TreeUsage
+from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
-from branchwise.engine.search.lookahead import Lengths, Lookahead
 from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.steps import StepBuilder
-from branchwise.engine.search.strategy import Strategy
-from branchwise.engine.search.verifier import AGGREGATIONS
+from branchwise.engine.search.steps import seed_of
+from branchwise.engine.search.verifier import AGGREGATIONS, Verifier
 from branchwise.engine.search.voting import Ballot, certainty, lead
-from branchwise.engine.tasks.math import final_answer
+from branchwise.engine.tasks.task import Task
+
+Algorithm = Callable[["Tree"], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class SearchSettings(Protocol):
+    """The fields of a `Strategy`."""
+
+    search: Algorithm
+    verifier: Verifier | None
+    budget: int
+    vote: str
+    aggregation: str | None
+    sampling: Sampling
+    seed: int
+    task: Task
 
 
 class Tree:
@@ -30,59 +44,32 @@ class Tree:
     results in a fixed order, as `asyncio.gather` returns them, and not as they arrive.
     """
 
-    def __init__(
-        self,
-        generator: Generator,
-        prompt: Prompt,
-        strategy: Strategy,
-        question: str,
-        tokens: Sequence[int],
-        lengths: Lengths | None = None,
-    ) -> None:
-        self.prompt = prompt
-        self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
+    def __init__(self, policy: Policy, prompt: Prompt, strategy: SearchSettings, question: str) -> None:
+        self.policy, self.prompt, self.strategy = policy, prompt, strategy
         self.budget = Budget(strategy.budget)
+        self.root = Node(None, (), question.encode(), policy.root)
+        self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
-        self.generator, self.strategy, self._cache = generator, strategy, generator.runtime.cache
-        self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
-        self._stream = blake2b(f"{strategy.seed}:{question}".encode()).digest()
-        self.random = Random(self._stream)  # for an algorithm's own draws
         self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
-        self.root = Node(None, (), question.encode(), self._cache.add(tokens), state=None)
-        self._prompt_cost = 0  # in tokens computed
-        self._lookahead: Lookahead | None = None
-        if (runtime := generator.runtime).fill_rows:
-            known = self.budget, self.root, self.usage, strategy.sampling, lengths or Lengths()
-            self._lookahead = Lookahead(runtime, *known, prompt.max_step_tokens, self._write)
 
     async def __aenter__(self) -> "Tree":
         try:
-            self.root.state = (await self.generator.runtime.prefill(self.root.branch, self.usage)).state
+            await self.policy.open(self.root, self.budget)
         except BaseException:
             self.prune(self.root)
             raise
-        self._prompt_cost = self.usage.computed
-        if self._lookahead:
-            self._lookahead.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.prune(self.root)
-        self.generator.runtime.state_cache.forget(self.usage)
         await self.halt()
 
     async def halt(self) -> None:
         """Drops the steps that are still being written. Their tokens count as spent."""
         for task in self._growing:
             task.cancel()
-        await asyncio.gather(*self._growing, self.stop_early_work(), return_exceptions=True)
-
-    async def stop_early_work(self) -> None:
-        """Drops the steps that were begun in idle rows and not taken. `usage` is then complete."""
-        if self._lookahead:
-            await self._lookahead.close()
-            self._lookahead.charge(self._prompt_cost)
+        await asyncio.gather(*self._growing, self.policy.drain(), return_exceptions=True)
 
     @property
     def remaining(self) -> int:
@@ -96,8 +83,7 @@ class Tree:
 
     async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
         """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
-        if self._lookahead:
-            self._lookahead.expanding(node, k)
+        self.policy.on_expand(node, k)
         tasks = [self._start(node, temperature, to_end=False) for _ in range(k)]
         return [child for child in await asyncio.gather(*tasks) if child is not None]
 
@@ -124,32 +110,32 @@ class Tree:
 
     async def certainty(self) -> float:
         """The chance that the answer which now leads the vote would stay ahead of the second."""
-        return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote)
+        return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote, self.strategy.task)
 
     async def lead(self) -> float:
         """By how much the leading answer's scores add up to more than the second's."""
-        return await asyncio.to_thread(lead, list(self.ballots().values()))
+        return await asyncio.to_thread(lead, list(self.ballots().values()), self.strategy.task)
 
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
-        return self._longest - node.branch.size
+        return self.policy.room(node)
 
     def remember(self) -> None:
         """From now on, a sample that repeats the start of an earlier one costs nothing until they part.
 
         It keeps a hidden state for each token, and pays most while the earlier steps are neither evicted nor pruned.
         """
-        self.usage.known = self.usage.known or {}
+        self.policy.remember()
 
     def evict(self, node: Node) -> None:
         """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""
-        self._cache.evict(node.branch)
+        self.policy.evict(node)
         if self.strategy.verifier:
             self.strategy.verifier.evict(node)
 
     def prune(self, node: Node) -> None:
         """Frees the node's subtree at once. Nothing in it can grow or vote any more."""
-        self._cache.prune(node.branch)
+        self.policy.release(node)
         if self.strategy.verifier:
             self.strategy.verifier.release(node)
 
@@ -166,10 +152,9 @@ class Tree:
         self._growing.add(task)
         task.add_done_callback(self._growing.discard)
         task.add_done_callback(lambda _: self.budget.settle(claim))
-        if lookahead := self._lookahead:
-            task.add_done_callback(lambda _: lookahead.settled(claim))
-            if to_end and room:
-                lookahead.rolling_out(claim, (parent, index), sampling)
+        task.add_done_callback(lambda _: self.policy.on_settled(claim))
+        if to_end and room:
+            self.policy.on_rollout(parent, index, sampling, claim)
         return task
 
     async def _grow(self, parent: Node, index: int, sampling: Sampling, claim: Claim, to_end: bool) -> Node | None:
@@ -180,56 +165,28 @@ class Tree:
             node = await self._step(parent, index, sampling, claim)
             while to_end and not node.terminal:
                 passed, node = node, await self._step(node, self._next_index(node), sampling, claim)
-                self._cache.evict(passed.branch)  # seldom wanted again, and its full pages stay in the index
+                self.policy.evict(passed)  # seldom wanted again, and its full pages stay in the index
         except PrunedError:
             return None
-        if self._lookahead and not to_end:
-            self._lookahead.expanded(node, sampling)
+        if not to_end:
+            self.policy.on_child(node, sampling)
         return node
 
     async def _step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        early = self._lookahead and await self._lookahead.take((parent, index), sampling, claim)
-        node = early or await self._write(parent, index, sampling, claim, self.usage)
+        node = await self.policy.step(parent, index, sampling, claim)
         try:
             if node.pruned:
                 raise PrunedError
             if node.stop != Stop.BUDGET:  # a fragment that can neither vote nor grow
                 await self._verify(node)
         except BaseException:
-            self._cache.prune(node.branch)
+            self.policy.release(node)
             raise
         node.times = node.times[0], time.time()
         if node.finished:
-            self._answers[node] = final_answer(node.response)
+            self._answers[node] = self.strategy.task.extract(node.response)
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
-
-    async def _write(self, parent: Node, index: int, sampling: Sampling, claim: Claim, usage: TreeUsage) -> Node:
-        """Samples one child, which is not yet in the tree."""
-        if parent.pruned:
-            raise PrunedError
-        started, path = time.time(), (*parent.path, index)
-        checker, branch = self._builder(parent, path, sampling, claim), self._cache.fork(parent.branch)
-        try:
-            output = await self.generator.runtime.decode(branch, usage, parent.state, checker)
-        except BaseException:
-            self._cache.prune(branch)
-            raise
-        assert checker.stop is not None
-        if checker.stop.terminal:
-            self._cache.evict(branch)
-        return Node(
-            *(parent, path, checker.data, branch, output.state, tuple(checker.tokens), checker.logprob),
-            temperature=sampling.temperature,
-            times=(started, started),
-            stop=checker.stop,
-            features=output.features,
-            pooled=len(checker.tokens) - checker.stop.terminal,
-        )
-
-    def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
-        stream = self._stream + repr(path).encode()
-        return StepBuilder(parent, self.prompt, self.generator.tokenizer, sampling, stream, claim, self.room(parent))
 
     async def _verify(self, node: Node) -> None:
         if verifier := self.strategy.verifier:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from scipy.special import betainc
 
-from branchwise.engine.tasks.math import equivalent
+from branchwise.engine.tasks.task import Task
 
 Rule = Callable[[Sequence[float]], float]  # the support for an answer, from the scores of the solutions that give it
 
@@ -21,15 +21,15 @@ class Ballot(NamedTuple):
     score: float
 
 
-def vote(ballots: Sequence[Ballot], rule: str) -> int:
+def vote(ballots: Sequence[Ballot], rule: str, task: Task) -> int:
     """The index of the best-scored ballot for the winning answer."""
-    _, winners = _standings(ballots, VOTES[rule])[0]
+    _, winners = _standings(ballots, VOTES[rule], task)[0]
     return max(winners, key=lambda index: ballots[index].score)
 
 
-def leaders(ballots: Sequence[Ballot], rule: str) -> list[list[int]]:
+def leaders(ballots: Sequence[Ballot], rule: str, task: Task) -> list[list[int]]:
     """All that `vote` could return in another order: for each answer that ties for the win, its best-scored ballots."""
-    standings = _standings(ballots, VOTES[rule])
+    standings = _standings(ballots, VOTES[rule], task)
     most, first = standings[0]
     found = []
     for support, group in standings:
@@ -39,31 +39,31 @@ def leaders(ballots: Sequence[Ballot], rule: str) -> list[list[int]]:
     return found
 
 
-def certainty(ballots: Sequence[Ballot], rule: str) -> float:
+def certainty(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
     """The chance that the leading answer is likelier than the second, from a uniform prior.
 
     Support is scaled to the number of ballots, so that four which agree give 97% whatever their scores.
     """
-    supports = [support for support, _ in _standings(ballots, VOTES[rule])]
+    supports = [support for support, _ in _standings(ballots, VOTES[rule], task)]
     if not sum(supports):
         return 0.5
     first, second = (support * len(ballots) / sum(supports) for support in [*supports, 0.0][:2])
     return float(betainc(second + 1, first + 1, 0.5))
 
 
-def lead(ballots: Sequence[Ballot]) -> float:
+def lead(ballots: Sequence[Ballot], task: Task) -> float:
     """By how much the first answer's scores add up to more than the second's."""
-    first, second, *_ = (*(support for support, _ in _standings(ballots, sum)), 0.0, 0.0)
+    first, second, *_ = (*(support for support, _ in _standings(ballots, sum, task)), 0.0, 0.0)
     return first - second
 
 
-def _standings(ballots: Sequence[Ballot], rule: Rule) -> list[tuple[float, list[int]]]:
+def _standings(ballots: Sequence[Ballot], rule: Rule, task: Task) -> list[tuple[float, list[int]]]:
     """The support for each answer and the indices of its ballots, the winner first."""
     groups: list[list[int]] = []
     group_of: dict[str, list[int]] = {}
     for index, (answer, _) in enumerate(ballots):
         if answer not in group_of:
-            group_of[answer] = next((group for group in groups if equivalent(ballots[group[0]].answer, answer)), [])
+            group_of[answer] = next((group for group in groups if task.same(ballots[group[0]].answer, answer)), [])
             if not group_of[answer]:
                 groups.append(group_of[answer])
         group_of[answer].append(index)

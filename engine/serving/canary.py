@@ -10,10 +10,11 @@ from scipy.stats import binomtest
 
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
-from branchwise.engine.tasks.grading import Grader, grade
+from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.task import Task
 from branchwise.engine.workers.rpc import RpcChannel
 
-Found = Mapping[str, Any]  # the outcome of a search, as a stack gives it
+Found = Mapping[str, Any]  # the outcome of a search, as a running release gives it
 
 _SIGNIFICANCE = 0.05
 _LEAST_SPREAD = 1e-6
@@ -27,7 +28,7 @@ class CanaryResult:
 
 
 async def try_candidate(
-    channel: RpcChannel, problems: Sequence[Problem], concurrency: int, min_accuracy: float, grader: Grader | None
+    channel: RpcChannel, problems: Sequence[Problem], concurrency: int, min_accuracy: float, task: Task
 ) -> CanaryResult:
     """`channel` leads to a gateway's control, which has prepared the candidate."""
     places = asyncio.Semaphore(concurrency)
@@ -44,23 +45,23 @@ async def try_candidate(
     new = await asyncio.gather(*(search(problem, True) for problem in problems))
     seconds = time.monotonic() - started
     old = await asyncio.gather(*(search(problem, False) for problem in problems))
-    verdict = judge(problems, new, old, min_accuracy, grader)
+    verdict = await judge(problems, new, old, min_accuracy, task)
     return CanaryResult(verdict.passed, verdict.reason, verdict.figures | {"seconds": seconds})
 
 
-def judge(
+async def judge(
     problems: Sequence[Problem],
     new: Sequence[Found | Exception | None],
     old: Sequence[Found | Exception | None],
     min_accuracy: float,
-    grader: Grader | None = None,
+    task: Task,
 ) -> CanaryResult:
     """A problem that is too long for the candidate is left out, and one that the old release fails is not compared."""
     errors = [found for found in new if isinstance(found, Exception)]
     searches = [found["search"] for found in new if isinstance(found, Mapping)]
     if fatal := [error for error in errors if not (searches and isinstance(error, TooLongError))]:
         return CanaryResult(False, f"A canary failed: {first_line(fatal[0])}", {})
-    ours, theirs = _marks(problems, new, grader), _marks(problems, old, grader)
+    ours, theirs = await _marks(problems, new, task), await _marks(problems, old, task)
     gained, lost = (sum(ours[at] - theirs[at] == change for at in ours.keys() & theirs.keys()) for change in (1, -1))
     accuracy = sum(ours.values()) / len(ours)
     figures = {"problems": len(ours), "accuracy": accuracy, "gained": gained, "lost": lost}
@@ -85,11 +86,11 @@ def judge(
     return CanaryResult(True, f"It solves {sum(ours.values())} of {len(ours)} canaries.", figures)
 
 
-def _marks(
-    problems: Sequence[Problem], outcomes: Sequence[Found | Exception | None], grader: Grader | None
+async def _marks(
+    problems: Sequence[Problem], outcomes: Sequence[Found | Exception | None], task: Task
 ) -> dict[int, bool]:
     return {
-        index: found["search"]["finished"] and all(grade(problem, [found["text"]], grader).values())
+        index: found["search"]["finished"] and all((await grade(task, problem, [found["text"]])).values())
         for index, (problem, found) in enumerate(zip(problems, outcomes, strict=True))
         if isinstance(found, Mapping)
     }

@@ -8,10 +8,11 @@ from typing import Any
 import httpx
 
 from branchwise.engine.concurrency import run_sync
+from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Result, Step, Usage
-from branchwise.engine.serving.config import ANY_MODEL, KEY_VARIABLE
+from branchwise.engine.serving.config import ANY_MODEL
 
 _ATTEMPTS = 30  # while the gateway is busy, or a worker starts again
 _LONGEST_PAUSE = 60

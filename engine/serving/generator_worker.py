@@ -46,7 +46,7 @@ class GeneratorWorker(Service):
         self, generator: Generator, channel: RpcChannel, read: Callable[[Any, Verifier | None], Profile]
     ) -> None:
         super().__init__(generator.runtime)
-        self._generator, self._link, self._read = generator, channel, read
+        self._generator, self._channel, self._read = generator, channel, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
 
     @property
@@ -78,7 +78,7 @@ class GeneratorWorker(Service):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds) as deadline:
                     await stack.enter_async_context(tree)
-                    cached = tree.usage.cached
+                    cached = tree.policy.cost().cached_tokens
                     await tree.strategy.search(tree)
             await tree.halt()
             result = await conclude(tree)
@@ -114,7 +114,7 @@ class GeneratorWorker(Service):
 
     def _remote(self, traits: Mapping[str, Any] | None, request: str) -> Verifier | None:
         """A request has one tree, which takes its name: by that the gateway finds the release's workers."""
-        score, free = partial(self._link.call, "score"), partial(self._link.notify, "free")
+        score, free = partial(self._channel.call, "score"), partial(self._channel.notify, "free")
         return RemoteVerifier(traits, score, free, lambda: request) if traits else None
 
     async def _report(self, request: str, tree: Tree) -> None:
@@ -122,7 +122,7 @@ class GeneratorWorker(Service):
         while True:
             figures = {"steps": sum(1 for _ in tree.root.walk()) - 1, "solutions": len(tree.ballots())}
             figures |= {"generated_tokens": tree.budget.spent, "budget": tree.strategy.budget}
-            self._link.notify("progress", request=request, figures=figures)
+            self._channel.notify("progress", request=request, figures=figures)
             await asyncio.sleep(_PROGRESS_SECONDS)
 
 

@@ -1,78 +1,104 @@
 """The gateway's HTTP routes."""
 
 import asyncio
-import hmac
 import json
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response, StreamingResponse
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from branchwise.engine.errors import WorkerError
+from branchwise.engine.serving.admission import guarded_route
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
-from branchwise.engine.serving.protocol.errors import APIError
-from branchwise.engine.serving.protocol.requests import Body, Chat, Completion, Scoring, Search
+from branchwise.engine.serving.protocol import schemas
+from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError
+from branchwise.engine.serving.protocol.requests import Chat, Completion, Scoring, Search
 from branchwise.engine.serving.protocol.responses import Document, Reply
 from branchwise.engine.serving.running_release import RunningRelease
 
-MAX_BODY_BYTES = 2**20
-_BODY_SECONDS = 30
-_CLIENT_LEFT = 499
+Emit = Callable[[Document], None]
+
+_ERRORS: dict[int | str, Any] = {"default": {"model": schemas.Error, "description": "An error"}}
+_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
 def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
-    routes = _Routes(gateway, metrics, key)
-    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
-    for path, kind in (("/v1/chat/completions", Chat), ("/v1/completions", Completion), ("/v1/score", Scoring)):
-        app.add_route(path, partial(routes.post, path, kind), ["POST"])
-    app.add_route("/v1/models", routes.models)
-    app.add_route("/v1/models/{name:path}", routes.models)
-    app.add_route("/metrics", routes.metrics)
-    app.add_route("/health", routes.health)
-    app.add_route("/ready", routes.ready)
+    routes = _Routes(gateway, metrics)
+    app = FastAPI(
+        title="Branchwise",
+        version=version("branchwise"),
+        docs_url=None,  # its pages load scripts from elsewhere
+        redoc_url=None,
+        responses=_ERRORS,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    scheme = [Depends(HTTPBearer(auto_error=False))] if key else []  # for the schema: the route class checks the key
+    api = APIRouter(route_class=guarded_route(key, metrics), dependencies=scheme)
+    api.post("/v1/chat/completions", response_model=schemas.ChatCompletion, responses=_STREAM)(routes.chat)
+    api.post("/v1/completions", response_model=schemas.TextCompletion, responses=_STREAM)(routes.complete)
+    api.post("/v1/score", response_model=schemas.Score)(routes.score)
+    for register in (api.get, lambda path, **options: api.head(path, include_in_schema=False, **options)):
+        register("/v1/models")(routes.models)
+        register("/v1/models/{name:path}")(routes.model)
+        register("/metrics", response_class=PlainTextResponse)(routes.metrics)
+    for path, probe in {"/health": routes.health, "/ready": routes.ready}.items():
+        app.get(path)(probe)
+        app.head(path, include_in_schema=False)(probe)
+    app.include_router(api)
     for error in (APIError, WorkerError, HTTPException):
         app.add_exception_handler(error, _refuse)
     return app
 
 
 class _Routes:
-    def __init__(self, gateway: Gateway, metrics: Metrics, key: str | None) -> None:
-        self._gateway, self._metrics, self._key, self._started = gateway, metrics, key, int(time.time())
+    def __init__(self, gateway: Gateway, metrics: Metrics) -> None:
+        self._gateway, self._metrics, self._started = gateway, metrics, int(time.time())
 
-    async def health(self, _: Request) -> Response:
-        return JSONResponse({"status": "alive"})
+    async def health(self) -> schemas.Status:
+        return schemas.Status(status="alive")
 
-    async def ready(self, _: Request) -> Response:
+    async def ready(self) -> schemas.Status:
         if not self._gateway.serving.ready:
             raise WorkerError("A worker has died, and is starting again.")
-        return JSONResponse({"status": "ready"})
+        return schemas.Status(status="ready")
 
-    async def metrics(self, request: Request) -> Response:
-        self._authorize(request)
+    async def metrics(self) -> Response:
         return Response(await self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self, request: Request) -> Response:
-        self._authorize(request)
-        running = self._running(name := request.path_params.get("name", ANY_MODEL))
-        release = running.release
-        card = {"object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
-        card |= {"release": release.digest}
-        card |= {"verifier": release.verifier, "budget": release.budget, "max_budget": release.serve.max_budget}
-        cards = [{"id": each, **card} for each in (release.model, ANY_MODEL)]
-        return JSONResponse({"id": name, **card} if request.path_params else {"object": "list", "data": cards})
+    async def models(self) -> schemas.ModelList:
+        names = self._gateway.serving.release.model, ANY_MODEL
+        return schemas.ModelList(object="list", data=[await self.model(name) for name in names])
 
-    async def post(self, route: str, kind: type[Body], request: Request) -> Response:
+    async def model(self, name: str) -> schemas.Model:
+        release = (running := self._running(name)).release
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
+        card |= {"release": release.digest, "verifier": release.verifier}
+        return schemas.Model(**card, budget=release.budget, max_budget=release.serve.max_budget)
+
+    async def chat(self, body: Chat, request: Request) -> Response:
+        """Searches for the answer to a conversation's last message."""
+        return await self._respond(body, request)
+
+    async def complete(self, body: Completion, request: Request) -> Response:
+        """Searches for the continuation of a prompt, with no chat template."""
+        return await self._respond(body, request)
+
+    async def score(self, body: Scoring, request: Request) -> Response:
+        """Scores each step of a given solution."""
+        return await self._respond(body, request)
+
+    async def _respond(self, body: Search | Scoring, request: Request) -> Response:
         """The status waits for the first chunk, so that what the generator refuses is a 4xx in a stream too."""
         chunks: asyncio.Queue[Document | None] = asyncio.Queue()
-        work = asyncio.create_task(self._attend(route, request, partial(self._answer, kind, chunks.put_nowait)))
+        work = asyncio.create_task(self._while_connected(body, request, chunks.put_nowait))
         work.add_done_callback(lambda _: chunks.put_nowait(None))
         if (first := await chunks.get()) is not None:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -80,35 +106,28 @@ class _Routes:
         outcome = work.result()
         return await _refuse(request, outcome) if isinstance(outcome, APIError) else JSONResponse(outcome)
 
-    async def _attend(
-        self, route: str, request: Request, answer: Callable[[bytes], Awaitable[Document | None]]
+    async def _while_connected(
+        self, body: Search | Scoring, request: Request, emit: Emit
     ) -> Document | APIError | None:
         """Answers for as long as the client stays, and counts the outcome."""
-        started = time.monotonic()
         outcome: Document | APIError | None
+        watching = asyncio.create_task(_cancel_when_gone(request, asyncio.current_task()))
         try:
-            self._authorize(request)
-            data = await _read(request)
-            watching = asyncio.create_task(_cancel_when_gone(request, asyncio.current_task()))
-            try:
-                outcome = await answer(data)
-            finally:
-                watching.cancel()
-        except (asyncio.CancelledError, ClientDisconnect):
-            outcome = APIError(_CLIENT_LEFT, "The client has left.")
+            outcome = await self._answer(body, emit)
+        except asyncio.CancelledError:
+            outcome = APIError(*CLIENT_LEFT)
         except Exception as error:
             outcome = APIError.of(error)
+        watching.cancel()
         status = outcome.status if isinstance(outcome, APIError) else 200
-        self._metrics.count_request(route, status, time.monotonic() - started)
+        self._metrics.count_request(request.scope["route"].path, status, time.monotonic() - request.state.started)
         return outcome
 
-    async def _answer(self, kind: type[Body], emit: Callable[[Document], None], data: bytes) -> Document | None:
-        body = kind.parse(data)
+    async def _answer(self, body: Search | Scoring, emit: Emit) -> Document | None:
         running = self._running(body.model)
         if isinstance(body, Scoring):
             scores: Document = await running.score(body.question, body.steps)
             return {"object": "score", "model": running.release.model, "verifier": running.release.verifier} | scores
-        assert isinstance(body, Search)
         reply = Reply(body, running.release.model)
         on_progress = (lambda figures: emit(reply.progress(figures))) if body.stream else None
         found = await running.search(body.query(running), body.deadline, on_progress)
@@ -127,28 +146,6 @@ class _Routes:
             )
             raise APIError(404, message, "model_not_found", "model")
         return running
-
-    def _authorize(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._key.encode())):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            raise APIError(401, message, "invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-
-
-async def _read(request: Request) -> bytes:
-    # A web page can post any other type to a server on loopback without its browser asking first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise APIError(415, "Send the body with `Content-Type: application/json`.")
-    data = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for part in request.stream():
-                data += part
-                if len(data) > MAX_BODY_BYTES:
-                    raise APIError(413, f"The body can have at most {MAX_BODY_BYTES} bytes.", "request_too_large")
-    except TimeoutError:
-        raise APIError(408, f"The body has not arrived within {_BODY_SECONDS} seconds.") from None
-    return bytes(data)
 
 
 async def _cancel_when_gone(request: Request, work: "asyncio.Task[Any] | None") -> None:

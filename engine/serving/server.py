@@ -13,8 +13,9 @@ from typing import Any
 
 import uvicorn
 
+from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError
-from branchwise.engine.serving.config import KEY_VARIABLE, ServeConfig
+from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.routes import make_app

@@ -12,7 +12,7 @@ from branchwise.engine.problem import family
 from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.search.voting import Ballot, leaders
 from branchwise.engine.statistics import mean
-from branchwise.engine.tasks.math import final_answer
+from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.labels.labelled import Labelled
 
 Scores = Sequence[Sequence[float | None]]  # for each solution, for each step
@@ -27,7 +27,7 @@ class Report:
     reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
 
 
-def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Report:
+def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str, task: Task) -> Report:
     reliability, metrics = _step_metrics(rows, scores)
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
     for row, step_scores in zip(rows, scores, strict=True):
@@ -42,7 +42,7 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str) -> Repor
     metrics |= {"problems": len(problems), "mixed_problems": len(auroc)}
     if auroc:
         metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
-        metrics |= _voting_metrics(list(problems.values()))
+        metrics |= _voting_metrics(list(problems.values()), task)
     return Report(metrics | _first_error_metrics(rows, scores), auroc, reliability)
 
 
@@ -70,13 +70,13 @@ def _step_metrics(rows: Sequence[Labelled], scores: Scores) -> tuple[list[tuple[
     return reliability, metrics
 
 
-def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]]) -> dict[str, float]:
+def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]], task: Task) -> dict[str, float]:
     majority, weighted = [], []
     for solutions in problems:
-        answered = [(row, final_answer("\n".join(row.steps)), score) for row, score in solutions if row.finished]
+        answered = [(row, task.extract("\n".join(row.steps)), score) for row, score in solutions if row.finished]
         voters = [(row, Ballot(answer, score)) for row, answer, score in answered if answer is not None]
-        majority.append(_chance_right([(row, ballot._replace(score=1)) for row, ballot in voters], "majority"))
-        weighted.append(_chance_right(voters, "weighted"))
+        majority.append(_chance_right([(row, ballot._replace(score=1)) for row, ballot in voters], "majority", task))
+        weighted.append(_chance_right(voters, "weighted", task))
     lifts = [ours - theirs for ours, theirs in zip(weighted, majority, strict=True)]
     return (
         _with_interval("lift", mean(lifts))
@@ -85,9 +85,9 @@ def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]]) -> dic
     )
 
 
-def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str) -> float:
+def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str, task: Task) -> float:
     """With ties drawn by lot. The first row must not win them, since a file may be sorted by its labels."""
-    tied = leaders([ballot for _, ballot in voters], rule) if voters else []
+    tied = leaders([ballot for _, ballot in voters], rule, task) if voters else []
     return fmean(fmean(bool(voters[index][0].correct) for index in best) for best in tied) if tied else 0.0
 
 

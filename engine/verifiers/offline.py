@@ -12,6 +12,7 @@ from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.runtime_policy import RuntimeHandle, handle_of
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.labels.labelled import Labelled
 
@@ -83,7 +84,8 @@ class _Replay:
     def __init__(self, verifier: Verifier, engine: Engine | None, question: str) -> None:
         self._verifier, self._engine, self.usage = verifier, engine, TreeUsage(verifier.taps)
         self.cache = engine.generator.runtime.cache if engine else TreeCache(1)
-        self.root = Node(None, (), question.encode(), self.cache.add(engine.encode(question) if engine else ()), None)
+        self.prompt = self.cache.add(engine.encode(question) if engine else ())
+        self.root = Node(None, (), question.encode(), RuntimeHandle(self.prompt))
         self._steps: dict[tuple[Node, str, bool], asyncio.Task[Node]] = {}
 
     async def step(self, parent: Node, text: str, last: bool) -> Node:
@@ -92,7 +94,12 @@ class _Replay:
         return await self._steps[parent, text, last]
 
     async def _read(self, parent: Node, text: str, last: bool) -> Node:
-        path, branch, features, tokens = (*parent.path, parent.requested), self.cache.fork(parent.branch), None, []
+        path, branch, features, tokens = (
+            (*parent.path, parent.requested),
+            self.cache.fork(handle_of(parent).branch),
+            None,
+            [],
+        )
         parent.requested += 1
         if engine := self._engine:
             tokens = engine.generator.tokenizer.encode(text if last else text + engine.prompt.step_separator)
@@ -103,7 +110,9 @@ class _Replay:
                 raise TooLongError("The solution exceeds the generator's context.")
             features = (await engine.generator.runtime.prefill(branch, self.usage, len(tokens))).features
         stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
-        node = Node(parent, path, text.encode(), branch, None, stop=stop, features=features, pooled=len(tokens))
+        node = Node(
+            parent, path, text.encode(), RuntimeHandle(branch), stop=stop, features=features, pooled=len(tokens)
+        )
         parent.children.append(node)
         node.score = await self._verifier.score(node)
         return node
@@ -115,8 +124,8 @@ async def _open(verifier: Verifier, engine: Engine | None, question: str) -> Asy
     tree = _Replay(verifier, engine, question)
     try:
         if engine:
-            await engine.generator.runtime.prefill(tree.root.branch, tree.usage)
+            await engine.generator.runtime.prefill(tree.prompt, tree.usage)
         yield tree
     finally:
-        tree.cache.prune(tree.root.branch)
+        tree.cache.prune(tree.prompt)
         verifier.release(tree.root)

@@ -8,9 +8,9 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from branchwise.engine.concurrency import Done, Task
+from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import InputError
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.dispatcher import Dispatcher
 from branchwise.engine.workers.loop_thread import LoopThread
 from branchwise.engine.workers.ray.client import room
@@ -45,7 +45,7 @@ class BatchPool:
         job: Mapping[str, Any],
         verifier: VerifierWorkers | None,
         max_in_flight: int,
-        tasks: Iterable[Task],
+        tasks: Iterable[WorkItem],
         done: Done,
     ) -> None:
         """One run of a `BatchWorker`'s `method`. `done` is called on this thread, which signals can interrupt."""

@@ -34,7 +34,7 @@ class BatchWorker(Service):
     ) -> None:
         super().__init__(generator.runtime)
         generator.runtime.quantum = None  # only the whole run's time matters
-        self._generator, self._link, self._read = generator, channel, read
+        self._generator, self._channel, self._read = generator, channel, read
         self._current: tuple[str, BatchJob] | None = None
         self._working: set[asyncio.Task[Any]] = set()
         self._changing = asyncio.Lock()
@@ -65,7 +65,7 @@ class BatchWorker(Service):
             if self._current is None or self._current[0] != run:
                 if self._working:  # cancelled by now, but a new job must not clear the cache under them
                     await asyncio.wait(self._working)
-                score, free = partial(self._link.call, "score"), partial(self._link.notify, "free")
+                score, free = partial(self._channel.call, "score"), partial(self._channel.notify, "free")
                 remote = RemoteVerifier(traits, score, free, lambda: uuid.uuid4().hex) if traits else None
                 self._current = run, self._read(self._generator, job, remote)
             return self._current[1]

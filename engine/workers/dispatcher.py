@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from branchwise.engine.concurrency import Done, Task
+from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
@@ -40,7 +40,7 @@ class Dispatcher:
         self._ended: deque[tuple[int, int, RpcChannel, asyncio.Task[Any]]] = deque()
         self._losses = Counter[int]()
 
-    async def run(self, tasks: Iterable[Task]) -> None:
+    async def run(self, tasks: Iterable[WorkItem]) -> None:
         unread = iter(tasks)
         try:
             while True:

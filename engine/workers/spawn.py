@@ -10,7 +10,8 @@ import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from branchwise.engine.serving.config import KEY_VARIABLE, Launch
+from branchwise.engine.credentials import KEY_VARIABLE
+from branchwise.engine.workers.config import Launch
 
 _POLL_SECONDS = 0.01
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn import spawn
 
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.ray.client import placed
 from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.workers.spawn import running
@@ -42,12 +42,12 @@ class Worker:
         self.node: str | None = None  # of Ray, as HOST/ID
         self.restarts = 0
         self._failures = 0  # of starts, since the last that succeeded
-        self._link: RpcChannel | None = None
+        self._channel: RpcChannel | None = None
         self._supervising: asyncio.Task[None] | None = None
 
     @property
     def up(self) -> bool:
-        return self._link is not None and not self._link.closed.is_set()
+        return self._channel is not None and not self._channel.closed.is_set()
 
     @property
     def given_up(self) -> bool:
@@ -56,9 +56,9 @@ class Worker:
 
     @property
     def channel(self) -> RpcChannel:
-        if self._link is None or not self.up:
+        if self._channel is None or not self.up:
             raise WorkerError(f"The {self.name} process has died, and is starting again.")
-        return self._link
+        return self._channel
 
     async def start(self) -> None:
         """Returns when it is ready. A first start that fails is not repeated."""
@@ -77,7 +77,7 @@ class Worker:
             try:
                 async with self._hosted(self._host) if self._host else self._process() as channel:
                     await self._make_ready(channel)
-                    self._link, self._failures = channel, 0
+                    self._channel, self._failures = channel, 0
                     if not started.done():
                         started.set_result(None)
                     self._changed()

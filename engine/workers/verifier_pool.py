@@ -8,7 +8,7 @@ from typing import Any
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.runtime.runtime import PrunedError
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 

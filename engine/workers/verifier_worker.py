@@ -1,22 +1,18 @@
 """A separate reward model in a worker process, which rebuilds each search tree from the steps that it is sent."""
 
 import asyncio
-from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from branchwise.engine.errors import TooLongError
-from branchwise.engine.kv import Branch
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.verifiers.offline import score_steps
 from branchwise.engine.verifiers.reward_model import RewardModel
 from branchwise.engine.workers.rpc import Handlers
 from branchwise.engine.workers.service import Service
-
-_NO_BRANCH = Branch(array("i"))  # the generator's pages are in another process
 
 
 @dataclass
@@ -52,12 +48,12 @@ class VerifierWorker(Service):
     ) -> tuple[float | None, int, int]:
         """The score, with the tokens and FLOPs since the last. A call has its whole path, so any worker can take it."""
         if tree not in self._trees:
-            self._trees[tree] = _Copy({(): Node(None, (), question.encode(), _NO_BRANCH, None)})
+            self._trees[tree] = _Copy({(): Node(None, (), question.encode())})
         copy = self._trees[tree]
         node = root = copy.nodes[()]
         for index, text in zip(path, steps, strict=True):
             if (place := (*node.path, index)) not in copy.nodes:
-                copy.nodes[place] = Node(node, place, text.encode(), _NO_BRANCH, None)
+                copy.nodes[place] = Node(node, place, text.encode())
                 node.children.append(copy.nodes[place])
             node = copy.nodes[place]
         node.stop, task = Stop(stop), asyncio.current_task()

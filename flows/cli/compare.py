@@ -8,6 +8,7 @@ from pathlib import Path
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels
 from branchwise.engine.evaluation.report import write_report
+from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.console import plain, print_table
 from branchwise.flows.tracking.lookup import find_sources
 
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 _MOST_IDS = 20
 
 
-def main(references: Sequence[str], report: Path | None = None) -> None:
+def main(invocation: Invocation) -> None:
+    references, report = invocation.arguments.runs, invocation.arguments.report
     if report and report.suffix.lower() not in (".html", ".htm"):  # a run or a data file may have landed in its place
         raise InputError(f"--report takes the name of the file to write, ending in .html, and not {report}.")
     with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:

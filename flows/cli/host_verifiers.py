@@ -3,12 +3,13 @@
 import os
 from pathlib import Path
 
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn_server import host
+from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.resources.launch import WORKER
 
-WORKER = "branchwise.flows.resources.worker_main"
 
-
-def main(path: Path) -> None:
+def main(invocation: Invocation) -> None:
+    path = invocation.arguments.socket
     launch = Launch(WORKER, {}, max(1, len(os.sched_getaffinity(0)) // 2), str(Path.cwd()))
     host(path, launch, lambda: print(f"Hosting verifiers at {path}", flush=True))

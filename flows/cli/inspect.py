@@ -10,14 +10,16 @@ from branchwise.engine.data.columns import Columns, columns_used, header_names, 
 from branchwise.engine.data.readers import Row, field_name, read_rows
 from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.labels.reading import LABEL_NAMES, label_format, parse_labels
+from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.console import print_json
 
 log = logging.getLogger(__name__)
 
 
-def inspect(path: Path, overrides: Sequence[str] = ()) -> None:
-    named = _named_columns(overrides, ("question", "answer", "id"))
-    first, rows = _open(path, header_names(*named.values()) | LABEL_NAMES)
+def inspect(invocation: Invocation) -> None:
+    named = _settings(invocation.arguments.overrides, ("question", "answer", "id"))
+    encoding = named.pop("encoding", None)
+    first, rows = _open(invocation.arguments.file, header_names(*named.values()) | LABEL_NAMES, encoding)
     if not named and (name := label_format(first, strict=True)):
         log.info("Read as: %s labels", name)
         for row in rows:
@@ -32,19 +34,19 @@ def inspect(path: Path, overrides: Sequence[str] = ()) -> None:
     log.info("Problems: %d", len(problems))
 
 
-def grade(path: Path, overrides: Sequence[str] = ()) -> None:
-    named = _named_columns(overrides, ("answer", "response"))
-    verdicts = []
-    for row, correct in regrade(_open(path, header_names(*named.values()))[1], **named):
+def grade(invocation: Invocation) -> None:
+    named = _settings(invocation.arguments.overrides, ("answer", "response"))
+    encoding, verdicts = named.pop("encoding", None), []
+    for row, correct in regrade(_open(invocation.arguments.file, header_names(*named.values()), encoding)[1], **named):
         kept = {name: value for name, value in row.original.items() if field_name(name) != "correct"}
         print_json({**kept, "correct": correct})
         verdicts.append(correct)
     log.info("Correct: %d of %d", sum(verdicts), len(verdicts))
 
 
-def _named_columns(overrides: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
+def _settings(overrides: Sequence[str], roles: Sequence[str]) -> dict[str, str]:
     """They are spelled as for the other commands, but read without Hydra, since no other setting applies."""
-    keys, named = {f"data.columns.{role}": role for role in roles}, {}
+    keys, named = {f"data.columns.{role}": role for role in roles} | {"data.encoding": "encoding"}, {}
     for override in overrides:
         key, _, name = override.partition("=")
         if key not in keys or not name.strip("'\" "):
@@ -53,9 +55,9 @@ def _named_columns(overrides: Sequence[str], roles: Sequence[str]) -> dict[str, 
     return named
 
 
-def _open(path: Path, names: Collection[str]) -> tuple[Row, Iterator[Row]]:
+def _open(path: Path, names: Collection[str], encoding: str | None) -> tuple[Row, Iterator[Row]]:
     """The first row, and all of them. Says how the file is read, which also explains any fault further down."""
-    rest = read_rows(path.expanduser(), names)
+    rest = read_rows(path.expanduser(), names, encoding)
     first = next(rest)
     container, gzipped, encoding, delimiter = first.layout
     parts = [container, "gzipped" if gzipped else None, encoding, delimiter and f"delimiter {delimiter!r}"]

@@ -4,11 +4,17 @@ import torch
 
 from branchwise.engine.capacity import GIB, capacity
 from branchwise.engine.models.checkpoint import read_config
+from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
 
 
-def main(settings: Settings) -> None:
+def main(invocation: Invocation) -> None:
+    for settings in invocation.jobs:
+        _plan(settings)
+
+
+def _plan(settings: Settings) -> None:
     dtype = torch.bfloat16 if settings.model.dtype == "auto" else getattr(torch, settings.model.dtype)
     config, ranks, page_size = read_config(settings.model.name), settings.tensor_parallel, settings.kv.page_size
     found = capacity(config, settings.plan, dtype, ranks, page_size)

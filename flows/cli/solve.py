@@ -1,11 +1,17 @@
 """`solve`: one question, with no flow and no tracking."""
 
+from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import plain
 from branchwise.flows.resources.models import load_engine, locate_verifier, open_verifier
 
 
-def main(settings: Settings, question: str) -> None:
+def main(invocation: Invocation) -> None:
+    for settings in invocation.jobs:
+        _solve(settings, invocation.arguments.question)
+
+
+def _solve(settings: Settings, question: str) -> None:
     strategy = settings.strategy(open_verifier(settings, locate_verifier(settings)))
     result = load_engine(settings).solve(question, strategy)
     for step in result.steps:

@@ -23,7 +23,7 @@ Config = dict[str, Any]
 MAX_JOBS = 1000
 FORMAT_VERSION = 1  # of a stored config
 _PACKAGE = "branchwise.conf"
-_OWN_KEYS = ("search", "prompt", "grader", "tags")  # sections whose keys depend on the choice
+_OWN_KEYS = ("search", "prompt", "task", "grader", "tags")  # sections whose keys depend on the choice
 
 
 def compose_all(

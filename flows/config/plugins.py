@@ -1,20 +1,23 @@
-"""A user's own algorithm or grader, named in the config by `_target_`."""
+"""A user's own algorithm, task or grader, named in the config by `_target_`."""
 
 import inspect
 import json
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import is_dataclass
 from functools import partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.utils import get_object
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import short_digest
 from branchwise.flows.config.validation import validate
+
+T = TypeVar("T")
 
 
 def instantiate(section: str, config: Mapping[str, Any], arguments: int, asynchronous: bool) -> Callable[..., Any]:
@@ -27,17 +30,23 @@ def instantiate(section: str, config: Mapping[str, Any], arguments: int, asynchr
     ):
         kind = "an async" if asynchronous else "a plain"
         raise InputError(f"{section}._target_ must name a class or {kind} function, not {target}.")
-    try:
+    with _fitting(section, target):
         if isinstance(found, type):
             made: Any = validate(found, options, section) if is_dataclass(found) else found(**options)
         else:
             made = partial(found, **options)
         inspect.signature(made).bind(*[None] * arguments)
-    except (TypeError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
-        raise InputError(f"The {section} settings do not fit {target}: {error}.") from None
     return made  # type: ignore[no-any-return]
+
+
+def instantiate_subclass(section: str, config: Mapping[str, Any], base: type[T]) -> T:
+    """Makes an instance from the section's other settings."""
+    options = dict(config)
+    found = _locate(section, target := str(options.pop("_target_")))
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{section}._target_ must name a subclass of branchwise.engine.{base.__name__}, not {target}.")
+    with _fitting(section, target):
+        return validate(found, options, section) if is_dataclass(found) else found(**options)
 
 
 def digest(*configs: Mapping[str, Any]) -> str:
@@ -47,6 +56,16 @@ def digest(*configs: Mapping[str, Any]) -> str:
     sources = b"".join(Path(file).read_bytes() for file in files if file)
     own = [config for name, config in zip(names, configs, strict=True) if not name.startswith("branchwise.")]
     return short_digest(json.dumps(own, sort_keys=True).encode() + sources)
+
+
+@contextmanager
+def _fitting(section: str, target: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The {section} settings do not fit {target}: {error}.") from None
 
 
 def _locate(section: str, target: str) -> Any:

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,16 +15,20 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.strategy import Algorithm, Strategy
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.serving.config import ClusterConfig, DeployConfig, ServeConfig
-from branchwise.engine.tasks.grading import Grader
+from branchwise.engine.serving.config import DeployConfig, ServeConfig
+from branchwise.engine.tasks.grading import WithGrader
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.gate import GateConfig
 from branchwise.engine.verifiers.labels.sampling import Labelling
 from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.engine.verifiers.training.config import TrainConfig
+from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import require_ray
-from branchwise.flows.config.plugins import instantiate
+from branchwise.flows.config.plugins import digest, instantiate, instantiate_subclass
 from branchwise.flows.config.schedule import ScheduleConfig
 from branchwise.flows.config.validation import validate
 
@@ -112,6 +116,7 @@ class Settings:
     workload: Workload
     bench: BenchConfig
     plan: PlanConfig
+    task: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
@@ -128,7 +133,6 @@ class Settings:
         if verifier.kind == "none" and verifier.uri:
             raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
         settings.strategy(None if verifier.kind == "none" else Confidence())
-        _ = settings.own_grader  # so that a mistake in it is found now
         separator = verifier.step_separator and _unescape(verifier.step_separator)
         return replace(
             settings,
@@ -157,10 +161,11 @@ class Settings:
         return instantiate("search", self.search, arguments=1, asynchronous=True)
 
     @property
-    def own_grader(self) -> Grader | None:
-        return (
-            instantiate("grader", self.grader, arguments=2, asynchronous=False) if self.grader.get("_target_") else None
-        )
+    def active_task(self) -> Task:
+        task = instantiate_subclass("task", self.task, Task) if self.task.get("_target_") else Math()
+        if not self.grader.get("_target_"):
+            return task
+        return WithGrader(task, instantiate("grader", self.grader, arguments=2, asynchronous=False))
 
     @property
     def search_name(self) -> str:
@@ -174,11 +179,17 @@ class Settings:
     def registered_name(self) -> str:
         return self.registry.name or f"{self.model_name}-{self.verifier.kind}"
 
+    def plugin_digest(self, *sections: str) -> str:
+        """Digests the user's code that these sections name, and the task if one is set."""
+        task = [{"task": self.task}, self.task] if self.task.get("_target_") else []
+        return digest(*(getattr(self, section) for section in sections), *task)
+
     def with_verifier(self, **changes: Any) -> "Settings":
         return replace(self, verifier=replace(self.verifier, **changes))
 
     def strategy(self, verifier: Verifier | None) -> Strategy:
-        return Strategy(self.algorithm, verifier, self.budget, self.vote, self.aggregation, self.sampling, self.seed)
+        voting = self.vote, self.aggregation
+        return Strategy(self.algorithm, verifier, self.budget, *voting, self.sampling, self.seed, self.active_task)
 
 
 def _unescape(separator: str) -> str:

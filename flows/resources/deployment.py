@@ -1,4 +1,4 @@
-"""A gateway that outlives the command which starts it, and `deploy status | stop | rollback`."""
+"""A gateway that outlives the command which starts it."""
 
 import subprocess
 import threading
@@ -19,7 +19,6 @@ from branchwise.engine.serving.admin import connected
 from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.server import listen
 from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
-from branchwise.flows.process.console import plain
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway
@@ -106,24 +105,3 @@ def temporary(config: ServeConfig) -> Iterator[Deployment]:
     finally:
         if deployment.running:
             deployment.stop()
-
-
-def manage(action: str, config: ServeConfig) -> None:
-    deployment = Deployment(config)
-    if action == "stop":
-        running = deployment.running
-        if running:
-            deployment.stop()
-        print("Stopped." if running else f"Nothing is deployed on port {config.port}.")
-        return
-    if action == "rollback":
-        with deployment.changing():
-            deployment.call("rollback")
-    if (status := deployment.call("status")) is None:
-        raise WorkerError("The deployment is still starting.")
-    processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())
-    run = status.pop("note").get("mlflow_run_id")
-    for name, value in (status | {"processes": processes, "mlflow_run_id": run, "files": deployment.folder}).items():
-        print(f"{name}: {plain(str(value))}")
-    if not status["ready"]:
-        raise WorkerError("The deployment is not ready. Its gateway.log says why.")

@@ -3,16 +3,13 @@
 import atexit
 import gc
 import json
-import logging
-import os
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from branchwise.engine.credentials import BUS_VARIABLE
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
@@ -20,22 +17,19 @@ from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.serving.config import ClusterConfig, Launch
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool
+from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
 from branchwise.engine.workers.verifier_client import VerifierWorkers
-from branchwise.flows.cli import host_verifiers as hosting
 from branchwise.flows.config.settings import Settings, VerifierSettings
+from branchwise.flows.resources.launch import launch
 
 if TYPE_CHECKING:
     from branchwise.flows.tracking.registry import Version
 
-log = logging.getLogger(__name__)
 
-# Variables that a worker needs on whatever machine it runs.
-_PASSED_ON = (BUS_VARIABLE, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
 _pools: dict[str, BatchPool] = {}  # the last one, by all that its workers have loaded
 
 atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
@@ -146,21 +140,12 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
     return _workers(options, stored.identity, settings.cluster, settings.replicas or 1)
 
 
-def launch(config: dict[str, Any], processes: int) -> Launch:
-    """Of workers, for as many `processes` as share this machine's cores."""
-    threads, cluster = max(1, torch.get_num_threads() // processes), ClusterConfig(**config["cluster"])
-    secrets = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-    return Launch(hosting.WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets, cluster)
-
-
-def warn_of_other_steps(settings: Settings, stored: VerifierRef | None) -> None:
-    if (
-        stored
-        and (card := stored.card)
-        and card.kind == "head"
-        and card.step_separator != settings.prompt.step_separator
-    ):
-        log.warning("This head was trained on steps that end in %r, under another prompt.", card.step_separator)
+def other_steps(settings: Settings, stored: VerifierRef | None) -> list[str]:
+    """Returns a warning if a head was trained under another step separator."""
+    card = stored.card if stored else None
+    if card and card.kind == "head" and card.step_separator != settings.prompt.step_separator:
+        return [f"This head was trained on steps that end in {card.step_separator!r}, under another prompt."]
+    return []
 
 
 def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:

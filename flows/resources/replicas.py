@@ -17,7 +17,6 @@ from branchwise.engine.verifiers.head import choose_layers
 from branchwise.engine.verifiers.labels.sampling import label_as_entry, labelling_strategy
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.batch_worker import BatchJob
-from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import (
     VerifierRef,
@@ -59,16 +58,14 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJo
             raise InputError(f"A worker finds another {name} than this machine has. Give every node the same files.")
     if job["kind"] == "label":
         strategy = strategy_for_labels(settings, generator)
-        return BatchJob(
-            engine, strategy, partial(label_as_entry, engine, settings.labels, strategy, settings.own_grader)
-        )
+        return BatchJob(engine, strategy, partial(label_as_entry, engine, settings.labels, strategy))
     strategy = settings.strategy(remote or open_verifier(settings, stored))
-    return BatchJob(engine, strategy, Predictor(engine, strategy, settings.own_grader).predict)
+    return BatchJob(engine, strategy, Predictor(engine, strategy).predict)
 
 
 def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
     layers = choose_layers(generator, settings.train.layers) if settings.verifier.kind == "head" else ()
-    return labelling_strategy(settings.sampling, settings.seed, layers)
+    return labelling_strategy(settings.sampling, settings.seed, settings.active_task, layers)
 
 
 def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str | None]:
@@ -76,5 +73,5 @@ def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str |
     card = stored and stored.card
     return {
         "verifier": card.id if card else None,
-        "algorithm or grader": plugins.digest(settings.search, settings.grader),
+        "algorithm, task or grader": settings.plugin_digest("search", "grader"),
     }

@@ -55,6 +55,6 @@ def _profile(config: Any, remote: Verifier | None) -> Profile:
     return Profile(settings.prompt, strategies, options)
 
 
-if __name__ == "__main__":
+def main() -> None:
     log_to_stderr()
     worker_main(_handlers)

@@ -3,15 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+from uuid import UUID
 
 from filelock import FileLock, Timeout
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId, FlowRunFilterParentFlowRunId, TaskRunFilter
+from prefect.states import Crashed
 
 from branchwise.engine.files import read_document, short_digest, write_document
-from branchwise.flows.runs.prefect_api import close_flow_run
 from branchwise.flows.tracking.connection import store_folder
 from branchwise.flows.tracking.tracker import Tracker
 
 _FORMAT_VERSION = 1
+_OPEN: Any = {"type": {"any_": ["PENDING", "RUNNING"]}}  # as a filter, since a sweep's runs fill several pages
 
 
 @contextmanager
@@ -28,6 +33,21 @@ def watched(folder: Path, tracker: Tracker, flow_run_id: str) -> Iterator[None]:
             yield
         finally:
             own.unlink()
+
+
+def close_flow_run(identifier: str) -> None:
+    """Marks as crashed what a killed process left as running, nested flows included."""
+    only = FlowRunFilter(id=FlowRunFilterId(any_=[UUID(identifier)]))
+    reason = "Its process was killed."
+    nested = FlowRunFilter(parent_flow_run_id=FlowRunFilterParentFlowRunId(any_=[UUID(identifier)]), state=_OPEN)
+    with get_client(sync_client=True) as prefect:
+        for child in prefect.read_flow_runs(flow_run_filter=nested):
+            close_flow_run(str(child.id))
+        for task_run in prefect.read_task_runs(flow_run_filter=only, task_run_filter=TaskRunFilter(state=_OPEN)):
+            prefect.set_task_run_state(task_run.id, Crashed(message=reason), force=True)
+        for found in prefect.read_flow_runs(flow_run_filter=only):
+            if found.state and not found.state.is_final():
+                prefect.set_flow_run_state(found.id, Crashed(message=reason), force=True)
 
 
 def _close(note: Path) -> None:

@@ -23,8 +23,8 @@ from branchwise.engine.files import atomic_write, read_document, short_digest, w
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
-from branchwise.flows.runs.prefect_api import close_flow_run, name_flow_run
-from branchwise.flows.runs.recovery import watched
+from branchwise.flows.runs.prefect_api import name_flow_run
+from branchwise.flows.runs.recovery import close_flow_run, watched
 from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.outbox import PATIENCE
 from branchwise.flows.tracking.tracker import PENDING, Tracker, flatten, outbox

@@ -30,7 +30,7 @@ from branchwise.flows.config.settings import Settings
 from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.quantize import quantize_flow
-from branchwise.flows.runs.prefect_api import close_flow_run
+from branchwise.flows.runs.recovery import close_flow_run
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.lookup import find_evaluations, search_runs

@@ -1,4 +1,7 @@
-"""A sample of an evaluation's searches as MLflow traces: a span for each step, nested as the tree."""
+"""A sample of an evaluation's searches as MLflow traces: a span for each step, nested as the tree.
+
+This module holds all that we use of MLflow's private API.
+"""
 
 import json
 import logging

@@ -23,11 +23,10 @@ from branchwise.engine.verifiers.labels.survey import Survey, survey, within
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import first_device
 from branchwise.engine.verifiers.training.launcher import check_trainable, train_reward_model
-from branchwise.flows.config import plugins
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.console import print_table, showing_progress
+from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources.models import VerifierRef, load_engine, unload
-from branchwise.flows.runs.prefect_api import connect, stage
+from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import CHAMPION, Registry
 from branchwise.flows.train_prm.labels import check_labels, collect_labels, count_overlap
@@ -36,7 +35,6 @@ from branchwise.flows.train_prm.scoring import plot_calibration, score_labels
 log = logging.getLogger(__name__)
 
 _HEAD_SETTINGS = ("problems", "soft", "layers")
-_SHOWN = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_error_f1")
 
 
 @dataclass(frozen=True)
@@ -47,24 +45,12 @@ class _Inputs:
     backbone: str
 
 
-def main(settings: Settings) -> None:
-    prepare(settings)
-    warn_of_unused(settings.train, [settings.verifier.kind])
-    connect()
-    run = train_prm_flow(settings)
-    summary = run.summary
-    rows = [[name, *(_cell(found, key) for key in _SHOWN)] for name, found in summary["metrics"].items()]
-    print_table(["held-out labels", *_SHOWN], rows)
-    print(f"\n{describe(summary)}")
-    run.print_whereabouts()
-
-
 @flow(name="train-prm", validate_parameters=False)
 def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
     name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
-    contents = {"data_digest": inputs.digest, "parent_id": parent, "plugins": plugins.digest(settings.grader)}
+    contents = {"data_digest": inputs.digest, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
     with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
             labels = collect_labels(run, settings)
@@ -231,8 +217,3 @@ def _test_files(settings: Settings) -> dict[str, Path]:
             "Two files of labels.test have the same stem and folder name, as would their metrics. Rename one."
         )
     return named
-
-
-def _cell(metrics: dict[str, float], key: str) -> str:
-    interval = f" ({metrics[f'{key}_low']:.3f} to {metrics[f'{key}_high']:.3f})" if f"{key}_low" in metrics else ""
-    return f"{metrics[key]:.3f}{interval}" if key in metrics else "-"

@@ -70,4 +70,4 @@ def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., Label
     strategy = strategy_for_labels(settings, engine.generator)
     engine.check((problem.question for problem in problems), strategy)
     how = settings.labels, strategy
-    return partial(sample_labels, engine, problems, *how, concurrency=settings.concurrency, grader=settings.own_grader)
+    return partial(sample_labels, engine, problems, *how, concurrency=settings.concurrency)

@@ -21,7 +21,7 @@ def score_labels(settings: Settings, stored: VerifierRef, rows: Sequence[Labelle
     verifier = load_referenced(stored, settings.verifier)
     with showing_progress(f"Scoring {what}") as progress:
         scores = score_solutions(verifier, load_engine(settings) if verifier.taps else None, rows, progress)
-    return scores, measure(rows, scores, settings.aggregation or verifier.aggregation)
+    return scores, measure(rows, scores, settings.aggregation or verifier.aggregation, settings.active_task)
 
 
 def plot_calibration(report: Report, path: Path) -> None:

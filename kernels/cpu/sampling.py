@@ -16,7 +16,7 @@ _GOLDEN, _FIRST_MIX, _SECOND_MIX = map(np.uint64, sampling.SPLITMIX)
 
 
 def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float) -> tuple[Tensor, Tensor]:
-    rows, vocabulary = logits.shape
+    vocabulary = logits.shape[1]
     count = min(top_k or vocabulary, vocabulary) if temperature else 1
     if count > _MOST_CANDIDATES:
         return sampling.sample(logits, keys, temperature, top_k, top_p)

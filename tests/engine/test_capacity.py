@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from branchwise.engine import DVTS, Beam, InputError, Strategy
 from branchwise.engine.capacity import PlanConfig, capacity, search_pages
 from branchwise.engine.models.checkpoint import read_config
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from support.fakes import scripted_engine
 
 LLAMA_70B = transformers.LlamaConfig(

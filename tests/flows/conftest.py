@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 import subprocess
 import sys
+from pkgutil import resolve_name
 
 import pytest
 import yaml
 
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.process.console import plain
 
 
@@ -76,3 +77,11 @@ def test_solve_prints_scored_steps_the_answer_and_the_usage(capsys):
     assert 0 < float(steps[0].split()[0]) < 1
     assert answer.removeprefix("Answer: ") in steps[-1]
     assert "generated" in usage
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["flows.schedule.jobs:evaluation", "flows.schedule.jobs:retraining", "flows.cli:main", "flows.worker:main"],
+)
+def test_names_that_are_stored_outside_the_code_still_import(name):
+    assert callable(resolve_name(f"branchwise.{name}"))

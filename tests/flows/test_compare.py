@@ -1,7 +1,7 @@
 import pytest
 
 from branchwise.engine import Greedy
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.tracking.lookup import find_evaluations
 from branchwise.flows.tracking.tracker import client
 from support.reports import searched

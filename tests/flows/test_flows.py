@@ -7,7 +7,7 @@ from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
 from branchwise.flows import evaluate
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.runs.recovery import watched
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.connection import store_folder

@@ -5,7 +5,7 @@ import pandas
 import pytest
 
 from branchwise.engine.verifiers.labels.reading import read_labels
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from support.labels import learnable, write_rows
 
 

@@ -5,8 +5,8 @@ import tracemalloc
 from collections import deque
 
 from branchwise.engine import BestOfN, Strategy
-from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.problem import Problem
+from support.evaluation import evaluate
 from support.fakes import scripted_engine
 
 

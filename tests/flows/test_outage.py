@@ -15,7 +15,7 @@ import pytest
 
 from branchwise.flows import evaluate
 from branchwise.flows import sweep as sweeping
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.tracking.tracker import client, outbox

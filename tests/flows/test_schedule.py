@@ -11,7 +11,7 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.runs.prefect_api import connect

@@ -20,12 +20,12 @@ from branchwise.flows.process.home import prepare_environment  # noqa: E402
 
 prepare_environment()
 
-from branchwise.engine import Engine, Prompt, Sampling, load_verifier  # noqa: E402
+from branchwise.engine import Engine, Math, Prompt, Sampling, load_verifier  # noqa: E402
 from branchwise.engine.data.dataset import DataConfig  # noqa: E402
 from branchwise.engine.verifiers.labels.reading import read_labels  # noqa: E402
 from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels  # noqa: E402
 from branchwise.engine.verifiers.offline import score_solutions  # noqa: E402
-from branchwise.flows.cli.app import main  # noqa: E402
+from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all  # noqa: E402
 from branchwise.flows.config.schedule import job_file  # noqa: E402
 from branchwise.flows.schedule import jobs  # noqa: E402
@@ -51,7 +51,9 @@ engine, rows = Engine.load("./generator", Prompt()), list(read_labels(Path("labe
 scores = {name: score_solutions(load_verifier(f"{name}/model"), engine, rows) for name in ("head", "prm", "fp8")}
 Path("scores.json").write_text(json.dumps(scores))
 engine, problems = Engine(engine.generator, Prompt(max_tokens=6)), DataConfig("problems.jsonl").load("all")
-sample_labels(engine, problems, Labelling(solutions=1), labelling_strategy(Sampling(), 0, (1,)), Path("labels.db"))
+sample_labels(
+    engine, problems, Labelling(solutions=1), labelling_strategy(Sampling(), 0, Math(), (1,)), Path("labels.db")
+)
 
 jobs.save_job("nightly", compose_all(common)[0], None)
 job = json.loads(job_file("nightly").read_text())

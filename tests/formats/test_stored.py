@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from branchwise.engine import Engine, Prompt, Sampling, load_verifier
+from branchwise.engine import Engine, Math, Prompt, Sampling, load_verifier
 from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels
 from branchwise.engine.verifiers.offline import score_solutions
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.schedule import job_file
 from branchwise.flows.config.settings import Settings
@@ -44,7 +44,7 @@ def test_labels_are_read_and_sampled_ones_are_not_sampled_again():
     found = [(row.question, row.steps, row.labels, row.correct) for row in read_labels(Path("labels.jsonl"))]
     assert found == [(row.question, row.steps, row.labels, row.correct) for row in learnable(12, 2)]
     engine, problems = Engine.load("./generator", Prompt(max_tokens=6)), DataConfig("problems.jsonl").load("all")
-    strategy = labelling_strategy(Sampling(), 0, (1,))
+    strategy = labelling_strategy(Sampling(), 0, Math(), (1,))
     rows = list(sample_labels(engine, problems, Labelling(solutions=1), strategy, Path("labels.db"))())
     assert [(row.question, row.encodings.shape[1]) for row in rows] == [(each.question, 16) for each in problems]
     assert engine.generator.runtime.sampled == 0

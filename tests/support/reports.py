@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from branchwise.engine import Problem, Strategy
 from branchwise.engine.evaluation.report import Source
-from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.files import write_document
 from branchwise.engine.search.algorithms import Beam
+from support.evaluation import evaluate
 from support.fakes import Rule, scripted_engine
 
 SOLUTIONS = ["add them\nso 7", "add them\nso 8", "guess\nso 9", "doubt\nso 6"]

@@ -23,7 +23,8 @@ from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
-from branchwise.engine.search.strategy import Algorithm, Strategy
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head, choose_layers

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 from branchwise.engine.benchmark.config import OURS, now
-from branchwise.engine.benchmark.systems.peers import Decoded
+from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from branchwise.engine.benchmark.config import BenchConfig, now
-from branchwise.engine.benchmark.systems.peers import Decoded
+from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.models import checkpoint
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.runtime_policy import handle_of
 
 
 class HuggingFace:
@@ -52,7 +53,9 @@ class HuggingFace:
         """Each candidate's whole text is submitted again, in one batch that runs until its longest step ends."""
         rows = 0
         for level in levels:
-            ids, mask = _padded([node.parent.branch.tokens for node in level if node.parent], self._model, "left")
+            ids, mask = _padded(
+                [handle_of(node.parent).branch.tokens for node in level if node.parent], self._model, "left"
+            )
             self._generate(ids, mask, longest := max(len(node.tokens) for node in level))
             rows += ids.numel() + len(ids) * (longest - 1)
         return rows

@@ -14,12 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from branchwise.engine.benchmark.config import now
+from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.benchmark.systems.gguf_export import export
-from branchwise.engine.benchmark.systems.peers import Decoded
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.runtime_policy import handle_of
 
 _MOST_BRANCHES = 255  # llama.cpp has 256 sequences, and the prompt takes one
 _BATCH = 512
@@ -71,7 +72,7 @@ class Llama:
         """Computes only each candidate's own tokens, and its last only if it has children."""
         root, before = levels[0][0].parent, self._rows
         assert root is not None
-        prompt = root.branch.tokens.tolist()
+        prompt = handle_of(root).branch.tokens.tolist()
         self.prefill(prompt, common_length(self._prompt, prompt[:-1]))
         held = {root: _PROMPT}
         for level in levels:
@@ -82,7 +83,9 @@ class Llama:
                 assert node.parent is not None
                 self._fork(held[node.parent], sequence)
                 fed = node.tokens if node.children else node.tokens[:-1]
-                steps.append([(sequence, at, token) for at, token in enumerate(fed, node.parent.branch.size)])
+                steps.append(
+                    [(sequence, at, token) for at, token in enumerate(fed, handle_of(node.parent).branch.size)]
+                )
             for column in itertools.zip_longest(*steps):
                 rows = [row for row in column if row]
                 self._feed(rows, len(rows))

@@ -1,40 +1,18 @@
-"""What the workloads ask of a system, and which systems take part."""
+"""Which peers take part."""
 
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol
 
 from branchwise.engine.benchmark.config import BenchConfig
+from branchwise.engine.benchmark.systems.base import Peer
+from branchwise.engine.benchmark.systems.hf import HuggingFace
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
-from branchwise.engine.search.node import Node
 
 log = logging.getLogger(__name__)
-
-
-class Decoded(NamedTuple):
-    seconds: float
-    kv_tokens: int  # slots of KV held at the end
-
-
-class System(Protocol):
-    name: str
-    setting: str  # a system may take part once for each of its settings
-    weight_bits: int
-
-    def prefill(self, prompt: list[int]) -> None:
-        """Computes the prompt that later branches start from."""
-
-    def decode(self, branches: int, tokens: int) -> Decoded:
-        """Adds tokens to each of so many new branches."""
-
-
-class Peer(System, Protocol):
-    def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
-        """Generates steps of the same lengths from the same prefixes as one search did. Returns the rows computed."""
 
 
 @contextmanager
@@ -42,8 +20,6 @@ def open_peers(
     model: ModelConfig, sampling: Sampling, config: BenchConfig, branches: int, tokens: int
 ) -> Iterator[list[Peer]]:
     """The peers, with room for so many branches and so many distinct tokens."""
-    from branchwise.engine.benchmark.systems.hf import HuggingFace
-
     names = ("llama.cpp", "transformers") if config.peers is None else dict.fromkeys(config.peers)
     with ExitStack() as stack:
         peers: list[Peer] = []

@@ -61,7 +61,11 @@ class Searches:
             async with engine.tree(self.questions[index], strategy) as tree:
                 await beam(tree)
                 usage = (await conclude(tree)).usage
-                done[index] = Searched(tree.root, usage, tree.usage.computed + tree.usage.recomputed)
+                done[index] = Searched(
+                    tree.root,
+                    usage,
+                    tree.policy.cost().flops // (2 * self.engine.generator.parameters) + usage.recomputed_tokens,
+                )
 
         if cold:
             generator.runtime.clear()

@@ -9,8 +9,9 @@ import torch
 
 from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings, now, spread
 from branchwise.engine.benchmark.roofline import Machine
+from branchwise.engine.benchmark.systems.base import Decoded, System
 from branchwise.engine.benchmark.systems.branchwise import Branchwise
-from branchwise.engine.benchmark.systems.peers import Decoded, System, open_peers
+from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.concurrency import Progress, no_progress
 from branchwise.engine.errors import InputError
 from branchwise.engine.models import checkpoint

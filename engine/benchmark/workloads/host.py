@@ -16,8 +16,8 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.strategy import MAX_BUDGET, Algorithm, Strategy
-from branchwise.engine.search.tree import Tree
+from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
+from branchwise.engine.search.tree import Algorithm, Tree
 from branchwise.engine.verifiers.formats import FORMATS
 from branchwise.engine.verifiers.reward_model import RewardModel
 

@@ -13,7 +13,8 @@ from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, Schedu
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.strategy import MAX_BUDGET, Algorithm, Strategy
+from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
+from branchwise.engine.search.tree import Algorithm
 
 _STEP_TOKENS = 8
 _DEPTH = 8

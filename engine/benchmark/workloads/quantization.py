@@ -12,6 +12,7 @@ from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.search.algorithms import BestOfN
+from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.search.strategy import Strategy
 
 
@@ -25,7 +26,7 @@ def measure_quantization(
         async with exact.tree(question, strategy) as tree:
             end = await tree.rollout(tree.root)
         assert end is not None
-        tokens, start = end.branch.tokens[:-1], tree.root.branch.size
+        tokens, start = handle_of(end).branch.tokens[:-1], handle_of(tree.root).branch.size
         truth, found = [await _logprobs(generator, tokens, start) for generator in (exact.generator, rounded)]
         return (truth.exp() * (truth - found)).sum(-1), truth.argmax(-1) == found.argmax(-1)
 

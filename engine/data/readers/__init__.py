@@ -18,11 +18,11 @@ __all__ = ["Layout", "Row", "clean_text", "field_name", "make_row", "read_rows",
 _CHUNK = 2**18  # characters that are read at a time
 
 
-def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
+def read_rows(path: Path, names: Collection[str] = (), encoding: str | None = None) -> Iterator[Row]:
     """`names` are the fields that the caller looks for. They tell a header from a title, and a row from a wrapper."""
     empty = True
     try:
-        for row in _rows(path, names):
+        for row in _rows(path, names, encoding):
             yield row
             empty = False
     except FileNotFoundError:
@@ -33,13 +33,17 @@ def read_rows(path: Path, names: Collection[str] = ()) -> Iterator[Row]:
         raise InputError(f"{path} has no rows.")
 
 
-def _rows(path: Path, names: Collection[str]) -> Iterator[Row]:
+def _rows(path: Path, names: Collection[str], encoding: str | None) -> Iterator[Row]:
     with unpacked(path) as (file, gzipped):
         if peek(file).startswith(b"PAR1"):
             yield from parquet_rows(path, file, Layout("Parquet", gzipped))
             return
-        layout = Layout("text", gzipped, text_encoding(path, file))
-        with io.TextIOWrapper(file, layout.encoding) as text:
+        layout = Layout("text", gzipped, encoding or text_encoding(path, file))
+        try:
+            text = io.TextIOWrapper(file, layout.encoding)
+        except LookupError:
+            raise InputError(f"data.encoding cannot be {encoding!r}. Give one such as utf-8 or cp1250.") from None
+        with text:
             try:
                 start = text.read(_CHUNK)
                 text.seek(0)
@@ -48,4 +52,6 @@ def _rows(path: Path, names: Collection[str]) -> Iterator[Row]:
                 else:
                     yield from delimited_rows(path, text, layout, names)
             except UnicodeError:
-                raise InputError(f"{path} is not {layout.encoding} text throughout. Save it as UTF-8.") from None
+                raise InputError(
+                    f"{path} is not {layout.encoding} text throughout. Save it as UTF-8, or set data.encoding."
+                ) from None

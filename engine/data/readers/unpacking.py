@@ -69,6 +69,6 @@ def require_size(path: Path, size: int, packed_size: int) -> None:
 def _copy(path: Path, source: IO[bytes] | gzip.GzipFile, copy: IO[bytes], packed: IO[bytes] | None = None) -> IO[bytes]:
     while block := source.read(2**16):
         copy.write(block)
-        require_size(path, copy.notify(), (packed or copy).notify())
+        require_size(path, copy.tell(), (packed or copy).tell())
     copy.seek(0)
     return copy

@@ -1,11 +1,13 @@
-"""The points of accuracy against compute. `chart.js` draws them."""
+"""The scaling curve, accuracy against compute: as a picture, and as the points that `chart.js` makes interactive."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from branchwise.engine.evaluation.comparison import Evaluation, setups
 from branchwise.engine.evaluation.report.text import visible
+from branchwise.engine.files import atomic_write
 from branchwise.engine.statistics import mean, proportion
 
 
@@ -16,6 +18,22 @@ def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
         if points := [point for point in map(_point, scales) if point["flops"] > 0]:
             found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["flops"])})
     return found
+
+
+def save_picture(runs: Sequence[Evaluation], path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for curve in series(runs):
+        points = [(point["flops"] / 1e9, 100 * point["value"]) for point in curve["points"]]
+        axes.plot(*zip(*points, strict=True), "o-", label=curve["label"])
+    axes.set(xscale="log", xlabel="GFLOP a problem, with the verifier's", ylabel="Accuracy, % (mean over seeds)")
+    axes.grid(alpha=0.3)
+    for text in axes.legend().get_texts():
+        text.set_parse_math(False)  # a setting may hold dollar signs
+    with atomic_write(path) as scratch:
+        figure.savefig(scratch, dpi=150)
 
 
 def _point(seeds: Sequence[Evaluation]) -> dict[str, Any]:

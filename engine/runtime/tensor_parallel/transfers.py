@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class RankTransfers:
-    """A `OffloadBackend` in the driver. Orders go in turn with the passes, and the outcome of a fetch comes by `replies`."""
+    """The driver's `OffloadBackend`. Orders go in turn with the passes, and a fetch's outcome comes by `replies`."""
 
     def __init__(self, order: Callable[[bytes], None], replies: Sequence[Connection]) -> None:
         self._order, self._replies, self._hearing = order, replies, ThreadPoolExecutor(1, "kv-fetch")

@@ -9,6 +9,7 @@ from branchwise.engine.serving.running_release import BusyError
 
 log = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499, "The client has left."
 _RESTART_SECONDS = 5
 
 

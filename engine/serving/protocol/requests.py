@@ -1,9 +1,9 @@
 """The bodies that the gateway takes. A parameter that it would not honour is refused, never dropped."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.protocol.errors import APIError
@@ -45,7 +45,10 @@ _Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
 
 class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    # The schema admits other properties, since those that ask for nothing are taken.
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, json_schema_extra={"additionalProperties": True}
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -66,21 +69,16 @@ def _asks_nothing(key: str, value: Any) -> bool:
 class Body(_Strict):
     model: str = ANY_MODEL
 
-    @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            return cls.model_validate(from_json(data))
-        except ValidationError as error:
-            fault = error.errors()[0]
-        except ValueError as error:
-            raise APIError(400, f"The body is not valid JSON: {error}.", "invalid_json") from None
-        param = ".".join(map(str, fault["loc"]))[:200]
-        if not param:
-            raise APIError(400, "The body must be a JSON object.", "invalid_json")
-        if fault["type"] == "extra_forbidden":
-            raise APIError(400, f"The parameter {param} is not supported. Omit it.", "unsupported_parameter", param)
-        code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
-        raise APIError(400, f"{param}: {fault['msg']}.", code, param)
+
+def refusal_of(fault: Mapping[str, Any]) -> APIError:
+    """Words one of FastAPI's validation errors as OpenAI would."""
+    param = ".".join(map(str, fault["loc"][1:]))[:200]
+    if not param:
+        return APIError(400, "The body must be a JSON object.", "invalid_json")
+    if fault["type"] == "extra_forbidden":
+        return APIError(400, f"The parameter {param} is not supported. Omit it.", "unsupported_parameter", param)
+    code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
+    return APIError(400, f"{param}: {fault['msg']}.", code, param)
 
 
 class Scoring(Body):
@@ -136,14 +134,12 @@ class Search(Body):
         raise NotImplementedError
 
 
-class Completion(Search):
-    prompt: str
+def _only_item(prompt: Any) -> Any:
+    return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_one_prompt(cls, fields: Any) -> Any:
-        batch = fields.get("prompt") if isinstance(fields, dict) else None
-        return {**fields, "prompt": batch[0]} if isinstance(batch, list) and len(batch) == 1 else fields
+
+class Completion(Search):
+    prompt: Annotated[str, BeforeValidator(_only_item, json_schema_input_type=str | tuple[str])]
 
     def _prompt(self) -> dict[str, Any]:
         return {"question": self.prompt, "raw": True, "max_tokens": self.max_tokens}
@@ -154,15 +150,13 @@ class _Part(_Strict):
     text: str
 
 
+def _in_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Part]
-
-    @model_validator(mode="before")
-    @classmethod
-    def _in_parts(cls, fields: Any) -> Any:
-        text = fields.get("content") if isinstance(fields, dict) else None
-        return {**fields, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else fields
+    content: Annotated[list[_Part], BeforeValidator(_in_parts, json_schema_input_type=str | list[_Part])]
 
     @property
     def turn(self) -> dict[str, str]:

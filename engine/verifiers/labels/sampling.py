@@ -23,7 +23,8 @@ from branchwise.engine.search.algorithms import BestOfN
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
 from branchwise.engine.search.tree import Tree
-from branchwise.engine.tasks.grading import Grader, grade_aside
+from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.head import Tap, encode
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import parse_labels
@@ -48,9 +49,9 @@ class Labelling:
         return -(-concurrency * 4 // self.solutions)
 
 
-def labelling_strategy(sampling: Sampling, seed: int, taps: tuple[int, ...] = ()) -> Strategy:
+def labelling_strategy(sampling: Sampling, seed: int, task: Task, taps: tuple[int, ...] = ()) -> Strategy:
     """With `taps`, labels come with a head's input, pooled while the steps were sampled."""
-    return Strategy(BestOfN(), Tap(taps) if taps else None, MAX_BUDGET, sampling=sampling, seed=seed)
+    return Strategy(BestOfN(), Tap(taps) if taps else None, MAX_BUDGET, sampling=sampling, seed=seed, task=task)
 
 
 def sample_labels(
@@ -61,10 +62,9 @@ def sample_labels(
     journal_path: Path,
     concurrency: int = 64,
     progress: Progress = no_progress,
-    grader: Grader | None = None,
 ) -> LabelSource:
     """Problems that are already in the journal are not sampled again."""
-    label = partial(label_as_entry, engine, labelling, strategy, grader)
+    label = partial(label_as_entry, engine, labelling, strategy)
     here = partial(map_locally, label, labelling.max_in_flight(concurrency))
     return sample_labels_over(here, problems, journal_path, progress)
 
@@ -89,11 +89,11 @@ def sample_labels_over(
 
 
 async def label_as_entry(
-    engine: Engine, labelling: Labelling, strategy: Strategy, grader: Grader | None, problem: Mapping[str, Any]
+    engine: Engine, labelling: Labelling, strategy: Strategy, problem: Mapping[str, Any]
 ) -> dict[str, Any]:
     rows, error, arrays = [], None, io.BytesIO()
     try:
-        rows = await label_problem(engine, Problem(**problem), labelling, strategy, grader)
+        rows = await label_problem(engine, Problem(**problem), labelling, strategy)
     except TooLongError as cause:
         error = str(cause)
     np.savez(arrays, *(row.encodings for row in rows if row.encodings is not None))
@@ -109,11 +109,9 @@ def _read_journal(path: Path) -> Iterator[Labelled]:
                 yield replace(parse_labels(make_row(str(path), fields))[0], encodings=arrays.get(f"arr_{index}"))
 
 
-async def label_problem(
-    engine: Engine, problem: Problem, labelling: Labelling, strategy: Strategy, grader: Grader | None = None
-) -> list[Labelled]:
+async def label_problem(engine: Engine, problem: Problem, labelling: Labelling, strategy: Strategy) -> list[Labelled]:
     async with engine.tree(problem.question, strategy) as tree:
-        labeller = _Labeller(tree, problem, labelling, engine.generator.name, grader)
+        labeller = _Labeller(tree, problem, labelling, engine.generator.name)
         rows = await asyncio.gather(*(labeller.solution() for _ in range(labelling.solutions)))
     return [row for row in rows if row is not None]
 
@@ -124,7 +122,6 @@ class _Labeller:
     problem: Problem
     labelling: Labelling
     generator: str
-    grader: Grader | None
 
     async def solution(self) -> Labelled | None:
         # Step by step, unlike a rollout, so that each step keeps its pages for the rollouts that fork it.
@@ -149,7 +146,7 @@ class _Labeller:
             correct=correct,
             finished=end.finished,
             generator=self.generator,
-            encodings=np.stack([encode(step) for step in steps]) if self.tree.usage.taps else None,
+            encodings=np.stack([encode(step) for step in steps]) if self.tree.strategy.verifier else None,
         )
 
     async def _value(self, step: Node, *known: bool) -> float:
@@ -167,4 +164,4 @@ class _Labeller:
     async def _grade(self, end: Node | None) -> bool:
         if end is None or not end.finished:
             return False
-        return all((await grade_aside(self.problem, [end.response], self.grader)).values())
+        return all((await grade(self.tree.strategy.task, self.problem, [end.response])).values())

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ray
 
-from branchwise.engine.serving.config import Launch
+from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn import running
 
 CHUNK = 2**16  # bytes: Ray sends so few inside the call, and not through its object store

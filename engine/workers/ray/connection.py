@@ -6,9 +6,9 @@ import secrets
 import socket
 import tempfile
 from typing import Any
-from unittest.mock import patch
 
 from branchwise.engine.errors import InputError, WorkerError, first_line
+from branchwise.engine.workers.ray.internals import without_api_server
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 80 * 2**20  # the least that Ray takes is 75 MiB, and nothing of ours goes there
@@ -50,11 +50,7 @@ def join(address: str | None) -> None:
 def start_head(**options: Any) -> str:
     """A cluster of one node, on loopback, which ends with this thread. Returns its address."""
     os.environ |= _VARIABLES | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-    from ray._private.node import Node
-
-    # With no dashboard and no usage statistics, Ray's API server still asks cloud metadata addresses where it is, and
-    # no setting stops that. Neither it nor the autoscaler's monitor has a part in placing actors.
-    with patch.object(Node, "start_api_server"), patch.object(Node, "start_monitor"):
+    with without_api_server():
         options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}
         return _init("local", _temp_dir=tempfile.gettempdir(), **options)
 

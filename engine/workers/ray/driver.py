@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from branchwise.engine.serving.config import ClusterConfig, Launch
+from branchwise.engine.workers.config import ClusterConfig, Launch
 from branchwise.engine.workers.ray.connection import join
 from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 

@@ -9,12 +9,12 @@ from importlib.metadata import version
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.serving.config import ClusterConfig, Launch
+from branchwise.engine.workers.config import ClusterConfig, Launch
 from branchwise.engine.workers.ray.actor import CHUNK, WorkerActor
+from branchwise.engine.workers.ray.internals import free_resources_by_node
 
 _STOP_SECONDS = 10  # for a node that has stopped answering
 _SETTLE_SECONDS = 1  # Ray's count of what is free lags behind workers that have just stopped
@@ -25,7 +25,7 @@ _Actor: Any = ray.remote(WorkerActor)
 async def room(cluster: ClusterConfig, gpus: int) -> int:
     needs = _needs(cluster, gpus)
     await asyncio.sleep(_SETTLE_SECONDS)
-    return sum(_fit(needs, free) for free in available_resources_per_node().values())
+    return sum(_fit(needs, free) for free in free_resources_by_node())
 
 
 @asynccontextmanager

@@ -34,6 +34,7 @@ from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.models.checkpoint import read_config
 from branchwise.engine.runtime.loader import load_generator
+from branchwise.engine.search.runtime_policy import handle_of
 from support.models import SMOL, tiny_engine, tiny_model
 
 SMALL = BenchConfig(("transformers",), repeats=2, branches=(1, 3), new_tokens=4, width=4, children=2, depth=3)
@@ -96,7 +97,7 @@ def test_transformers_is_given_each_depth_of_our_trees_once(tiny, searches, monk
     levels = [level for tree in searches.run() for level in tree.levels]
     assert list(map(len, levels)) == [4] * 9
     assert calls[1:] == [  # after the one that warms up
-        ([list(node.parent.branch.tokens) for node in level], max(len(node.tokens) for node in level))
+        ([list(handle_of(node.parent).branch.tokens) for node in level], max(len(node.tokens) for node in level))
         for level in levels
     ]
     assert theirs["computed_tokens"] > alone["computed_tokens"] >= together["computed_tokens"] > 0
@@ -167,7 +168,7 @@ def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quan
         assert len(peers) == 2
         for tree in searches.run():
             last = max(reversed(tree.levels[-1]), key=lambda node: len(node.tokens))
-            expected = tiny_model()(torch.tensor([last.branch.tokens[:-1]])).logits[0, -1]
+            expected = tiny_model()(torch.tensor([handle_of(last).branch.tokens[:-1]])).logits[0, -1]
             for peer in peers:
                 peer.regrow(tree.levels)
                 torch.testing.assert_close(torch.from_numpy(peer.logits()), expected, atol=tolerance, rtol=0)

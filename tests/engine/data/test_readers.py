@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from branchwise.engine import InputError
+from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.data.readers import read_rows, structure
 
 NAMES = {"question", "answer"}
@@ -126,12 +127,23 @@ def test_tsv_with_no_quoting_keeps_its_quotes(tmp_path):
         ("cp1250", "Ile jabłek ma Michał jeśli zjadł pięć jabłek i dał siostrze trzy?"),
         ("cp1251", "Сколько яблок?"),
         ("cp1252", "Größe ………… ½ of 20°"),
+        ("cp1250", "Kolik jablek má Jiří když snědl čtyři?"),
+        ("cp1254", "Ayşe'nin kaç elması kaldı?"),  # noqa: RUF001
+        ("cp1257", "Cik ābolu ir Jānim ja viņš apēda četrus?"),
+        ("gb18030", "小明有几个苹果"),
     ],
 )
 def test_a_windows_encoding_is_found_however_late_it_shows(tmp_path, encoding, text):
     content = ("question,answer\n" + "plain,1\n" * 5000 + f"{text},2\n").encode(encoding)
-    last = read(tmp_path, content)[-1]
-    assert (last.fields["question"], last.layout.encoding) == (text, encoding)
+    assert read(tmp_path, content)[-1].fields["question"] == text
+
+
+def test_an_encoding_can_be_given_outright(tmp_path):
+    (path := tmp_path / "file").write_bytes("question,answer\nСколько?,2".encode("koi8-r"))  # noqa: RUF001
+    assert DataConfig(str(path), encoding="koi8-r").load("all")[0].question == "Сколько?"
+    for encoding, message in {"utf-8": "not utf-8 text throughout", "base64": "data.encoding cannot be"}.items():
+        with pytest.raises(InputError, match=message):
+            DataConfig(str(path), encoding=encoding).load("all")
 
 
 def test_single_precision_numbers_keep_their_spelling(tmp_path):
@@ -167,8 +179,7 @@ FAULTS = [
     ("just\nwords\n", "line 1 is neither JSON nor a header"),
     ("\n" * 100 + CSV, "no header in its first 100 lines"),
     ("a," * 20_000, "at most 16384 columns"),
-    (LINES.encode() + LINES.encode("cp1252"), "line 3 is not UTF-8, though line 1 is"),
-    ("question,answer\n小明有几个苹果,2".encode("gbk"), "not UTF-8, and could be"),
+    (LINES.encode() * 300 + LINES.encode("cp1252"), "not utf-8 text throughout"),
     (CSV.encode("utf-16")[:-1], "not utf-16 text throughout"),
     (gzip.compress(CSV.encode())[:-9], "damaged gzip"),
     (parquet(FRAME)[:-9], "damaged Parquet"),

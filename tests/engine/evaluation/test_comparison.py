@@ -4,8 +4,8 @@ import pytest
 
 from branchwise.engine import Greedy, InputError, Problem, Strategy
 from branchwise.engine.evaluation.comparison import Evaluation, Point, cost_of, curves, difference
-from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.files import write_document
+from support.evaluation import evaluate
 from support.fakes import scripted_engine
 
 

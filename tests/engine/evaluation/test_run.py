@@ -4,11 +4,12 @@ from itertools import combinations
 import pytest
 
 from branchwise.engine import BestOfN, Greedy, InputError, Strategy
-from branchwise.engine.evaluation.run import evaluate, read_predictions
+from branchwise.engine.evaluation.run import read_predictions
 from branchwise.engine.evaluation.summary import pass_at
 from branchwise.engine.files import atomic_write
 from branchwise.engine.problem import Problem
 from branchwise.engine.statistics import proportion
+from support.evaluation import evaluate
 from support.fakes import scripted_engine
 
 PROBLEMS = [Problem(str(number), f"q{number}", str(1 + number % 2)) for number in range(10)]

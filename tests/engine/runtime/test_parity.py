@@ -9,6 +9,7 @@ import transformers
 
 from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Strategy
 from branchwise.engine.runtime.requests import TreeUsage
+from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.kernels import reference
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine, tiny_model
 
@@ -39,8 +40,8 @@ async def grow_and_compare(engine, model, tolerance=1e-4):
         nodes = [node for node in tree.root.walk() if not node.terminal]
         assert len(nodes) > 10
         for node in nodes:
-            assert_logits(engine, model, node.branch.tokens, node.state, tolerance)
-        return tree.usage
+            assert_logits(engine, model, handle_of(node).branch.tokens, handle_of(node).state, tolerance)
+        return tree.policy.usage
 
 
 @pytest.mark.parametrize("name", MODELS)

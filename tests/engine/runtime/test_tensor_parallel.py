@@ -15,6 +15,7 @@ from branchwise.engine.errors import WorkerError
 from branchwise.engine.kv.offload.transfers import Load
 from branchwise.engine.runtime.batch import Batch
 from branchwise.engine.runtime.tensor_parallel.messages import pack_batch, unpack_batch
+from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.verifiers.head import Tap, encode
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine
 
@@ -26,7 +27,7 @@ async def grow(engine):
     async with engine.tree(QUESTION, Strategy(BestOfN(), Tap((1, 2)), 10_000)) as tree:
         await asyncio.gather(*(tree.expand(node, 2) for node in await tree.expand(tree.root, 3)))
         nodes = [node for node in tree.root.walk() if node.parent and not node.terminal]
-        logits = engine.generator.runtime.executor.logits([node.state for node in nodes])
+        logits = engine.generator.runtime.executor.logits([handle_of(node).state for node in nodes])
         return [node.tokens for node in nodes], logits, np.stack([encode(node) for node in nodes])
 
 

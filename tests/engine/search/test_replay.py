@@ -15,7 +15,8 @@ from branchwise.engine import (
     Strategy,
     load_verifier,
 )
-from branchwise.engine.evaluation.run import evaluate
+from branchwise.engine.search.runtime_policy import handle_of
+from support.evaluation import evaluate
 from support.fakes import Rule, scripted_engine
 from support.reward_models import save_trl
 
@@ -29,7 +30,7 @@ class Tapping(Rule):
     taps = (1,)
 
     async def score(self, node):
-        assert node.state != (), "asked to score a replayed step"
+        assert handle_of(node).state != (), "asked to score a replayed step"
         return await super().score(node)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from branchwise.engine import BestOfN, Greedy, InputError, Prompt, Stop, Strategy, TooLongError
+from branchwise.engine.search.runtime_policy import handle_of
 from support.fakes import scripted_engine
 from support.models import tiny_engine
 
@@ -50,7 +51,7 @@ def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_tem
     nodes = asyncio.run(grow())
     assert [node.text for node in nodes] == ["a .\n", "b\nT", "c"]
     for node in nodes:
-        assert list(node.branch.tokens) == [*node.parent.branch.tokens, *node.tokens]
+        assert list(handle_of(node).branch.tokens) == [*handle_of(node.parent).branch.tokens, *node.tokens]
 
 
 def test_the_context_ends_a_solution_and_refuses_a_longer_question():

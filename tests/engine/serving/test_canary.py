@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
-from branchwise.engine import InputError, Problem, TooLongError
+from branchwise.engine import InputError, Math, Problem, TooLongError
 from branchwise.engine.serving.canary import judge
+from branchwise.engine.tasks.grading import WithGrader
 
 PROBLEMS = [Problem(str(number), "Toss?", "1") for number in range(8)]
 
@@ -27,10 +30,18 @@ def found(answer, score=None, **fields):
     ],
 )
 def test_a_candidate_is_refused_if_it_is_broken_or_significantly_worse(new, passed, reason):
-    verdict = judge(PROBLEMS, new, [found("1")] * 8, min_accuracy=0.25)
+    verdict = asyncio.run(judge(PROBLEMS, new, [found("1")] * 8, 0.25, Math()))
     assert (verdict.passed, reason in verdict.reason) == (passed, True)
 
 
 def test_canaries_are_graded_by_the_users_own_grader():
-    verdict = judge(PROBLEMS, [found("2")] * 8, [found("1")] * 8, 0.25, lambda problem, response: response == "2")
+    verdict = asyncio.run(
+        judge(
+            PROBLEMS,
+            [found("2")] * 8,
+            [found("1")] * 8,
+            0.25,
+            WithGrader(Math(), lambda problem, response: response == "2"),
+        )
+    )
     assert (verdict.passed, verdict.figures["gained"]) == (True, 8)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from branchwise.engine import BestOfN, Greedy, InputError, Sampling, Strategy, load_verifier
+from branchwise.engine import BestOfN, Greedy, InputError, Math, Sampling, Strategy, load_verifier
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.gate import judge
 from branchwise.engine.verifiers.head import Head, Tap, encode
@@ -25,7 +26,7 @@ def card_for(engine, rows=(), layers=(1,)):
 
 def judged(engine, rows):
     head, gate = train_head(lambda: iter(rows), card_for(engine, rows), engine), learnable(30, seed=1, start=100)
-    return head, measure(gate, score_solutions(head, engine, gate), "last")
+    return head, measure(gate, score_solutions(head, engine, gate), "last", Math())
 
 
 def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_eviction(tiny):
@@ -34,11 +35,11 @@ def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_evict
     async def grow():
         async with engine.tree("Why?", Strategy(BestOfN(), Tap((1,)))) as tree:
             ends = await asyncio.gather(*(tree.rollout(tree.root) for _ in range(4)))
-            assert tree.usage.recomputed
-            return [(end.parent, len(tree.root.branch.tokens)) for end in ends]
+            assert tree.policy.usage.recomputed
+            return [(end.parent, len(handle_of(tree.root).branch.tokens)) for end in ends]
 
     for node, prompt in asyncio.run(grow()):
-        hidden = tiny_model()(torch.tensor([node.branch.tokens]), output_hidden_states=True).hidden_states[1]
+        hidden = tiny_model()(torch.tensor([handle_of(node).branch.tokens]), output_hidden_states=True).hidden_states[1]
         np.testing.assert_allclose(encode(node), hidden[0, prompt:].mean(0).detach(), atol=1e-4)
 
 
@@ -77,7 +78,9 @@ def test_training_search_and_the_gate_see_the_same_scores_on_a_real_model(smol):
     problem = Problem("0", "Ann has 3 pears and buys 4 more. How many pears has she?", "7")
     weight = np.random.default_rng(0).normal(size=576).astype(np.float32) / 300
     head, sampling = Head(card_for(smol, layers=(21,)), weight, 0.0), Sampling(temperature=0)
-    (row,) = asyncio.run(label_problem(smol, problem, Labelling(solutions=1), labelling_strategy(sampling, 0, (21,))))
+    (row,) = asyncio.run(
+        label_problem(smol, problem, Labelling(solutions=1), labelling_strategy(sampling, 0, Math(), (21,)))
+    )
     in_training = 1 / (1 + np.exp(-row.encodings @ weight))
     in_search = [step.score for step in smol.solve(problem.question, Strategy(Greedy(), head)).steps]
     assert np.ptp(in_training) > 0.01

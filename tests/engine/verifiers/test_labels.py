@@ -3,21 +3,21 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine import BestOfN, InputError, Sampling, Strategy
+from branchwise.engine import BestOfN, InputError, Math, Sampling, Strategy
 from branchwise.engine.data.readers import read_rows
-from branchwise.engine.evaluation.run import evaluate
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.verifiers.holdout import choose_gate, training_families
 from branchwise.engine.verifiers.labels.labelled import write_labels
 from branchwise.engine.verifiers.labels.reading import parse_labels, read_labels
 from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy, sample_labels
 from branchwise.engine.verifiers.labels.survey import survey
+from support.evaluation import evaluate, graded_by
 from support.fakes import scripted_engine
 from support.labels import learnable, write_rows
 
 PROBLEM = Problem("0", "?", "7")
 FORK = ["a\nb\ngood\nso 7", "a\nb\nbad\nworse\nso 0"]
-STRATEGY = labelling_strategy(Sampling(), 0)
+STRATEGY = labelling_strategy(Sampling(), 0, Math())
 TRL = {"prompt": "q", "completions": ["a", "b"], "labels": [True, False]}
 
 
@@ -48,7 +48,7 @@ def test_a_users_own_grader_decides_sampled_labels_and_those_from_an_evaluations
     def grader(problem, response):
         return "worse" in response
 
-    sampled = sample_labels(scripted_engine(FORK), [PROBLEM], Labelling(), STRATEGY, tmp_path / "db", grader=grader)
+    sampled = sample_labels(scripted_engine(FORK), [PROBLEM], Labelling(), graded_by(STRATEGY, grader), tmp_path / "db")
     evaluate(scripted_engine(FORK), [PROBLEM], Strategy(BestOfN(8)), tmp_path, grader=grader)
     for rows in (sampled(), read_labels(tmp_path / "trees.jsonl")):
         assert {(row.steps[-1], row.correct) for row in rows} == {("so 0", True), ("so 7", False)}

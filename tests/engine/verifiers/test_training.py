@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from branchwise.engine import InputError, load_verifier
+from branchwise.engine import InputError, Math, load_verifier
 from branchwise.engine.journal import Journal
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.labels.reading import read_labels
@@ -55,7 +55,7 @@ def killing(work, at):
 
 def held_out_auroc(folder):
     rows = learnable(20, seed=1, start=100)
-    return measure(rows, score_solutions(load_verifier(folder), None, rows), "last").metrics["auroc_within"]
+    return measure(rows, score_solutions(load_verifier(folder), None, rows), "last", Math()).metrics["auroc_within"]
 
 
 def packer(encode=None, **options):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from branchwise.engine.evaluation.run import read_predictions
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources import models as loading

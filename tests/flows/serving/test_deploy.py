@@ -12,7 +12,7 @@ from itertools import count
 import psutil
 import pytest
 
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.process.home import home
 from branchwise.flows.schedule import jobs

@@ -7,6 +7,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
+import httpx
+import jsonschema
 import openai
 import psutil
 import pytest
@@ -14,7 +16,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from branchwise.engine import Beam, Prompt, Strategy, load_verifier
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from support.models import tiny_engine
 from support.reward_models import save_trl, trl_scores
 from support.servers import ENDLESS, chat, serving
@@ -43,6 +45,26 @@ def test_what_common_clients_add_by_themselves_is_taken(server):
     turns = [*chat()["messages"], {"role": "assistant", "content": "4", "provider_specific_fields": {"refusal": None}}]
     body = chat(messages=[*turns, *chat()["messages"]], tool_choice="auto", service_tier="auto")
     assert [server.post(body | more).status_code for more in ({}, {"tool_choice": "required"})] == [200, 400]
+
+
+def test_real_requests_and_responses_fit_the_published_schema(server):
+    base = str(server.client.base_url).removesuffix("/v1/")
+    schema = httpx.get(f"{base}/openapi.json").json()
+    calls = [
+        ("post", "/v1/chat/completions", chat(include=["steps", "tree"], n=1)),
+        ("post", "/v1/completions", {"prompt": ["2 + 2 ="], "max_tokens": 4}),
+        ("post", "/v1/score", {"question": QUESTION, "steps": ["4"]}),
+        ("post", "/v1/score", {"question": QUESTION, "steps": ["4"], "model": "another"}),
+        ("get", "/v1/models", None),
+        ("get", "/ready", None),
+    ]
+    for method, path, body in calls:
+        operation, reply = schema["paths"][path][method], httpx.request(method, base + path, json=body, timeout=60)
+        parts = [(reply.json(), operation["responses"]["200" if reply.is_success else "default"])]
+        for value, part in parts + [(body, operation["requestBody"])] if body else parts:
+            described = part["content"]["application/json"]["schema"] | {"components": schema["components"]}
+            jsonschema.validate(value, described)
+            assert not jsonschema.Draft202012Validator(described).is_valid({})
 
 
 def test_a_chat_completion_is_the_engines_own_search_with_its_true_usage(server, tiny, prm):

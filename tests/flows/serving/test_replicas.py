@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from branchwise.flows.cli.app import main
+from branchwise.flows.cli import main
 from branchwise.flows.process.home import home
 from support.bus import PASSWORD
 from support.servers import ENDLESS, Server, chat

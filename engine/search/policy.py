@@ -1,0 +1,58 @@
+"""What writes a tree's steps. A tree knows it only by this interface, and by the handle that it gives each node."""
+
+from abc import ABC, abstractmethod
+
+from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.node import Handle, Node
+from branchwise.engine.search.result import Usage
+
+
+class Policy(ABC):
+    """Serves one tree. A step must depend only on the seed, the question, its path and its sampling."""
+
+    root: Handle  # of the prompt
+
+    @abstractmethod
+    async def open(self, root: Node, budget: Budget) -> None:
+        """Processes the prompt."""
+
+    @abstractmethod
+    async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
+        """Samples the child at `index`, and counts its tokens in `claim`. Raises `PrunedError` if `parent` is pruned."""
+
+    @abstractmethod
+    def room(self, node: Node) -> int:
+        """Returns the most tokens that a solution can still grow by after `node`."""
+
+    @abstractmethod
+    def evict(self, node: Node) -> None:
+        """May free what it caches for this node alone."""
+
+    @abstractmethod
+    def release(self, node: Node) -> None:
+        """Frees the node's subtree, whose handles are `pruned` from then on. Releasing the root ends the search."""
+
+    @abstractmethod
+    def cost(self) -> Usage:
+        """Returns the generator's share of the usage, less the generated tokens. It is complete after `drain`."""
+
+    # The rest only change a search's speed.
+
+    async def drain(self) -> None:  # noqa: B027
+        """Drops the work that it has begun ahead of need."""
+
+    def remember(self) -> None:  # noqa: B027
+        """As `Tree.remember`."""
+
+    def on_expand(self, node: Node, children: int) -> None:  # noqa: B027
+        """Is told that the algorithm asks for children."""
+
+    def on_child(self, child: Node, sampling: Sampling) -> None:  # noqa: B027
+        """Is told that one of those has been scored."""
+
+    def on_rollout(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> None:  # noqa: B027
+        """Is told that the algorithm asks for a rollout, which may have to wait for the budget."""
+
+    def on_settled(self, claim: Claim) -> None:  # noqa: B027
+        """Is told that a claim has ended."""

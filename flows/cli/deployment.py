@@ -1,0 +1,33 @@
+"""`deploy status | stop | rollback`."""
+
+from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.serving.config import ServeConfig
+from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.config.validation import validate
+from branchwise.flows.process.console import plain
+from branchwise.flows.resources.deployment import Deployment
+
+
+def manage(invocation: Invocation) -> None:
+    action, *overrides = (arguments := invocation.arguments).overrides
+    if arguments.multirun or arguments.cfg or action not in ("status", "stop", "rollback"):
+        raise InputError("Write `deploy [OVERRIDES]`, or `deploy status|stop|rollback [serve.port=N]`.")
+    config = validate(ServeConfig, invocation.compose(overrides)[0].get("serve", {}), "serve")
+    deployment = Deployment(config)
+    if action == "stop":
+        running = deployment.running
+        if running:
+            deployment.stop()
+        print("Stopped." if running else f"Nothing is deployed on port {config.port}.")
+        return
+    if action == "rollback":
+        with deployment.changing():
+            deployment.call("rollback")
+    if (status := deployment.call("status")) is None:
+        raise WorkerError("The deployment is still starting.")
+    processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())
+    run = status.pop("note").get("mlflow_run_id")
+    for name, value in (status | {"processes": processes, "mlflow_run_id": run, "files": deployment.folder}).items():
+        print(f"{name}: {plain(str(value))}")
+    if not status["ready"]:
+        raise WorkerError("The deployment is not ready. Its gateway.log says why.")

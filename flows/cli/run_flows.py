@@ -1,0 +1,93 @@
+"""The commands that run a flow: each checks its settings before Prefect starts, and prints the outcome."""
+
+from typing import Any
+
+from branchwise.engine.evaluation.summary import RunSummary
+from branchwise.flows import deploy, evaluate, pipeline, quantize, sweep
+from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.process.console import print_table
+from branchwise.flows.runs.prefect_api import connect
+from branchwise.flows.train_prm import flow as train_prm
+
+_EVALUATION = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
+_TRAINING = ("auroc_within", "step_auroc", "calibration_error", "lift", "first_error_f1")
+_FP8 = ("size_ratio", "spearman", "mean_drift", "max_drift", "weighted_accuracy_change")
+
+
+def run_evaluate(invocation: Invocation) -> None:
+    for settings in (jobs := invocation.jobs):
+        evaluate.prepare(settings)
+    connect()
+    if len(jobs) == 1:
+        run = evaluate.evaluate_flow(jobs[0])
+        print_table(_EVALUATION, [_cells(run.summary)])
+    else:
+        run = sweep.sweep_flow(lambda: jobs)
+        rows = [[*_cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
+        print_table([*_EVALUATION, "budget", "seed"], rows)
+    run.print_whereabouts()
+
+
+def run_pipeline(invocation: Invocation) -> None:
+    for settings in invocation.jobs:
+        pipeline.prepare(settings)
+        train_prm.warn_of_unused(settings.train, settings.pipeline.verifiers)
+        connect()
+        run = pipeline.pipeline_flow(settings)
+        rows = [[*_cells(row), _gain(row)] for row in run.summary["evaluations"].values()]
+        print_table([*_EVALUATION, "over majority (95%)"], rows)
+        for verifier in run.summary["verifiers"].values():
+            print(f"\n{train_prm.describe(verifier)}")
+        run.print_whereabouts()
+
+
+def run_train_prm(invocation: Invocation) -> None:
+    for settings in invocation.jobs:
+        train_prm.prepare(settings)
+        train_prm.warn_of_unused(settings.train, [settings.verifier.kind])
+        connect()
+        run = train_prm.train_prm_flow(settings)
+        rows = [[name, *(_cell(found, key) for key in _TRAINING)] for name, found in run.summary["metrics"].items()]
+        print_table(["held-out labels", *_TRAINING], rows)
+        print(f"\n{train_prm.describe(run.summary)}")
+        run.print_whereabouts()
+
+
+def run_quantize(invocation: Invocation) -> None:
+    for settings in invocation.jobs:
+        quantize.prepare(settings)
+        connect()
+        summary = (run := quantize.quantize_flow(settings)).summary
+        print_table(["FP8 against its parent", ""], [[key, f"{summary[key]:.4f}"] for key in _FP8 if key in summary])
+        print(f"\n{train_prm.describe(summary)}")
+        run.print_whereabouts()
+
+
+def run_deploy(invocation: Invocation) -> None:
+    deploy.prepare(invocation.only_job)
+    connect()
+    run = deploy.deploy_flow(invocation.only_job)
+    print(deploy.describe(run.summary))
+    run.print_whereabouts()
+
+
+def _cells(document: dict[str, Any]) -> list[str]:
+    summary = RunSummary.of(document)
+    return [
+        summary.strategy,
+        str(summary.problems),
+        f"{summary.accuracy:.1%}",
+        f"{summary.accuracy_low:.1%} to {summary.accuracy_high:.1%}",
+        f"{summary.generated_tokens / summary.problems:.0f}",
+        f"{summary.flops / 1e12:.1f}",
+        f"{summary.seconds:.0f}",
+    ]
+
+
+def _gain(row: dict[str, Any]) -> str:
+    return f"{row['gain']:+.1%} ({row['gain_low']:+.1%} to {row['gain_high']:+.1%})" if "gain" in row else ""
+
+
+def _cell(metrics: dict[str, float], key: str) -> str:
+    interval = f" ({metrics[f'{key}_low']:.3f} to {metrics[f'{key}_high']:.3f})" if f"{key}_low" in metrics else ""
+    return f"{metrics[key]:.3f}{interval}" if key in metrics else "-"

@@ -1,0 +1,117 @@
+"""From settings to what an evaluation runs on, with all that tells it from any other."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from branchwise.engine.concurrency import map_locally
+from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.solver import Solver, predict_remotely
+from branchwise.engine.evaluation.summary import Description
+from branchwise.engine.files import short_digest
+from branchwise.engine.problem import Problem
+from branchwise.engine.serving.client import Client
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources.models import (
+    VerifierRef,
+    load_engine,
+    load_pool,
+    locate_verifier,
+    open_verifier,
+    other_steps,
+)
+from branchwise.flows.resources.replicas import submit_to_pool
+from branchwise.flows.tracking.tracker import flatten
+
+_SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
+_SPEED_ONLY = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
+
+
+@dataclass(frozen=True)
+class Subject:
+    solver: Solver
+    model: str
+    description: Description
+    contents: dict[str, str | None]  # digests of what the config only points to
+    warnings: Sequence[str] = ()
+    stored: VerifierRef | None = None
+    client: Client | None = None
+
+
+def open_subject(settings: Settings, problems: Sequence[Problem]) -> Subject:
+    """Raises whatever the settings would make a search raise. The quickest checks come first."""
+    return _served(Client(settings.url), settings) if settings.url else _own(settings, problems)
+
+
+def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
+    if stored := locate_verifier(settings):
+        settings = settings.with_verifier(uri=stored.uri)
+    if settings.pooled:
+        predict_all, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
+        trained_on, fingerprint = stored.trained_on if stored else frozenset(), facts["fingerprint"]
+        solver = Solver(predict_all, facts["name"], facts["page_size"], facts["kv_heads"], trained_on)
+    else:
+        strategy, engine = settings.strategy(open_verifier(settings, stored)), load_engine(settings)
+        engine.check((problem.question for problem in problems), strategy)
+        solver, fingerprint = Solver.local(engine, strategy, settings.concurrency), engine.generator.fingerprint
+    contents = {"generator_fingerprint": fingerprint, "verifier_id": stored.identity if stored else None}
+    contents["plugins"] = settings.plugin_digest("search", "grader")
+    setup, uri = _setup(settings) | contents, stored.uri if stored else None
+    description = Description(_label(settings, stored), uri, setup, settings.budget, settings.seed)
+    return Subject(solver, settings.model_name, description, contents, _warnings(settings, stored), stored)
+
+
+def _served(client: Client, settings: Settings) -> Subject:
+    """A request names a strategy, and cannot change its settings."""
+    card, name, sampling = client.card, settings.search_name, settings.sampling
+    if name not in card["strategies"]:
+        raise InputError(f"{client.url} does not offer search={name}. Choose from {', '.join(card['strategies'])}.")
+    for key, value in card["strategies"][name].items():
+        if settings.search.get(key, value) != value:
+            raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
+    fields = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
+    search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
+    predict_all = partial(map_locally, partial(predict_remotely, search, settings.active_task), settings.concurrency)
+    contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}
+    contents |= {"release": card["release"], "plugins": settings.plugin_digest("grader")}
+    setup = {key: value for key, value in _setup(settings).items() if key.startswith(_SENT)}
+    setup |= contents | {"served.url": client.url, "served.verifier": card["verifier"]}
+    description = Description(f"{name}, served", card["verifier"], setup, settings.budget, settings.seed)
+    solver = Solver(predict_all, card["id"], card["page_size"], card["kv_heads_per_rank"])
+    return Subject(solver, card["id"], description, contents, client=client)
+
+
+def _warnings(settings: Settings, stored: VerifierRef | None) -> list[str]:
+    warnings = other_steps(settings, stored)
+    if getattr(settings.algorithm, "needs_verifier", False) and settings.budget < 2 * settings.prompt.max_step_tokens:
+        warnings.append(
+            "The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from."
+        )
+    if settings.kv.bus:
+        warnings.append("Pages from kv.bus count as cached, so this run's FLOPs depend on what the bus holds.")
+    return warnings
+
+
+def _setup(settings: Settings) -> dict[str, str | None]:
+    """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if it is set."""
+    config = asdict(settings)
+    sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
+    del sections["verifier"]["kv"]
+    caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
+    sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
+    sections |= {"task": settings.task} if settings.task.get("_target_") else {}
+    sections["voting"] = {"rule": settings.vote, "aggregation": settings.aggregation}
+    return {
+        key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
+        for key, value in flatten(sections)
+        if not key.endswith(_SPEED_ONLY)
+    }
+
+
+def _label(settings: Settings, stored: VerifierRef | None) -> str:
+    kind = stored.card.kind if stored and stored.card else settings.verifier.kind
+    if settings.search_name == "greedy":
+        return "greedy"
+    if kind == "none":
+        return "majority" if settings.search_name == "best_of_n" else settings.search_name
+    return f"{settings.search_name} + {kind}{'-fp8' if stored and stored.quantized else ''}"
