@@ -33,7 +33,10 @@ class Backbone:
 
     @torch.inference_mode()
     def run(self, batch: Batch, drawn: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """Each chunk's last hidden state, and its observed rows' sum [chunks, taps, width]. `drawn` has unread tokens."""
+        """Returns each chunk's last hidden state, and its observed rows' sum [chunks, taps, width].
+
+        `drawn` holds the tokens that the host has not read yet.
+        """
         device, count = self.decoder.device, batch.rows.shape[1]
         self._change_tables(batch.changes)
         self.store.copy(batch.copies)

@@ -120,7 +120,7 @@ _next_priority = itertools.count().__next__
 
 @dataclass(eq=False)
 class TreeUsage:
-    """One tree's use of a model. The lowest `priority` goes first, so that trees finish and free their pages."""
+    """One tree's use of a model. The oldest tree goes first, so that trees finish and free their pages."""
 
     taps: Taps = ()
     computed: int = 0

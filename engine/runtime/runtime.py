@@ -193,7 +193,7 @@ class Runtime:
         return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
     def _append_unread(self, drawing: Sequence[Request]) -> None:
-        """Duplicates are all fed the first one's token, in one row. A request whose token may be a known one waits for it."""
+        """Duplicates share the first one's token and row. A request waits if the state cache may hold its token."""
         firsts: dict[tuple[int, TreeUsage], int] = {}
         references = self.cache.pool.references
         for place, request in enumerate(drawing):

@@ -18,8 +18,8 @@ def schedule(
 ) -> list[tuple[Duplicates, ScheduledChunk]]:
     """Reserves up to `rows` pending tokens, in the order of their trees' priorities.
 
-    A request may take pages from idle branches and from younger requests. Its path was admitted, so the oldest always advances.
-    It stays the oldest until it ends or its tree has computed new tokens, of which there are only so many.
+    A request may take pages from idle branches and from younger requests. Its path was admitted, so the oldest always
+    advances. It stays the oldest until it ends or its tree has computed new tokens, of which there are only so many.
     """
     queue = sorted(requests, key=attrgetter("usage.priority"))
     batch: list[tuple[Duplicates, ScheduledChunk]] = []

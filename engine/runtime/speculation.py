@@ -1,4 +1,4 @@
-"""Guesses a request's next tokens from the n-grams of its prompt and its tree, to be verified in rows that are nearly free.
+"""Speculative decoding: drafts tokens from the n-grams of a request's prompt and tree, to be verified in idle rows.
 
 A draft is kept only if it is the very token that the keyed noise draws, so it changes a search's speed and no more.
 """

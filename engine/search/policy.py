@@ -19,7 +19,7 @@ class Policy(ABC):
 
     @abstractmethod
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        """Samples the child at `index`, and counts its tokens in `claim`. Raises `PrunedError` if `parent` is pruned."""
+        """Samples the child at `index`, and counts its tokens in `claim`. May raise `PrunedError`."""
 
     @abstractmethod
     def room(self, node: Node) -> int:

@@ -1,4 +1,4 @@
-"""One parsed command line, and the settings that it composes. Hydra and torch are imported only when they are needed."""
+"""One parsed command line, and the settings that it composes. Hydra and torch are imported only if needed."""
 
 import argparse
 from collections.abc import Sequence

@@ -93,7 +93,7 @@ def _warnings(settings: Settings, stored: VerifierRef | None) -> list[str]:
 
 
 def _setup(settings: Settings) -> dict[str, str | None]:
-    """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if it is set."""
+    """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if set."""
     config = asdict(settings)
     sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
     del sections["verifier"]["kv"]

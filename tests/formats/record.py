@@ -25,7 +25,7 @@ from branchwise.engine.data.dataset import DataConfig  # noqa: E402
 from branchwise.engine.verifiers.labels.reading import read_labels  # noqa: E402
 from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels  # noqa: E402
 from branchwise.engine.verifiers.offline import score_solutions  # noqa: E402
-from branchwise.flows.cli import main
+from branchwise.flows.cli import main  # noqa: E402
 from branchwise.flows.config.compose import compose_all  # noqa: E402
 from branchwise.flows.config.schedule import job_file  # noqa: E402
 from branchwise.flows.schedule import jobs  # noqa: E402

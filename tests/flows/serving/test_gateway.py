@@ -61,7 +61,7 @@ def test_real_requests_and_responses_fit_the_published_schema(server):
     for method, path, body in calls:
         operation, reply = schema["paths"][path][method], httpx.request(method, base + path, json=body, timeout=60)
         parts = [(reply.json(), operation["responses"]["200" if reply.is_success else "default"])]
-        for value, part in parts + [(body, operation["requestBody"])] if body else parts:
+        for value, part in [*parts, (body, operation["requestBody"])] if body else parts:
             described = part["content"]["application/json"]["schema"] | {"components": schema["components"]}
             jsonschema.validate(value, described)
             assert not jsonschema.Draft202012Validator(described).is_valid({})
