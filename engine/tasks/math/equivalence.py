@@ -1,31 +1,42 @@
 """Whether two answers are the same: numbers exactly, words by their spelling, and the rest by math-verify."""
 
 import re
-import unicodedata
 from fractions import Fraction
 from functools import lru_cache
 
 from branchwise.engine.tasks.math.algebra import same_by_algebra
-from branchwise.engine.tasks.math.extraction import final_answer
-from branchwise.engine.tasks.math.numbers import is_rounded, parse_number, plain_digits
-from branchwise.engine.tasks.math.words import is_phrase, option, quantity, spelling
+from branchwise.engine.tasks.math.extraction import final_answer, reply_of
+from branchwise.engine.tasks.math.normalization import normalize
+from branchwise.engine.tasks.math.numbers import NUMBER, is_rounded, parse_number
+from branchwise.engine.tasks.math.units import split_unit
+from branchwise.engine.tasks.math.words import is_phrase, letters, option, quantity, spelling
 
 _MAX_PHRASE = 400  # characters
 _PERCENT = re.compile(r"\\?%$")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mbox|mathrm|mathbf)\{([^{}]*)\}")
+_LATEX_SPACE = re.compile(r"(?<!\\)\\[ ;:]|\\q?quad\b|~|(?<!\\)\\,(?!\d)")
+_IDLE_SPACE = re.compile(r"(?<!\w) | (?!\w)")
+_BRACKETED_UNIT = re.compile(r"(?<=\d )[(\[]([^\W\d_]{2,}[^\d()\[\]]*)[)\]]$")
 
 
 def is_correct(gold: str, response: str) -> bool:
     answer = final_answer(response)
+    if answer is not None and split_unit(_plain(normalize(gold))):
+        answer = _with_unit(answer, reply_of(response))
     return answer is not None and equivalent(gold, answer)
 
 
 @lru_cache(maxsize=2**14)
 def equivalent(gold: str, answer: str) -> bool:
     """Safe on any thread. A comparison that takes over 5 seconds counts as a difference."""
+    gold, answer = normalize(gold), normalize(answer)
     first, second = _plain(gold), _plain(answer)
-    if first.casefold() == second.casefold():
+    if _IDLE_SPACE.sub("", first).casefold() == _IDLE_SPACE.sub("", second).casefold():
         return True
+    if (own := split_unit(first)) and (other := split_unit(second)):
+        return own[1] == other[1] and equivalent(own[0], other[0])
+    if "." in first and re.fullmatch(r"-?\d+,\d\d?", second):  # a decimal comma
+        second = second.replace(",", ".")
     bare = [_PERCENT.sub("", text) for text in (first, second)]
     ours, theirs = map(parse_number, bare)
     if ours is not None and theirs is not None:
@@ -36,12 +47,25 @@ def equivalent(gold: str, answer: str) -> bool:
     return same_by_algebra(gold, answer) if verdict is None else verdict
 
 
+def _with_unit(answer: str, reply: str) -> str:
+    """Returns a number with the unit that last follows it in the reply, which extraction leaves out."""
+    units = re.findall(rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)\$?( ?[A-Za-z./]+(?:\^\{{?\d\}}?)?)?", reply)
+    measured = answer + units[-1].removesuffix(".") if units and NUMBER.fullmatch(answer) else answer
+    return measured if split_unit(measured) else answer
+
+
 def _plain(text: str) -> str:
-    return _TEXT_COMMAND.sub(r"\1", unicodedata.normalize("NFC", plain_digits(text))).strip().removesuffix(".")
+    text = _LATEX_SPACE.sub(" ", _TEXT_COMMAND.sub(r" \1", text.strip().removeprefix("$").removesuffix("$")))
+    return _BRACKETED_UNIT.sub(r"\1", " ".join(text.split())).removesuffix(".").strip()
 
 
 def _same_in_words(first: str, second: str) -> bool | None:
     """None if these are for algebra, which would read a word as a product of letters, and find anagrams equal."""
+    if letters(first) or letters(second):
+        return (letters(first) or frozenset(first)) == (letters(second) or frozenset(second))
+    for measured, other in ((split_unit(first), second), (split_unit(second), first)):
+        if measured and parse_number(other) is not None:
+            return equivalent(measured[0], other)
     options = [option(text.upper() if len(text) == 1 else text) for text in (first, second)]
     if options[0] and options[1]:
         return options[0][0] == options[1][0]

@@ -1,60 +1,102 @@
 """The final answer of a response: what is boxed, else what is announced, else what it ends with."""
 
 import re
+from collections.abc import Collection
+from itertools import islice
 
-from branchwise.engine.tasks.math.numbers import NUMBER, plain_digits
-from branchwise.engine.tasks.math.words import QUALIFIED, WORD, option
+from branchwise.engine.tasks.math.boxes import last_boxed
+from branchwise.engine.tasks.math.normalization import EMPHASIS, normalize
+from branchwise.engine.tasks.math.numbers import NUMBER
+from branchwise.engine.tasks.math.words import QUALIFIED, WORD, letters, option
+from branchwise.engine.tasks.thought import without_thought
 
 _TAIL = 4000  # characters; the answer is at the end, and this bounds the work on any text
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_MARKER = r"^####(?!#)(?=[^\n]*\s*\Z| *[-$\d,./]+ *$)"  # GSM8K's. A heading has words, and text under it
+_LETTER = r"(?-i:\(?[A-Z]\)?)"
 _ANNOUNCEMENT = re.compile(
-    r"(?i:(?:answer|(?:correct|right|best) (?:option|choice))(?: is\b|\**:)|<answer>|^####|^answer\**$|^(?-i:A):)"
-    r"[\s:*]*",
-    re.MULTILINE,
+    r"(?:(?:answer|(?:correct|right|best) (?:option|choice))(?: (?:is|(?:would|should|must|will|seems to) be)\b|\**:)"
+    rf"|<answer>|{_MARKER}|^[#* ]*(?:final )?answer\**$|^(?-i:A):"
+    rf"|\bI(?:'d| would| will)? (?:choose|pick|select|go with)(?= (?:option |choice )?{_LETTER}[.,\n])"
+    rf"|(?=\b(?:option|choice) {_LETTER} is (?:the )?(?:correct|right|best|answer)\b)"
+    rf"|(?=(?<![\w(]){_LETTER} is (?:correct\.|the (?:(?:correct|right|best) (?:option|choice|answer)|answer)\b)))[\s:*]*",
+    re.MULTILINE | re.IGNORECASE,
 )
-_MATH = re.compile(r"\$\$?([^$]+)\$\$?(?!\d)|\\[(\[](.+?)\\[)\]]")
+_VERDICT = re.compile(rf"((?:(?i:option|choice) )?{_LETTER}) is ")
+# As in "This answer is consistent with the diagram", which leaves the answer as it was.
+_REMARK = re.compile(
+    r"(?:(?:\w+ly|also|indeed|therefore|thus) )?(?:(?:consistent|correct|reasonable|valid|verified|confirmed|plausible"
+    r"|accurate|unique|supported|based|obtained|derived|expressed|rounded|in (?:line|agreement|simplest|lowest))\b"
+    r"|right[.,]|the same\b)"
+)
+_NEW_QUESTION = re.compile(r"\n[#* ]{0,8}(?:(?:Question|Problem)(?: \d+)?|Q|Human|User)\**:")
+_MATH = re.compile(r"\$\$?((?:\\.|[^$\\])+)\$\$?(?!\d)|\\[(\[](.+?)\\[)\]]", re.DOTALL)
+_AND = re.compile(r",? (?:and|or) |[,;] ?")
 _COMMAND = re.compile(r"\\[a-zA-Z]")
 _OPERATION = re.compile(r"\\[a-zA-Z]|[*^+]|\d [-/] \d")
 _UNIT = re.compile(rf" {WORD.pattern}(?![^{{]*\}})")  # a word outside braces
-_POWER_OF_UNIT = re.compile(r"(?<=[A-Za-z])\^\{?\d\}?")
+_POWER_OF_UNIT = re.compile(r"(?:(?<=[A-Za-z]{2})|(?<=\d m))\^\{?\d\}?")
 _NAMED_PART = re.compile(r"\\(?:begin|end|text)\{[^{}]*\}")
 _CLAIM_END = re.compile(
     r"(?<!\b[SM]t)(?<!\b[DM]r)\.(?:\s|$)|</answer>|,? (?:because|since|which)\b(?! is \S*\d)|, as\b"
 )
+_ASIDE = re.compile(r"\([^()]*\)|^(?i:after|before|in|for|with|at|on|over|if|when|by|from|of)\b.*?, ")
 _SHORT_REPLY = re.compile(r"[^\W\d_]{2,20}(?:[ '-][^\W\d_]{1,20}){0,2}")
 
 
 def final_answer(response: str) -> str | None:
-    text = plain_digits(response[-_TAIL:])
-    return last_boxed(text) or _last_announced(text) or _unannounced(text.strip())
+    text = reply_of(response)
+    stressed = {number for found in EMPHASIS.finditer(response[-_TAIL:]) for number in NUMBER.findall(found[2])}
+    if boxed := last_boxed(text):
+        later = _last_announced(text[boxed.end :])
+        return later if later and option(later) and not option(boxed.text) else boxed.text
+    return _last_announced(text, stressed) or _unannounced(text.strip(), stressed)
+
+
+def reply_of(response: str) -> str:
+    """Returns the normalized end of a response, without its thought or a new question that it runs on into."""
+    text = without_thought(response)
+    for question in islice(_NEW_QUESTION.finditer(text), 8):
+        before = normalize(text[: question.start()][-_TAIL:])
+        if last_boxed(before) or _last_announced(before):
+            return before
+    return normalize(text[-_TAIL:])
 
 
 def marked_answer(solution: str) -> str | None:
     """The final answer of a worked solution. Unlike a response's, it is never guessed from how the text ends."""
-    _, mark, end = solution[-_TAIL:].rpartition("####")
-    return last_boxed(end) or (end.strip() if mark else _last_announced(end))
+    *before, end = re.split(_MARKER, solution[-_TAIL:].replace(" ####", "\n####"), flags=re.MULTILINE)
+    if boxed := last_boxed(end):
+        return boxed.text
+    return end.strip() if before else _last_announced(end)
 
 
-def last_boxed(text: str) -> str | None:
-    for box in reversed(list(_BOX.finditer(text))[-8:]):
-        depth = 1
-        for brace in re.finditer(r"\\.|[{}]", text[box.end() :]):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if depth == 0:
-                return text[box.end() : box.end() + brace.start()].strip()
-    return None
+def _last_announced(text: str, stressed: Collection[str] = ()) -> str | None:
+    claims = [text[found.end() :] for found in reversed(list(_ANNOUNCEMENT.finditer(text)))]
+    claims.sort(key=lambda claim: _REMARK.match(claim) is not None)
+    return next(filter(None, (_formulas(claim) or _claimed(claim, stressed) for claim in claims)), None)
 
 
-def _last_announced(text: str) -> str | None:
-    lines = (text[found.end() :].partition("\n")[0] for found in reversed(list(_ANNOUNCEMENT.finditer(text))))
-    return next(filter(None, map(_announced, lines)), None)
+def _formulas(text: str) -> str:
+    """Returns the formula that starts the text, with any that are listed after it."""
+    parts, at = [], 0
+    while (found := _MATH.match(text, at)) and not (found[0][1] != "$" and found[1] and "\n" in found[1]):
+        parts.append((found[1] or found[2]).strip())
+        if not (joined := _AND.match(text, found.end())):
+            break
+        at = joined.end()
+    return ", ".join(parts)
 
 
-def _announced(line: str) -> str:
-    if math := _MATH.match(line):
-        return (math[1] or math[2]).strip()
-    claim = _CLAIM_END.split(line.replace("**", ""))[0].strip()
-    if option(claim):
+def _claimed(text: str, stressed: Collection[str]) -> str:
+    claim = _CLAIM_END.split(text.partition("\n")[0].replace("**", ""))[0].strip()
+    if verdict := _VERDICT.match(claim):
+        return verdict[1]
+    if option(claim) or letters(claim):
+        return claim
+    values = [item.rpartition("=")[2].strip() for item in re.split(r",? (?:and|or) |[,;] ", claim)]
+    if len(values) > 1 and all(map(NUMBER.fullmatch, values)):
+        return ", ".join(values)
+    if _is_relation(claim):
         return claim
     phrase = claim.rpartition("=")[2].strip()
     if QUALIFIED.search(phrase):
@@ -62,12 +104,29 @@ def _announced(line: str) -> str:
     head = _UNIT.split(phrase, maxsplit=1)[0]
     if _OPERATION.search(head) and not WORD.search(_NAMED_PART.sub("", head)):
         return head
-    number, words = NUMBER.search(phrase), WORD.findall(_NAMED_PART.sub("", phrase))
+    return _number_in(phrase, stressed) or phrase
+
+
+def _is_relation(claim: str) -> bool:
+    """Says whether this is an equation in unknowns, or an inequality, and not a value after its name or its working."""
+    left = claim.partition("=")[0]
+    unknown = re.search(r"(?<![A-Za-z\\])[a-z](?![A-Za-z(]| \d)", left) and re.search(r"[-+^*/]|\d[a-z]", left)
+    return "=" in claim and not WORD.search(left) and bool(unknown or left.endswith(("<", ">", "!")))
+
+
+def _number_in(phrase: str, stressed: Collection[str]) -> str | None:
+    """Returns the one number that a phrase gives as the answer, if it is clear which that is."""
+    numbers, words = NUMBER.findall(_POWER_OF_UNIT.sub("", phrase)), WORD.findall(_NAMED_PART.sub("", phrase))
     is_name = all(word[0].isupper() for word in words)  # as are Apollo 11 and July 4, 1776, and any formula
-    return _bare(number[0]) if number and (number[0] == phrase or not is_name) else phrase
+    if not numbers or (is_name and numbers[0] != phrase):
+        return None
+    main = _POWER_OF_UNIT.sub("", _ASIDE.sub("", phrase))
+    candidates = [number for number in numbers if number in stressed] or NUMBER.findall(main) or numbers
+    leads = main.lstrip().startswith(candidates[0]) and not re.search(r"\b(?:and|to) -?\$?\d", main)
+    return _bare(candidates[0]) if leads or len(set(candidates)) == 1 else None
 
 
-def _unannounced(text: str) -> str | None:
+def _unannounced(text: str, stressed: Collection[str]) -> str | None:
     last_line = text.rpartition("\n")[2].replace("**", "").strip().removesuffix(".")
     if (chosen := option(last_line)) and (last_line == text.removesuffix(".") or not chosen[1]):
         return last_line
@@ -78,6 +137,11 @@ def _unannounced(text: str) -> str | None:
     formula = formulas[-1][1] or formulas[-1][2] if formulas else last_line
     if _COMMAND.search(value := formula.rpartition("=")[2].strip()) and not WORD.search(_NAMED_PART.sub("", value)):
         return value
+    if len(bold := set(NUMBER.findall(last_line)) & set(stressed)) == 1 and "=" not in last_line:
+        return _bare(bold.pop())
+    terms = [term for term in _POWER_OF_UNIT.sub("", text).split() if re.search(r"\d", term)]
+    if terms and re.search(r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)", terms[-1]):
+        return terms[-1].rpartition("=")[2].strip("$.,")
     numbers = NUMBER.findall(_POWER_OF_UNIT.sub("", text))
     return _bare(numbers[-1]) if numbers else None
 

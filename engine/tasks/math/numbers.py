@@ -9,6 +9,7 @@ NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d+ \d+/\d+|\d+:\d\d(?!\d)|{_DECIMA
 _DRESSING = re.compile(r"\\?\$|[€£¥]|\\!|\\,|(?<=\d)[\u00a0\u202f](?=\d{3})")
 _PLAIN = re.compile(rf"[-+]?{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?")
 _FRACTION = re.compile(r"(-?)(?:(?:(\d+) )?(\d+)/(\d+)|(\d+)? ?\\[dt]?frac\{(\d+)\}\{(\d+)\})")
+_POWER_OF_TEN = re.compile(r"(?<=\d) *(?:\\times|\\cdot|[x*]) *10\^\{?([-+]?\d+)\}?$")
 _MAX_LENGTH = 400
 # The typographic minus, and the full-width signs and digits of East Asian keyboards.
 _ASCII = {0x2212: "-"} | {code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}
@@ -23,6 +24,7 @@ def parse_number(text: str) -> Fraction | None:
     text = _DRESSING.sub("", text.replace("{,}", ",")).strip().removesuffix(".")
     if len(text) > _MAX_LENGTH:
         return None
+    text = _POWER_OF_TEN.sub(r"e\1", text)
     if _PLAIN.fullmatch(text):
         return Fraction(text.replace(",", ""))
     if found := _FRACTION.fullmatch(text):

@@ -32,6 +32,12 @@ def option(text: str) -> tuple[str, str] | None:
     return (found[1] or found[2]).upper(), rest
 
 
+def letters(text: str) -> frozenset[str] | None:
+    """Returns the options of `A, C` or `(A) and (C)`."""
+    items = [item.strip("()") for item in re.split(r",? (?:and|&) |, ?| ", text)]
+    return frozenset(items) if len(items) > 1 and all(re.fullmatch("[A-Z]", item) for item in items) else None
+
+
 def quantity(text: str) -> tuple[str, str] | None:
     """The number and the words of `5 apples`, `about 5` or `Apollo 11`."""
     found = _QUANTITY.fullmatch(text)

@@ -75,6 +75,52 @@ from branchwise.engine.tasks.math import algebra, equivalent, is_correct
         ("True", "The answer is yes.", True),
         ("no", "The answer is on.", False),
         ("C++", "The answer is C.", False),
+        ("7", "It is \\boxed{3}.</think>So there are 7.", True),
+        ("3", "[THINK]The answer is 3.", False),
+        ("3", "<think>The answer is 3.</think>", False),
+        ("-1, 4, 6", r"They are $\boxed{6}$, $\boxed{-1}$, and $\boxed{4}$.", True),
+        ("10", r"Each has \boxed{5}, so both have \boxed{10}.", True),
+        ("0.5", r"\boxed{\frac{1}{2}} or \boxed{0.5}", True),
+        ("4", "Put it in \\boxed{}. The answer is 4.", True),
+        ("B", "We get \\boxed{12}.\nThe correct option is `B`.", True),
+        ("B", "Hence (B) is the correct answer.", True),
+        ("B", "Option B is not correct.", False),
+        ("D", "I would choose D.", True),
+        ("8", "The answer is 8. Our answer is indeed reasonable for 2 bags.", True),
+        ("8", "The answer is 8. No, that answer is wrong.", False),
+        ("1250000", "Das sind 1\u202f250\u202f000 Euro.", True),
+        ("125000", "The answer is 1,25,000.", True),
+        ("5", "Es sind 12,5 Liter.", False),
+        ("12.5", "Es sind 12,5 Liter.", True),
+        ("2", "The answer is 2, 4, and 6.", False),
+        ("6, 4, 2", "The answer is 2, 4, and 6.", True),
+        ("7", "The answer is x = 3 or x = 7.", False),
+        ("3", "The answer is 3 cats and 7 dogs.", False),
+        ("2x+3y=6", "The answer is 2x + 3y = 6.", True),
+        ("3", "The answer is x >= 3.", False),
+        ("12", "The answer is 3 x 4 = 12.", True),
+        ("40 (miles)", r"\boxed{40}", True),
+        ("1.5e-7", "The answer is 1.5 \u00d7 10\u207b\u2077.", True),
+        ("1.5e-7", r"\boxed{1.5 \times 10^{-8}}", False),
+        ("20", "Answer: After 3 days, Mia has 20 shells.", True),
+        ("4", "Answer: Ann pays 4 times, so 12 in all.", False),
+        ("9", "She has **9** left after 2 days.", True),
+        ("30", "#### 1. Add\n10 + 20 = 30", True),
+        ("6", "\\boxed{6}\n\nProblem 2: What is 1 + 1?\n\\boxed{2}", True),
+        ("BD", "The answer is (D) and (B).", True),
+        ("BD", r"\boxed{B, C, D}", False),
+        ("7", r"\framebox{7}", True),
+        ("A", r"\boxed{\textbf{(A)}\;\frac{1}{2}}", True),
+        (r"2\pi", "The answer is 2\u03c0.", True),
+        ("2.5", "It takes 2\u00bd cups.", True),
+        ("3", "So it is 5\u221a3 long.", False),
+        ("5 m", "The answer is 5 kg.", False),
+        ("5 m", "The answer is 5 metres.", True),
+        (r"5 \text{ cm}^2", r"\boxed{5 \text{ cm}^3}", False),
+        (r"30^\circ C", "The answer is 30\u00b0F.", False),
+        ("x+1", "Final answer:\n$$\nx + 1\n$$", True),
+        ("7:15 pm", "The answer is 7:15 a.m.", False),
+        ("11/2", "The answer is 1 1/2.", False),
     ],
 )
 def test_verdicts(gold, response, correct):
@@ -111,8 +157,9 @@ def test_endless_repetition_gets_a_verdict(piece, length):
     assert not is_correct("5 apples", "The answer is " + piece * (length // len(piece)))
 
 
-def test_verdicts_agree_with_the_grading_cases(public_data):
-    path = public_data.parent / "cases/grading.jsonl"
+@pytest.mark.parametrize("name", ["grading", "responses"])
+def test_verdicts_agree_with_the_grading_cases(public_data, name):
+    path = public_data.parent / f"cases/{name}.jsonl"
     if not path.exists():
         pytest.skip("there is no cases folder beside BRANCHWISE_TEST_DATA")
     cases = [row.fields for row in read_rows(path)]
