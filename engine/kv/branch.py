@@ -10,10 +10,10 @@ class Branch:
 
     own: "array[int]"
     parent: "Branch | None" = None
-    table: "array[int]" = field(default_factory=lambda: array("i"))  # of its pages
-    length: int = 0  # tokens whose KV is in them
-    reached: int = 0  # the greatest length so far: tokens below it are being computed again
-    revision: int = 0  # of the table. Branches with the same revision have the same pages
+    table: "array[int]" = field(default_factory=lambda: array("i"))  # the page table
+    length: int = 0  # tokens whose KV is in the pages
+    reached: int = 0  # the greatest length so far: computing tokens below it is recomputation
+    revision: int = 0  # the page table's version: branches with the same revision have the same pages
     children: "dict[Branch, None]" = field(default_factory=dict)
     resident_below: int = 0  # children that hold pages, or whose descendants do
     pruned: bool = False
@@ -24,7 +24,7 @@ class Branch:
 
     @property
     def tokens(self) -> "array[int]":
-        """A copy of all its tokens from the root."""
+        """Returns a copy of all its tokens from the root."""
         return self.between(0, self.size)
 
     @property
@@ -40,7 +40,7 @@ class Branch:
         self.size += 1
 
     def between(self, start: int, end: int) -> "array[int]":
-        """The tokens at those positions. It visits only the ancestors that reach past `start`."""
+        """Returns the tokens from `start` to `end`, visiting only the ancestors that reach past `start`."""
         if start >= (base := self.size - len(self.own)):
             return self.own[start - base : end - base]
         parts, branch = [], self

@@ -1,6 +1,6 @@
-"""Trees of token sequences on shared pages.
+"""The KV cache's bookkeeping: trees of token sequences on shared, copy-on-write pages, with prefix caching.
 
-Tokens are the truth and KV is a cache: any branch can be evicted, and is then computed again like a new prompt.
+Any branch can be evicted. It keeps its tokens, and its KV is recomputed like a new prompt's.
 """
 
 import itertools
@@ -20,12 +20,12 @@ _next_revision = itertools.count(1).__next__
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """Room for the KV of `tokens`, from position `start` of the page table `pages`."""
+    """Reserved slots for the KV of `tokens`, from position `start` of the page table `pages`."""
 
     tokens: list[int]
     start: int
     pages: list[int]
-    copy: tuple[int, int] | None  # (source, target): to be copied before anything is written
+    copy: tuple[int, int] | None  # copy-on-write (source, target), to be done before any write
 
 
 class TreeCache:
@@ -40,10 +40,10 @@ class TreeCache:
         self.page_size = page_size
         self.pool = PagePool(pages)
         self.peak_pages = 0
-        self.unshared_at_peak = 0  # what the branches that held them would have needed, with no sharing
+        self.unshared_at_peak = 0  # pages that the same branches would have needed at the peak with no sharing
         self.unshared_pages = 0
-        self._resident: OrderedDict[Branch, None] = OrderedDict()  # coldest first, and so leaves before ancestors
-        self._touched: dict[Branch, None] = {}  # since that order was last brought up to date, in the order of use
+        self._resident: OrderedDict[Branch, None] = OrderedDict()  # LRU order, so leaves come before ancestors
+        self._touched: dict[Branch, None] = {}  # branches used since the LRU order was last updated, in order of use
 
     @property
     def used_pages(self) -> int:
@@ -58,7 +58,7 @@ class TreeCache:
         return -(-tokens // self.page_size)
 
     def admit(self, tokens: int) -> None:
-        """Refuses a path that could not advance even with the whole pool to itself."""
+        """Raises if a path of `tokens` tokens would not fit even in an empty pool."""
         if (needed := self.pages_for(tokens)) > self.pool.size:
             raise InputError(
                 f"The KV pool has {self.pool.size} pages, and one path of {tokens} tokens needs {needed}. "
@@ -70,7 +70,7 @@ class TreeCache:
         return Branch(array("i", tokens))
 
     def fork(self, parent: Branch) -> Branch:
-        """A child that shares all of its parent's pages."""
+        """Returns a child that shares all of its parent's pages."""
         _require_live(parent)
         child = Branch(array("i"), parent, parent.table[:], parent.length, parent.reached, parent.revision)
         self.pool.share(child.table)
@@ -87,7 +87,7 @@ class TreeCache:
         branch.size += len(added)
 
     def reuse(self, branch: Branch, limit: int) -> None:
-        """Takes over full pages that any tree has computed for the same prefix, up to position `limit`."""
+        """Looks up the prefix cache, and shares the full pages that any tree has computed, up to position `limit`."""
         first, end = branch.length // self.page_size, min(limit, branch.size) // self.page_size * self.page_size
         for column, digest in enumerate(self._digests(branch, first, end), first):
             if (page := self.pool.find(digest)) is None:
@@ -120,7 +120,7 @@ class TreeCache:
         return growth + self._must_copy(branch) <= self.pool.free
 
     def reserve(self, branch: Branch, count: int) -> Write | None:
-        """Makes room for the next `count` pending tokens. With too few free pages: None, and nothing changes."""
+        """Reserves the next `count` pending tokens. Returns None, and changes nothing, if too few pages are free."""
         _require_live(branch)
         if not 0 < count <= branch.pending:
             raise ValueError(f"Cannot reserve {count} tokens of a branch with {branch.pending} pending.")
@@ -130,7 +130,7 @@ class TreeCache:
         return Write(branch.between(start, branch.length).tolist(), start, branch.pages, copy)
 
     def extend(self, branch: Branch, count: int) -> tuple[int, int] | None:
-        """`reserve`, for tokens that are known to fit. Returns only the write's `copy`."""
+        """Does `reserve` for tokens that are known to fit, and returns only the write's `copy`."""
         pool, size, table = self.pool, self.page_size, branch.table
         first, end, copy = branch.length // size, branch.length + count, None
         if self._must_copy(branch):
@@ -142,7 +142,7 @@ class TreeCache:
                 table.append(pool.allocate())
                 branch.revision = _next_revision()
             pool.filled[table[column]] = min(end - column * size, size)
-            pool.withdraw(table[column])  # a branch that has gone may have filled it
+            pool.withdraw(table[column])  # a branch that has since released it may have filled it
         unread = end == branch.size and bool(branch.own) and branch.own[-1] < 0
         if (full := (end - unread) // size) > first:
             self._publish(branch, first, full)
@@ -150,7 +150,7 @@ class TreeCache:
         return copy
 
     def take_slot(self, branch: Branch) -> bool:
-        """Reserves a branch's one new token, if it goes in the middle of a page that the branch wrote last."""
+        """Reserves a branch's one new token by the fast path: only in the middle of a page that it wrote last."""
         length, size = branch.length, self.page_size
         used = length % size
         if 0 < used < size - 1 and branch.size - 1 == length == branch.reached and branch.own:
@@ -161,12 +161,12 @@ class TreeCache:
         return False
 
     def publish_last(self, branch: Branch) -> None:
-        """Indexes a full page whose last token was reserved before it was known, and now is."""
+        """Adds a full page to the prefix cache once its last token, reserved as a placeholder, is known."""
         if branch.length == branch.size:
             self._publish(branch, len(branch.table) - 1, len(branch.table))
 
     def truncate(self, branch: Branch, length: int) -> None:
-        """Takes back its own tokens from position `length` on, which no child may have."""
+        """Removes the branch's own tokens from position `length` on. No child may share them."""
         del branch.own[len(branch.own) - (branch.size - length) :]
         branch.size, held = length, len(branch.table)
         while len(branch.table) > self.pages_for(length):
@@ -176,11 +176,11 @@ class TreeCache:
         self._count_unshared(branch, held)
 
     def digests(self, branch: Branch, column: int, end: int) -> list[bytes]:
-        """Names each page from `column` up to position `end` by its tokens and all those before them."""
+        """Returns the prefix hash of each page from `column` up to position `end`: of its tokens and all earlier."""
         return list(self._digests(branch, column, end))
 
     def coldest(self, spare: Container[Branch] = ()) -> Branch | None:
-        """The next branch to evict, leaves first."""
+        """Returns the next branch to evict: the least recently used that is not in `spare`, leaves first."""
         for touched in self._touched:
             branch: Branch | None = touched
             while branch is not None:
@@ -203,7 +203,7 @@ class TreeCache:
                 self._touch(branch.parent)
 
     def prune(self, branch: Branch) -> None:
-        """Frees the branch and all its descendants for good."""
+        """Frees the branch and all its descendants permanently."""
         if branch.pruned:
             return
         if parent := branch.parent:
@@ -216,7 +216,7 @@ class TreeCache:
             doomed.children, doomed.pruned = {}, True
 
     def clear(self, pages: int | None = None) -> None:
-        """Evicts every branch, empties the prefix index and starts the peak afresh. `pages` is a new size."""
+        """Evicts every branch, empties the prefix cache and resets the peak. `pages` resizes the pool."""
         for branch in list(self._resident):
             self.evict(branch)
         self.pool = PagePool(pages or self.pool.size)
@@ -224,13 +224,13 @@ class TreeCache:
         self.peak_pages = self.unshared_at_peak = 0
 
     def _must_copy(self, branch: Branch) -> bool:
-        """The first to write on in a shared page does so in place: the others never read past their own length."""
+        """Decides copy-on-write. The first writer appends in place, since the others never read past their length."""
         if not (used := branch.length % self.page_size):
             return False
         return self.pool.references[branch.table[-1]] > 1 and self.pool.filled[branch.table[-1]] > used
 
     def _publish(self, branch: Branch, first: int, end: int) -> None:
-        """A full page is published before it is computed, so that problems which arrive together share a prefix."""
+        """Adds full pages to the prefix cache before they are computed, so that concurrent problems share a prefix."""
         for column, digest in enumerate(self._digests(branch, first, end * self.page_size), first):
             self.pool.publish(branch.table[column], digest)
 
@@ -252,7 +252,7 @@ class TreeCache:
             self.peak_pages, self.unshared_at_peak = used, self.unshared_pages
 
     def _count_unshared(self, branch: Branch, held: int) -> None:
-        """After a branch that `held` so many pages has changed. Only paths that no resident branch extends count."""
+        """Updates `unshared_pages` for a branch that had `held` pages. Counts paths no resident branch extends."""
         if branch.resident_below:
             return
         self.unshared_pages += len(branch.table) - held
@@ -265,7 +265,7 @@ class TreeCache:
             above = None if above.table else above.parent
 
     def _touch(self, branch: Branch) -> None:
-        """Its ancestors count as used too. Walking up to them waits until something must be evicted."""
+        """Marks the branch as used. Its ancestors count as used too, but are visited only when eviction is needed."""
         if branch.table:
             self._resident[branch] = None
         self._touched.pop(branch, None)
@@ -273,7 +273,7 @@ class TreeCache:
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Of the prefix that two sequences of tokens share."""
+    """Returns the length of the common prefix of two token sequences."""
     return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 

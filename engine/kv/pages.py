@@ -1,4 +1,4 @@
-"""Reference counts for a fixed set of pages, and an index of full pages by the tokens that lead to them."""
+"""Reference counts for a fixed set of pages, and the prefix cache's index of full pages by prefix hash."""
 
 from array import array
 from collections import OrderedDict
@@ -7,14 +7,14 @@ import numpy as np
 
 
 class PagePool:
-    """A page with no references is free. It stays in the index, and can be revived, until it is handed out again."""
+    """A page with no references is free. It stays in the index, and can be reused, until it is allocated again."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.references = array("i", [0]) * size
-        self._counts = np.frombuffer(self.references, np.int32)  # the same memory, for whole page tables at once
+        self._counts = np.frombuffer(self.references, np.int32)  # a view, to update a whole page table at once
         self.filled = array("i", [0]) * size  # slots written
-        self._blank = array("i", reversed(range(size)))  # free and not indexed: handed out first
+        self._blank = array("i", reversed(range(size)))  # free and not indexed: allocated first
         self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
         self._digests: dict[int, bytes] = {}
         self._index: dict[bytes, dict[int, None]] = {}  # identical siblings each fill a page with the same tokens
@@ -48,7 +48,7 @@ class PagePool:
         self._counts[np.frombuffer(table, np.int32).astype(np.intp)] += 1
 
     def release_all(self, table: "array[int]") -> None:
-        """From the end, since the prefix is the more useful part, and is then overwritten last."""
+        """Releases from the end, so that the prefix, which is the more useful part, is overwritten last."""
         pages = np.frombuffer(table, np.int32)[::-1].astype(np.intp)
         self._counts[pages] = left = self._counts[pages] - 1
         for page in pages[left == 0].tolist():
@@ -69,7 +69,7 @@ class PagePool:
         return self._digests[page]
 
     def find(self, digest: bytes) -> int | None:
-        """A page with this digest. One that is in use comes first, since sharing it takes no free page."""
+        """Returns a page with this digest, preferring one in use, since sharing that takes no free page."""
         return max(self._index.get(digest, ()), key=self.references.__getitem__, default=None)
 
     def _free(self, page: int) -> None:

@@ -1,4 +1,4 @@
-"""The tensors behind a pool of pages, and how large a pool to make."""
+"""The KV pool's tensors, and the settings that size it."""
 
 import mmap
 import re
@@ -36,9 +36,9 @@ class KVShape:
 
 @dataclass(frozen=True)
 class KVConfig:
-    """`pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or half of a GPU's free memory.
+    """The pool has `pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or half a GPU's free memory.
 
-    `host_gb` and `bus` are tiers, in which pages are kept outside the pool.
+    `host_gb` and `bus` enable the offload tiers, which keep pages outside the pool.
     """
 
     pages: int | None = None
@@ -46,7 +46,7 @@ class KVConfig:
     page_size: int = 16
     host_gb: float | None = None
     bus: str | None = field(default=None, repr=False)  # it may hold a password
-    dtype: str = "auto"  # that of the arithmetic, or float16 with 8-bit weights
+    dtype: str = "auto"  # auto: the compute dtype, or float16 with 8-bit weights
 
     def __post_init__(self) -> None:
         require_positive(
@@ -71,7 +71,7 @@ class KVConfig:
         return max(1, int(min(budget / (shape.bytes_per_token * self.page_size), MAX_PAGES)))
 
     def transfers(self, store: "KVStore", identity: str, warn: Callable[[str], None]) -> Transfers | None:
-        """`identity` is that of the model, or of one rank's shard of it. Only the bus needs it."""
+        """Builds the offload tiers, if any. `identity` names the model, or one rank's shard of it, on the bus."""
         stores: list[PageStore] = [HostStore(int(self.host_gb * _GIB))] if self.host_gb else []
         if self.bus:
             namespace = f"{identity}:{str(store.keys.dtype).removeprefix('torch.')}:{self.page_size}"
@@ -80,7 +80,7 @@ class KVConfig:
 
 
 class KVStore:
-    """`keys[layer]` and `values[layer]`, in the layout that `kernels.backend` describes."""
+    """Holds `keys[layer]` and `values[layer]`, in the layout that `kernels.backend` describes."""
 
     def __init__(self, shape: KVShape, pages: int, page_size: int = 16, device: torch.device | str = "cpu") -> None:
         self.page_bytes = shape.bytes_per_token * page_size
@@ -88,7 +88,7 @@ class KVStore:
         self.resize(pages)
 
     def resize(self, pages: int) -> None:
-        """Loses what the pages held."""
+        """Reallocates the pool, which discards its contents."""
         shape, page_size = self.shape, self._page_size
         try:
             flat = _zeros(pages * self.page_bytes, self._device).view(shape.dtype)
@@ -109,7 +109,7 @@ class KVStore:
             self._pool[:, targets] = self._pool[:, sources]
 
     def export(self, pages: Sequence[int]) -> Callable[[], list[bytes]]:
-        """Queues a copy of the pages as they are now. Any thread can wait for it, by calling what is returned."""
+        """Queues a copy of the pages to the host. Any thread can wait for it by calling the returned function."""
         device, copies = self._pool.device, []
         for part in self._parts(len(pages)):
             index = upload(np.array(pages[part]), device)
@@ -125,7 +125,7 @@ class KVStore:
         return contents
 
     def stage(self, pages: Sequence[Data]) -> Tensor:
-        """For another thread. It copies by NumPy, since torch would start a second OpenMP team on the same cores."""
+        """Stages pages in host memory, off the main thread. Uses NumPy: torch would start a second OpenMP team."""
         with torch.cuda.device(self._pool.get_device()):
             staged = torch.empty(len(pages), self.page_bytes, dtype=torch.uint8, pin_memory=self._pool.is_cuda)
         for row, page in zip(staged.numpy(), pages, strict=True):
@@ -148,6 +148,6 @@ def _zeros(size: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(size, dtype=torch.uint8, device=device)
     memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # takes up memory only where it is written
-    with suppress(AttributeError, OSError):  # where there are huge pages, they spare attention a TLB miss a page
+    with suppress(AttributeError, OSError):  # huge pages, where available, save attention one TLB miss per KV page
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Reads a transformers checkpoint, and refuses by name what the decoder does not implement.
+"""Reads a transformers checkpoint, and rejects any feature that the decoder does not implement, naming it.
 
 Only JSON, tokenizer files and safetensors are read: no pickle, and no code from the checkpoint.
 """
@@ -20,7 +20,7 @@ from transformers.utils.hub import cached_file
 from branchwise.engine.errors import InputError, first_line
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
-# The other kinds change every angle once the sequence grows, which would spoil the keys already cached.
+# The other types change every angle as the sequence grows, which would invalidate the cached keys.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
@@ -50,7 +50,7 @@ def read_config(name: str) -> Any:
 
 
 def head_dim(config: Any) -> int:
-    """Qwen2's config leaves it out."""
+    """Returns the head dimension, which Qwen2's config leaves out."""
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
 
@@ -59,7 +59,7 @@ def is_quantized(name: str) -> bool:
 
 
 def context_length(name: str, config: Any, wanted: int | None, setting: str = "model.context") -> int:
-    """The longest path to allow. Within its window, sliding attention is plain attention."""
+    """Returns the longest path to allow. Within its window, sliding-window attention is plain attention."""
     context: int = min(wanted or config.max_position_embeddings, config.max_position_embeddings)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     window = getattr(config, "sliding_window", None)
@@ -109,7 +109,7 @@ class Weights:
         return tuple(self._files[key].get_slice(key).get_shape())
 
     def get(self, key: str, *shape: int) -> Tensor:
-        """The kernels trust their shapes, so any `shape` given here is checked."""
+        """Reads a tensor, and checks any `shape` given, since the kernels do not."""
         if (found := self.shape(key)) != shape and shape:
             raise InputError(f"{self.name} does not match its config.json: {key} has shape {found}, not {shape}.")
         tensor: Tensor = self._files[key].get_tensor(key)
@@ -120,14 +120,14 @@ class Weights:
         return sum(math.prod(self.shape(key)) for key in keys)
 
     def fingerprint(self) -> str:
-        """Tells backbones apart by a sample of each weight, whatever their name, folder or stored precision."""
+        """Hashes a sample of each weight, to identify a backbone whatever its name, folder or stored precision."""
         digest = blake2b(digest_size=8)
         for weight in (self.get(key).flatten() for key in self if key.startswith("model.")):
             digest.update(weight[:: max(1, len(weight) // 1021)].bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
 
     def digest(self) -> str:
-        """Of every byte of the weights and the config. KV from a model that differs anywhere would be wrong."""
+        """Hashes every byte of the weights and config, since KV from a model that differs anywhere would be wrong."""
 
         def of(path: str) -> bytes:
             with Path(path).open("rb") as file:
@@ -139,7 +139,7 @@ class Weights:
 
 
 def read_model(name: str, auto_class: Any, **options: Any) -> Any:
-    """The stock transformers model, for training and as a peer."""
+    """Loads the stock transformers model, for training and as a benchmark peer."""
     with loading(name):
         return auto_class.from_pretrained(name, use_safetensors=True, trust_remote_code=False, **options)
 

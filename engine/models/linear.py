@@ -1,4 +1,4 @@
-"""Reads a checkpoint's matrices, or one rank's part of them, and packs them for a device."""
+"""Reads a checkpoint's linear layers, or one rank's shard of them, and packs them for a device."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from branchwise.kernels.fp8 import E4M3
 
 
 class Cut(NamedTuple):
-    """A part of a weight [outputs, inputs]."""
+    """A slice of a weight [outputs, inputs]."""
 
     dim: int
     start: int
@@ -23,8 +23,8 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    cuts: Mapping[str, Cut]  # by the last part of a projection's name, since all layers are cut alike
-    reduce: Callable[[Tensor], None]  # sums over the ranks, in place
+    cuts: Mapping[str, Cut]  # keyed by the last part of a projection's name, since all layers are sharded alike
+    reduce: Callable[[Tensor], None]  # all-reduces a sum in place
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Projections:
     shard: Shard | None = None
 
     def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
-        """One product that gives the outputs of all the named projections, side by side."""
+        """Returns one fused linear layer that concatenates the outputs of the named projections."""
         weight = torch.cat([self._part(name, "weight", size, inputs) for name, size in outputs.items()])
         bias = None
         if any(f"{name}.bias" in self.weights for name in outputs):
@@ -63,18 +63,18 @@ class Projections:
         return self.shard.cuts.get(name.rpartition(".")[2]) if self.shard else None
 
     def place(self, tensor: Tensor) -> Tensor:
-        """A copy, so that the file can change under a running model."""
+        """Copies the tensor to the device, so that the file can change under a running model."""
         return tensor.to(self.device, self.dtype, copy=True)
 
     def _part(self, name: str, kind: str, *shape: int) -> Tensor:
-        """Cut on the host, so that no device ever holds a whole matrix. Biases and scales go with the outputs."""
+        """Slices on the host, so that no device holds a whole matrix. Biases and scales are sliced with the outputs."""
         tensor, cut = self.weights.get(f"{name}.{kind}", *shape), self.cut(name)
         return tensor.narrow(*cut) if cut and (cut.dim == 0 or kind == "weight") else tensor
 
 
 @dataclass(frozen=True)
 class _Summed:
-    """A product over one rank's share of the inputs."""
+    """A row-parallel linear layer: a matmul over one rank's share of the inputs, then an all-reduce."""
 
     part: Linear
     reduce: Callable[[Tensor], None]

@@ -43,7 +43,7 @@ class Decoder:
 
     @property
     def weight_bits(self) -> int:
-        """Of the layers' matrices as they are held, leaving out scales and padding."""
+        """The bits per weight of the layers' matrices in memory, excluding scales and padding."""
         inner = cut.length if (cut := self._source.cut("up_proj")) else self._config.intermediate_size
         bits = 8 * self._layers[0].gate_up.nbytes // (2 * inner * self.width)
         return 1 << int(bits).bit_length() - 1
@@ -91,7 +91,7 @@ class Decoder:
 
 
 def _rope(config: Any, head_dim: int) -> tuple[Tensor, float]:
-    """The frequency of each pair of dimensions, and the factor on cos and sin."""
+    """Returns the RoPE frequency of each pair of dimensions, and the scale of cos and sin."""
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0

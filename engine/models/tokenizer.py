@@ -1,4 +1,4 @@
-"""Text to tokens and back. Users' text never becomes a control token, and generated tokens are never encoded again."""
+"""Encodes and decodes text. A user's text never becomes a control token, and generated tokens are never re-encoded."""
 
 import re
 import uuid
@@ -27,22 +27,22 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of plain text, with nothing added."""
+        """Encodes plain text, adding no special token."""
         return self._tokenize(text, plain=True)
 
     def encode_start(self, text: str) -> list[int]:
-        """The tokens of plain text that starts a sequence, after the start token if there is one."""
+        """Encodes plain text after the BOS token, if the tokenizer has one."""
         start = self.hf.bos_token_id
         return ([] if start is None else [start]) + self.encode(text)
 
     def encode_raw(self, text: str) -> list[int]:
-        """The tokens of plain text, after the start token only if this tokenizer puts one there by itself."""
+        """Encodes plain text, after the BOS token only if the tokenizer adds it by default."""
         starts = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
         return self.encode_start(text) if starts else self.encode(text)
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """The tokens of a conversation, up to where the assistant's next turn begins."""
-        # Text that spells a control token goes through the template in hex between two marks, and is encoded apart.
+        """Encodes a conversation with the chat template, up to the start of the assistant's next turn."""
+        # Text that spells a control token passes through the template as hex between markers, and is encoded alone.
         mark = uuid.uuid4().hex
 
         def hide(text: str) -> str:
@@ -55,7 +55,7 @@ class Tokenizer:
         return tokens
 
     def _token_bytes(self, token: int) -> bytes:
-        """What the token adds to a text: nothing for a control token, and possibly just part of a character."""
+        """Returns the bytes that the token adds to a text: none for a control token, and maybe part of a character."""
         return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:

@@ -16,7 +16,7 @@ _ALIGNMENT = 4  # rows. Triton compiles again for an array that does not start o
 
 
 class Backbone:
-    """The page tables start with room for `table_shape`, in seats and columns. To outgrow it costs the `graphs`."""
+    """Runs a decoder. Page tables start at `table_shape` (seats, columns); growing them discards the CUDA graphs."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class Backbone:
             self._tables = upload(self._host_tables, device)
             self.graphs = self.graphs and Graphs(device)
         self._host_tables[seats, columns] = pages
-        if device.type != "cpu":  # where the two are one
+        if device.type != "cpu":  # on a CPU the two share their memory
             uploaded = upload(changes, device)
             self._tables[uploaded[0], uploaded[1]] = uploaded[2]
 

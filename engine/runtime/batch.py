@@ -1,4 +1,4 @@
-"""Turns the scheduler's chunks into the arrays of one pass. Page tables persist, and a pass carries their changes."""
+"""Turns the scheduler's chunks into the arrays of one pass. Page tables persist, so a pass carries only changes."""
 
 from array import array
 from collections.abc import Sequence
@@ -13,16 +13,16 @@ from branchwise.engine.runtime.requests import ScheduledChunk, Taps
 
 Integers = NDArray[np.int32]
 
-_PAGE_BYTES = 4  # of a page's number in a table
+_PAGE_BYTES = 4  # bytes per page-table entry
 
 
 @dataclass(frozen=True)
 class Batch:
-    """All that a backbone, or each of its ranks, is told about a pass."""
+    """The input of one forward pass, as the backbone or each of its ranks receives it."""
 
     rows: Integers  # [3, rows]: each row's token, seat and position
-    last_rows: Integers  # of each chunk
-    observed: Integers  # of each chunk's last rows, how many are pooled
+    last_rows: Integers  # the index of each chunk's last row
+    observed: Integers  # how many of each chunk's last rows are pooled
     changes: Integers  # [3, changes] to the page tables: seat, column and page
     taps: Taps
     copies: list[tuple[int, int]]
@@ -30,14 +30,14 @@ class Batch:
 
 
 class Planner:
-    """A seat is a row of the backbone's page tables. A branch keeps the one that holds its table."""
+    """Builds batches. A seat is a row of the backbone's page tables; a branch keeps the seat that holds its table."""
 
     def __init__(self) -> None:
         self._tables: list[bytes] = []  # by seat
-        self._held: list[tuple[int, int]] = []  # the revision and the last page of each
+        self._held: list[tuple[int, int]] = []  # each seat's revision and last page
         self._by_revision: dict[int, int] = {}
         self._by_page: dict[int, int] = {}
-        self._order: list[int] = []  # of the seats by their tables, in which those that share pages are neighbours
+        self._order: list[int] = []  # seats sorted by table, so that those which share pages are adjacent
         self._ranks = np.empty(0, np.intp)  # each seat's place in that order
 
     def plan(self, chunks: Sequence[ScheduledChunk]) -> Batch:
@@ -65,7 +65,7 @@ class Planner:
         changes: tuple[list[int], list[int], list[int]] = [], [], []
         if moved := {branch: -1 for branch, seat in zip(branches, seats, strict=True) if seat < 0}:
             taken = set(seats)
-            for branch in moved:  # one that has begun a page stays where it was
+            for branch in moved:  # a branch that has just started a new page keeps its seat
                 for page in branch.table[:-3:-1]:
                     if (seat := self._by_page.get(page, -1)) not in taken:
                         moved[branch] = seat

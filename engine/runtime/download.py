@@ -1,4 +1,4 @@
-"""The only way by which results come back from a device."""
+"""Asynchronous device-to-host copies: the only way that results leave a device."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Carries out the scheduler's plans on a real model. States stay on its device, and only small results come back."""
+"""Runs the scheduler's plans on a real model. States stay on its device, and only small results come back."""
 
 import time
 from abc import abstractmethod
@@ -27,7 +27,7 @@ _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits ta
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _PassOutput:
-    """Of a pass, with a row for each chunk. A state is an output and a row."""
+    """A pass's outputs, with a row for each chunk. A `State` is a pair of an output and a row index."""
 
     hidden: Tensor
     features: dict[Taps, Tensor]
@@ -39,15 +39,15 @@ class DeviceExecutor(Executor):
     def __init__(self, head: Head, device: torch.device, backend: Backend, scores: bool = False) -> None:
         self.head, self.device, self.backend, self._scores = head, device, backend, scores
         self.passes = self.rows = 0
-        self.seconds = 0.0  # in the model or waiting for it, as against planning for it
-        self.reduce_seconds = 0.0  # of those, in summing over ranks
+        self.seconds = 0.0  # spent in the model or waiting for it, excluding planning
+        self.reduce_seconds = 0.0  # the part of `seconds` spent in all-reduce
         self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
         self._planner = Planner()
         self._drawn: Tensor | None = None  # the last sample's tokens
 
     @abstractmethod
     def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """As `Backbone.run`."""
+        """Runs one pass, like `Backbone.run`."""
 
     @torch.inference_mode()
     def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
@@ -67,7 +67,7 @@ class DeviceExecutor(Executor):
 
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
-        """Siblings draw from one state. A CPU puts it through the head once, while a GPU would only copy more."""
+        """Applies the head. A CPU does so once for siblings that share a state; on a GPU that would only add copies."""
         distinct = states if self.overlaps else dict.fromkeys(states)
         logits = self.head(self._gather(list(distinct), lambda output: output.hidden))
         if len(distinct) == len(states):
@@ -103,7 +103,7 @@ class DeviceExecutor(Executor):
 
     @torch.inference_mode()
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[ForwardOutput] | None]:
-        """A reading's state starts new requests, so it holds no features."""
+        """Starts downloading the outputs. An exported state starts new requests, so it holds no features."""
         kept = [(_PassOutput(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
         pooled = [index for index, (output, _) in enumerate(states) if taps[index] in output.features]
         wanted = [states[index][0].features[taps[index]][states[index][1]] for index in pooled]
@@ -135,7 +135,7 @@ class DeviceExecutor(Executor):
         return tokens, logprobs
 
     def _features(self, states: Sequence[State], taps: Taps, like: Tensor) -> Tensor:
-        """Zero for a request that has observed nothing yet."""
+        """Gathers each request's features so far, which are zero if it has observed nothing yet."""
         nothing = _PassOutput(like, {taps: torch.zeros_like(like[:1])}), 0
         known = [state if state and taps in state[0].features else nothing for state in states]
         return self._gather(known, lambda output: output.features[taps])
@@ -158,7 +158,7 @@ class DeviceExecutor(Executor):
 
 
 class ModelExecutor(DeviceExecutor):
-    """For a backbone in this process."""
+    """An executor whose backbone is in this process."""
 
     def __init__(self, backbone: Backbone, head: Head, scores: bool = False) -> None:
         super().__init__(head, backbone.decoder.device, backbone.decoder.backend, scores)

@@ -25,7 +25,7 @@ class _Graph:
 
 
 class Graphs:
-    """A graph is captured on its first use, and must then give the eager pass's bits. After a failure none is used."""
+    """Captures each graph on first use, and checks it bit for bit against the eager pass. A failure disables all."""
 
     def __init__(self, device: torch.device) -> None:
         self.captured: dict[Hashable, _Graph] = {}
@@ -34,11 +34,11 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None  # one pass runs at a time
 
     def bucket(self, rows: int) -> int | None:
-        """None for a pass so large that the device takes longer than the launches do."""
+        """Returns the padded size, or None after a failure or for a pass too large for launch overhead to matter."""
         return None if self.failed else next((size for size in _BUCKETS if size >= rows), None)
 
     def run(self, key: Hashable, forward: Forward, rows: Tensor) -> list[Tensor]:
-        """Gives `forward(rows)`, in memory that the next pass overwrites. `forward` must be the same for a `key`."""
+        """Returns `forward(rows)`, in memory that the next pass overwrites. `forward` must be the same for a `key`."""
         if graph := self.captured.get(key):
             graph.rows.copy_(rows)
             graph.replay()
@@ -61,7 +61,7 @@ class Graphs:
         with torch.cuda.device(self._device):
             torch.cuda.synchronize()
             with torch.cuda.stream(_side_stream(self._device)):
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # the tiers' threads carry on
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")  # offload threads keep running
                 try:
                     outputs = work()
                 finally:
@@ -71,7 +71,7 @@ class Graphs:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """A product is run on it first, so that cuBLAS's workspace for it is no part of any graph's memory."""
+    """Returns the capture stream, warmed with a matmul so that its cuBLAS workspace is outside any graph's memory."""
     with torch.cuda.stream(stream := torch.cuda.Stream(device)):
         square = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
         torch.addmm(square[0], square @ square, square)

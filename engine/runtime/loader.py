@@ -37,9 +37,9 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """`dtype` is that of the arithmetic: by default float32 on a CPU and bfloat16 on a GPU."""
+    """A model's settings. `dtype` is the compute dtype: by default float32 on a CPU and bfloat16 on a GPU."""
 
-    section: ClassVar[str] = "model"  # of the settings, as messages name them
+    section: ClassVar[str] = "model"  # the config section that error messages name
 
     name: str
     dtype: str = "auto"
@@ -75,18 +75,18 @@ class ModelConfig:
         return self.devices != "cpu" if self.devices != "auto" else torch.cuda.device_count() > 0
 
     def rows(self) -> tuple[int, int]:
-        """`batch_tokens` and `fill_rows`."""
+        """Returns `batch_tokens` and `fill_rows`, with the device's defaults applied."""
         most, filled = GPU_ROWS if self.wants_gpu() else CPU_ROWS
         most = self.batch_tokens or most
         return most, min(most, filled if self.fill_rows is None else self.fill_rows)
 
     def drafts(self) -> int:
-        """The most at a time. A GPU has none by default, since they keep the host from working ahead of it."""
+        """Returns the most draft tokens per pass: 0 by default on a GPU, where they stop the host running ahead."""
         wanted = not self.wants_gpu() if self.speculate is None else self.speculate
         return MOST_DRAFTS if wanted is True else int(wanted)
 
     def kv_shape(self, decoder: Decoder, kv: KVConfig) -> KVShape:
-        """Only the CPU's kernels keep KV narrower than they compute."""
+        """Returns the KV shape and dtype. Only the CPU kernels can store KV narrower than the compute dtype."""
         narrows = (decoder.device.type, decoder.dtype) == ("cpu", torch.float32)
         choices = {name: dtype for name, dtype in _DTYPES.items() if dtype == decoder.dtype}
         choices |= {"float16": torch.float16} if narrows else {}
@@ -176,5 +176,5 @@ def _runtime(
 
 
 def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:
-    """The model's name on the bus. It takes a reading of all the weights, which nothing else needs."""
+    """Returns the model's name on the bus, or "" with no bus, since computing it reads all the weights."""
     return f"{weights.digest()}:{'rotated-int8' if model.quantize else 'stored'}" if kv.bus else ""

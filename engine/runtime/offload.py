@@ -1,4 +1,4 @@
-"""Decides which pages leave for the tiers and which come back. A request waits for its own, while the others run."""
+"""KV offloading policy: which pages to save and restore. A request waits for its pages while the others run."""
 
 import itertools
 from collections.abc import Iterable
@@ -9,16 +9,16 @@ from branchwise.engine.runtime.requests import Fetch, Request
 
 
 class Offloader:
-    """If the tiers are `shared`, prompts are offered to other processes, and looked for before they are computed."""
+    """If the tiers are `shared`, it publishes prompts to other processes, and looks them up before their prefill."""
 
     def __init__(self, cache: TreeCache, backend: OffloadBackend, shared: bool) -> None:
         self.cache, self.backend, self.shared = cache, backend, shared
         self.restored = 0  # tokens
         self._fetches: list[Fetch] = []
-        self._numbers = itertools.cycle(range(2**31))  # to ranks, they travel in 32 bits
+        self._numbers = itertools.cycle(range(2**31))  # they are sent to ranks as int32
 
     def keep(self, branch: Branch) -> None:
-        """Before an eviction. The partly filled page goes too, since most of a short step is in it."""
+        """Saves a branch before eviction, including its partly filled page, which holds most of a short step."""
         self.backend.save(dict(zip(self.cache.digests(branch, 0, branch.length), branch.table, strict=True)), False)
 
     def offer(self, branch: Branch) -> None:
@@ -27,7 +27,7 @@ class Offloader:
             self.backend.save(dict(zip(keys, branch.table, strict=False)), True)
 
     def is_waiting(self, request: Request) -> bool:
-        """Whether pages are on their way to the request. It asks for them first, if a tier may have any."""
+        """Returns whether the request is waiting for a fetch. Starts one first, if a tier may have its pages."""
         branch, size = request.branch, self.cache.page_size
         if request.fetch and request.fetch.column <= branch.length // size:
             return not request.fetch.found.done()
@@ -40,13 +40,13 @@ class Offloader:
         request.fetch = next((fetch for fetch in self._fetches if fetch.keys == keys), None)
         if request.fetch is None:
             if any(fetch.keys[0] == keys[0] and not fetch.found.done() for fetch in self._fetches):
-                return True  # what they have in common will be in the pool soon, and is then not fetched twice
+                return True  # their common prefix will be in the pool soon, so it need not be fetched twice
             request.fetch = Fetch(number := next(self._numbers), keys, column, end, self.backend.fetch(number, keys))
             self._fetches.append(request.fetch)
         return not request.fetch.found.done()
 
     def restore(self, request: Request) -> Load | None:
-        """Reserves the pages that have arrived for a request which is no longer held up, and has room."""
+        """Reserves the fetched pages of a request that has stopped waiting and has room."""
         branch, size, fetch = request.branch, self.cache.page_size, request.fetch
         if fetch is None:
             return None
@@ -55,7 +55,7 @@ class Offloader:
         if end <= branch.length:
             return None
         start = branch.length
-        self.cache.extend(branch, end - start)  # any copy is needless: whole pages are loaded
+        self.cache.extend(branch, end - start)  # no copy-on-write is needed, since whole pages are loaded
         self.restored += end - start
         return Load(fetch.number, start // size - fetch.column, branch.table[start // size :].tolist())
 

@@ -7,7 +7,7 @@ from branchwise.engine.runtime.runtime import Runtime
 
 
 def balance_pools(*runtimes: Runtime) -> None:
-    """Divides the memory of pools whose size no setting gave. Pools that are in use stay as they are."""
+    """Rebalances the memory of automatically sized pools. Does nothing if any of them is in use."""
     executors = [runtime.executor for runtime in runtimes if isinstance(runtime.executor, ModelExecutor)]
     if len(executors) < len(runtimes) or len({each.store.keys.device for each in executors}) > 1:
         return

@@ -17,7 +17,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.offload.transfers import Load
 
-State = Any  # a token's final hidden state and its request's features so far, which only the executor looks into
+State = Any  # a token's final hidden state and its request's features so far; opaque outside the executor
 Features = NDArray[np.float32]  # [taps, width]
 Taps = tuple[int, ...]  # layers to pool, counted from 1
 Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
@@ -26,7 +26,7 @@ Known = dict[int, tuple[State, Branch]]  # the tokens sampled after one prefix, 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature, then top-k, then top-p. Temperature 0 is greedy."""
+    """Sampling settings, applied in the order temperature, top-k, top-p. Temperature 0 is greedy."""
 
     temperature: float = 0.7
     top_k: int | None = 40
@@ -42,26 +42,26 @@ class Sampling:
 
 @dataclass(slots=True)
 class ScheduledChunk:
-    """One request's rows in a forward pass, which `branch` has room for.
+    """One request's rows in a forward pass, already reserved in `branch`.
 
-    A token below 0 stands for one that the host has not read yet: `~token` is its place in the last `sample`.
-    A draft has a chunk of its own, which also observes the rows of the chunks before it.
+    A negative token is a placeholder for one that the host has not read yet: `~token` indexes the last `sample`.
+    Each draft token has its own chunk, which also observes the rows of the chunks before it.
     """
 
     branch: Branch
     start: int
     end: int
     tokens: "array[int]"
-    observed: int  # of the last rows, whose tapped outputs are added to the features of `state`
+    observed: int  # how many of the last rows add their tapped outputs to the features of `state`
     taps: Taps
     state: State
     copy: tuple[int, int] | None = None  # as in `Write`
-    load: Load | None = None  # of pages that come before those rows
+    load: Load | None = None  # restores offloaded pages that precede these rows
 
 
 @dataclass(frozen=True, slots=True)
 class ForwardOutput:
-    """The state after some tokens, the sum over them of the tapped layers' outputs, and a reward model's verdict."""
+    """The state after some tokens, the sum over them of the tapped layers' outputs, and a reward model's log-odds."""
 
     state: State
     features: Features | None = None
@@ -71,27 +71,27 @@ class ForwardOutput:
 class Executor(ABC):
     """Queues work on a model. The defaults suit one whose states are plain values."""
 
-    overlaps = False  # whether the host can work while a pass runs, which makes it worth feeding tokens unread
+    overlaps = False  # whether the host can work during a pass, which makes placeholder tokens worth feeding
 
     @abstractmethod
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
-        """Makes the chunks' copies and then their loads, stores their KV, and gives the state after each."""
+        """Does the chunks' copies and then their loads, stores their KV, and returns the state after each."""
 
     @abstractmethod
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> Callable[[], Drawn]:
-        """Draws the token after each state, with the noise that its key fixes. What it returns waits for them."""
+        """Queues sampling of the token after each state, seeded by its key. The returned function waits for them."""
 
     def recover(self) -> None:  # noqa: B027
-        """Drops what it keeps between passes, after one that failed midway."""
+        """Resets what it keeps between passes, after a pass has failed midway."""
 
     def keep(self, states: Sequence[State]) -> Sequence[State]:
-        """The same states, without the rest of their passes' memory."""
+        """Returns copies of the states that do not keep the rest of their passes' memory alive."""
         return states
 
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[ForwardOutput] | None]:
-        """For requests that have ended. What it returns never waits, and gives None until the outputs have arrived."""
+        """Queues the outputs of ended requests. The returned function polls, and gives None until they arrive."""
         return lambda: [ForwardOutput(state) for state in states]
 
 
@@ -100,17 +100,17 @@ class NextAction(Enum):
 
     CONTINUE = auto()
     PAUSE = auto()  # feed the token, and return the state that children will draw from
-    END = auto()  # nothing will follow, so the token is not fed
+    END = auto()  # the sequence is over, so the token is not fed
 
 
 class StopChecker(Protocol):
-    """Receives a request's tokens, and says when there are enough."""
+    """Receives a request's sampled tokens, and decides when it stops."""
 
     @property
     def sampling(self) -> Sampling: ...
 
     def next_key(self, ahead: int = 0) -> int:
-        """Of the next token, or of one so many further on."""
+        """Returns the sampling key of the next token, or of the one `ahead` tokens after it."""
 
     def accept(self, token: int, logprob: float) -> NextAction: ...
 
@@ -124,24 +124,24 @@ class TreeUsage:
 
     taps: Taps = ()
     computed: int = 0
-    cached: int = 0  # taken from the prefix index or from a duplicate instead
+    cached: int = 0  # tokens taken from the prefix cache or a duplicate request
     recomputed: int = 0
-    discarded: int = 0  # computed ahead of need, and then not wanted
-    known: dict[bytes, Known] | None = None  # by a digest of the prefix. None: none are kept
+    discarded: int = 0  # tokens computed speculatively and then dropped
+    known: dict[bytes, Known] | None = None  # the state cache, by prefix hash. None disables it
     remembered: int = 0  # tokens in `known`
     grams: dict[bytes, int] = field(default_factory=dict)  # the token that last followed each context, for drafts
     priority: int = field(default_factory=_next_priority)
-    turn_began: int = 0  # at this count of computed tokens
+    turn_began: int = 0  # the value of `computed` when its turn began
 
     def rotate_priority(self, quantum: int) -> None:
-        """Goes to the back of the queue after `quantum` new tokens. Recomputed ones do not count, so a turn gains ground."""
+        """Requeues the tree after `quantum` new tokens. Recomputed ones do not count, so each turn makes progress."""
         if self.computed - self.turn_began >= quantum:
             self.priority, self.turn_began = _next_priority(), self.computed
 
 
 @dataclass(frozen=True, eq=False)
 class Fetch:
-    """Pages that the tiers are asked for: those from `column` of a page table, up to position `end`."""
+    """A pending read from the offload tiers, of the pages from `column` of a page table up to position `end`."""
 
     number: int
     keys: list[bytes]
@@ -152,17 +152,17 @@ class Fetch:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """A branch whose computed tokens are catching up with its known ones, to which a checker may add."""
+    """A branch with tokens to compute: a prefill or, with a `checker`, a decode that keeps adding tokens."""
 
     branch: Branch
     usage: TreeUsage
-    observe_from: int  # outputs are wanted from this position on, so the prefix index cannot stand in for them
+    observe_from: int  # outputs are needed from this position on, so the prefix cache cannot supply these tokens
     done: "asyncio.Future[ForwardOutput]"
     checker: StopChecker | None = None
     state: State = None  # after the last token that it observed
-    ready: bool = False  # that is the branch's last token, so the next can be drawn
-    ended: bool = False  # and waits only for its output
+    ready: bool = False  # `state` is that of the branch's last token, so the next can be sampled
+    ended: bool = False  # it waits only for its output
     follows: bool = False  # a duplicate computed its last rows
-    known: Known | None = None  # what its tree has sampled before where it last drew
+    known: Known | None = None  # the state cache's entry for the prefix that it last sampled from
     fetch: Fetch | None = None
-    looked: bool = False  # in the tiers, since it was last evicted
+    looked: bool = False  # whether it has tried the offload tiers since its last eviction

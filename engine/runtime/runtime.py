@@ -52,20 +52,20 @@ class Runtime:
     ) -> None:
         require_positive("model", batch_tokens=batch_tokens)
         self.executor, self.cache, self.batch_tokens, self.offloader = executor, cache, batch_tokens, offloader
-        # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. With none,
-        # each keeps its place to the end, which recomputes least.
+        # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. Without one,
+        # each keeps its priority until it ends, which minimizes recomputation.
         self.quantum: int | None = None
-        self.fill_rows = fill_rows  # a pass with fewer has idle rows
+        self.fill_rows = fill_rows  # a pass with fewer rows than this has idle rows
         self.fillers: dict[
             Callable[[int], int], None
-        ] = {}  # each may start that many requests, and says how many it did
-        self.elastic = False  # whether the pool's size is free to change
+        ] = {}  # each takes a number of idle rows, and returns how many requests it started
+        self.elastic = False  # whether the pool may be resized
         self.state_cache = StateCache(cache)
-        self.drafter: Drafter | None = None  # it needs each token read before the next pass
+        self.drafter: Drafter | None = None  # needs each token on the host before the next pass
         self.sampled = self.evictions = 0
-        self.failure: BaseException | None = None  # of the last tick that failed
+        self.failure: BaseException | None = None  # the error of the last tick that failed
         self._requests: dict[Branch, Request] = {}
-        self._ending: list[Request] = []  # in this tick
+        self._ending: list[Request] = []  # requests that ended in this tick
         self._exports: deque[tuple[list[Request], Callable[[], Sequence[ForwardOutput] | None]]] = deque()
         self._woke = False  # whether this tick has finished a request
         self._driver: asyncio.Task[None] | None = None
@@ -89,7 +89,7 @@ class Runtime:
         return await self._run(Request(branch, usage, branch.size, asyncio.Future(), checker, state, True))
 
     def clear(self) -> None:
-        """Forgets all that this process has cached, so that the cost of what follows is its own."""
+        """Clears this process's caches, so that later work gains nothing from earlier work."""
         self.cache.clear()
         if self.offloader:
             self.offloader.backend.clear()
@@ -112,9 +112,9 @@ class Runtime:
                 with _collector_paused():
                     passed = self._tick()
             except BaseException as error:
-                self.cache.clear()  # pages were promised KV that they never got
+                self.cache.clear()  # reserved pages never got their KV
                 self.failure, self._ending = error, []
-                with suppress(RuntimeError):  # a device that is lost
+                with suppress(RuntimeError):  # the device may be lost
                     self.executor.recover()
                 if isinstance(error, KeyboardInterrupt | SystemExit):  # the only two that asyncio lets out of its loop
                     raise
@@ -141,7 +141,7 @@ class Runtime:
         return idle < offered
 
     def _tick(self) -> bool:
-        """Draws a token for each request that is ready, and runs a pass. Returns whether there was one.
+        """Samples a token for each request that is ready, and runs a forward pass. Returns whether a pass ran.
 
         Where the host and the device overlap, the pass is queued before its tokens are read. The host then checks
         them and plans the next tick while the device works.
@@ -193,7 +193,7 @@ class Runtime:
         return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
     def _append_unread(self, drawing: Sequence[Request]) -> None:
-        """Duplicates share the first one's token and row. A request waits if the state cache may hold its token."""
+        """Appends placeholder tokens, shared by duplicates. A request waits if the state cache may hold its token."""
         firsts: dict[tuple[int, TreeUsage], int] = {}
         references = self.cache.pool.references
         for place, request in enumerate(drawing):
@@ -239,7 +239,7 @@ class Runtime:
     def _verify(
         self, requests: Sequence[Request], drafts: Mapping[Request, Sequence[ScheduledChunk]], after: Iterator[State]
     ) -> None:
-        """Draws at every drafted position, and for all other requests too, so that the head's weights are read once."""
+        """Samples at every draft position, and for all other requests too, so the head's weights are read once."""
         paths = {request: [request.state, *islice(after, len(chunks))] for request, chunks in drafts.items()}
         paths |= {request: [request.state] for request in requests if request.ready and request.checker}
         draws = [
@@ -253,7 +253,7 @@ class Runtime:
             self._keep_drafts(request, states, list(islice(drawn, len(states))))
 
     def _keep_drafts(self, request: Request, states: Sequence[State], drawn: Sequence[tuple[int, float]]) -> None:
-        """Keeps drafts up to the first that was not drawn, and accepts the token that was drawn in its place."""
+        """Accepts draft tokens up to the first mismatch, and then the token that was sampled in its place."""
         branch, checker, size = request.branch, request.checker, request.branch.size + 1 - len(states)
         assert checker is not None
         assert self.drafter is not None
@@ -282,7 +282,7 @@ class Runtime:
         self._end(request)
 
     def _take_back(self, request: Request, length: int) -> None:
-        """Drops tokens that were fed in vain."""
+        """Rolls back tokens that were fed speculatively and then rejected."""
         wasted = max(0, request.branch.reached - length)
         if request.follows:
             request.usage.cached -= wasted
@@ -295,14 +295,14 @@ class Runtime:
     def _absorb(
         self, batch: Sequence[tuple[Duplicates, ScheduledChunk]], states: Sequence[State], drafted: Container[Request]
     ) -> None:
-        new: list[Request] = []  # to their trees, which remember
+        new: list[Request] = []  # requests whose last state goes into the state cache
         for (duplicates, chunk), state in zip(batch, states, strict=True):
             for request in duplicates:
                 if request in drafted:
                     request.state = state
                     if request.known is not None:
                         self.state_cache.add(request, chunk.tokens[-1], *self.executor.keep([state]))
-                elif chunk.observed and request.branch.length == chunk.end:  # or its token was taken back
+                elif chunk.observed and request.branch.length == chunk.end:  # false if its token was rolled back
                     request.state = state
                     if chunk.end == request.branch.size:
                         self._caught_up(request)
@@ -324,7 +324,7 @@ class Runtime:
         self._ending.append(request)
 
     def _deliver(self) -> None:
-        """Asks for the outputs of the requests that have just ended, and hands out those that have arrived."""
+        """Exports the outputs of the requests that have just ended, and delivers those that have arrived."""
         if ending := self._ending:
             arrival = self.executor.export(
                 [request.state for request in ending], [request.usage.taps for request in ending]
@@ -345,7 +345,7 @@ class Runtime:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """A tick's records die with it. Counted midway, they would set off collections of the whole heap."""
+    """Pauses the garbage collector: a tick's short-lived objects would otherwise trigger full collections."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -7,10 +7,10 @@ from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.offload import Offloader
 from branchwise.engine.runtime.requests import Request, ScheduledChunk
 
-Duplicates = list[Request]  # with the same tokens, which are computed for the first alone
+Duplicates = list[Request]  # requests with the same tokens, which are computed once, for the first
 Evict = Callable[[Branch], None]
 
-_MOST_AWAITED = 1024  # pages on their way from the tiers, which take pinned host memory
+_MOST_AWAITED = 1024  # pages being fetched from the offload tiers, which take pinned host memory
 
 
 def schedule(
@@ -18,8 +18,8 @@ def schedule(
 ) -> list[tuple[Duplicates, ScheduledChunk]]:
     """Reserves up to `rows` pending tokens, in the order of their trees' priorities.
 
-    A request may take pages from idle branches and from younger requests. Its path was admitted, so the oldest always
-    advances. It stays the oldest until it ends or its tree has computed new tokens, of which there are only so many.
+    A request may evict idle branches and preempt younger requests. Its path was admitted, so the oldest always
+    advances. It stays the oldest until it ends or its tree has computed new tokens, of which there are finitely many.
     """
     queue = sorted(requests, key=attrgetter("usage.priority"))
     batch: list[tuple[Duplicates, ScheduledChunk]] = []
@@ -29,7 +29,7 @@ def schedule(
         request = duplicates[0]
         branch, usage, copy, load = request.branch, request.usage, None, None
         start = branch.length
-        if cache.take_slot(branch):  # as most rows do
+        if cache.take_slot(branch):  # the fast path, which most rows take
             usage.computed += 1
             tokens = branch.own[-1:]
         else:
@@ -42,7 +42,7 @@ def schedule(
                 if (awaited := awaited + cache.pages_for(branch.pending)) >= min(cache.pool.size, _MOST_AWAITED):
                     break
                 continue
-            # Room for all its known tokens, not just this chunk: a prefill that cannot end would only be thrown away.
+            # Require room for all pending tokens, not just this chunk: a prefill that cannot finish would be wasted.
             if not cache.fits(branch, branch.pending) and not _make_room(cache, branch, served, queue, evict):
                 break
             reached, load = branch.reached, offloader.restore(request) if offloader else None
@@ -68,7 +68,7 @@ def schedule(
 
 
 def _follow(cache: TreeCache, duplicates: Duplicates) -> None:
-    """Brings the others level with the first."""
+    """Advances the other duplicates to the first one's length, by sharing its pages."""
     leader = duplicates[0]
     for duplicate in duplicates[1:]:
         reached = duplicate.branch.reached
@@ -85,7 +85,7 @@ def _group_duplicates(cache: TreeCache, queue: Sequence[Request]) -> Iterable[Du
         if branch.length and references[branch.table[-1]] == 1:
             alike[request] = [request]
         else:
-            computed = branch.length and (branch.table[-1], branch.length)  # one slot stands for its whole prefix
+            computed = branch.length and (branch.table[-1], branch.length)  # one slot identifies its whole prefix
             key = request.usage, computed, branch.between(branch.length, branch.size).tobytes(), request.observe_from
             alike.setdefault(key, []).append(request)
     return alike.values()

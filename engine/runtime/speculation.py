@@ -1,6 +1,6 @@
 """Speculative decoding: drafts tokens from the n-grams of a request's prompt and tree, to be verified in idle rows.
 
-A draft is kept only if it is the very token that the keyed noise draws, so it changes a search's speed and no more.
+A draft is accepted only if it equals the token that seeded sampling gives, so it changes only a search's speed.
 """
 
 from array import array
@@ -9,24 +9,24 @@ from collections.abc import Sequence
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Request, ScheduledChunk
 
-_LENGTHS = (6, 4, 3, 2, 1)  # of the contexts that predict a token. The longest one that is known does
-_IDLE_ROWS = 8  # up to which a pass takes little longer than reading the weights
-_ROW_COST = 0.15  # of a pass. A draft must be likelier than that, and more so when other requests share the pass
-_MEMORY = 64  # predictions, over which their chance is averaged
-_MOST_GRAMS = 2**18  # in a tree, which then starts afresh
+_LENGTHS = (6, 4, 3, 2, 1)  # n-gram context lengths. The longest match predicts the token
+_IDLE_ROWS = 8  # a pass of up to this many rows takes little longer than reading the weights
+_ROW_COST = 0.15  # as a fraction of a pass. A draft must be likelier than this, and more so in a shared pass
+_MEMORY = 64  # predictions in the moving average of the acceptance rate
+_MOST_GRAMS = 2**18  # per tree. A full table is rebuilt
 
 Grams = dict[bytes, int]
 
 
 class Drafter:
-    """Every sampled token checks a prediction, drafted or not. So it backs off, and comes back, at no cost in rows."""
+    """Tracks acceptance on every sampled token, drafted or not, so it backs off and resumes at no cost in rows."""
 
     def __init__(self, cache: TreeCache, most: int) -> None:
         self._cache, self.most = cache, most
-        self._chances = dict.fromkeys(_LENGTHS, 0.5)  # that a prediction is right, by its context's length
+        self._chances = dict.fromkeys(_LENGTHS, 0.5)  # the acceptance rate by context length
 
     def learn(self, request: Request, position: int, token: int) -> None:
-        """Of a token that was sampled at that position of the request's branch."""
+        """Updates the n-grams and acceptance rates with the token sampled at `position` of the request's branch."""
         grams, context = request.usage.grams, request.branch.between(max(0, position - _LENGTHS[0]), position)
         if not 0 < len(grams) < _MOST_GRAMS:
             grams.clear()
@@ -41,7 +41,7 @@ class Drafter:
     def draft(
         self, batch: Sequence[tuple[Sequence[Request], ScheduledChunk]], most_rows: int
     ) -> dict[Request, list[ScheduledChunk]]:
-        """Adds drafts to the branches that the batch catches up, and returns a chunk for each token."""
+        """Appends drafts to the branches that have no pending tokens after the batch. Returns a chunk per token."""
         idle, drafted = min(_IDLE_ROWS, most_rows) - sum(chunk.end - chunk.start for _, chunk in batch), {}
         for (request, *duplicates), chunk in batch if idle > 0 else ():
             branch = request.branch
@@ -81,7 +81,7 @@ class Drafter:
 
 
 def _predict(grams: Grams, context: "array[int]") -> tuple[int, int] | None:
-    """The length of the longest context that is known, and the token that last followed it."""
+    """Returns the length of the longest known context, and the token that last followed it."""
     for length in _LENGTHS:
         if length <= len(context) and (token := grams.get(context[-length:].tobytes())) is not None:
             return length, token

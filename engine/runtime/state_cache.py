@@ -5,19 +5,19 @@ from collections.abc import Callable, Sequence
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Known, Request, State, TreeUsage
 
-# In tokens, whose states lie outside the pool. A tree's earliest are the most repeated.
+# Limits in tokens, since states are stored outside the pool. A tree keeps its earliest, which repeat the most.
 _MOST_IN_A_TREE = 4096
 _MOST_IN_ALL = 65536
 
 
 class StateCache:
-    """Serves the accounts whose `known` is not None."""
+    """Caches hidden states for each tree whose `TreeUsage.known` is not None."""
 
     def __init__(self, cache: TreeCache) -> None:
         self._cache, self._remembered = cache, 0
 
     def look_up(self, request: Request, size: int) -> Known | None:
-        """The tokens that have followed the request's first `size`. None if there are none, and no more can be kept."""
+        """Returns the tokens seen after the request's first `size`, or None if there are none and no room for any."""
         branch, known = request.branch, request.usage.known
         assert known is not None
         column = min(branch.length, size - 1) // self._cache.page_size
@@ -25,7 +25,7 @@ class StateCache:
         return known.setdefault(prefix, {}) if self._has_room(request.usage) else known.get(prefix)
 
     def resume(self, request: Request) -> bool:
-        """Gives the request its last token's state, if that is known. KV that is gone waits until it is needed."""
+        """Gives the request its last token's state, if cached. Evicted KV is recomputed only when it is needed."""
         branch = request.branch
         if request.known is None or (token := branch.own[-1]) not in request.known:
             return False

@@ -1,4 +1,4 @@
-"""Where pages are kept outside the pool. A tier is only a cache: what it lacks is computed again."""
+"""The interface of an offload tier, and the host-memory tier. A tier is only a cache: a miss is recomputed."""
 
 import threading
 from collections import OrderedDict
@@ -10,24 +10,24 @@ Data = bytes | memoryview
 
 
 class PageStore(Protocol):
-    """Pages by the digest of their tokens. `get` and `put` each have a thread, and may be slow or raise anything."""
+    """Stores pages by prefix hash. `get` and `put` each run on their own thread, and may be slow or raise anything."""
 
-    name: str  # with its setting, for a warning
+    name: str  # for warnings; includes the name of its setting
 
     def holds(self, key: bytes) -> bool:
-        """Whether to spare it this page, which counts as used. It answers at once, and may guess."""
+        """Returns whether saving this page can be skipped, and marks it as used. Never blocks, and may guess."""
 
     def get(self, keys: Sequence[bytes]) -> list[Data]:
-        """The pages up to the first that it lacks."""
+        """Returns the pages up to the first miss."""
 
     def put(self, pages: Mapping[bytes, bytes]) -> None: ...
 
     def clear(self) -> None:
-        """Forgets what only this process has."""
+        """Drops what is local to this process."""
 
 
 class HostStore:
-    """Drops the pages that were used longest ago, to stay within `limit` bytes."""
+    """An LRU cache of pages in host memory, of at most `limit` bytes."""
 
     name = "Host memory (kv.host_gb)"
 

@@ -1,4 +1,4 @@
-"""Pages on a Valkey or Redis server, for every process that runs the same model."""
+"""The cache bus: KV pages on a Valkey or Redis server, shared by every process that runs the same model."""
 
 import os
 import re
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 _TIMEOUT_SECONDS = 2
 _LIFE_SECONDS = 24 * 3600
-_TRUST_SECONDS = 600  # for which a page that was sent is taken to be there. Sending it again renews its life
+_TRUST_SECONDS = 600  # how long a sent page is assumed to be there. Sending it again renews its TTL
 _MOST_TRUSTED = 2**20
 _REQUEST_BYTES = 2**23
 _CHECKSUM_BYTES = 4
 
 
 class BusStore:
-    """`namespace` stands for all that decides a page's bytes, but for its tokens."""
+    """A `PageStore` on Redis. `namespace` identifies everything but the tokens that determines a page's bytes."""
 
     def __init__(self, url: str, namespace: str, page_bytes: int, warn: Callable[[str], None]) -> None:
         self._url, self._credentials = split_credentials(url)
@@ -82,7 +82,7 @@ class BusStore:
         return self._prefix + key.hex()
 
     def _checksum(self, key: bytes, page: Data) -> bytes:
-        """It covers the name, so that a whole page in the wrong place is damage too."""
+        """Covers the key too, so that an intact page under the wrong key counts as damaged."""
         return zlib.crc32(page, zlib.crc32(self._name(key).encode())).to_bytes(_CHECKSUM_BYTES)
 
     def _checked(self, key: bytes, value: bytes | None) -> Data | None:

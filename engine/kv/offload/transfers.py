@@ -1,4 +1,4 @@
-"""Moves pages between a pool and its tiers. All that can wait or fail is done on other threads."""
+"""Moves pages between a pool and its offload tiers. Anything that can block or fail runs on other threads."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,14 +11,14 @@ from branchwise.engine.credentials import redact
 from branchwise.engine.errors import first_line
 from branchwise.engine.kv.offload.host import Data, PageStore
 
-PAUSE_SECONDS = 30  # for which a tier that has failed is left alone
-_PATIENCE_SECONDS = 0.25  # for pages that are still on their way to the tier, behind which all fetches wait
-_BACKLOG_BYTES = 2**30  # on their way to one tier. Any more are not saved
+PAUSE_SECONDS = 30  # how long a tier is skipped after a failure
+_PATIENCE_SECONDS = 0.25  # how long a fetch waits for pending saves of its pages. It blocks all other fetches
+_BACKLOG_BYTES = 2**30  # of pending saves per tier. Pages beyond it are not saved
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """The pages of a fetch, from its `first` on, go into these `pages` of the pool."""
+    """An instruction to copy a fetch's pages, from index `first` on, into these `pages` of the pool."""
 
     fetch: int
     first: int
@@ -26,7 +26,7 @@ class Load:
 
 
 class PageTensors(Protocol):
-    """The tensors' side, as `KVStore` has it."""
+    """The tensor operations that transfers need. `KVStore` implements them."""
 
     page_bytes: int
 
@@ -38,13 +38,13 @@ class PageTensors(Protocol):
 
 
 class OffloadBackend(Protocol):
-    """The scheduler's side. No call waits for a transfer."""
+    """The scheduler's interface to offloading. No call waits for a transfer."""
 
     def save(self, pages: Mapping[bytes, int], share: bool) -> None:
-        """Keeps what these pages hold now: on the bus if it is to `share`, and else in the nearest tier."""
+        """Saves the pages' current contents: to the bus if `share`, and otherwise to the nearest tier."""
 
     def fetch(self, number: int, keys: Sequence[bytes]) -> "Future[int]":
-        """Gives how many of the pages, from the first on, are ready for a `Load` until the fetch is dropped."""
+        """Starts a fetch. The future gives how many leading pages are ready for a `Load`, until `drop`."""
 
     def drop(self, number: int) -> None: ...
 
@@ -52,7 +52,7 @@ class OffloadBackend(Protocol):
 
 
 class Transfers:
-    """A `OffloadBackend` for a pool in this process. `stores` are the nearest first, and any bus is the last."""
+    """An `OffloadBackend` for a pool in this process. `stores` are ordered nearest first, with any bus last."""
 
     def __init__(self, pool: PageTensors, stores: Sequence[PageStore], warn: Callable[[str], None]) -> None:
         self._pool, self._tiers = pool, [_Tier(store, warn) for store in stores]
@@ -72,7 +72,7 @@ class Transfers:
         self._fetching.submit(self._staged.pop, number, None)
 
     def clear(self) -> None:
-        """Waits for the saves under way."""
+        """Waits for pending saves, then clears each store."""
         for tier in self._tiers:
             wait(list(tier.unsent.copy().values()))
             tier.store.clear()
@@ -88,7 +88,7 @@ class Transfers:
 
 
 class _Tier:
-    """A store whose failures are warnings. Reads and writes fail apart, since a full store can still be read."""
+    """Turns a store's failures into warnings. Reads and writes pause separately, since a full store can be read."""
 
     def __init__(self, store: PageStore, warn: Callable[[str], None]) -> None:
         self.store, self._warn = store, warn
@@ -99,7 +99,7 @@ class _Tier:
     def save(self, pages: Mapping[bytes, int], pool: PageTensors) -> None:
         if self._paused("written") or len(self.unsent) * pool.page_bytes > _BACKLOG_BYTES:
             return
-        # From the end, so that a store which drops its oldest keeps the prefix that the rest depends on.
+        # In reverse, so that an LRU store keeps the prefix that the other pages depend on.
         if keys := [key for key in reversed(list(pages)) if not (key in self.unsent or self.store.holds(key))]:
             sent: Future[None] = Future()
             with self.trying("written"):
@@ -118,8 +118,8 @@ class _Tier:
     def trying(self, action: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever it is, the pages can be computed instead
-            # Once for an outage, however long, as long as there are attempts to keep it from looking like a new one.
+        except Exception as error:  # whatever the error, the pages can be recomputed
+            # Warn once per outage. Failures count as one outage for as long as attempts keep coming.
             if all(time.monotonic() > until + PAUSE_SECONDS for until in self._paused_until.copy().values()):
                 self._warn(
                     redact(f"{self.store.name} cannot be {action}: {first_line(error).rstrip('.')}. ")

@@ -1,1 +1,1 @@
-"""Groups of ranks, and a generator whose backbone is sharded over one."""
+"""Tensor parallelism: groups of ranks, and a generator whose backbone is sharded over one."""

@@ -1,4 +1,4 @@
-"""Runs passes on a backbone that is sharded over ranks, from a driver that is none of them.
+"""Runs passes on a backbone that is sharded over ranks, from a driver process that is not itself a rank.
 
 The driver holds the trees, the scheduler and the output head, so the ranks never diverge. Since it joins no collective,
 it sees a dead rank at once, on NCCL too, and a process can have any number of generators.
@@ -39,7 +39,7 @@ def check_ranks(ranks: int, config: Any, device: torch.device) -> None:
 
 
 class ShardedExecutor(DeviceExecutor):
-    """Its ranks end when it is closed or collected, or when this process dies."""
+    """An executor for a sharded backbone. Its ranks exit when it is closed or collected, or this process dies."""
 
     def __init__(self, count: int, job: Mapping[str, Any], head: Head, device: torch.device, backend: Backend) -> None:
         super().__init__(head, device, backend)
@@ -49,7 +49,7 @@ class ShardedExecutor(DeviceExecutor):
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="branchwise-ranks-")))
         ours, theirs = zip(*(Pipe() for _ in range(2 * count)), strict=True)
         ends: list[Connection] = [stack.enter_context(end) for end in ours]
-        self._channels, self.replies = ends[:count], ends[count:]  # the second is for fetches, which end at any time
+        self._channels, self.replies = ends[:count], ends[count:]  # `replies` is for fetches, which end at any time
         numbers = [[end.fileno() for end in theirs[rank::count]] for rank in range(count)]
         self.ranks = stack.enter_context(start_ranks(f"{__package__}.rank", count, self._folder, numbers))
         for end in theirs:
@@ -66,7 +66,7 @@ class ShardedExecutor(DeviceExecutor):
         return hidden, pooled
 
     def order(self, data: bytes) -> None:
-        """For the ranks' transfers."""
+        """Sends an offload command to every rank."""
         with self._talking():
             self._send(ORDER + data)
 
@@ -85,7 +85,7 @@ class ShardedExecutor(DeviceExecutor):
                 channel.send_bytes(data)
 
     def _receive(self) -> tuple[int, bytes]:
-        """The next result, after any warnings. The channel of a rank that has died is ready too."""
+        """Returns the next result, logging any warnings before it. A dead rank's channel also counts as ready."""
         while True:
             ready = wait(self._channels)
             rank = max(rank for rank, channel in enumerate(self._channels) if channel in ready)
@@ -101,14 +101,14 @@ class ShardedExecutor(DeviceExecutor):
             yield
         except (EOFError, OSError):
             self.ranks[rank].wait()
-            # One that a signal ended is the cause, and the others only lost their peer.
+            # A rank killed by a signal is the cause; the others only lost their peer.
             status, first = min((code, at) for at, each in enumerate(self.ranks) if (code := each.poll()) is not None)
             self._failure = death_of(first, status, self._folder)
             raise self._failure from None
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
-        """An exchange that breaks off leaves the ranks out of step, so it ends them."""
+        """Stops the ranks if an exchange is interrupted, since that leaves them out of step."""
         if not self.close.alive:
             raise self._failure
         try:

@@ -61,7 +61,7 @@ def death_of(rank: int, status: int, folder: Path) -> WorkerError:
 
 
 def join(gpu: int | None) -> None:
-    """By NCCL on the `gpu`, or else by gloo."""
+    """Joins the process group: with NCCL on `gpu`, or with gloo if that is None."""
     import deepspeed
 
     backend = "gloo" if gpu is None else "nccl"

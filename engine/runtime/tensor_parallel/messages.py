@@ -1,4 +1,4 @@
-"""What passes between the driver and the ranks on each tick: integers one way, and safetensors the other."""
+"""The messages between the driver and the ranks on each tick: integers one way, and safetensors the other."""
 
 import numpy as np
 import torch
@@ -9,11 +9,11 @@ from branchwise.engine.kv.offload.transfers import Load
 from branchwise.engine.runtime.batch import Batch
 
 PASS, ORDER = b"p", b"o"  # the first byte of a message to the ranks
-RESULT, WARNING = b"r", b"w"  # and of one from a rank
+RESULT, WARNING = b"r", b"w"  # the first byte of a message from a rank
 
 
 def pack_batch(batch: Batch) -> bytes:
-    """The number of parts, their sizes, and the parts."""
+    """Serializes a batch as int32: the number of parts, their sizes, and the parts."""
     loads = [(each.fetch, each.first, *each.pages) for each in batch.loads]
     fields = batch.rows, batch.last_rows, batch.observed, batch.changes, batch.taps, batch.copies, *loads
     parts = [np.asarray(field, np.int32).ravel() for field in fields]

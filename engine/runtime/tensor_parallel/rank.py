@@ -1,4 +1,4 @@
-"""The program of a generator's rank: it loads its shard, then runs each pass that the driver sends."""
+"""The entry point of a tensor-parallel rank: it loads its shard, then runs each pass that the driver sends."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ from branchwise.engine.runtime.tensor_parallel.transfers import obey
 
 
 class _ToDriver(logging.Handler):
-    """Nobody reads a rank's log, and a fall-back to slower kernels must be said."""
+    """Forwards warnings, such as a fallback to slower kernels, to the driver, since nobody reads a rank's log."""
 
     def __init__(self, driver: Connection) -> None:
         super().__init__(logging.WARNING)
@@ -55,7 +55,7 @@ def serve(driver: Connection, replies: Connection) -> None:
     decoder = model.decoder(config, checkpoint.Weights(model.name), shard)
     shape = model.kv_shape(decoder, kv)
     pages = torch.tensor([kv.pool_pages(shape, device)], device=device)
-    distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # a page has one number on every rank
+    distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # every rank must use the same page numbers
     store = KVStore(shape, int(pages), kv.page_size, device)
     _tell(
         driver,
@@ -89,4 +89,4 @@ if __name__ == "__main__":
             serve(channel, Connection(int(sys.argv[3])))
         except InputError as error:
             _tell(channel, error=str(error))
-            channel.poll(None)  # so that the driver hears the cause before any peer's complaint
+            channel.poll(None)  # stay alive, so that the driver gets this error before any peer's

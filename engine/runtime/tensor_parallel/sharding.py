@@ -1,4 +1,4 @@
-"""Has DeepSpeed's AutoTP divide a model among the ranks."""
+"""Shards a model over the ranks with DeepSpeed's AutoTP."""
 
 import copy
 import time
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from branchwise.engine.models.linear import Cut
 
-_GRAIN = 16  # FP8 products need multiples of it
+_GRAIN = 16  # FP8 matmuls need sizes that are multiples of this
 
 
 def plan_cuts(config: Any, device: torch.device) -> dict[str, Cut]:
-    """This rank's part of each projection.
+    """Returns this rank's slice of each projection.
 
     AutoTP shards one layer with no weights in it. Each rank then reads its own parts into the fused, packed layout.
     """
@@ -43,7 +43,7 @@ def plan_cuts(config: Any, device: torch.device) -> dict[str, Cut]:
 
 class AllReduce:
     def __init__(self) -> None:
-        self.seconds = 0.0  # on the host's clock: on a GPU, that of queueing it
+        self.seconds = 0.0  # host time: on a GPU, only the time to queue it
 
     def __call__(self, tensor: Tensor) -> None:
         start = time.perf_counter()

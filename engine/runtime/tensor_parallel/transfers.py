@@ -1,4 +1,4 @@
-"""Each rank moves its own shard of a page to and from tiers of its own. No page passes through the driver."""
+"""KV offloading under tensor parallelism: each rank moves its shard to its own tiers, never through the driver."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class RankTransfers:
-    """The driver's `OffloadBackend`. Orders go in turn with the passes, and a fetch's outcome comes by `replies`."""
+    """The driver's `OffloadBackend`. Commands are ordered with the passes, and fetch results arrive on `replies`."""
 
     def __init__(self, order: Callable[[bytes], None], replies: Sequence[Connection]) -> None:
         self._order, self._replies, self._hearing = order, replies, ThreadPoolExecutor(1, "kv-fetch")
@@ -39,7 +39,7 @@ class RankTransfers:
             self._order(json.dumps(order).encode())
 
     def _found(self) -> int:
-        """A page is of use only if every rank has its shard."""
+        """Returns the number of pages found. A page is usable only if every rank has its shard."""
         try:
             found, warnings = zip(*(json.loads(reply.recv_bytes()) for reply in self._replies), strict=True)
         except (EOFError, OSError):
@@ -50,7 +50,7 @@ class RankTransfers:
 
 
 def obey(data: bytes, transfers: Transfers, reply: Connection, warnings: deque[str]) -> None:
-    """Carries out an order on a rank. Its `warnings` go with the next reply, since nobody reads its log."""
+    """Runs an offload command on a rank. Its `warnings` go with the next reply, since nobody reads its log."""
 
     def answer(found: "Future[int]") -> None:
         reply.send_bytes(json.dumps([found.result(), [warnings.popleft() for _ in range(len(warnings))]]).encode())
