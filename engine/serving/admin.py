@@ -1,4 +1,4 @@
-"""How a running gateway is told to change what it serves: on loopback, by whoever has this start's secret."""
+"""The gateway's admin RPC, which changes what it serves. It listens on loopback, and needs a per-start secret."""
 
 import asyncio
 import hmac
@@ -19,17 +19,17 @@ from branchwise.engine.workers.supervisor import Worker
 
 _LOOPBACK = "127.0.0.1"
 _SECRET_SECONDS = 10
-_HISTORY = 20  # releases that can be gone back to
+_HISTORY = 20  # earlier releases kept for rollback
 
 
 @dataclass(frozen=True)
 class Deployed:
     release: Release
-    note: dict[str, Any]  # its deployer's own
+    note: dict[str, Any]  # the deployer's metadata
 
 
 class AdminServer:
-    """It is not on the gateway's public address, since a release can name code to run."""
+    """Listens apart from the gateway's public address, since a release can name code to run."""
 
     def __init__(self, gateway: Gateway, config: ServeConfig) -> None:
         self.gateway, self.config = gateway, config
@@ -39,7 +39,7 @@ class AdminServer:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[dict[str, Any]]:
-        """Yields what `connected` needs."""
+        """Yields the port and secret that `connected` needs."""
         with closing(await asyncio.start_server(self._converse, _LOOPBACK, 0, limit=MAX_LINE)) as server:
             yield {"port": server.sockets[0].getsockname()[1], "secret": self._secret}
 
@@ -87,7 +87,7 @@ def _whereabouts(worker: Worker) -> int | str:
 
 
 class _Trial:
-    """A candidate lasts as long as its deployer's connection, unless it is switched to."""
+    """Holds a candidate release, which is retired when its deployer disconnects unless it has been switched to."""
 
     def __init__(self, control: AdminServer) -> None:
         self._control, self._gateway = control, control.gateway
@@ -102,7 +102,7 @@ class _Trial:
 
     async def search(self, question: str, candidate: bool) -> Any:
         running = self._candidate if candidate else self._gateway.current
-        # A canary waits for no place behind the traffic: left out, it could not show that the candidate is worse.
+        # Canaries bypass the queue: one that was rejected under load could not show that the candidate is worse.
         return running and await running.search(Query(question, include=["tree"]), queued=False)
 
     async def switch(self, note: dict[str, Any]) -> None:

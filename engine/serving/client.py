@@ -1,4 +1,4 @@
-"""Searches through a gateway's public routes, as any client would."""
+"""An HTTP client that runs searches through a gateway's public routes."""
 
 import asyncio
 import os
@@ -14,13 +14,13 @@ from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.serving.config import ANY_MODEL
 
-_ATTEMPTS = 30  # while the gateway is busy, or a worker starts again
+_ATTEMPTS = 30  # while the gateway is busy or a worker restarts
 _LONGEST_PAUSE = 60
-_TIMEOUT = httpx.Timeout(30, read=None)  # the gateway has the deadline
+_TIMEOUT = httpx.Timeout(30, read=None)  # the gateway enforces the deadline
 
 
 class Client:
-    """`card` says what was served when the client was made. It refuses to go on with another release."""
+    """`card` describes the release served when the client was made. A search raises if the release has changed."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -52,7 +52,7 @@ class Client:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
         for _ in range(_ATTEMPTS):
             try:
-                # A connection for each search, which outlasts its setting up by far, and so no tie to one event loop.
+                # One connection per search: setup is cheap beside a search, and the client is tied to no event loop.
                 async with httpx.AsyncClient(verify=self._tls, headers=headers, timeout=_TIMEOUT) as http:
                     reply = await http.request(method, f"{self.url}/{route}", **options)
                 document = reply.json()

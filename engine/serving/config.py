@@ -8,7 +8,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.files import short_digest
 from branchwise.engine.workers.config import Launch
 
-ANY_MODEL = "branchwise"  # a name that stays when the generator changes
+ANY_MODEL = "branchwise"  # a model alias that stays valid when the generator changes
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class ServeConfig:
 
     @property
     def url(self) -> str:
-        """By which this machine reaches it."""
+        """The base URL at which this machine reaches the gateway."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}/v1"
 
@@ -60,10 +60,10 @@ class Release:
     """One version of what is served."""
 
     model: str
-    generator: str  # a digest: releases that agree in it share their processes
+    generator: str  # a digest: releases with the same one share their generator processes
     verifier: str  # its uri or kind
     replicas: int
-    scorers: int  # processes for the verifier. With none, it runs in the generator's
+    scorers: int  # verifier worker processes. With 0, the verifier runs in the generator's process
     budget: int
     concurrency: int
     serve: ServeConfig
@@ -71,7 +71,7 @@ class Release:
 
     @property
     def digest(self) -> str:
-        """Of all that decides an answer."""
+        """A hash of everything that determines an answer."""
         deciding = {key: self.launch.config.get(key) for key in ("prompt", "sampling", "search", "vote", "aggregation")}
         options = self.launch.config.get("verifier")
         return short_digest(json.dumps([self.generator, self.verifier, options, deciding], sort_keys=True).encode())

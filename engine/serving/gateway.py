@@ -1,4 +1,4 @@
-"""Which stack takes the traffic. Another can be started beside it, tried, and switched to with no request lost."""
+"""Blue-green deployment: starts a release beside the current one, and switches traffic with no request lost."""
 
 import asyncio
 
@@ -20,7 +20,7 @@ class Gateway:
         return self.current
 
     async def prepare(self, release: Release) -> RunningRelease:
-        """Starts a stack that takes no traffic yet. It shares the current generators, if they are the same."""
+        """Starts a release that takes no traffic yet. It shares the current generators, if they are the same."""
         same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
         kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
         running = RunningRelease(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
@@ -33,7 +33,7 @@ class Gateway:
         return running
 
     async def switch(self, running: RunningRelease) -> None:
-        """New requests go to `running` at once. Returns when the one before has finished its own, and stopped."""
+        """Routes new requests to `running` at once. Returns when the previous release has drained and stopped."""
         before, self.current = self.current, running
         if before:
             await asyncio.shield(self.retire(before))
@@ -50,5 +50,5 @@ class Gateway:
 
 
 def _same_generators(first: Release, second: Release) -> bool:
-    """The secrets are not in the digest, since that is logged."""
+    """Compares the secrets separately: they are not in the digest, since that is logged."""
     return (first.generator, first.launch.secrets) == (second.generator, second.launch.secrets)

@@ -62,7 +62,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     async def summary(self) -> dict[str, float]:
-        """Each figure but the buckets, under its name and labels, as in `used_pages.generator`."""
+        """Returns every metric but the buckets, keyed by name and labels, as in `used_pages.generator`."""
         await self._ask_workers()
         figures: dict[str, float] = defaultdict(float)
         for sample in (sample for family in self._registry.collect() for sample in family.samples):

@@ -1,4 +1,4 @@
-"""One search, as the gateway asks it of the generator."""
+"""The search request that the gateway sends to a generator worker."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Query:
-    """What is None is the release's own."""
+    """A field that is None takes the release's default."""
 
     question: str
     history: Sequence[Mapping[str, str]] = ()  # the turns before it

@@ -1,4 +1,4 @@
-"""One generator's process, as the gateway sees it."""
+"""The gateway's handle on one generator process."""
 
 import uuid
 from collections.abc import Callable
@@ -14,7 +14,7 @@ OnProgress = Callable[[dict[str, int]], None]
 
 
 class Replica:
-    """Serves one release, or two during a swap. A search's steps come back through here, on their way to be scored."""
+    """Serves one release, or two during a switch, and forwards its searches' steps to their verifier pools."""
 
     def __init__(self, launch: Launch, number: int) -> None:
         handlers: Handlers = {"score": self._score, "free": self._free, "progress": self._progress}

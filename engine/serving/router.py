@@ -1,4 +1,4 @@
-"""Chooses a replica for a prompt: one that has seen its beginning, unless that one has more than its share."""
+"""Prefix-aware routing: picks a replica that has seen the prompt's prefix, unless that replica is overloaded."""
 
 import math
 from collections import OrderedDict
@@ -7,13 +7,13 @@ from typing import Generic, TypeVar
 
 Replica = TypeVar("Replica", bound=Hashable)
 
-_BLOCK = 256  # characters. A shorter common start is cheap to compute again
+_BLOCK = 256  # characters. A shorter common prefix is cheap to recompute
 _MOST_BLOCKS = 2**16  # remembered for each replica: more than its pool holds
-_SLACK = 1.25  # times the mean load, up to which a prefix outweighs balance
+_SLACK = 1.25  # prefix affinity wins up to this multiple of the mean load
 
 
 class Router(Generic[Replica]):
-    """It goes by text, since the gateway has no tokenizer, and by what it has sent, and not by what is still cached."""
+    """Matches by text, since the gateway has no tokenizer. It tracks what it has sent, not what is still cached."""
 
     def __init__(self) -> None:
         self._seen: dict[Replica, OrderedDict[int, None]] = {}
@@ -30,7 +30,7 @@ class Router(Generic[Replica]):
             return loads[replica] < most, sum(block in seen for block in blocks[1:]), -loads[replica]
 
         seen = self._seen[chosen := max(loads, key=appeal)]
-        for block in reversed(blocks):  # so that the start is forgotten last
+        for block in reversed(blocks):  # so that the prefix is evicted last
             seen[block] = None
             seen.move_to_end(block)
         while len(seen) > _MOST_BLOCKS:

@@ -19,7 +19,7 @@ GRACE_SECONDS = 30  # after a deadline, for the pass in flight and the vote
 
 
 class BusyError(Exception):
-    """No place for a request, now or before its deadline."""
+    """The queue is full, or the request's deadline passed while it was queued."""
 
     def __init__(self, message: str, retry_after: int) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class BusyError(Exception):
 
 
 class RunningRelease:
-    """A request stays with the stack that took it, so one verifier scores all of a search."""
+    """A request stays with the release that accepted it, so one verifier scores all of a search."""
 
     def __init__(self, release: Release, replicas: Sequence[Replica]) -> None:
         self.release, self.replicas, self.scorers = release, replicas, VerifierPool(release.scorers, release.launch)
@@ -38,7 +38,7 @@ class RunningRelease:
         self._profile, self._router = uuid.uuid4().hex, Router[Replica]()
         self._capacity = release.concurrency * len(replicas)
         self._places = asyncio.Semaphore(self._capacity)
-        self._usual_seconds = 1.0  # that a request holds its place
+        self._usual_seconds = 1.0  # moving average of how long a request holds its slot
 
     @property
     def workers(self) -> list[Worker]:
@@ -52,7 +52,7 @@ class RunningRelease:
         )
 
     async def start(self) -> None:
-        """Leaves a generator that is running as it is."""
+        """Starts the workers, except generators that are already running, and installs the release on each replica."""
         await asyncio.gather(
             self.scorers.start(), *(each.worker.start() for each in self.replicas if not each.worker.pid)
         )
@@ -65,7 +65,7 @@ class RunningRelease:
         self.facts = facts[0]
 
     async def stop(self) -> None:
-        """All but the generators."""
+        """Stops everything but the generators, which another release may share."""
         for replica in self.replicas:
             replica.uninstall(self._profile)
         await self.scorers.stop()
@@ -91,7 +91,7 @@ class RunningRelease:
     async def _call(
         self, method: str, text: str, on_progress: OnProgress | None, arguments: Callable[[], dict[str, Any]]
     ) -> Any:
-        """If its replica dies, a request starts again on another. Only once, since it may be what kills them."""
+        """Retries on another replica if the first dies, but only once, since the request may be what kills them."""
         first = self._choose(text) or self.replicas[0]
         try:
             return await first.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
@@ -106,7 +106,7 @@ class RunningRelease:
 
     @asynccontextmanager
     async def _admitted(self, seconds: float) -> AsyncIterator[float]:
-        """Waits for a place, first come first served, and yields the seconds that are left."""
+        """Waits for a slot, first come first served, and yields the seconds left until the deadline."""
         if self.running + self.waiting >= self._capacity + self.release.serve.queue:
             raise self._busy("The queue is full.")
         clock = asyncio.get_running_loop().time

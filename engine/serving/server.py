@@ -1,4 +1,4 @@
-"""Listens at the gateway's address until a signal comes, and then lets the requests in flight finish."""
+"""Runs the gateway's HTTP server until a signal arrives, and then drains the requests in flight."""
 
 import asyncio
 import ipaddress
@@ -39,8 +39,8 @@ def listen(config: ServeConfig) -> socket.socket:
         raise InputError(
             f"Cannot listen on {config.host}, port {config.port}: {cause}. Choose another serve.port or serve.host."
         ) from None
-    # Connections inherit it. asyncio sets it only on sockets that name their protocol, and without it a reply's body
-    # waits 40 ms for its headers to be acknowledged.
+    # Connections inherit TCP_NODELAY. asyncio sets it only on sockets that name their protocol, and without it a
+    # response's body waits 40 ms for its headers to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 

@@ -1,4 +1,4 @@
-"""Generators in worker processes, among which a run shares its problems. They stay loaded from run to run."""
+"""A pool of generator processes that share a run's problems. They stay loaded from run to run."""
 
 import asyncio
 import logging
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 
 class BatchPool:
-    """With no `count`, it has as many as Ray has room for. Use it from one thread at a time."""
+    """With no `count`, it starts as many workers as Ray has room for. Use it from one thread at a time."""
 
     def __init__(self, count: int | None, launch: Launch) -> None:
         self.workers: list[Worker] = []
         self.facts: dict[str, Any] = {}  # about the generator
         self._launch, self._changed = launch, asyncio.Event()
-        self._handlers: dict[str, Any] = {}  # for steps on their way to a verifier's workers
+        self._handlers: dict[str, Any] = {}  # forward scoring calls to a verifier's workers
         self._background = LoopThread(self._stop)
         try:
             self._background.submit(self._start(count)).result()
@@ -48,7 +48,7 @@ class BatchPool:
         tasks: Iterable[WorkItem],
         done: Done,
     ) -> None:
-        """One run of a `BatchWorker`'s `method`. `done` is called on this thread, which signals can interrupt."""
+        """Calls a `BatchWorker`'s `method` for each task. `done` runs on this thread, which signals can interrupt."""
         run = {"run": uuid.uuid4().hex, "job": job, "traits": verifier and verifier.traits}
         if verifier:
             verifier.forget()

@@ -1,4 +1,4 @@
-"""The generator in a worker of a `BatchPool`, where problems are evaluated or labelled."""
+"""The generator process of a `BatchPool`, which evaluates or labels problems."""
 
 import asyncio
 import uuid
@@ -26,7 +26,7 @@ class BatchJob:
 class BatchWorker(Service):
     """Each call describes its whole job, so a worker that has just started can take it.
 
-    `read` makes the job from that description, and from its verifier if that is in other processes.
+    `read` builds the job from that description, and from a remote verifier if there is one.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class BatchWorker(Service):
     async def _job(self, run: str, job: Any, traits: Mapping[str, Any] | None) -> BatchJob:
         async with self._changing:
             if self._current is None or self._current[0] != run:
-                if self._working:  # cancelled by now, but a new job must not clear the cache under them
+                if self._working:  # already cancelled, but a new job must not clear the cache before they end
                     await asyncio.wait(self._working)
                 score, free = partial(self._channel.call, "score"), partial(self._channel.notify, "free")
                 remote = RemoteVerifier(traits, score, free, lambda: uuid.uuid4().hex) if traits else None

@@ -35,14 +35,14 @@ class Launch:
     module: str
     config: dict[str, Any]
     threads: int
-    folder: str  # that relative paths start from
-    verifier_socket: str | None = None  # of a host that starts the verifier's workers
-    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # variables, which no config may hold
+    folder: str  # the working directory
+    verifier_socket: str | None = None  # the socket of a spawn server that starts the verifier's workers
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)  # environment variables that no config may hold
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
 
     @property
     def generator_gpus(self) -> int:
-        """That Ray sets aside for each generator, if it has any."""
+        """The number of GPUs that Ray reserves for each generator, if the cluster has any."""
         return 0 if self.config["model"]["devices"] == "cpu" else int(self.config["tensor_parallel"])
 
     @property

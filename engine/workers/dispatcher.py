@@ -1,4 +1,4 @@
-"""Shares tasks out among workers that may be slow, or die."""
+"""Distributes tasks over workers that may be slow or die."""
 
 import asyncio
 from collections import Counter, deque
@@ -12,16 +12,16 @@ from branchwise.engine.errors import WorkerError
 from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
-_ATTEMPTS = 3  # at one task, which may be what kills the workers
+_ATTEMPTS = 3  # per task, since the task may be what kills the workers
 
 Call = Callable[[RpcChannel, Any], Coroutine[Any, Any, Any]]
 
 
 class Dispatcher:
-    """Each task goes to the worker that has the fewest, up to `max_in_flight`, so a faster worker gets more of them.
+    """Sends each task to the least loaded worker, up to `max_in_flight` each, so a faster worker gets more.
 
-    When none is waiting, an idle worker starts on copies of the busiest one's, and the first result counts. Any worker
-    gives the same. `changed` is set whenever a worker has started, or failed to.
+    When the queue is empty, an idle worker runs backup copies of the busiest one's tasks, and the first result wins.
+    Every worker gives the same result. `changed` is set whenever a worker has started, or failed to.
     """
 
     def __init__(
@@ -34,9 +34,9 @@ class Dispatcher:
             max_in_flight,
             done,
         )
-        self._open: dict[int, Any] = {}  # the arguments of those that are begun, and not done
+        self._open: dict[int, Any] = {}  # the arguments of the tasks that are taken and not yet done
         self._waiting: deque[int] = deque()
-        self._calls: list[dict[int, asyncio.Task[Any]]] = [{} for _ in workers]  # of each worker, oldest first
+        self._calls: list[dict[int, asyncio.Task[Any]]] = [{} for _ in workers]  # per worker, oldest first
         self._ended: deque[tuple[int, int, RpcChannel, asyncio.Task[Any]]] = deque()
         self._losses = Counter[int]()
 
@@ -70,7 +70,7 @@ class Dispatcher:
         for idle in (number for number in running if not load(number)):
             copies = Counter(key for calls in self._calls for key in calls)
             single = max(([key for key in calls if copies[key] == 1] for calls in self._calls), key=len)
-            for key in single[len(single) // 2 :]:  # the youngest, for which it has done least
+            for key in single[len(single) // 2 :]:  # the newest, which have made the least progress
                 self._begin(idle, key)
 
     def _begin(self, number: int, key: int) -> None:
@@ -85,12 +85,12 @@ class Dispatcher:
         call.add_done_callback(ended)
 
     def _collect(self, number: int, key: int, channel: RpcChannel, call: "asyncio.Task[Any]") -> None:
-        if not self._calls[number].pop(key, None):  # its copy was first
+        if not self._calls[number].pop(key, None):  # another copy finished first
             return
         try:
             self._done(key, number, call.result())
         except WorkerError as error:
-            channel.close()  # one that has lost a rank would fail all that it is given, until it noticed
+            channel.close()  # a worker that has lost a rank would fail every task until it noticed
             if not any(key in calls for calls in self._calls):
                 self._retry(key, error)
             return

@@ -1,4 +1,4 @@
-"""An event loop on a thread, to supervise workers from plain code: each run of searches has a new loop of its own."""
+"""A background event loop that supervises workers for synchronous code, where each run of searches has its own loop."""
 
 import asyncio
 import atexit
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    """`stop_workers` is the last thing that it runs, at exit if not before."""
+    """Runs `stop_workers` last: when it is stopped, or else at exit."""
 
     def __init__(self, stop_workers: Callable[[], Awaitable[None]]) -> None:
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
@@ -23,7 +23,7 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def stop(self) -> None:
-        """Waits for nothing, so the garbage collector can call it on any thread."""
+        """Requests a stop without blocking, so the garbage collector can call it on any thread."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._stopping.set)
 

@@ -1,4 +1,4 @@
-"""Calls between two processes, in both directions and many at once: one JSON object a line."""
+"""Bidirectional, concurrent RPC between two processes, with one JSON object per line."""
 
 import asyncio
 import itertools
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 
 MAX_LINE = 2**28
-# What crosses a link as itself, subclasses first. Any other error is a bug, and is logged where it happens.
+# Errors that keep their type across a channel, subclasses first. Any other is a bug, and is logged where it happens.
 _ERRORS = {kind.__name__: kind for kind in (TooLongError, InputError, WorkerError, PrunedError)}
 
 
@@ -51,7 +51,7 @@ class RpcChannel:
             del self._waiting[number]
 
     def notify(self, method: str, /, **arguments: Any) -> None:
-        """A call whose outcome is of no interest."""
+        """Calls `method` without waiting for a reply."""
         self._send(id=next(self._ids), call=method, arguments=arguments, reply=False)
 
     def close(self) -> None:
@@ -67,7 +67,7 @@ class RpcChannel:
         return DisconnectedError(f"The {self._name} process has died.")
 
     def _send(self, **message: Any) -> None:
-        # It never waits for the other side to read: admission bounds what is in flight.
+        # No backpressure here: admission control bounds what is in flight.
         if not self._writer.is_closing():
             self._writer.write(json.dumps(message, separators=(",", ":")).encode() + b"\n")
 

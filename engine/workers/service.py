@@ -1,4 +1,4 @@
-"""The inside of a worker process: it answers its parent, and ends with it or with its model."""
+"""The child side of a worker: it answers its parent's calls, and exits when the parent does or its model fails."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ _WATCH_SECONDS = 0.25
 
 
 class Service:
-    """What a worker does with its model."""
+    """The base class of workers: it reports the runtime's stats, and exits the process if the model fails."""
 
     def __init__(self, runtime: Runtime) -> None:
         runtime.quantum = _QUANTUM
@@ -44,7 +44,7 @@ class Service:
         }
 
     async def _watch(self) -> None:
-        """After a lost rank or a device's error, only a new process helps. An idle one finds that out too."""
+        """Exits, even when idle, after a lost rank or a device error, which only a new process fixes."""
         executor: Any = self._runtime.executor
         cause = None
         while cause is None:
@@ -58,7 +58,7 @@ class Service:
 
 
 def worker_main(handlers: Callable[[RpcChannel], Handlers]) -> None:
-    """The main function of a process that `supervision.Worker` starts."""
+    """Runs a worker process that `supervisor.Worker` has started."""
 
     async def answer() -> None:
         streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)

@@ -33,7 +33,7 @@ def spawn(launch: Launch, end: socket.socket, scratch: str) -> "subprocess.Popen
 
 @asynccontextmanager
 async def running(launch: Launch, end: socket.socket) -> AsyncIterator[int]:
-    """Yields the id of a process that has taken `end` over, and that has ended when the block has."""
+    """Starts a process that takes over the socket `end`, and yields its pid. Kills it when the block exits."""
     with tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True) as scratch:  # a kill cleans none
         with end:
             process = spawn(launch, end, scratch)
@@ -41,7 +41,8 @@ async def running(launch: Launch, end: socket.socket) -> AsyncIterator[int]:
             try:
                 yield process.pid
             finally:
-                # It holds only caches. Its group has its ranks and its grader, and keeps its id until it is waited for.
+                # Safe to kill: it holds only caches. Its group includes its ranks and grader, and keeps its id until
+                # the process is reaped.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 while process.poll() is None:  # noqa: ASYNC110 (at exit, no thread can start to wait for it)

@@ -15,7 +15,7 @@ from branchwise.engine.workers.spawn import spawn
 
 
 def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
-    """Each connection to the Unix socket `path` becomes the link of a new worker, which ends when that closes.
+    """Starts a worker per connection to the Unix socket `path`. It uses that for RPC, and exits when it closes.
 
     Only this user can connect. The workers end with this process.
     """
@@ -26,7 +26,7 @@ def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
     except Timeout:
         raise InputError(f"Another process is hosting workers at {path}. Choose another path.") from None
     with lock, socket.socket(socket.AF_UNIX) as listener:
-        path.unlink(missing_ok=True)  # left by one that was killed
+        path.unlink(missing_ok=True)  # left by a killed server
         listener.bind(str(path))
         try:
             path.chmod(0o600)  # before it listens

@@ -1,4 +1,4 @@
-"""Starts a worker process, and starts it again whenever it dies."""
+"""Starts a worker process, and restarts it whenever it dies."""
 
 import asyncio
 import logging
@@ -14,16 +14,16 @@ from branchwise.engine.workers.spawn import running
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE = 30  # seconds between starts that fail
-_FAILED_STARTS = 2  # in a row, after which work stops waiting for it
+_LONGEST_PAUSE = 30  # the longest backoff between failed starts, in seconds
+_FAILED_STARTS = 2  # consecutive failures after which callers stop waiting for the worker
 
 
 class Worker:
-    """It listens nowhere: its only connection is one end of a socket pair, so nothing but its parent can reach it.
+    """A supervised process. It has no listener: its only connection is a socket pair, so only its parent can reach it.
 
-    With a `host`, that starts the process, and the connection is to its Unix socket. Otherwise, with `cluster=ray`,
-    each start is on whichever node has the cores and the `gpus` free, and Ray carries the connection's bytes.
-    `prepare` makes each new process ready, and `changed` hears when that has succeeded or failed.
+    With a `host`, the spawn server at that Unix socket starts the process. Otherwise, with `cluster=ray`, each start
+    is on whichever node has the cores and the `gpus` free, and Ray forwards the connection's bytes.
+    `prepare` initializes each new process, and `changed` is called when that has succeeded or failed.
     """
 
     def __init__(
@@ -39,9 +39,9 @@ class Worker:
         self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
         self._host, self._gpus = host, gpus
         self.pid: int | None = None
-        self.node: str | None = None  # of Ray, as HOST/ID
+        self.node: str | None = None  # its Ray node, as HOST/ID
         self.restarts = 0
-        self._failures = 0  # of starts, since the last that succeeded
+        self._failures = 0  # failed starts since the last successful one
         self._channel: RpcChannel | None = None
         self._supervising: asyncio.Task[None] | None = None
 
@@ -51,7 +51,7 @@ class Worker:
 
     @property
     def given_up(self) -> bool:
-        """It is still tried again, but nothing should wait for that."""
+        """Whether callers should stop waiting for it. Restarts are still attempted."""
         return self._failures >= _FAILED_STARTS
 
     @property
@@ -61,7 +61,7 @@ class Worker:
         return self._channel
 
     async def start(self) -> None:
-        """Returns when it is ready. A first start that fails is not repeated."""
+        """Returns when the worker is ready. A failed first start is not retried."""
         started = asyncio.get_running_loop().create_future()
         self._supervising = asyncio.create_task(self._supervise(started))
         self._supervising.add_done_callback(lambda _: started.cancel())

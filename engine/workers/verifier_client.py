@@ -24,7 +24,7 @@ class _Tree:
 
 
 class RemoteVerifier(Verifier):
-    """`score` and `free` lead to those of `VerifierPool`. `name` gives a new tree the name that they know it by."""
+    """`score` and `free` forward to a `VerifierPool`'s methods. `name` returns the id of each new tree."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class RemoteVerifier(Verifier):
 
 
 class VerifierWorkers(RemoteVerifier):
-    """Starts workers of its own, for searches with no gateway. They end when it is dropped."""
+    """Starts its own workers, for searches with no gateway. They exit when it is garbage-collected."""
 
     def __init__(self, count: int, launch: Launch) -> None:
         self.scorers = scorers = VerifierPool(count, launch)
@@ -84,7 +84,7 @@ class VerifierWorkers(RemoteVerifier):
 
     @property
     def handlers(self) -> Handlers:
-        """For the link of another process, whose `RemoteVerifier` has these `traits`."""
+        """The handlers for an RPC channel to another process, whose `RemoteVerifier` has these `traits`."""
         free = self._free
         return {"score": self._score, "free": lambda **place: _in_turn(partial(free, **place))}
 
@@ -93,5 +93,5 @@ class VerifierWorkers(RemoteVerifier):
 
 
 async def _in_turn(action: Callable[[], object]) -> None:
-    """As a task, like a score, so that it cannot overtake one."""
+    """Runs `action` as a task, as scoring calls are, so that it cannot overtake one."""
     action()

@@ -12,7 +12,7 @@ from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
-_ATTEMPTS = 3  # at one step, which may be what kills the workers
+_ATTEMPTS = 3  # per step, since the step may be what kills the workers
 
 
 class VerifierPool:
@@ -44,7 +44,7 @@ class VerifierPool:
             home.channel.notify("free", tree=tree, path=path, for_good=for_good)
 
     def forget(self) -> None:
-        for tree in list(self._homes):  # of a generator that died
+        for tree in list(self._homes):  # left by a generator that died
             self.free(tree)
         for worker in self.workers:
             if worker.up:

@@ -46,7 +46,7 @@ class VerifierWorker(Service):
     async def score(
         self, tree: str, question: str, path: Sequence[int], steps: Sequence[str], stop: str
     ) -> tuple[float | None, int, int]:
-        """The score, with the tokens and FLOPs since the last. A call has its whole path, so any worker can take it."""
+        """Returns the score, and the tokens and FLOPs since the last call. Any worker can take it: it has the path."""
         if tree not in self._trees:
             self._trees[tree] = _Copy({(): Node(None, (), question.encode())})
         copy = self._trees[tree]

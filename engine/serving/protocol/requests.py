@@ -1,4 +1,4 @@
-"""The bodies that the gateway takes. A parameter that it would not honour is refused, never dropped."""
+"""The request bodies that the gateway accepts. An unsupported parameter is rejected, never silently ignored."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
@@ -12,7 +12,7 @@ from branchwise.engine.serving.running_release import RunningRelease
 
 _MAX_ITEMS = 1000  # messages or steps
 _LEAST_TEMPERATURE = 1e-4
-# Clients send these of their own accord. At these values they ask for nothing.
+# Clients send these by default. At these values they have no effect.
 _NEUTRAL: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, Any] = {
     "response_format": {"type": "text"},
     "include_obfuscation": False,
 }
-# At any value, these change no answer. LiteLLM puts the last on a reply, which then comes back as history.
+# These have no effect at any value. LiteLLM adds the last to a reply, which then comes back as history.
 _LABELS = (
     "user",
     "metadata",
@@ -45,7 +45,7 @@ _Text = Annotated[str, StringConstraints(pattern=r"\S")]
 
 
 class _Strict(BaseModel):
-    # The schema admits other properties, since those that ask for nothing are taken.
+    # The schema allows other properties, since those with no effect are accepted.
     model_config = ConfigDict(
         extra="forbid", strict=True, allow_inf_nan=False, json_schema_extra={"additionalProperties": True}
     )
@@ -59,7 +59,7 @@ class _Strict(BaseModel):
 
 
 def _asks_nothing(key: str, value: Any) -> bool:
-    if key == "logprobs":  # 0 equals False, and asks for those of the sampled tokens
+    if key == "logprobs":  # 0 equals False, but asks for the sampled tokens' log-probabilities
         return value is None or value is False
     if key == "tool_choice":  # there are no tools to choose from
         return value in (None, "none", "auto")
@@ -71,7 +71,7 @@ class Body(_Strict):
 
 
 def refusal_of(fault: Mapping[str, Any]) -> APIError:
-    """Words one of FastAPI's validation errors as OpenAI would."""
+    """Converts one of FastAPI's validation errors to an OpenAI-style error."""
     param = ".".join(map(str, fault["loc"][1:]))[:200]
     if not param:
         return APIError(400, "The body must be a JSON object.", "invalid_json")

@@ -1,4 +1,4 @@
-"""A search's outcome as one of OpenAI's completions, whole or in chunks."""
+"""Formats a search result as an OpenAI completion, whole or in streamed chunks."""
 
 import time
 import uuid
@@ -29,7 +29,7 @@ class Reply:
         return self._chunk("") | {"progress": figures}
 
     def ending(self, found: Mapping[str, Any]) -> Iterator[Document]:
-        """The text comes last and at once, since no part of it is certain before the vote."""
+        """Yields the final chunks. The text comes last and whole, since no part of it is certain before the vote."""
         yield self._chunk(found["text"])
         yield self._chunk("", _finish_reason(found)) | {"search": found["search"]}
         if self._with_usage:
@@ -50,7 +50,7 @@ def _finish_reason(found: Mapping[str, Any]) -> str:
 
 
 def _usage(found: Mapping[str, Any]) -> Document:
-    """Every sampled token counts. Those outside the chosen path are the reasoning."""
+    """Counts every sampled token. Those outside the chosen path are reported as reasoning tokens."""
     prompt, generated = (found["search"]["usage"][name] for name in ("prompt_tokens", "generated_tokens"))
     return {
         "prompt_tokens": prompt,

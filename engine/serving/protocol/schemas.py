@@ -1,4 +1,4 @@
-"""The responses, as `/openapi.json` describes them. A test holds real responses to these."""
+"""The response schemas in `/openapi.json`. A test validates real responses against them."""
 
 from typing import Any, Literal
 

@@ -1,1 +1,1 @@
-"""Starts worker processes on Ray: `client` asks the `broker` process, which places a `relay` actor on a node."""
+"""Starts worker processes on Ray: `client` asks the `driver` process, which places an `actor` on a node."""

@@ -1,4 +1,4 @@
-"""The Ray actor: it holds a worker's share of a node, starts its process there, and carries its link's bytes."""
+"""The Ray actor: it reserves a worker's resources on a node, starts its process there, and forwards its RPC bytes."""
 
 import asyncio
 import json
@@ -14,17 +14,17 @@ import ray
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn import running
 
-CHUNK = 2**16  # bytes: Ray sends so few inside the call, and not through its object store
+CHUNK = 2**16  # bytes: Ray sends this little inline, not through its object store
 
 
 class WorkerActor:
-    """The process ends with it, and it ends with its node or its broker."""
+    """The worker process exits with the actor, and the actor with its node or its Ray driver."""
 
     def __init__(self) -> None:
         self._stack = AsyncExitStack()
 
     async def identify(self) -> tuple[str, str]:
-        """Its node, and the version of Branchwise there."""
+        """Returns its node's name and the version of Branchwise there."""
         return f"{socket.gethostname()}/{ray.get_runtime_context().get_node_id()[:8]}", version("branchwise")
 
     async def start(self, orders: bytes) -> int:
@@ -38,7 +38,7 @@ class WorkerActor:
         return await self._stack.enter_async_context(running(launch, theirs))
 
     async def read(self) -> bytes:
-        """Empty once the process has ended."""
+        """Returns the process's next bytes, or none once it has exited."""
         return await self._reader.read(CHUNK)
 
     async def write(self, data: bytes) -> None:

@@ -1,7 +1,7 @@
-"""Asks for workers on Ray, without importing it.
+"""Requests workers on Ray, without importing it.
 
-Ray takes over signals, joins one cluster for good, and ends a process whose cluster has died. So a broker process is
-its driver: when that is lost, links close and workers start again, as after any other death.
+Ray takes over signals, joins one cluster permanently, and kills a process whose cluster has died. So its driver is a
+separate process: when that is lost, the RPC channels close and workers restart, as after any other crash.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ _BROKER = "branchwise.engine.workers.ray.driver"
 
 
 class _Broker:
-    """It listens nowhere: it is handed each connection, and ends when the socket that carries them closes."""
+    """The Ray driver process. It has no listener: it receives connections over `door`, and exits when that closes."""
 
     def __init__(self) -> None:
         self._scratch = tempfile.mkdtemp(prefix="branchwise-")
@@ -37,7 +37,7 @@ class _Broker:
     def close(self) -> None:
         self.door.close()
         self.process.communicate()
-        shutil.rmtree(self._scratch, ignore_errors=True)  # one that was killed has left it
+        shutil.rmtree(self._scratch, ignore_errors=True)  # a killed driver leaves it behind
 
 
 _brokers: dict[str | None, _Broker] = {}  # by address
@@ -51,7 +51,7 @@ def require_ray() -> None:
 
 @asynccontextmanager
 async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator[tuple[int, str]]:
-    """`spawning.running`, on a node that has room. Yields the process's id and that node."""
+    """Like `spawn.running`, but on a Ray node that has room. Yields the pid and the node."""
     async with _conversation(launch, end) as channel:
         end.close()
         pid, node = await channel.call("start", launch=asdict(launch), gpus=gpus)
@@ -63,14 +63,14 @@ async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator
 
 
 async def room(launch: Launch, gpus: int) -> int:
-    """How many more such workers the cluster can take now."""
+    """Returns how many more such workers the cluster can take now."""
     async with _conversation(launch) as channel:
         return int(await channel.call("room", cluster=asdict(launch.cluster), gpus=gpus))
 
 
 @atexit.register
 def leave() -> None:
-    """Ends the brokers, and with them any Ray that they have started."""
+    """Stops the driver processes, and with them any Ray cluster that they started."""
     with _lock:
         while _brokers:
             _brokers.popitem()[1].close()

@@ -19,7 +19,7 @@ _VARIABLES = {
 }
 _DEFAULTS = {
     "RAY_COLOR_PREFIX": "0",
-    # Its own retries take many minutes over an address that is not Ray's.
+    # Ray's default retries take many minutes on an address that is not Ray's.
     "RAY_NUM_REDIS_GET_RETRIES": "1",
     "RAY_py_gcs_connect_timeout_s": str(_CONNECT_SECONDS),
     "RAY_gcs_server_request_timeout_seconds": "15",
@@ -27,9 +27,9 @@ _DEFAULTS = {
 
 
 def join(address: str | None) -> None:
-    """Call it on the main thread, before anything imports Ray."""
+    """Joins Ray, or starts it if `address` is None. Call it on the main thread, before anything imports Ray."""
     if address is None:
-        # Or any user of this machine could run code through it.
+        # Without a token, any user of this machine could run code through Ray.
         os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         try:
             start_head()
@@ -48,7 +48,7 @@ def join(address: str | None) -> None:
 
 
 def start_head(**options: Any) -> str:
-    """A cluster of one node, on loopback, which ends with this thread. Returns its address."""
+    """Starts a one-node cluster on loopback, which ends with this thread. Returns its address."""
     os.environ |= _VARIABLES | {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
     with without_api_server():
         options |= {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES}

@@ -1,4 +1,4 @@
-"""The process that is Ray's driver for its parent, which hands it a connection for each worker or question."""
+"""The Ray driver process. Its parent passes it one connection for each worker or capacity query."""
 
 import asyncio
 import os
@@ -23,13 +23,13 @@ _END_SECONDS = 2
 
 @cache
 def _joined(address: str | None) -> Any:
-    """The module `placing`, which imports Ray. A failure is not cached, so the next worker tries again."""
+    """Joins Ray and returns `placement`, which imports it. A failure is not cached, so the next worker retries."""
     join(address)
     return import_module("branchwise.engine.workers.ray.placement")
 
 
 class _Conversation:
-    """Its worker lasts no longer than it does."""
+    """The RPC handlers of one connection. Its worker is stopped when the connection closes."""
 
     def __init__(self, stack: AsyncExitStack, ends: list[socket.socket]) -> None:
         self._stack, self._ends = stack, ends
@@ -48,7 +48,7 @@ class _Conversation:
         return pid, node
 
     async def stop(self) -> None:
-        """Returns when the process has ended, which the closing of its link brings about."""
+        """Waits for the worker process to exit, which it does when its RPC channel closes."""
         await self._carrying
 
 
@@ -57,12 +57,12 @@ async def _converse(connection: socket.socket, *ends: socket.socket) -> None:
         own = _Conversation(stack, list(ends))
         handlers: Any = {method.__name__: method for method in (own.room, own.start, own.stop)}
         channel = RpcChannel("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
-        await stack.enter_context(closing(channel)).closed.wait()  # the stack keeps it from the garbage collector
+        await stack.enter_context(closing(channel)).closed.wait()  # `stack` keeps it from being garbage-collected
 
 
 def _receive(door: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:
-    """On a thread, since joining Ray holds up the event loop. The door closes however the parent ends."""
-    scratch = door.makefile("rb", buffering=0).readline()[:-1]  # which a killed parent cannot remove
+    """Receives connections, on a thread since joining Ray blocks the loop. `door` closes however the parent exits."""
+    scratch = door.makefile("rb", buffering=0).readline()[:-1]  # removed here, since a killed parent cannot do it
     conversations: set[Future[None]] = set()  # the loop holds its tasks and their streams only weakly
     with suppress(OSError):
         while descriptors := socket.recv_fds(door, 1, 2)[1]:

@@ -1,4 +1,4 @@
-"""All that we use of Ray's private API. It imports Ray late, since Ray reads its variables when it is imported."""
+"""Every use of Ray's private API. Ray is imported late, since it reads its environment variables on import."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +7,9 @@ from unittest.mock import patch
 
 @contextmanager
 def without_api_server() -> Iterator[None]:
-    """With no dashboard and no usage statistics, Ray's API server still asks cloud metadata addresses where it is.
+    """Disables Ray's API server, which queries cloud metadata addresses even with no dashboard or usage statistics.
 
-    No setting stops that. Neither it nor the autoscaler's monitor has a part in placing actors.
+    No setting stops that. Also disables the autoscaler's monitor. Neither has a part in placing actors.
     """
     from ray._private.node import Node
 

@@ -1,4 +1,4 @@
-"""Finds a worker its place on the cluster that this process has joined."""
+"""Places workers on the Ray cluster that this process has joined."""
 
 import asyncio
 import json
@@ -30,7 +30,7 @@ async def room(cluster: ClusterConfig, gpus: int) -> int:
 
 @asynccontextmanager
 async def started(launch: Launch, gpus: int) -> AsyncIterator[tuple[Any, int, str]]:
-    """Yields the actor, the id of its process, and its node."""
+    """Yields the actor, its worker's pid and its node."""
     cluster = launch.cluster
     needs = _needs(cluster, gpus)
     # On a Ray of our own, workers share the cores as local ones do, so that a release can start beside another.
@@ -48,7 +48,7 @@ async def started(launch: Launch, gpus: int) -> AsyncIterator[tuple[Any, int, st
 
 
 async def carry(actor: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Until either side has gone, and then it stops the process. One call at a time each way keeps the order."""
+    """Forwards bytes until either side closes, then stops the process. One call at a time each way keeps the order."""
 
     async def outward() -> None:
         with suppress(RayError, OSError):
@@ -85,7 +85,7 @@ async def _identify(actor: Any, cluster: ClusterConfig, needs: Mapping[str, int]
 
 
 def _needs(cluster: ClusterConfig, gpus: int) -> dict[str, int]:
-    """Refuses what no node has, for which Ray would wait for ever."""
+    """Returns a worker's resource needs. Raises if no node can meet them, since Ray would wait forever."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     needs = {"CPU": cluster.threads or 1}
     if gpus and any(node.get("GPU") for node in nodes):
