@@ -1,5 +1,5 @@
-port: 4200 # of the Prefect server that `branchwise schedule` starts, if PREFECT_API_URL is not set
-# A job's overrides come after those of the command. null in place of a job leaves it out.
+port: 4200 # for the Prefect server that `branchwise schedule` starts if PREFECT_API_URL is not set
+# A job's overrides apply after the command's. Set a job to null to disable it.
 jobs:
   nightly-evaluation:
     flow: evaluate

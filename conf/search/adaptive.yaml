@@ -1,5 +1,5 @@
 _target_: branchwise.engine.Adaptive
-margin: 0.18 # it stops at a lead of this many points of score, times the root of the solutions that it can still afford
-keep: 0.5 # a step that scores under this share of the best solution is dropped
-retries: 1 # times that a sample draws a dropped step again, from the step before
-wave: 1 # samples at a time: more lowers the latency and raises the cost
+margin: 0.18 # higher asks for more agreement before stopping
+keep: 0.5 # drop a step that scores under this fraction of the best solution's score
+retries: 1 # how often a sample may resample a dropped step
+wave: 1 # samples in parallel: higher lowers the latency and raises the cost

@@ -1,3 +1,3 @@
 _target_: branchwise.engine.BestFirst
 children: 2 # steps sampled from the best open node
-discount: 0.7 # on a node's worth each time that it is expanded
+discount: 0.7 # multiplies a node's priority each time it is expanded

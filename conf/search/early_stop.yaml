@@ -1,3 +1,3 @@
 _target_: branchwise.engine.EarlyStop
-confidence: 0.95 # that the leading answer would stay ahead of the second
-wave: 1 # solutions sampled between looks at the vote
+confidence: 0.95 # stop at this probability that the leading answer stays ahead of the runner-up
+wave: 1 # solutions sampled between checks of the vote

@@ -1,4 +1,4 @@
 _target_: branchwise.engine.MCTS
 children: 3 # steps sampled from a leaf
-exploration: 0.5 # the weight of few visits, against a node's mean score
+exploration: 0.5 # higher favours rarely visited nodes over those with a high mean score
 parallel: 2 # leaves expanded at once

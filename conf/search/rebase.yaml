@@ -1,4 +1,4 @@
 _target_: branchwise.engine.Rebase
 width: 8 # paths at the start
-temperature: 0.1 # of the softmax over scores that shares out the next steps
+temperature: 0.1 # softmax temperature for allocating the next steps by score
 restart: true # search again while the budget lasts

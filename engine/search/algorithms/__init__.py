@@ -1,4 +1,4 @@
-"""An algorithm is anything that can be awaited on a `Tree`. It grows the tree; voting is done afterwards."""
+"""Search algorithms. An algorithm is an async callable that grows a `Tree`; voting happens afterwards."""
 
 from branchwise.engine.search.algorithms.adaptive import Adaptive
 from branchwise.engine.search.algorithms.beam import DVTS, Beam

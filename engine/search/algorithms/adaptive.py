@@ -8,16 +8,16 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
-_UNCALIBRATED = 1 / 3  # what a score counts for when it is no probability of being right
+_UNCALIBRATED = 1 / 3  # the weight of a score that is not a calibrated probability
 _ATTEMPTS_PER_WIDENING = 16  # a long search widens, so that its rounds grow only with the logarithm of its budget
 
 
 @dataclass(frozen=True)
 class Adaptive:
-    """The greedy solution first, then samples, until the leading answer is out of reach.
+    """Decodes the greedy solution, then samples until the leading answer is unlikely to be overtaken.
 
-    A sample is dropped at the first step that scores under `keep` times the best solution, and that step is drawn again
-    up to `retries` times, on the pages of the steps before it. Where samples repeat each other they cost nothing.
+    A sample is dropped at the first step that scores under `keep` times the best solution. That step is resampled up
+    to `retries` times, reusing the KV of the steps before it. Where samples repeat each other they cost nothing.
     """
 
     margin: float = 0.18
@@ -40,7 +40,7 @@ class Adaptive:
             samples = self.wave + attempts // _ATTEMPTS_PER_WIDENING
             more, weak = await self._attempt(tree, samples)
             ends, dropped, attempts = ends + more, dropped + weak, attempts + samples
-        for node in dropped:  # only now, since later samples may start as they did
+        for node in dropped:  # pruned only now, since later samples may share their prefixes
             tree.prune(node)
 
     async def _attempt(
@@ -70,7 +70,7 @@ class Adaptive:
         return ends, dropped
 
     async def _settled(self, tree: Tree, ends: list[Node]) -> bool:
-        """The gap between two answers wanders like a random walk: by the root of the solutions still to come."""
+        """Tests the lead against a random walk, which drifts by the square root of the solutions still affordable."""
         length = sum(len(step.tokens) for end in ends for step in end.lineage()) / len(ends)
         verifier = tree.strategy.verifier
         lead = await tree.lead() * (1 if verifier and verifier.calibrated else _UNCALIBRATED)

@@ -37,7 +37,7 @@ class Beam:
         return [(node, min(share, self.children)) for node, share in zip(beam, shares, strict=True)]
 
     def _ranked(self, tree: Tree, families: Broods) -> list[Node]:
-        """The paths that may go on, best first."""
+        """Returns the paths that may continue, best first."""
         distinct: dict[str, Node] = {}
         for node in sorted(open_nodes(families), key=tree.score, reverse=True):
             distinct.setdefault(node.response, node)
@@ -48,7 +48,7 @@ class Beam:
 class DVTS(Beam):
     """Diverse verifier tree search (Beeching et al. 2024): `width` subtrees, each of which follows its own best step.
 
-    One that scores well cannot crowd out the others. A subtree ends when its best step ends the solution.
+    A subtree that scores well cannot crowd out the others. It ends when its best step ends the solution.
     """
 
     def _first(self, tree: Tree) -> Plan:

@@ -14,7 +14,7 @@ from branchwise.engine.search.tree import Tree
 class BestFirst:
     """Samples `children` steps from the best open node, at whatever depth it is.
 
-    An expanded node goes back into the queue at `discount` times its worth, so the search returns to it when its
+    An expanded node is requeued at `discount` times its priority, so the search backtracks to it when its
     children turn out worse.
     """
 
@@ -28,7 +28,7 @@ class BestFirst:
             raise InputError(f"search.discount must be at least 0 and below 1, not {self.discount}.")
 
     async def __call__(self, tree: Tree) -> None:
-        # Entries are (-worth, -depth, path, node): of equals, the one nearest to an answer goes first.
+        # Entries are (-worth, -depth, path, node): ties go to the deepest node, which is nearest to an answer.
         queue: list[tuple[float, int, tuple[int, ...], Node]] = [(-1.0, 0, (), tree.root)]
         seen: set[tuple[Node, bytes]] = set()
         while tree.remaining:
@@ -37,7 +37,7 @@ class BestFirst:
                 children = [end] if (end := await tree.rollout(node)) else []
             else:
                 children = await tree.expand(node, self.children)
-            if node is tree.root:  # it has no score, so it is worth what its best new step is
+            if node is tree.root:  # the root has no score, so it takes that of its best new step
                 worth = max(worth, -max(map(tree.score, children), default=0.0))
             heapq.heapreplace(queue, (worth * self.discount, -node.depth, node.path, node))
             for child in children:

@@ -1,4 +1,4 @@
-"""The loop of the searches that go down the tree one depth at a time. They differ only in whom they expand next."""
+"""The shared loop of the searches that descend one depth at a time. They differ only in which nodes they expand."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ Broods = Sequence[Sequence[Node]]  # the children of each entry of a plan
 async def descend(
     tree: Tree, first: Callable[[Tree], Plan], action: Callable[[Tree, Broods], Plan], restart: bool
 ) -> None:
-    """Open children that the next plan leaves out are pruned. With `restart`, it starts again while enough is left."""
+    """Expands level by level, pruning open nodes that the next plan omits. `restart` repeats while budget remains."""
     while True:
         plan = first(tree)
         while plan and tree.remaining:
@@ -35,7 +35,7 @@ def open_nodes(families: Broods) -> list[Node]:
 
 
 def affordable(tree: Tree, paths: Sequence[Node], wanted: int) -> int:
-    """How many of the `wanted` steps to sample now. Until there is a solution, enough is kept back to finish one."""
+    """Returns how many of the `wanted` steps to sample now. Until there is a solution, reserves budget for one."""
     step = tree.prompt.max_step_tokens
     one_path = step if tree.solved else max(map(tree.room, paths), default=0)
     return max(1, min(wanted, 1 + (tree.remaining - one_path) // step))

@@ -16,7 +16,7 @@ class _Edge:
     total: float = 0.0
     visits: int = 0
     copies: int = 1  # siblings with the same text, which set its prior
-    open: bool = True  # whether it leads to a leaf that can be expanded, and that nobody is expanding
+    open: bool = True  # whether it leads to an expandable leaf that is not already being expanded
     children: "list[_Edge]" = field(default_factory=list)
 
 
@@ -36,7 +36,7 @@ class MCTS:
 
     async def __call__(self, tree: Tree) -> None:
         root = _Edge(tree.root)
-        longest = 0  # step so far
+        longest = 0  # tokens in the longest step so far
         while root.open and tree.remaining:
             paths: list[list[_Edge]] = []
             while root.open and len(paths) < self.parallel:
@@ -61,7 +61,7 @@ class MCTS:
         while path[-1].children:
             path.append(self._best_child(path[-1]))
         for edge in reversed(path):
-            edge.visits += 1  # virtual loss: a visit worth nothing, which turns the next selection elsewhere
+            edge.visits += 1  # virtual loss: a visit with no reward, which steers the next selection elsewhere
             edge.open = any(child.open for child in edge.children)  # the leaf has none, and so closes
         return path
 

@@ -13,9 +13,9 @@ from branchwise.engine.search.tree import Tree
 
 @dataclass(frozen=True)
 class Rebase:
-    """Reward-balanced search (Wu et al. 2024): the steps of a depth are shared out by a softmax of the scores.
+    """Reward-balanced search (Wu et al. 2024): allocates each depth's steps by a softmax of the scores.
 
-    It starts with `width` paths, and each one that ends leaves one fewer.
+    It starts with `width` paths, and the width shrinks by one for each path that ends.
     """
 
     width: int = 8
@@ -51,7 +51,7 @@ class Rebase:
 
 @dataclass(frozen=True)
 class ParticleFilter(Rebase):
-    """Particle filtering (Puri et al. 2025): the open paths are drawn again at random, by a softmax of the scores."""
+    """Particle filtering (Puri et al. 2025): resamples the open paths by a softmax of the scores."""
 
     def _share(self, tree: Tree, paths: list[Node], weights: list[float], steps: int) -> Plan:
         drawn = Counter(tree.random.choices(paths, weights, k=steps))

@@ -1,4 +1,4 @@
-"""Whole solutions from the root, with no guidance on the way."""
+"""Searches that sample whole solutions from the root, with no step-level guidance."""
 
 import asyncio
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Greedy:
 
 @dataclass(frozen=True)
 class BestOfN:
-    """`n` independent solutions, or as many as the budget pays for. Fewer are always a prefix of more."""
+    """Samples `n` independent solutions, or as many as the budget allows. A smaller run is a prefix of a larger."""
 
     n: int | None = None
 
@@ -34,7 +34,7 @@ class BestOfN:
 
 @dataclass(frozen=True)
 class EarlyStop:
-    """Independent solutions, `wave` at a time, until the vote is settled (after Aggarwal et al. 2023)."""
+    """Samples independent solutions, `wave` at a time, until the vote is settled (after Aggarwal et al. 2023)."""
 
     confidence: float = 0.95
     wave: int = 1
