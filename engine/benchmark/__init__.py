@@ -1,1 +1,1 @@
-"""Speed and memory beside peers, with the systems taking turns in one run."""
+"""Speed and memory benchmarks, in which Branchwise and its peers take turns in one run."""

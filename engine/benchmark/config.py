@@ -1,4 +1,4 @@
-"""What to measure, and the form of a result."""
+"""Benchmark settings and the result record."""
 
 import statistics
 import time
@@ -64,19 +64,19 @@ class Measurement:
     branches: int
     weight_bits: int
     figures: dict[str, float]
-    case: str = ""  # what else tells it from the other rows of its workload
+    case: str = ""  # distinguishes rows of one workload that agree in the other fields
 
     def to_row(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "figures"} | self.figures
 
 
 def spread(name: str, values: Sequence[float]) -> dict[str, float]:
-    """The median under `name`, and the range."""
+    """Returns the median under `name`, with the minimum and maximum."""
     return {name: statistics.median(values), f"{name}_low": min(values), f"{name}_high": max(values)}
 
 
 def best_settings(rows: Iterable[Measurement], cost: Callable[[dict[str, float]], float]) -> list[Measurement]:
-    """Of neighbouring rows that differ only in a system's setting, the one whose figures cost least."""
+    """Keeps the lowest-cost row of each run of adjacent rows that differ only in a system's setting."""
     groups = groupby(rows, key=lambda row: (row.system, row.branches))
     return [min(group, key=lambda row: cost(row.figures)) for _, group in groups]
 

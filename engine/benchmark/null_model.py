@@ -1,4 +1,4 @@
-"""The real runtime and executor, as they run for a GPU, around a model that costs nothing."""
+"""The real runtime and executor, configured as for a GPU, around a model that costs nothing."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -27,10 +27,10 @@ _PAGES = 2**19
 
 @dataclass(frozen=True)
 class NullModel:
-    """A decoder and its sampler. A hidden state is its token's position, and a token is a function of its key."""
+    """A fake decoder and sampler. A hidden state is its token's position, and a token is a function of its key."""
 
     tokenizer: Tokenizer
-    ends: range  # the positions at which a solution ends, with equal chances
+    ends: range  # a solution ends at one of these positions, chosen uniformly
     device = torch.device("cpu")
     share_cores = nullcontext
 

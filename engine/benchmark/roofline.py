@@ -1,4 +1,4 @@
-"""How fast this machine could decode, from its measured memory bandwidth and arithmetic."""
+"""The roofline: this machine's decode limit, from its measured memory bandwidth and FLOP/s."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ from branchwise.kernels.backend import select
 
 @dataclass(frozen=True)
 class Machine:
-    """Peaks: the best of many short trials."""
+    """Peak rates, each the best of many short trials."""
 
     bytes_per_second: float
-    flops: float  # in the model's dtype, as attention computes
-    weight_flops: float  # in the products with its weights; for 8 bits, PyTorch has no rival to the backend's own
+    flops: float  # in the model's dtype, which attention uses
+    weight_flops: float  # in weight matmuls. For int8, PyTorch has no rival to the backend's own kernel
 
     @classmethod
     def measure(cls, model: ModelConfig) -> "Machine":
         device, dtype = model.placement()
-        # The bytes are far more than any cache holds, and on a GPU they take far longer than a launch.
+        # The streamed bytes far exceed any cache, and on a GPU take far longer than a kernel launch.
         rows, size, streamed = (384, 768, 2**29) if device.type == "cpu" else (8192, 8192, 2**32)
         backend = select(device, dtype)
         x, weight = (torch.randn(count, size).bfloat16().to(device, dtype) for count in (rows, size))
@@ -38,7 +38,7 @@ class Machine:
         return Machine(*map(max, vars(self).values(), vars(other).values()))
 
     def limit(self, generator: Generator, config: Any, branches: int, prompt: int, new: int) -> float:
-        """Tokens a second, if reading memory and multiplying overlapped perfectly and nothing else took time."""
+        """Returns tokens per second if memory reads and arithmetic overlapped perfectly and nothing else took time."""
         executor = generator.runtime.executor
         assert isinstance(executor, ModelExecutor)
         shape, own = executor.store.shape, new / 2

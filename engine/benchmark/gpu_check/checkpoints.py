@@ -24,7 +24,7 @@ class Shape:
     tied: bool = False
 
     def save(self, folder: Path, device: torch.device, auto_class: Any = transformers.AutoModelForCausalLM) -> str:
-        """Its weights are large enough for a fault in attention to show in the logits."""
+        """Saves a checkpoint whose weights are large enough for an attention bug to show in the logits."""
         config = transformers.AutoConfig.for_model(
             "llama",
             num_hidden_layers=self.layers,
@@ -54,7 +54,7 @@ SHAPES = {
 
 
 def _tokenizer(size: int) -> Any:
-    """Bytes, and then words, of which some end a line."""
+    """Builds a vocabulary of bytes and then words, some of which end a line."""
     words = map("".join, product(ascii_letters, repeat=4))
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
     pieces += [word + "Ċ" * (index % _STEP_TOKENS == 0) for index, word in enumerate(islice(words, size - len(pieces)))]

@@ -1,4 +1,4 @@
-"""Runs checks to their end, so that one visit to a GPU finds every fault."""
+"""Runs every check even after a failure, so that one GPU session finds every fault."""
 
 import gc
 import logging
@@ -11,7 +11,7 @@ import torch
 
 
 class CheckError(Exception):
-    """A result is not what it must be."""
+    """A check's result is wrong."""
 
 
 def require(condition: object, fault: str) -> None:
@@ -24,7 +24,7 @@ class Report:
         self.failures: list[str] = []
 
     def check(self, name: str, work: Callable[[], str]) -> None:
-        """Prints what `work` found. A warning fails it too, since each says that a fast path was given up."""
+        """Prints what `work` found. A logged warning fails the check too, since it means a fast path was skipped."""
         warnings, logger, start = BufferingHandler(2**20), logging.getLogger("branchwise"), time.perf_counter()
         warnings.setLevel(logging.WARNING)
         logger.addHandler(warnings)

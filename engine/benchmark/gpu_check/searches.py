@@ -1,4 +1,4 @@
-"""Whole searches, through every path that a GPU has: kernels, graphs, heads, FP8 products and the host tier."""
+"""End-to-end searches through every GPU path: kernels, CUDA graphs, heads, FP8 matmuls and host offloading."""
 
 import asyncio
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ from branchwise.engine.verifiers.quantization import quantize
 _PROMPT = Prompt(max_step_tokens=32, max_steps=8, max_tokens=160)
 _QUESTIONS = [f"{'Think it over. ' * 8}What is {number} + 3?" for number in range(4)]
 _SMALL_POOL = KVConfig(pages=32, host_gb=1)
-_LOGPROB_ERROR = 0.15  # in the mean. Logits spread by 1, and so would the errors of a wrong kernel
+_LOGPROB_ERROR = 0.15  # mean absolute error. Logits spread by 1, and so would the errors of a wrong kernel
 
 
 def check_searches(report: Report, name: str, model: ModelConfig, reward_model: str, budget: int) -> None:
@@ -68,7 +68,7 @@ class _Recorder:
 
 @torch.inference_mode()
 def _parity(model: ModelConfig) -> str:
-    """Branches of unequal lengths decode from one prompt, and transformers reads each of them whole."""
+    """Decodes branches of unequal length from one prompt, and compares their log-probabilities with transformers'."""
     engine = Engine.load(model, _PROMPT, KVConfig(pages=256))
     runtime, prompt = engine.generator.runtime, engine.encode(_QUESTIONS[0] * 3)
     checkers = [_Recorder(key, 20 + 4 * key) for key in range(7)]

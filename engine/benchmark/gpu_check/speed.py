@@ -1,4 +1,4 @@
-"""Decoding from one prompt, eager and graphed, beside the roofline and transformers' continuous batching."""
+"""Decode throughput, eager and with CUDA graphs, against the roofline and transformers' continuous batching."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -31,7 +31,7 @@ def check_speed(report: Report, name: str, model: ModelConfig, config: BenchConf
 
 
 def _ours(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict[int, float]) -> str:
-    """The median of rounds in which eager and graphed take turns. Fills in the `best` rate for each count of rows."""
+    """Reports the median over alternating eager and graphed rounds, and records each row count's `best` rate."""
     tokens, machine, lines = config.new_tokens, Machine.measure(model), []
     pages = (len(prompt) + max(config.branches) * (tokens + 32)) // 16 + 1
     generator = load_generator(model, KVConfig(pages))
@@ -77,6 +77,6 @@ def _theirs(model: ModelConfig, config: BenchConfig, prompt: list[int], best: di
 
 
 def steady_rate(times: Sequence[Sequence[float]]) -> float:
-    """Tokens a second from when the last request has its second token, which leaves out prefill and warming up."""
+    """Returns tokens per second after the last request's second token, which excludes prefill and warm-up."""
     start, end = max(each[1] for each in times), max(each[-1] for each in times)
     return sum(time > start for each in times for time in each) / (end - start)

@@ -1,4 +1,4 @@
-"""What the workloads ask of a system."""
+"""The interface that the workloads need from a system."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,7 +8,7 @@ from branchwise.engine.search.node import Node
 
 class Decoded(NamedTuple):
     seconds: float
-    kv_tokens: int  # slots of KV held at the end
+    kv_tokens: int  # KV slots held at the end
 
 
 class System(Protocol):
@@ -17,12 +17,12 @@ class System(Protocol):
     weight_bits: int
 
     def prefill(self, prompt: list[int]) -> None:
-        """Computes the prompt that later branches start from."""
+        """Prefills the prompt that later branches start from."""
 
     def decode(self, branches: int, tokens: int) -> Decoded:
-        """Adds tokens to each of so many new branches."""
+        """Decodes `tokens` tokens on each of `branches` new branches."""
 
 
 class Peer(System, Protocol):
     def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
-        """Generates steps of the same lengths from the same prefixes as one search did. Returns the rows computed."""
+        """Replays one search's tree, with the same prefixes and step lengths. Returns the rows computed."""

@@ -1,4 +1,4 @@
-"""Branchwise's runtime, as a system of the decoding workloads."""
+"""Branchwise's runtime as a `System` for the decode workloads."""
 
 import asyncio
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Branchwise:
 
     def __init__(self, generator: Generator, sampling: Sampling) -> None:
         self.weight_bits, self._runtime, self._sampling = generator.weight_bits, generator.runtime, sampling
-        self._runtime.drafter = None  # the peers have none
+        self._runtime.drafter = None  # the peers do not speculate
 
     def prefill(self, prompt: list[int]) -> None:
         self._runtime.clear()
@@ -44,7 +44,7 @@ class Branchwise:
         cache, start = self._runtime.cache, now()
         trunk = cache.fork(self._root)
         checkers = [_FixedLength(self._sampling, branch.to_bytes(8), tokens) for branch in range(branches)]
-        # An account each, so that branches which draw the same tokens are still computed apart, as the peers' are.
+        # One `TreeUsage` each, so that branches which sample the same tokens are not deduplicated, as in the peers.
         await asyncio.gather(*(self._runtime.decode(cache.fork(trunk), TreeUsage(), self._state, w) for w in checkers))
         decoded = Decoded(now() - start, cache.used_pages * cache.page_size)
         cache.prune(trunk)

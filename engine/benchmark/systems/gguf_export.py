@@ -9,7 +9,7 @@ from branchwise.engine.models import checkpoint
 
 
 def export(name: str, path: Path, bits: int) -> None:
-    """Matrices are in f16, or in q8_0 for 8 `bits`. There is no tokenizer, since the benchmark feeds token ids."""
+    """Writes matrices as f16, or q8_0 if `bits` is 8. Omits the tokenizer, since the benchmark feeds token ids."""
     config, weights = checkpoint.read_config(name), checkpoint.Weights(name)
     plain = config.model_type in ("llama", "mistral") and config.rope_parameters["rope_type"] == "default"
     if not plain or checkpoint.is_quantized(name) or config.hidden_size % 32 or config.intermediate_size % 32:
@@ -37,7 +37,7 @@ def export(name: str, path: Path, bits: int) -> None:
     for key in weights:
         if theirs := names.get_name(key, try_suffixes=(".weight", ".bias")):
             tensor = weights.get(key).float()
-            if ".q_proj." in key or ".k_proj." in key:  # its RoPE pairs neighbours, and transformers' pairs halves
+            if ".q_proj." in key or ".k_proj." in key:  # llama.cpp's RoPE pairs neighbours; transformers' pairs halves
                 tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
             kind = narrow if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
             writer.add_tensor(theirs, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)

@@ -1,4 +1,4 @@
-"""transformers as a peer: the generator, and the reward model that rereads each candidate."""
+"""transformers as a peer: a generator, and a reward model that re-encodes each candidate in full."""
 
 import copy
 import inspect
@@ -34,7 +34,7 @@ class HuggingFace:
 
     @torch.inference_mode()
     def prefill(self, prompt: list[int]) -> None:
-        """All but the last token, which `generate` wants to feed itself."""
+        """Prefills all but the last token, which `generate` must feed itself."""
         self._prompt, self._cache = torch.tensor([prompt], device=self._model.device), transformers.DynamicCache()
         if len(prompt) > 1:
             self._model(self._prompt[:, :-1], logits_to_keep=1, **{self._cache_keyword: self._cache})
@@ -50,7 +50,7 @@ class HuggingFace:
 
     @torch.inference_mode()
     def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
-        """Each candidate's whole text is submitted again, in one batch that runs until its longest step ends."""
+        """Resubmits each candidate's whole text, in one batch per depth that runs until its longest step ends."""
         rows = 0
         for level in levels:
             ids, mask = _padded(
@@ -73,7 +73,7 @@ def load_hf(model: ModelConfig, auto_class: Any, config: BenchConfig) -> Any:
 
 @torch.inference_mode()
 def reread(backbone: Any, texts: Sequence[Sequence[int]]) -> None:
-    """One pass over whole candidates. Padding on the right needs no mask, which lets attention take its fast path."""
+    """Runs one pass over whole candidates. Right padding needs no mask, which lets attention take its fast path."""
     if texts:
         backbone(_padded(texts, backbone, "right")[0], use_cache=False)
 

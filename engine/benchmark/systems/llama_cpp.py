@@ -24,7 +24,7 @@ from branchwise.engine.search.runtime_policy import handle_of
 
 _MOST_BRANCHES = 255  # llama.cpp has 256 sequences, and the prompt takes one
 _BATCH = 512
-_PROMPT = 0  # its sequence
+_PROMPT = 0  # the prompt's sequence id
 
 Row = tuple[int, int, int]  # sequence, position, token
 
@@ -54,7 +54,7 @@ class Llama:
         self._prompt = prompt
 
     def logits(self) -> NDArray[np.float32]:
-        """Of the last row that was fed."""
+        """Returns the logits of the last row that was fed."""
         return np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self._vocabulary,)).copy()
 
     def decode(self, branches: int, tokens: int) -> Decoded:
@@ -69,7 +69,7 @@ class Llama:
         return Decoded(seconds, length + branches * tokens)
 
     def regrow(self, levels: Sequence[Sequence[Node]]) -> int:
-        """Computes only each candidate's own tokens, and its last only if it has children."""
+        """Computes only each candidate's own tokens, and skips its last token unless it has children."""
         root, before = levels[0][0].parent, self._rows
         assert root is not None
         prompt = handle_of(root).branch.tokens.tolist()
@@ -117,7 +117,7 @@ class Llama:
 
 @contextmanager
 def open_llama(model: ModelConfig, branches: int, tokens: int) -> Iterator[list[Llama]]:
-    """With flash attention and without: which is faster depends on the workload."""
+    """Yields one peer with flash attention and one without, since which is faster depends on the workload."""
     if branches > _MOST_BRANCHES:
         raise InputError(f"llama.cpp cannot take part: it holds {_MOST_BRANCHES} branches, and not {branches}.")
     bits = 8 if model.quantize else 16

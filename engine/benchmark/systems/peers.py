@@ -1,4 +1,4 @@
-"""Which peers take part."""
+"""Chooses and opens the peers of a benchmark."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def open_peers(
     model: ModelConfig, sampling: Sampling, config: BenchConfig, branches: int, tokens: int
 ) -> Iterator[list[Peer]]:
-    """The peers, with room for so many branches and so many distinct tokens."""
+    """Yields the peers, sized for `branches` branches and `tokens` distinct tokens."""
     names = ("llama.cpp", "transformers") if config.peers is None else dict.fromkeys(config.peers)
     with ExitStack() as stack:
         peers: list[Peer] = []

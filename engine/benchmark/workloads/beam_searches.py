@@ -1,4 +1,4 @@
-"""The beam searches that `search` times and `memory` weighs."""
+"""The beam searches that the `search` and `memory` workloads measure."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ from branchwise.engine.verifiers.reward_model import RewardModel
 class Searched:
     root: Node
     usage: Usage
-    computed: int  # rows, of the generator
+    computed: int  # rows that the generator computed
 
     @property
     def levels(self) -> list[list[Node]]:
@@ -37,7 +37,7 @@ class Searched:
 
 @dataclass(frozen=True)
 class Searches:
-    """One descent for each question, `config.width` candidates at each depth, with no budget in the way."""
+    """One beam search per question, with `config.width` candidates at each depth, no restart and no budget limit."""
 
     engine: Engine
     verifier: RewardModel
@@ -50,7 +50,7 @@ class Searches:
             raise InputError(f"bench.width must be a multiple of bench.children, which is {self.config.children}.")
 
     def run(self, cold: bool = True) -> list[Searched]:
-        """All at once. If `cold`, from empty caches."""
+        """Runs all the searches concurrently, from empty caches if `cold`."""
         config, generator = self.config, self.engine.generator
         engine = Engine(generator, replace(self.engine.prompt, max_steps=config.depth))
         beam = Beam(config.width // config.children, config.children, restart=False)
@@ -76,7 +76,7 @@ class Searches:
 
 @contextmanager
 def untrained_reward_model(backbone: str) -> Iterator[str]:
-    """The folder of the backbone with a random head, which costs what a trained reward model does."""
+    """Yields a folder with the backbone and a random head, which costs as much to run as a trained reward model."""
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
         model = checkpoint.read_model(backbone, transformers.AutoModelForTokenClassification, dtype="auto")

@@ -1,4 +1,4 @@
-"""`bus`: how soon a replica starts on a long prompt that another has seen, with the cache bus and without."""
+"""`bus`: time to first token on a long prompt that another replica has seen, with and without the cache bus."""
 
 from dataclasses import replace
 from random import Random
@@ -34,7 +34,7 @@ def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress:
 
 
 def _start(replica: Generator, prompt: list[int]) -> tuple[float, int]:
-    """The seconds until the first token can be drawn, and the tokens computed."""
+    """Returns the time to first token and the number of tokens computed."""
     runtime, usage, started = replica.runtime, TreeUsage(), now()
     run_sync(runtime.prefill(runtime.cache.add(prompt), usage))
     seconds = now() - started

@@ -43,7 +43,7 @@ def measure_decoding(
         progress(0, config.repeats)
         for system in systems:
             system.prefill(prompt)
-            system.decode(max(counts), 2)  # warms up
+            system.decode(max(counts), 2)  # warm-up
         for repeat in range(config.repeats):
             machines.append(Machine.measure(model))
             for system in systems:
@@ -60,7 +60,7 @@ def measure_decoding(
         if system is systems[0]:
             limit = machine.limit(generator, shape, branches, length, tokens)
             figures |= {"limit": limit, **{f"machine_{name}": value for name, value in vars(machine).items()}}
-        else:  # paired by round, so that a slow spell of the machine falls on both
+        else:  # paired by round, so that a slowdown of the machine affects both
             pairs = zip(results, rounds[branches, systems[0]], strict=True)
             figures |= spread("speedup", [theirs.seconds / ours.seconds for theirs, ours in pairs])
         figures |= {"prefill_seconds": statistics.median(prefills[system]), "kv_tokens": results[-1].kv_tokens}

@@ -1,4 +1,4 @@
-"""What the gateway costs: the same searches through it, and on the engine alone."""
+"""`gateway`: the gateway's overhead, from the same searches through it and directly on the engine."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -12,7 +12,7 @@ Solver = Callable[[str], Awaitable[Result]]
 def measure_gateway(
     alone: Solver, served: Solver, questions: Sequence[str], clients: int, bits: int, repeats: int, progress: Progress
 ) -> list[Measurement]:
-    """The two take turns, after a round that warms both prefix caches."""
+    """Alternates the two solvers, after a round that warms both prefix caches."""
     rounds = []
     for number in range(repeats + 1):
         progress(number, repeats + 1)

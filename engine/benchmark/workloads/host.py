@@ -1,4 +1,4 @@
-"""`host`: the work that a GPU would wait for, and how full its passes would be. Dice stand in for the model."""
+"""`host`: the host overhead that a GPU would wait for, and its batch occupancy. A null model replaces the real one."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -24,8 +24,8 @@ from branchwise.engine.verifiers.reward_model import RewardModel
 _QUESTION = "Why?"
 _ENDLESS = range(2**23, 2**23 + 1)
 _PROMPT = Prompt(max_step_tokens=256, max_steps=2**20, max_tokens=2**15)
-_SEEDS = 4  # of the searches whose rows are counted
-# A search, the lengths of its solutions, and `prompt.max_tokens`.
+_SEEDS = 4  # per search in `full_passes`
+# Each entry is an algorithm, its solution lengths and `prompt.max_tokens`.
 _SEARCHES: dict[str, tuple[Algorithm, range, int]] = {
     "best-of-64, max_tokens=64": (BestOfN(64), range(48, 63), 64),
     "best-of-64, max_tokens=10000": (BestOfN(64), range(48, 63), 10000),
@@ -49,7 +49,7 @@ def measure_host(generator: Generator, config: BenchConfig, progress: Progress =
 
 
 def ticks(generator: Generator, config: BenchConfig) -> Iterator[Measurement]:
-    """Rollouts that never end, timed as they pass each length. A row has its own pages, and a step for every 50."""
+    """Times endless rollouts at each context length. Each row has its own pages, and a step ends every 50 tokens."""
     for rows in config.host_rows:
         rounds = [tick_seconds(generator, rows, config.host_contexts) for _ in range(config.repeats)]
         for context, seconds in zip(config.host_contexts, zip(*rounds, strict=True), strict=True):
@@ -59,7 +59,7 @@ def ticks(generator: Generator, config: BenchConfig) -> Iterator[Measurement]:
 
 
 def tick_seconds(generator: Generator, rows: int, contexts: Sequence[int]) -> list[float]:
-    """The mean over the ticks within a fifth of the shortest context of each."""
+    """Returns the mean tick time around each context length, within a fifth of the shortest length on either side."""
     engine, times, reach = _engine(generator, _ENDLESS, _PROMPT), [], max(1, min(contexts) // 5)
     executor: Any = engine.generator.runtime.executor
 
@@ -76,7 +76,7 @@ def tick_seconds(generator: Generator, rows: int, contexts: Sequence[int]) -> li
 
 
 def verifier_steps(generator: Generator, config: BenchConfig) -> Iterator[Measurement]:
-    """A separate reward model's score of one step, early and late in one long solution."""
+    """Times a separate reward model's scoring of one step, early and late in one long solution."""
     rounds = [verifier_seconds(generator, config.host_steps) for _ in range(config.repeats)]
     for step, seconds in zip(config.host_steps, zip(*rounds, strict=True), strict=True):
         figures = spread("microseconds_per_node", [1e6 * each for each in seconds])
@@ -85,7 +85,7 @@ def verifier_steps(generator: Generator, config: BenchConfig) -> Iterator[Measur
 
 
 def verifier_seconds(generator: Generator, steps: Sequence[int]) -> list[float]:
-    """The median over the steps within a fifth of the earliest of each."""
+    """Returns the median scoring time around each of `steps`, within a fifth of the earliest on either side."""
     reach = max(1, min(steps) // 5)
     engine = _engine(generator, _ENDLESS, replace(_PROMPT, max_steps=max(steps) + reach, max_tokens=2**22))
     verifier = _reward_model(generator)
@@ -106,7 +106,7 @@ def verifier_seconds(generator: Generator, steps: Sequence[int]) -> list[float]:
 
 
 def full_passes(generator: Generator, config: BenchConfig) -> Iterator[Measurement]:
-    """One search at a time, with `model.fill_rows` at 0 and as on a GPU. Raises if that changes a tree."""
+    """Compares batch sizes of single searches with `model.fill_rows` off and as on a GPU. Raises if a tree differs."""
     for name, (search, lengths, max_tokens) in _SEARCHES.items():
         start, prompt = now(), replace(_PROMPT, max_steps=40, max_tokens=max_tokens)
         engines = [_engine(generator, lengths, prompt, fills) for fills in (False, True)]

@@ -1,4 +1,4 @@
-"""`memory`: the pages that searches hold at their peak, against the tokens in them."""
+"""`memory`: the searches' peak KV pages, against the distinct tokens in them."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,7 +13,7 @@ from branchwise.engine.runtime.runtime import Runtime
 
 
 class _PeakRecorder:
-    """Stands between a runtime and its executor, and weighs the cache whenever it holds more pages than before."""
+    """Wraps a runtime's executor, and records the cache's figures at each new peak of used pages."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.executor, self._cache = runtime.executor, runtime.cache
@@ -33,7 +33,7 @@ class _PeakRecorder:
 
 
 def distinct_tokens(cache: TreeCache) -> int:
-    """The size of the trie of all the tokens that have KV: what a perfect cache would hold."""
+    """Returns the size of the trie of all tokens that have KV, which is what a perfect cache would hold."""
     paths = sorted(branch.tokens[: branch.length].tolist() for branch in cache.resident)
     return sum(map(len, paths)) - sum(common_length(*pair) for pair in pairwise(paths))
 

@@ -1,4 +1,4 @@
-"""`bookkeeping`: the time that goes on anything but the model, and how it grows with the tree."""
+"""`bookkeeping`: the time spent outside the model, and how it grows with the tree."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ _DEPTH = 8
 
 
 class _RandomExecutor(Executor):
-    """Stands in for the model, at no cost: it draws letters and log-probabilities from the keys."""
+    """Replaces the model at no cost: it derives letters and log-probabilities from the sampling keys."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokens = [tokenizer.encode(letter)[-1] for letter in "abcdefghijklmnop"]
@@ -50,7 +50,7 @@ def measure_overhead(
 
 
 def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config: BenchConfig) -> Measurement:
-    """Beam searches on the real model, with passes held to the widest of `config.branches`."""
+    """Measures the share of time outside the real model in beam searches, at `max(config.branches)` rows a pass."""
     rows, executor = max(config.branches), engine.generator.runtime.executor
     assert isinstance(executor, ModelExecutor)
     cache = engine.generator.runtime.cache
@@ -62,7 +62,7 @@ def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config:
     async def search(question: str) -> None:
         await engine.search(question, strategy)
 
-    for_each(questions[:1], search, 1)  # warms up
+    for_each(questions[:1], search, 1)  # warm-up
     cache.clear()
     executor.seconds, executor.passes, executor.rows, start = 0.0, 0, 0, now()
     for_each(questions, search, len(questions))
@@ -76,7 +76,7 @@ def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config:
 
 
 def per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
-    """The size of one tree of about so many nodes, and the seconds that it takes."""
+    """Grows one tree of about `nodes` nodes. Returns its actual size and the seconds taken."""
     algorithms: dict[str, Algorithm] = {
         "best_of_n": BestOfN(),
         "beam": Beam(max(1, nodes // (4 * _DEPTH)), 4),

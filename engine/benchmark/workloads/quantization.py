@@ -19,7 +19,7 @@ from branchwise.engine.search.strategy import Strategy
 def measure_quantization(
     exact: Engine, rounded: Generator, questions: Sequence[str], progress: Progress = no_progress
 ) -> list[Measurement]:
-    """KL(exact, rounded) at each token of one solution to each question, drawn from the exact model as it is."""
+    """Measures KL(exact, rounded) at each token of one solution per question, sampled from the exact distribution."""
     strategy = Strategy(BestOfN(), None, exact.prompt.max_tokens, sampling=Sampling(1.0, None))
 
     async def compare(question: str) -> tuple[Tensor, Tensor]:
@@ -41,7 +41,7 @@ def measure_quantization(
 
 
 async def _logprobs(generator: Generator, tokens: Sequence[int], start: int) -> Tensor:
-    """Of the token that follows each prefix of `start` tokens or more."""
+    """Returns the next-token log-probabilities after each prefix of at least `start` tokens."""
     runtime, usage = generator.runtime, TreeUsage()
     assert isinstance(runtime.executor, ModelExecutor)
     branch = runtime.cache.add(tokens[:start])

@@ -1,4 +1,4 @@
-"""What more workers give: the same evaluation on one of them, and on several."""
+"""`replicas`: throughput scaling, from the same evaluation on one worker and on several."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -16,7 +16,7 @@ def measure_replicas(
     repeats: int,
     progress: Progress,
 ) -> list[Measurement]:
-    """`pools` are by their size. They take turns, after a few problems that warm every worker's kernels and grader."""
+    """Alternates the `pools`, keyed by size, after a few problems that warm every worker's kernels and grader."""
     for size, pool in pools.items():
         _tokens_per_second(pool, problems[: 2 * size])
     rounds = []

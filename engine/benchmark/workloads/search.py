@@ -1,4 +1,4 @@
-"""`search`: whole searches, beside the usual loop of a generator and a reward model that rereads."""
+"""`search`: whole searches, against the usual loop of a generator and a reward model with no KV cache."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -28,19 +28,19 @@ _ALONE = "one problem at a time"
 def measure_searching(
     searches: Searches, model: ModelConfig, reward_model: ModelConfig, progress: Progress = no_progress
 ) -> list[Measurement]:
-    """The peers grow trees of the shape that we grew, one problem at a time, as the usual loop does.
+    """Has the peers replay the trees that Branchwise grew, one problem at a time, as the usual loop does.
 
-    We run all the problems together in each round. The slower ways take each problem once, a share in each round.
+    Branchwise runs all the problems together in every round. The slower systems run each problem in one round only.
     """
     config, engine, count = searches.config, searches.engine, len(searches.questions)
-    replace(searches, questions=searches.questions[:1]).run()  # warms up
+    replace(searches, questions=searches.questions[:1]).run()  # warm-up
     path = min(engine.prompt.max_tokens, config.depth * engine.prompt.max_step_tokens)
     room = max(len(engine.encode(question)) for question in searches.questions) + 2 * config.width * path
     together, seconds, computed = [], defaultdict[object, float](float), Counter[object]()
     with open_peers(model, searches.sampling, config, 2 * config.width, room) as peers:
         backbone = load_hf(reward_model, transformers.AutoModel, config)
         for peer in peers:
-            peer.prefill(engine.encode(searches.questions[-1]))  # warms up
+            peer.prefill(engine.encode(searches.questions[-1]))  # warm-up
             peer.decode(config.width, 2)
         progress(0, count)
         for repeat in range(config.repeats):
@@ -53,7 +53,7 @@ def measure_searching(
                     peer: partial(peer.regrow, trees[index].levels) for peer in peers
                 }
                 turns[_ALONE] = partial(_alone, searches, index)
-                if peers:  # the same for all of them, so it is timed once
+                if peers:  # scoring is the same for all peers, so it is timed once
                     turns[backbone] = partial(_reread, backbone, searches, trees[index])
                 for system, turn in turns.items():
                     start = now()
@@ -81,7 +81,7 @@ def measure_searching(
 
 
 def _cache_only_the_examples(searches: Searches) -> None:
-    """As llama.cpp has. Otherwise we would find a problem's steps left over from the run of them all."""
+    """Leaves only the few-shot examples cached, as in llama.cpp, so that no steps remain from the batched run."""
     searches.engine.generator.runtime.clear()
     searches.verifier.forget()
     searches.engine.solve("?", Strategy(Greedy(), None, budget=1))
@@ -92,7 +92,7 @@ def _alone(searches: Searches, index: int) -> int:
 
 
 def _reread(backbone: Any, searches: Searches, tree: Searched) -> int:
-    """Puts each candidate that we scored through the reward model, whole. Returns their tokens."""
+    """Runs each scored candidate through the reward model in full. Returns the number of tokens."""
     question, tokens = tree.root.text.strip(), 0
     for level in tree.levels:
         steps = [[step.text.strip() for step in node.steps()] for node in level if node.score is not None]

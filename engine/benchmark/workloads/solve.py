@@ -1,4 +1,4 @@
-"""`solve`: problems one at a time, as a user waits for them, with and without speculation."""
+"""`solve`: the latency of one problem at a time, with and without speculative decoding."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,14 +16,14 @@ from branchwise.engine.search.algorithms import Adaptive, BestOfN, Greedy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 
-_NOISE = Sampling(temperature=2, top_k=None)  # under which a model's text does not repeat
+_NOISE = Sampling(temperature=2, top_k=None)  # keeps a model's text from repeating
 _NOISE_TOKENS = 64
 
 
 def measure_solving(
     engine: Engine, strategy: Strategy, questions: Sequence[str], config: BenchConfig, progress: Progress = no_progress
 ) -> list[Measurement]:
-    """The random prompts show what speculation costs where its drafts fail."""
+    """Times greedy and adaptive search, and random prompts, which show what speculation costs when drafts fail."""
     tokenizer, rng = engine.generator.tokenizer, Random(0)
     noise = [tokenizer.hf.decode(rng.choices(range(len(tokenizer.hf)), k=_NOISE_TOKENS)) for _ in questions]
     bare = Engine(engine.generator, Prompt(max_steps=_NOISE_TOKENS, max_tokens=_NOISE_TOKENS))
@@ -40,7 +40,7 @@ def measure_solving(
 
 
 def _compare(engine: Engine, strategy: Strategy, questions: Sequence[str], repeats: int) -> dict[str, float]:
-    """The two take turns by problem, and in going first. Each finds the worked examples cached, and nothing else."""
+    """Solves each problem with and without speculation, in alternating order, with only the examples cached."""
     runtime = engine.generator.runtime
     executor, before = cast(DeviceExecutor, runtime.executor), runtime.drafter
     drafters = None, Drafter(runtime.cache, before.most if before else MOST_DRAFTS)

@@ -1,4 +1,4 @@
-"""The scaling curve, accuracy against compute: as a picture, and as the points that `chart.js` makes interactive."""
+"""The scaling curve, accuracy against compute: as an image, and as the points that `chart.js` makes interactive."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from branchwise.engine.statistics import mean, proportion
 
 
 def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
-    """One for each setup, with a point for each scale. What cost nothing has no place on a log axis."""
+    """Returns a curve per setup, with a point per scale. Omits points of zero cost, which a log axis cannot show."""
     found = []
     for label, scales in setups(runs).items():
         if points := [point for point in map(_point, scales) if point["flops"] > 0]:
@@ -40,7 +40,7 @@ def _point(seeds: Sequence[Evaluation]) -> dict[str, Any]:
     first = seeds[0]
     if all(run.correct == first.correct for run in seeds):
         estimate = proportion(sum(first.correct.values()), len(first.correct))
-    else:  # seeds share their problems, so they are not further trials
+    else:  # seeds share their problems, so they are not independent trials
         estimate = mean([fmean(run.correct[key] for run in seeds) for key in first.correct])
     flops = fmean(run.cost for run in seeds)
     return {"flops": flops, "budget": visible(first.scale), "runs": len(seeds), **estimate._asdict()}

@@ -1,4 +1,4 @@
-"""Puts the report together, with a policy that lets nothing run or load but its own script and style."""
+"""Assembles the report, with a Content Security Policy that allows only its own script and style."""
 
 import base64
 import hashlib
@@ -18,7 +18,7 @@ REPORT = "report.html"
 
 
 def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
-    """Differences are from the first of the `sources`."""
+    """Writes the report, with the first of the `sources` as the baseline for differences."""
     runs = [source.evaluation for source in sources]
     shown = [
         {

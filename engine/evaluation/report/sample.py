@@ -13,18 +13,18 @@ from branchwise.engine.evaluation.report.source import Source
 from branchwise.engine.evaluation.report.trees import Row, view
 from branchwise.engine.evaluation.run import TREES, read_predictions
 
-MAX_PROBLEMS = 30  # of one run
-MAX_STEPS = 400  # of one tree
-MAX_BYTES = 4_000_000  # of all the trees, as they are embedded
+MAX_PROBLEMS = 30  # per run
+MAX_STEPS = 400  # per tree
+MAX_BYTES = 4_000_000  # for all the embedded trees together
 
 
 def embedded(value: Any) -> str:
-    """ASCII JSON with no `<`, which is safe inside a script element."""
+    """Returns ASCII JSON with no `<`, which is safe inside a script element."""
     return htmlsafe_json_dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def sample(sources: Sequence[Source]) -> list[list[dict[str, Any]]]:
-    """The trees of each run. Runs on the same problems show the same ones, as far as their equal shares allow."""
+    """Returns each run's trees. Runs on the same data show the same problems, within equal shares of `MAX_BYTES`."""
     groups: dict[str, list[Evaluation]] = {}
     for run, _ in sources:
         groups.setdefault(run.summary["data_digest"], []).append(run)
@@ -40,7 +40,7 @@ def sample(sources: Sequence[Source]) -> list[list[dict[str, Any]]]:
 
 
 def _choose(runs: Sequence[Evaluation]) -> list[str]:
-    """In turn, a problem that the runs differ on, one that all get right, and one that all get wrong."""
+    """Picks problems round-robin: one that the runs disagree on, one that all get right, and one that all get wrong."""
 
     def with_verdicts(verdicts: set[bool]) -> Iterator[str]:
         return (key for key in runs[0].correct if {run.correct.get(key) for run in runs} == verdicts)

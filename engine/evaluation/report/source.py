@@ -1,4 +1,4 @@
-"""What a report is made from."""
+"""The input of a report: an evaluation and its folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,7 @@ from branchwise.engine.evaluation.run import read_predictions
 
 class Source(NamedTuple):
     evaluation: Evaluation
-    folder: Path  # with its predictions and trees
+    folder: Path  # holds its predictions and trees
 
     @classmethod
     def read(cls, folder: Path, name: str) -> "Source":
@@ -18,6 +18,6 @@ class Source(NamedTuple):
 
     @classmethod
     def unpublished(cls, folder: Path, name: str, summary: Mapping[str, Any]) -> "Source":
-        """For a run's own report, which is written before its `summary.json`."""
+        """Builds the source for a run's own report, which is written before its `summary.json`."""
         correct = {row["id"]: row["correct"] for row in read_predictions(folder)}
         return cls(Evaluation(name, dict(summary), correct), folder)

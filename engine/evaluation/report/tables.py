@@ -10,7 +10,7 @@ from branchwise.engine.evaluation.report.text import visible
 
 class Cell(NamedTuple):
     text: str = "\N{EN DASH}"
-    note: str = ""  # in small print, below it
+    note: str = ""  # in small print below the text
     tone: str = ""  # a CSS class
 
 

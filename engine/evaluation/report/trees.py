@@ -13,7 +13,7 @@ NodePath = tuple[int, ...]
 
 
 def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int) -> dict[str, Any]:
-    """It keeps up to `most` steps, and its figures count them all."""
+    """Builds the explorer's view. It keeps up to `most` steps, but its figures count them all."""
     steps = {tuple(node["path"]): node for node in nodes}
     chosen = _chosen(prediction, steps)
     ends = _ends(prediction["prompt_tokens"], steps)
@@ -39,7 +39,7 @@ def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int
 
 
 def foremost(paths: Iterable[NodePath], chosen: NodePath, most: int) -> list[NodePath]:
-    """The chosen path and then the shallowest steps, so that none lacks its parent. In path order."""
+    """Returns up to `most` paths, sorted: the chosen path's, then the shallowest, so that none lacks its parent."""
     return sorted(sorted(paths, key=lambda path: (path != chosen[: len(path)], len(path), path))[:most])
 
 
@@ -64,7 +64,7 @@ def _chosen(prediction: Row, steps: Mapping[NodePath, Row]) -> NodePath:
 
 
 def _ends(prompt_tokens: int, steps: Mapping[NodePath, Row]) -> dict[NodePath, int]:
-    """How many tokens have KV at the end of each node. A solution's last token is never fed."""
+    """Returns the number of tokens with KV at the end of each node. A solution's last token is never fed."""
     ends: dict[NodePath, int] = {(): prompt_tokens}
     for path, node in steps.items():
         ends[path] = ends[path[:-1]] + node["tokens"] - Stop(node["stop"]).terminal
@@ -72,7 +72,7 @@ def _ends(prompt_tokens: int, steps: Mapping[NodePath, Row]) -> dict[NodePath, i
 
 
 def _pages(ends: Mapping[NodePath, int], leaves: Sequence[NodePath], size: int) -> dict[str, int]:
-    """To hold every path at once. A full page is stored once, and each path has its own copy of a partly filled one."""
+    """Counts the pages to hold all paths at once. Full pages are shared; each path copies a partly filled one."""
     full = sum(end // size - (ends[path[:-1]] // size if path else 0) for path, end in ends.items())
     return {
         "shared": full + sum(ends[leaf] % size > 0 for leaf in leaves),

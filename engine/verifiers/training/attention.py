@@ -16,12 +16,12 @@ BLOCK = 2048  # the most queries under one mask
 class _Block(NamedTuple):
     start: int
     end: int
-    keys: Tensor  # the tokens that any of its queries sees
+    keys: Tensor  # the tokens that any of its queries attends to
     causal: bool  # the keys are one path, which ends in the queries
 
 
 class Forest:
-    """A token sees itself and its ancestors. Each parent must come before its children."""
+    """A tree attention mask: a token attends to itself and its ancestors. Each parent must precede its children."""
 
     def __init__(self, parents: Sequence[int], device: torch.device) -> None:
         depths, first, last = _number(parents)
@@ -40,7 +40,7 @@ class Forest:
             arguments = block, query, key, value, scale
             if block.causal or len(self._blocks) == 1:
                 outputs.append(self._attend(*arguments))
-            else:  # kept for the backward pass, the blocks' masks would add up to the square of the pack
+            else:  # recomputed, since keeping all the masks for the backward pass takes quadratic memory
                 outputs.append(checkpoint(self._attend, *arguments, use_reentrant=False))
         return torch.cat(outputs, 2)
 
@@ -59,12 +59,12 @@ class Forest:
 def forest_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, forest: Forest, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
-    """For transformers' `AttentionInterface`. The model hands on the `forest` that it is called with."""
+    """Implements transformers' `AttentionInterface`. The model passes on the `forest` that it is called with."""
     return forest.attend(query, key, value, scaling).transpose(1, 2).contiguous(), None
 
 
 def _number(parents: Sequence[int]) -> tuple[list[int], Tensor, Tensor]:
-    """Each token's depth, and the first and last number of its subtree in depth-first order."""
+    """Returns each token's depth, and the first and last index of its subtree in depth-first order."""
     count = len(parents)
     sizes = [1] * (count + 1)  # the extra place, at -1, is the parent of the roots
     for token in reversed(range(count)):
@@ -78,7 +78,7 @@ def _number(parents: Sequence[int]) -> tuple[list[int], Tensor, Tensor]:
 
 
 def _spans(parents: Sequence[int], depths: Sequence[int]) -> Iterator[tuple[int, int, bool]]:
-    """A long unbranched run needs no mask, at the price of its prefix's queries. So that must be the shorter part."""
+    """Splits a pack into blocks. A long unbranched run needs no mask but repeats its prefix, which must be shorter."""
     count = len(parents)
     starts = [token for token, parent in enumerate(parents) if parent < 0 or parent != token - 1]
     runs = [(start, end) for start, end in pairwise([*starts, count]) if end - start > max(BLOCK, depths[start])]

@@ -8,7 +8,7 @@ from branchwise.engine.errors import InputError, require_positive
 
 @dataclass(frozen=True)
 class TrainConfig:
-    problems: int | None = None  # to sample labels for
+    problems: int | None = None  # how many problems to sample labels for
     soft: bool = True  # learn the soft labels where there are any
     # A head.
     layers: tuple[int, ...] | None = None

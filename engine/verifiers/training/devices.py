@@ -11,7 +11,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def first_device(devices: str, ranks: int, setting: str = "verifier.devices") -> torch.device:
-    """Rank 0's. Further ranks take the GPUs that follow it."""
+    """Returns rank 0's device. Further ranks take the GPUs that follow it."""
     gpus = torch.cuda.device_count()
     choices = ["auto", "cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if devices not in choices:
@@ -26,14 +26,14 @@ def first_device(devices: str, ranks: int, setting: str = "verifier.devices") ->
 
 
 def rank_memory(first: torch.device, ranks: int) -> int:
-    """In bytes. The total and not what is free, so that one machine always gets the same plan."""
+    """Returns one rank's memory in bytes: total rather than free, so that a machine always gets the same plan."""
     if first.type == "cpu":
         return host_memory() // ranks
     return min(int(torch.cuda.get_device_properties(first.index + rank).total_memory) for rank in range(ranks))
 
 
 def host_memory() -> int:
-    """In bytes: the machine's, or a container's share of it."""
+    """Returns the machine's memory in bytes, or the container's limit if that is lower."""
     limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])

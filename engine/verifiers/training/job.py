@@ -1,4 +1,4 @@
-"""What the launcher tells the ranks, and the files through which they answer."""
+"""The job that the launcher gives the ranks, and the files in which they report back."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -27,7 +27,7 @@ class TrainingJob:
     seed: int
     training_packs: int
     validation_packs: int
-    device: str = "cpu"  # of rank 0. It is set at each launch
+    device: str = "cpu"  # rank 0's device, set at each launch
 
     @property
     def steps(self) -> int:

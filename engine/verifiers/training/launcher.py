@@ -1,4 +1,4 @@
-"""Prepares a training job, starts its ranks, and follows them."""
+"""Prepares a training job, starts its ranks, and monitors them."""
 
 import json
 import logging
@@ -34,7 +34,7 @@ OnStep = Callable[[int, int, dict[str, float]], None]  # receives the step, the 
 
 
 def check_trainable(backbone: str, config: TrainConfig, device: torch.device | None = None) -> None:
-    """Refuses what cannot be trained, whatever the labels. `device` is from `first_device`."""
+    """Raises if the backbone cannot be trained, whatever the labels. `device` is from `first_device`."""
     require_package("deepspeed", "Training a separate model")
     device = device or first_device("auto", config.ranks)
     if checkpoint.is_quantized(backbone):
@@ -54,7 +54,7 @@ def train_reward_model(
 ) -> Path:
     """Trains on the families in `card.trained_on`, and returns the model's folder, inside `work`.
 
-    Called again after an interruption, it goes on from the last checkpoint, to the same weights.
+    After an interruption, calling it again resumes from the last checkpoint and reaches the same weights.
     """
     device = device or first_device("auto", config.ranks)
     check_trainable(backbone, config, device)
@@ -87,7 +87,7 @@ def _plan(planner: Planner, config: TrainConfig) -> TrainConfig:
 
 
 def _resumed(job: TrainingJob, config: TrainConfig, work: Path) -> TrainingJob:
-    """The plan stands, whatever memory there is now, since the checkpoint is laid out by it."""
+    """Keeps the stored plan, whatever memory there is now, since the checkpoint's layout depends on it."""
     for name in ("zero_stage", "offload"):
         if (stored := getattr(job.config, name)) != getattr(config, name):
             raise InputError(
@@ -112,7 +112,7 @@ def _packer(tokenizer: Tokenizer, model: Any, card: Card, config: TrainConfig) -
 
 
 def _write_packs(packer: Packer, sides: tuple[LabelSource, LabelSource], path: Path) -> tuple[list[int], int]:
-    """Returns the number of packs on each side, and the tokens in the longest."""
+    """Returns the numbers of training and validation packs, and the tokens in the longest pack."""
     counts: list[int] = []
     longest = 0
     with atomic_write(path) as scratch, Journal(scratch) as journal:

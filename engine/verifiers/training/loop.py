@@ -29,7 +29,7 @@ _FILLER = Pack([0], [-1], [0], [0.0])
 class _Position:
     step: int = 0
     best: float = math.inf  # validation loss
-    stale: int = 0  # validations since then
+    stale: int = 0  # validations since the best one
 
 
 class Loop:
@@ -59,7 +59,7 @@ class Loop:
             group["lr"] = config.peak_learning_rate * min((step + 1) / warm_up, (job.steps - step) / job.steps / 0.9)
         places = [divmod(step * config.batch_packs + i, job.training_packs) for i in range(config.batch_packs)]
         batch = [self._pack(_order(job.seed, epoch, job.training_packs)[place]) for epoch, place in places]
-        labels = sum(len(pack.targets) for pack in batch)  # over all the ranks, so that their number changes nothing
+        labels = sum(len(pack.targets) for pack in batch)  # over all ranks, so the loss is independent of their number
         total = torch.zeros(1, device=self._engine.device)
         for pack in batch[self._rank :: config.ranks]:
             log_odds = self._engine(pack)
@@ -74,7 +74,7 @@ class Loop:
         return float(total)
 
     def _validate_and_save(self, at: _Position) -> float:
-        """Judges by the loss after calibration, since that is how the model will be used."""
+        """Validates and saves a checkpoint. Uses the calibrated loss, since the model is used calibrated."""
         log_odds, targets = self._validate()
         _require_finite(log_odds, at.step)
         calibration = calibrate(log_odds.cpu().numpy(), np.array(targets))
@@ -114,13 +114,13 @@ class Loop:
         try:
             _, state = self._engine.load_checkpoint(checkpoints, load_module_strict=False)
             return _Position(**state["position"])
-        except Exception as error:  # a file that is cut short fails in many ways, and a missing one returns None
+        except Exception as error:  # a truncated file fails in many ways, and a missing one returns None
             raise InputError(
                 f"The checkpoint in {checkpoints} is damaged ({first_line(error)}). Delete that folder to train afresh."
             ) from error
 
     def _export(self) -> None:
-        """Uses a second model, in host memory: ZeRO has flattened or partitioned the weights of the first."""
+        """Exports from a second model in host memory, since ZeRO has flattened or partitioned the first's weights."""
         best = load_file(self._folder / BEST)
         calibration = Calibration(*best.pop("calibration").tolist())
         scorer = TrainableRewardModel(self._job.backbone, self._config.lora_rank, self._scorer.uses_bfloat16)

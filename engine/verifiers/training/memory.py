@@ -24,12 +24,12 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        """On the device, with a tenth for the allocator's fragments, and 1 GiB for CUDA and the libraries."""
+        """Bytes on the device, plus a tenth for allocator fragmentation and 1 GiB for CUDA and the libraries."""
         return int(1.1 * (sum(astuple(self)) - self.offloaded)) + GIB
 
 
 def footprint(model: Any, config: TrainConfig, tokens: int, gpu: bool = True) -> Footprint:
-    """For a pack of `tokens`, with `lora_rank` and `activation_checkpointing` off unless they are set."""
+    """Estimates memory for a pack of `tokens`. An unset `lora_rank` or `activation_checkpointing` counts as off."""
     width = 2 if config.uses_bfloat16(gpu) else _FP32
     frozen, trainable = count_parameters(model, config.lora_rank)
     largest = max(model.hidden_size * model.vocab_size, _layer_parameters(model))  # stage 3 handles a layer whole
@@ -53,7 +53,7 @@ def footprint(model: Any, config: TrainConfig, tokens: int, gpu: bool = True) ->
 
 
 def count_parameters(model: Any, lora_rank: int | None) -> tuple[int, int]:
-    """The frozen and the trainable. Norms, biases and the head are too small to count."""
+    """Returns the frozen and the trainable parameter counts. Norms, biases and the head are too small to count."""
     backbone = model.vocab_size * model.hidden_size + model.num_hidden_layers * _layer_parameters(model)
     if not lora_rank:
         return 0, backbone
@@ -61,7 +61,7 @@ def count_parameters(model: Any, lora_rank: int | None) -> tuple[int, int]:
 
 
 def activation_bytes(model: Any, config: TrainConfig, tokens: int, width: int) -> int:
-    """The peak of a forward and backward pass whose products have `width` bytes. The residual stream is fp32."""
+    """Returns the peak of a forward and backward pass with `width`-byte matmuls. The residual stream is fp32."""
     hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
     heads = model.num_attention_heads * head_dim(model)
     norms = 2 * _FP32 * (2 * hidden + (2 * heads if model.model_type == "qwen3" else 0))

@@ -20,7 +20,7 @@ _ATTENTION = "branchwise_forest"
 
 
 class TrainableRewardModel(torch.nn.Module):
-    """With `bfloat16`, the backbone's products and frozen weights are bf16. The rest, and the head, is fp32."""
+    """With `bfloat16`, the backbone's matmuls and frozen weights are bf16. The rest, and the head, is fp32."""
 
     def __init__(self, backbone: str, lora_rank: int | None, bfloat16: bool, checkpointing: bool = False) -> None:
         super().__init__()
@@ -47,8 +47,8 @@ class TrainableRewardModel(torch.nn.Module):
         self.uses_bfloat16 = bfloat16
 
     def forward(self, pack: Pack) -> Tensor:
-        """The log-odds at each labelled position."""
-        device = next(self.buffers()).device  # under ZeRO-3, a look at a weight would gather it out of turn
+        """Returns the log-odds at each labelled position."""
+        device = next(self.buffers()).device  # under ZeRO-3, accessing a weight would gather it out of order
         forest = Forest(pack.parents, device)
         # Autocast's cache would hold a bf16 copy of every trained weight until the pass ends.
         with torch.autocast(device.type, torch.bfloat16, enabled=self.uses_bfloat16, cache_enabled=False):
@@ -61,7 +61,7 @@ class TrainableRewardModel(torch.nn.Module):
         return logits[:, 1] - logits[:, 0]
 
     def trainable(self) -> dict[str, Tensor]:
-        """Whole copies, in host memory. Every rank must call it, and only rank 0 gets them."""
+        """Gathers the trainable weights in host memory. Every rank must call it, and only rank 0 gets them."""
         return gather({name: weight for name, weight in self.named_parameters() if weight.requires_grad})
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ class Pack:
 
 @dataclass
 class Packer:
-    """A pack closes at the first new question after `size` tokens, or at twice that."""
+    """Closes a pack at the first new question after `size` tokens, or at twice `size`."""
 
     encode: Encoder
     size: int
@@ -50,7 +50,7 @@ class Packer:
             yield pack
 
     def _examples(self, row: Labelled) -> Iterator[tuple[list[int], bool, float]]:
-        """For each label: tokens, whether they continue those of the label before, and the target."""
+        """Yields, for each label, its tokens, whether they continue the previous label's, and its target."""
         targets = row.targets(self.soft)
         if self.outcome_only:
             outcome = float(row.correct) if row.finished and row.correct is not None else None  # as in search

@@ -1,4 +1,4 @@
-"""Decides the settings that were left open, so that training fits in memory, or says which setting prevents it."""
+"""Chooses the unset training settings so that training fits in memory, or says which setting prevents it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,10 +18,10 @@ _SHORT_PACK = TrainConfig.pack_tokens
 @dataclass(frozen=True)
 class Planner:
     model: Any  # the backbone's config
-    tokens: int  # in the longest pack, or 0 before there are any
+    tokens: int  # in the longest pack, or 0 before packing
     gpu: bool
     memory: int  # of one rank's device, in bytes
-    host: int  # for what all the ranks offload
+    host: int  # bytes of host memory, for what all the ranks offload
 
     @classmethod
     def on(cls, device: torch.device, model: Any, config: TrainConfig, tokens: int) -> "Planner":
@@ -74,7 +74,7 @@ class Planner:
 
 
 def _choices(config: TrainConfig) -> Iterator[TrainConfig]:
-    """The best first. Checkpointing costs only time, so it is tried before LoRA, which changes the result."""
+    """Yields configs, best first. Checkpointing costs only time, so it comes before LoRA, which changes the result."""
     checkpointing = config.activation_checkpointing
     for rank in (0, AUTOMATIC_LORA_RANK) if config.lora_rank is None else (config.lora_rank,):
         for on in (False, True) if checkpointing is None else (checkpointing,):

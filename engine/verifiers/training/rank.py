@@ -1,4 +1,4 @@
-"""The program that each rank runs: `python -m branchwise.engine.verifiers.training.rank FOLDER`."""
+"""The entry point of a training rank: `python -m branchwise.engine.verifiers.training.rank FOLDER`."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ def train(folder: Path) -> None:
 
 
 def take_device(first: torch.device, rank: int) -> torch.device:
-    """Joins the other ranks. It must come before any import of DeepSpeed, which would take a GPU if it saw one."""
+    """Joins the other ranks. Call it before importing DeepSpeed, which would take a GPU if it saw one."""
     gpu = first.index + rank if first.type == "cuda" else None
     os.environ |= {"DS_ACCELERATOR": first.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
     join(gpu)

@@ -8,7 +8,7 @@ from torch import Tensor, distributed
 
 from branchwise.engine.verifiers.training.config import TrainConfig
 
-# In parameters. `memory.py` counts the buffers that these size.
+# Sizes in parameters. `memory.py` counts the buffers that they determine.
 REDUCE_BUCKET = 50_000_000
 SUB_GROUP = 100_000_000  # updated at once, in stage 3
 LIVE_PARAMETERS = 500_000_000  # gathered at once, in stage 3
@@ -33,7 +33,7 @@ def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.devi
     if config.zero_stage == 3:
         zero |= {"sub_group_size": SUB_GROUP, "stage3_max_live_parameters": LIVE_PARAMETERS}
         zero["stage3_max_reuse_distance"] = LIVE_PARAMETERS
-        # A layer is gathered whole: LoRA looks at an adapter's weight before calling it, which spoils ZeRO's trace.
+        # Gather a layer whole: LoRA accesses an adapter's weight before calling it, which breaks ZeRO's trace.
         deepspeed.utils.set_z3_leaf_modules(model, [GradientCheckpointingLayer])
         # One weight at a time. `initialize` would move the whole model to the GPU before it partitions any.
         deepspeed.zero.Init(module=model, config_dict_or_path=options)
