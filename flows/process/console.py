@@ -24,18 +24,18 @@ _NOT_ASCII = re.compile(r"[^ -~]")
 
 
 def plain(text: str) -> str:
-    """With control characters spelled out, so that a model cannot drive the terminal."""
+    """Escapes control characters, so that a model's output cannot control the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def print_json(value: object) -> None:
-    """On one line, with letters of any script legible. What is invisible, or could drive the terminal, is escaped."""
+    """Prints one line of JSON, keeping non-ASCII letters and escaping invisible and control characters."""
     text = json.dumps(value, ensure_ascii=str(sys.stdout.encoding).lower() != "utf-8", default=str)
     print(_NOT_ASCII.sub(lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The first column is a name, and the others are figures."""
+    """Prints a table whose first column holds names, and the others figures."""
     columns = [Column(Text(title), justify="right" if index else "left") for index, title in enumerate(header)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
@@ -45,7 +45,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 @contextmanager
 def showing_progress(what: str) -> Iterator[Progress]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Shows a progress bar on a terminal, and otherwise logs a line periodically."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield _Lines(what)
@@ -64,7 +64,7 @@ def showing_progress(what: str) -> Iterator[Progress]:
 class _Lines:
     def __init__(self, what: str) -> None:
         self._what = what
-        # The pace counts from the second report: the first has resumed work in it, and then the batch has to fill.
+        # The rate is measured from the second report: the first includes resumed work, and then the batch has to fill.
         self._reports: list[tuple[float, int]] = []
         self._shown = -float("inf")
 

@@ -20,7 +20,7 @@ _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "PREFECT_SERVER_ALLOW_EPHEMERAL_MODE": "true",
     "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-    # The command line reports a failure once. Prefect's own account of it goes to its UI, along with our log.
+    # The command line reports a failure once. Prefect's own report goes to its UI, along with our log.
     "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
     "PREFECT_LOGGING_EXTRA_LOGGERS": "branchwise",
     "PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW": "ignore",
@@ -33,6 +33,6 @@ def home() -> Path:
 
 
 def prepare_environment() -> None:
-    """What the user has set stays as it is."""
+    """Sets default environment variables, keeping any that the user has set."""
     for name, value in {**_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}.items():
         os.environ.setdefault(name, value)

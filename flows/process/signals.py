@@ -1,4 +1,4 @@
-"""How a command ends: SIGTERM is an orderly exit that closes its runs, and no server of its own outlives it."""
+"""Shutdown: SIGTERM is an orderly exit that closes a command's runs, and no server that it started outlives it."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEV
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    """Logs to standard error, and ends a mistake with one message."""
+    """Logs to standard error, and turns an expected error into one message and a failing exit status."""
     log_to_stderr()
     try:
         with exiting_on_sigterm():
@@ -35,7 +35,7 @@ def as_command() -> Iterator[None]:
 
 @contextmanager
 def exiting_on_sigterm() -> Iterator[None]:
-    """By `SystemExit`, which an event loop lets through. It can swallow the exception that Prefect's handler raises."""
+    """Raises `SystemExit` on SIGTERM. An event loop lets that through, but can swallow Prefect's own exception."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -47,11 +47,14 @@ def exiting_on_sigterm() -> Iterator[None]:
 
 
 def end_with_this_process(child: "subprocess.Popen[Any]") -> None:
-    """Even after `kill -9`, which closes the pipe that a shell waits on. It needs no say in how the child starts."""
+    """Kills `child` when this process exits, even by `kill -9`, however the child was started.
+
+    A guard shell waits on a pipe, which closes when this process exits.
+    """
     script = f"read _; kill {child.pid}"
     guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, env={}, start_new_session=True, **_QUIET)
 
-    def dismiss() -> None:  # before the child's id can pass to another process
+    def dismiss() -> None:  # kills the guard before the child's pid can be reused
         with guard:
             child.wait()
             guard.kill()

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def stage(function: Callable[P, T]) -> Callable[P, T]:
-    """A Prefect task whose arguments Prefect neither walks nor hashes: they are models and whole data sets."""
+    """Makes a Prefect task that neither traverses nor hashes its arguments, which are models and whole data sets."""
     tracked: Any = task(name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)(function)
 
     @wraps(function)
@@ -36,7 +36,7 @@ def stage(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def connect() -> None:
-    """Reaches MLflow, which may be away, and Prefect, whose temporary server starts here if no other is set."""
+    """Connects to MLflow, which may be unavailable, and to Prefect, starting its temporary server if none is set."""
     outbox.reach()
     if not PREFECT_API_URL.value():
         from branchwise.flows.runs.prefect_internals import tie_temporary_server  # slow, and of no use with a server

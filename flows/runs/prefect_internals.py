@@ -1,4 +1,4 @@
-"""All that we use of Prefect's private API."""
+"""Every use of Prefect's private API."""
 
 import subprocess
 from typing import Any
@@ -9,7 +9,10 @@ from branchwise.flows.process.signals import end_with_this_process
 
 
 def tie_temporary_server() -> None:
-    """Prefect stops it only at an orderly exit. It keeps one instance for all its clients, so ours is the one used."""
+    """Ties Prefect's temporary server to this process, since Prefect stops it only at an orderly exit.
+
+    Prefect keeps one instance for all its clients, so the one made here is the one used.
+    """
 
     class Tied(SubprocessASGIServer):
         def _run_uvicorn_command(self) -> "subprocess.Popen[Any]":

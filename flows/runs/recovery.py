@@ -21,7 +21,7 @@ _OPEN: Any = {"type": {"any_": ["PENDING", "RUNNING"]}}  # as a filter, since a 
 
 @contextmanager
 def watched(folder: Path, tracker: Tracker, flow_run_id: str) -> Iterator[None]:
-    """Keeps a note of the run, under a lock that ends with this process. A note with a free lock is a killed run's."""
+    """Records the run in a file, locked while this process lives. First closes killed runs, whose locks are free."""
     notes = store_folder() / "running"
     for note in notes.glob("[!.]*.json"):
         with suppress(Timeout), FileLock(note.with_suffix(".lock"), timeout=0):
@@ -36,7 +36,7 @@ def watched(folder: Path, tracker: Tracker, flow_run_id: str) -> Iterator[None]:
 
 
 def close_flow_run(identifier: str) -> None:
-    """Marks as crashed what a killed process left as running, nested flows included."""
+    """Marks the runs that a killed process left open as crashed, including nested flows."""
     only = FlowRunFilter(id=FlowRunFilterId(any_=[UUID(identifier)]))
     reason = "Its process was killed."
     nested = FlowRunFilter(parent_flow_run_id=FlowRunFilterParentFlowRunId(any_=[UUID(identifier)]), state=_OPEN)

@@ -95,7 +95,7 @@ class Run:
         return read_document(self.folder / _SUMMARY, FORMAT_VERSION)
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        """The summary appears last, once everything is in MLflow or its outbox: it marks the folder as finished."""
+        """Writes the summary, which marks the folder as finished, once everything is in MLflow or its outbox."""
         self.tracker.log_metrics(summary)
         pending = self.folder / ".pending" / _SUMMARY
         write_document(pending, FORMAT_VERSION, {"mlflow_run_id": self.tracker.run_id, **summary})
@@ -104,7 +104,7 @@ class Run:
         pending.parent.rmdir()
 
     def place_of(self, part: "Run") -> str:
-        """Relative where it can be, so that the folders can be moved together."""
+        """Returns the folder of `part`, relative if possible, so that the folders can be moved together."""
         return str(part.folder.relative_to(self.folder) if part.folder.is_relative_to(self.folder) else part.folder)
 
     def print_whereabouts(self) -> None:
@@ -112,7 +112,7 @@ class Run:
 
 
 def fingerprint(*jobs: Settings) -> str:
-    """Of what can change a result and differs among the jobs, so that a release with new settings finds the same."""
+    """Hashes the settings that affect results and differ among the jobs, so that new settings change no hash."""
     configs = [set(flatten({key: value for key, value in asdict(job).items() if key not in _FREE})) for job in jobs]
     shared = set.intersection(*configs)
     own = [sorted(entry for entry in config - shared if not entry[0].startswith(_FREE_WITHIN)) for config in configs]
@@ -121,7 +121,7 @@ def fingerprint(*jobs: Settings) -> str:
 
 @cache
 def _code_digest() -> str:
-    """Tells apart two states of the source that have one version number."""
+    """Hashes the source, to tell apart two states of it that have the same version number."""
     package = Path(engine.__file__).parent.parent
     files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
     return short_digest(b"".join(file.read_bytes() for file in files))
@@ -129,7 +129,7 @@ def _code_digest() -> str:
 
 @contextmanager
 def open_run(command: str, name: str, settings: Settings, **inputs: str | None) -> Iterator[Run]:
-    """Starts a run, or goes on with the one in `settings.output`. `inputs` identify what the config only points to."""
+    """Starts a run, or resumes the one in `settings.output`. `inputs` identify what the config only points to."""
     name, config = settings.run_name or name, json.loads(json.dumps(asdict(settings)))
     new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
     folder = Path(settings.output or new_folder).expanduser().absolute()
@@ -146,8 +146,8 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
         if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
             close_flow_run(earlier["prefect_flow_run_id"])
         if run.finished and PENDING.fullmatch(run.summary["mlflow_run_id"]) and not tracker.known:
-            (folder / _SUMMARY).unlink()  # it waits for another store, perhaps a mistyped one: publish it here
-        # The key is saved before MLflow hears of it, so that no kill leads to a second run.
+            (folder / _SUMMARY).unlink()  # pending for another store, perhaps a mistyped one: publish it here
+        # The key is saved before MLflow sees it, so that a kill never leads to a duplicate run.
         state = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
         write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": earlier_id, **state})
         with watched(folder, tracker, flow_run_id):
@@ -171,7 +171,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
 
 @contextmanager
 def _ending(run: Run) -> Iterator[None]:
-    """Encloses the runs that start within it, and gives MLflow the outcome."""
+    """Makes `run` the parent of runs started within the block, and reports its final status to MLflow."""
     outermost, token, status = _enclosing.get() is None, _enclosing.set(run.tracker), "FINISHED"
     try:
         yield
@@ -185,12 +185,12 @@ def _ending(run: Run) -> Iterator[None]:
         run.tracker.fill_in_ids(run.folder / _STATE, run.folder / _SUMMARY)
         run.tracker.set_status(status)
     if outermost:
-        outbox.deliver(PATIENCE)  # this command's last chance, however lately the store failed
+        outbox.deliver(PATIENCE)  # this command's last attempt, even if the store failed just now
 
 
 def _save_config(run: Run, config: Mapping[str, Any]) -> None:
     with atomic_write(run.folder / _CONFIG) as scratch:
-        # A repeat gets a folder of its own.
+        # `output` is cleared, so that a rerun from this config gets its own folder.
         scratch.write_text(to_yaml(versioned({**config, "output": None})), encoding="utf-8")
     run.tracker.log_files(run.folder / _CONFIG)
 
@@ -212,7 +212,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
-    """The state of any run that the folder holds, which must be this very one."""
+    """Returns the state of the run in the folder, if any. Raises if that is a different run."""
     if not (folder / _STATE).exists():
         for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
             if (folder / name).exists():
@@ -227,7 +227,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
-    """Only what the earlier run had counts, so that a release with new settings can resume it."""
+    """Yields the changed keys among those the earlier run had, so that a release with new settings can resume it."""
     for key, value in before.items():
         if isinstance(value, dict) and isinstance(now.get(key), dict):
             yield from (f"{key}.{inner}" for inner in _changes(value, now[key]))

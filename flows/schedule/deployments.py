@@ -33,7 +33,7 @@ def manage(action: str, name: str) -> None:
 
 
 def owner_tag() -> str:
-    """The tag that tells this home's deployments from those of others on a team's server."""
+    """Returns the tag that distinguishes this home's deployments from others on a shared server."""
     if not (file := home() / "schedule.json").exists():
         write_document(file, 1, {"id": uuid.uuid4().hex[:12]})
     return f"{_OWNER}{read_document(file, 1)['id']}"

@@ -63,7 +63,7 @@ def retraining(name: str) -> State | None:
 
 
 def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> State | None:
-    """Under a file lock, and not one of Prefect's concurrency slots, which stays taken if the machine goes down."""
+    """Runs a job under a file lock. A Prefect concurrency slot would stay taken if the machine went down."""
     log_to_stderr()
     try:
         lock = FileLock(job_file(name).with_suffix(".lock")).acquire(timeout=0)
@@ -81,7 +81,7 @@ def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> 
 
 
 def _close_killed_runs(name: str) -> None:
-    with suppress(MlflowUnavailableError):  # the next run sees to them
+    with suppress(MlflowUnavailableError):  # the next run closes them
         for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
             client().set_terminated(run.info.run_id, "KILLED")
             close_flow_run(run.data.tags["prefect_flow_run_id"])
@@ -128,7 +128,7 @@ def _retrain(name: str, settings: Settings, _: str | None) -> None:
 
 def _open_job(name: str) -> tuple[Settings, str | None]:
     job = read_document(job_file(name), _FORMAT_VERSION)
-    os.chdir(job["folder"])  # which its relative paths start from
+    os.chdir(job["folder"])  # the base of the job's relative paths
     settings = Settings.parse(upgraded(job["config"]))
     run_name = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}"
     return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]

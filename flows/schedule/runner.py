@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def serve(compose: Callable[[Sequence[str]], Config]) -> None:
-    """`compose` gives the command's config with further overrides."""
+    """Serves the scheduled jobs until stopped. `compose` returns the command's config with further overrides."""
     schedule = Settings.parse(compose(())).schedule
     wanted = {name: job for name, job in schedule.jobs.items() if job}
     if not wanted:
@@ -80,7 +80,7 @@ def _times(name: str, job: ScheduledJob) -> Schedule:
 def _split_problems(
     wanted: Mapping[str, ScheduledJob], compose: Callable[[Sequence[str]], Config]
 ) -> dict[str, Config]:
-    """Retraining takes the training side of its problems, and an evaluation of the same ones the other side."""
+    """Returns each job's config. Retraining gets the train split, and an evaluation on the same data the test split."""
     configs = {}
     for name, job in wanted.items():
         with _naming(name):
@@ -95,7 +95,7 @@ def _split_problems(
 
 
 def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
-    """Finds now what would fail at night, and returns the pinned baseline. An alias may name nothing yet."""
+    """Validates a job before it is scheduled, and returns its pinned baseline. An alias need not resolve yet."""
     with _naming(name):
         settings = Settings.parse(config)
         if job.flow == "retrain":

@@ -1,4 +1,4 @@
-"""Runs, traces and the registry in MLflow. Nothing else imports it."""
+"""Runs, traces and the model registry in MLflow. No other package imports MLflow."""
 
 from branchwise.flows.tracking.tracker import Tracker
 

@@ -1,4 +1,4 @@
-"""The MLflow store, a team's server or SQLite under the home folder, and whether it is away or wrongly named."""
+"""Connects to the MLflow store (a server, or SQLite in the home folder), and tells outages from misconfiguration."""
 
 import os
 import re
@@ -29,7 +29,7 @@ _retry_at: dict[str, float] = {}
 
 
 class MlflowUnavailableError(InputError):
-    """The store does not answer now, and may later."""
+    """The store is temporarily unavailable."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}. This step needs it: repeat the command when it is back.")
@@ -41,23 +41,23 @@ def tracking_uri() -> str:
 
 
 def store_folder() -> Path:
-    """What this home keeps for the store. A new password leads to the same folder."""
+    """Returns the folder of local state for this store. Changing the password does not change the folder."""
     return home() / "stores" / short_digest(redact(tracking_uri()).rstrip("/").encode())
 
 
 def connection() -> mlflow.MlflowClient:
-    """A client whose calls raise `MlflowUnavailableError` in an outage."""
+    """Returns a client whose calls raise `MlflowUnavailableError` in an outage."""
     return _connect(tracking_uri())
 
 
 def is_unavailable() -> bool:
-    """Whether it failed so recently that work which can do without it should not try."""
+    """Returns whether the store failed so recently that optional calls should skip it."""
     return time.monotonic() < _retry_at.get(tracking_uri(), 0)
 
 
 @contextmanager
 def reaching() -> Iterator[None]:
-    """Turns the many errors of an outage into one."""
+    """Converts the various errors of an outage to `MlflowUnavailableError`."""
     uri, started = tracking_uri(), time.monotonic()
     try:
         yield
@@ -75,7 +75,7 @@ def reaching() -> Iterator[None]:
 
 @contextmanager
 def waiting_longer(seconds: int) -> Iterator[None]:
-    """For a transfer: a server is silent while it moves a file to or from its own storage."""
+    """Extends the HTTP timeout for a transfer: a server is silent while it moves a file to or from its storage."""
     usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
     MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual + seconds)
     try:
@@ -93,7 +93,7 @@ class _Guarded:
         return reaching()(found) if callable(found) else found
 
 
-@lru_cache(maxsize=1)  # of one, since MLflow's own setting is global
+@lru_cache(maxsize=1)  # one entry, since MLflow's own setting is global
 def _connect(uri: str) -> mlflow.MlflowClient:
     store_folder().mkdir(parents=True, exist_ok=True)
     # Two processes that create a database at once can corrupt it.
@@ -118,7 +118,7 @@ def _has_answered() -> bool:
 
 
 def _outage(error: BaseException) -> str | None:
-    """Its symptom. None for what waiting does not mend: a refusal, a bad certificate, a host that never existed."""
+    """Returns an outage's symptom, or None if waiting cannot help: a rejection, a bad certificate, an unknown host."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -142,7 +142,7 @@ def _outage(error: BaseException) -> str | None:
     failed = (status and status[1] == "500") or (
         isinstance(error, RestException) and error.error_code == "INTERNAL_ERROR"
     )
-    return "HTTP 500" if failed and not _answers() else None  # for one call it may never end, and would block the rest
+    return "HTTP 500" if failed and not _answers() else None  # one call's 500 may never end, and would block the rest
 
 
 def _answers() -> bool:

@@ -24,7 +24,7 @@ def find_evaluations(reference: str) -> list[Evaluation]:
 
 
 def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
-    """A sweep or a pipeline stands for the evaluations in it. Files from MLflow are put in `downloads`."""
+    """Returns the evaluations in a run, sweep or pipeline. Files from MLflow are put in `downloads`."""
     folder = Path(reference).expanduser()
     found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference), downloads, trees)
     if not found:
@@ -33,7 +33,7 @@ def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
 
 
 def search_runs(condition: str) -> Iterator[Any]:
-    """In every experiment, newest first."""
+    """Searches every experiment, newest run first."""
     experiments = [experiment.experiment_id for experiment in _paged(client().search_experiments)]
     return _paged(partial(client().search_runs, experiments, condition, order_by=["start_time DESC"]))
 

@@ -1,4 +1,4 @@
-"""Calls to MLflow, which wait on disk while it is away and are then made in their order, by any process."""
+"""An outbox of MLflow calls: they queue on disk during an outage, and any process later replays them in order."""
 
 import logging
 import shutil
@@ -31,7 +31,7 @@ _CALL, _FILES = "call.json", "files"
 
 @dataclass(frozen=True)
 class Call:
-    """Making it twice must do no harm: a process can die, or an answer be lost, after the server has acted."""
+    """An MLflow call. It must be idempotent: a process can die, or a response be lost, after the server has acted."""
 
     run: str
     kind: str
@@ -46,7 +46,7 @@ class Outbox:
         self._make = make
         self._last = 0
         self._delivering = False
-        self._refused: set[Path] = set()  # these hold up no other call, and the next command tries them again
+        self._refused: set[Path] = set()  # rejected calls: they block no other, and the next command retries them
         self._warned: set[object] = set()
 
     @property
@@ -57,7 +57,7 @@ class Outbox:
         return sorted(self.folder.glob(f"[0-9]*-{run}-{kind}"))
 
     def send(self, call: Call, strict: bool = False) -> None:
-        """Makes the call, or keeps it. If `strict`, a refusal that comes at once is raised."""
+        """Makes the call, or queues it. If `strict`, an immediate rejection is raised."""
         if not is_unavailable() and self.deliver():
             try:
                 with reaching():
@@ -73,7 +73,7 @@ class Outbox:
         self._keep(call)
 
     def deliver(self, patience: float = 0) -> bool:
-        """Whether the way is clear. One process delivers at a time."""
+        """Replays the queued calls, one process at a time. Returns whether a new call can now be made directly."""
         if self._delivering:
             return False
         if not self._due():
@@ -97,7 +97,7 @@ class Outbox:
         return True
 
     def reach(self) -> None:
-        """Raises if the store is wrongly named, and only warns if it is away."""
+        """Connects and delivers. Raises if the store is misconfigured, and only warns if it is unavailable."""
         try:
             connection()
         except MlflowUnavailableError as error:
@@ -107,7 +107,7 @@ class Outbox:
 
     def drop(self, entry: Path) -> None:
         with suppress(FileNotFoundError):
-            shutil.rmtree(entry.rename(entry.with_name(f".{entry.name}")))  # so that no half of it is ever seen
+            shutil.rmtree(entry.rename(entry.with_name(f".{entry.name}")))  # so it is never seen half deleted
 
     def _due(self) -> list[Path]:
         return [entry for entry in self.waiting() if entry not in self._refused]

@@ -50,7 +50,7 @@ class Version:
         return f"models:/{self.name}/{self.number}"
 
     def folder(self) -> Path:
-        """Read it only: it may be the store's own."""
+        """Returns the model's folder. Treat it as read-only: it may be the store's own copy."""
         source = self._source
         if (address := urlparse(source)).scheme in ("", "file"):
             return Path(url2pathname(address.path) if address.scheme else source)
@@ -67,7 +67,7 @@ class Version:
 
 
 def resolve(uri: str) -> Version:
-    """In an outage, an answer that this process has had already stands, so that a sweep can go on."""
+    """Resolves a `models:/` URI. In an outage it reuses this process's earlier result, so that a sweep can go on."""
     key = tracking_uri(), uri
     if not (key in _resolved and is_unavailable()):
         try:
@@ -91,7 +91,7 @@ def _look_up(uri: str) -> Version:
 
 
 def find(verifier_id: str) -> Version | None:
-    """The version that a stored verifier was registered as, under whatever name."""
+    """Returns the version that a stored verifier was registered as, under any name."""
     found = verifier_id.isalnum() and client().search_model_versions(f"tags.verifier_id = '{verifier_id}'")
     return Version.of(found[0]) if found else None
 
@@ -101,7 +101,7 @@ class Registry:
     name: str
 
     def versions(self) -> list[Version]:
-        """Newest first."""
+        """Returns the versions, newest first."""
         found = client().search_model_versions(f"name = '{self.name}'", order_by=["version_number DESC"])
         return [Version.of(version) for version in found]
 
@@ -118,8 +118,8 @@ class Registry:
         return None if number is None else Version.of(client().get_model_version(self.name, str(number)))
 
     def add(self, folder: Path, run: Tracker, tags: Mapping[str, str], description: str) -> Version:
-        """A new version, with no alias. `run` has its config and its metrics."""
-        if earlier := find(tags["verifier_id"]):  # by this very run, before it was interrupted
+        """Registers a new version, with no alias. `run` holds its config and its metrics."""
+        if earlier := find(tags["verifier_id"]):  # registered by this same run, before it was interrupted
             return earlier
         experiment_id, run_id = run.ids()
         model = client().create_logged_model(experiment_id, re.sub(r"\W", "-", self.name), run_id)
@@ -135,7 +135,7 @@ class Registry:
         return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run_id, **details))
 
     def promote(self, version: Version, beaten: Version | None) -> bool:
-        """False if `beaten`, which the gate compared it with, has lost the alias in the meantime."""
+        """Makes `version` the champion. Returns False if `beaten`, the gate's baseline, has since lost the alias."""
         current = self.aliased(CHAMPION)
         if (current and current.number) != (beaten and beaten.number):
             return False
@@ -153,7 +153,7 @@ class Registry:
         return current, previous
 
     def align_fp8(self) -> Version | None:
-        """Gives @champion-fp8 to the champion's newest FP8 child that passed the gate, or else to none."""
+        """Points @champion-fp8 at the champion's newest FP8 child that passed the gate, or removes the alias."""
         champion = self.aliased(CHAMPION)
         wanted = {"precision": "fp8", "gate": "passed", "parent": champion and champion.uri}
         child = next((version for version in self.versions() if wanted.items() <= version.tags.items()), None)

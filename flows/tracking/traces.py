@@ -1,6 +1,6 @@
 """A sample of an evaluation's searches as MLflow traces: a span for each step, nested as the tree.
 
-This module holds all that we use of MLflow's private API.
+This module holds every use of MLflow's private API.
 """
 
 import json
@@ -32,7 +32,7 @@ def log_traces(experiment_id: str, run_id: str, path: Path) -> None:
     """Logs the rows of a `traces.jsonl` that the run does not have yet, and returns once they are stored.
 
     MLflow's usual way, `start_span`, writes from a thread, draws random ids, and swallows a failure. So the spans are
-    built whole, and given to the client that lies under it.
+    built whole, and passed to the underlying client.
     """
     store = TracingClient(tracking_uri())
     found = connection().search_traces(locations=[experiment_id], run_id=run_id, include_spans=False)
@@ -110,10 +110,10 @@ def _span(trace_id: str, path: NodePath, name: str, times: Row, attributes: Row)
 
 
 def _pick(row: Row, *keys: str) -> dict[str, Any]:
-    """A database refuses lone surrogates, and some refuse NUL."""
+    """Selects and sanitizes fields, since a database rejects lone surrogates, and some reject NUL."""
     return {key: visible(row[key]) if isinstance(row[key], str) else row[key] for key in keys}
 
 
 def _identifier(size: int, *parts: object) -> str:
-    """The same each time, so that a trace which was cut off is completed and not logged twice."""
+    """Returns a deterministic id, so that an interrupted trace is completed and not logged twice."""
     return blake2b(json.dumps(parts).encode(), digest_size=size).hexdigest()

@@ -1,4 +1,4 @@
-"""Logs runs to MLflow: at once, or through the outbox when it is back."""
+"""Logs runs to MLflow: immediately, or through the outbox after an outage."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from branchwise.flows.process.home import home
 from branchwise.flows.tracking.connection import connection, store_folder, tracking_uri, waiting_longer
 from branchwise.flows.tracking.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
 
-PENDING = re.compile(r"pending-([0-9a-f]{32})")  # stands for the id of a run that MLflow has not heard of yet
+PENDING = re.compile(r"pending-([0-9a-f]{32})")  # a placeholder for the id of a run that MLflow has not created yet
 
 # Since we log traces, the UI would otherwise open in its GenAI view, which hides the runs and the registry.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
@@ -33,7 +33,7 @@ _SLOW_BYTES_A_SECOND = 5_000_000
 
 
 def client() -> mlflow.MlflowClient:
-    """For what needs the store now. Calls that were waiting go first, so that it is up to date."""
+    """Returns a client for calls that need the store now. Delivers queued calls first, so that it is up to date."""
     connected = connection()
     outbox.deliver(PATIENCE)
     return connected
@@ -46,7 +46,7 @@ class Ids(NamedTuple):
 
 @dataclass(frozen=True)
 class Tracker:
-    """One MLflow run, by a key of our own, since only a server can give it an id. Logging never needs the server."""
+    """One MLflow run, under our own key, since only a server can assign an id. Logging never needs the server."""
 
     key: str
 
@@ -64,7 +64,7 @@ class Tracker:
 
     @property
     def run_id(self) -> str:
-        """MLflow's id, or a stand-in. That is replaced in tags, and in the files of `log_summary` and `fill_in_ids`."""
+        """MLflow's id, or a placeholder that is later replaced in tags and in `log_summary` and `fill_in_ids` files."""
         return self.ids().run_id if self._ids_file.exists() else f"pending-{self.key}"
 
     def ids(self) -> Ids:
@@ -78,10 +78,10 @@ class Tracker:
         return bool(outbox.waiting(self.key)) or self._ids_file.exists()
 
     def log_metrics(self, values: Mapping[str, Any], step: int = 0, prefix: str = "") -> None:
-        """Logs those of the values that are numbers. MLflow takes few characters in a name, so the rest become _."""
+        """Logs the numeric values. Characters that MLflow does not allow in a name become `_`."""
         folders = [re.sub(r"[^\w-]+", "_", part)[:120] for part in prefix.split("/")]
         prefix = "".join(f"{folder}/" for folder in folders if folder)
-        # As text, since JSON has no NaN. With its time, by which MLflow knows a metric that it has already.
+        # Stored as text, since JSON has no NaN. The timestamp lets MLflow recognize a metric that is sent twice.
         numbers = {prefix + key: repr(float(x)) for key, x in values.items() if isinstance(x, int | float)}
         if numbers:
             outbox.send(Call(self.key, "metrics", {"values": numbers, "step": step, "time": _now()}))
@@ -93,7 +93,7 @@ class Tracker:
         outbox.send(Call(self.key, "files", files=paths))
 
     def log_summary(self, path: Path) -> None:
-        """Logs a text file that names runs."""
+        """Logs a text file, replacing any placeholder run ids in it."""
         outbox.send(Call(self.key, "summary", files=[path]))
 
     def log_traces(self, path: Path) -> None:
@@ -101,12 +101,12 @@ class Tracker:
         outbox.send(Call(self.key, "traces", files=[path]))
 
     def fill_in_ids(self, *paths: Path) -> None:
-        """Replaces the stand-ins in local text files, as soon as their ids are known."""
+        """Replaces the placeholder run ids in local text files, as soon as the real ids are known."""
         if named := [str(path) for path in paths if path.exists() and PENDING.search(path.read_text("utf-8"))]:
             outbox.send(Call(self.key, "ids", {"paths": named}))
 
     def set_status(self, status: str) -> None:
-        for outdated in outbox.waiting(self.key, "status"):  # one that was refused would come after this one
+        for outdated in outbox.waiting(self.key, "status"):  # a rejected one would be retried after this one
             outbox.drop(outdated)
         outbox.send(Call(self.key, "status", {"status": status, "time": _now()}))
 
@@ -145,7 +145,7 @@ def _make(call: Call) -> None:
             with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
                 _upload(run_id, [_fill_in(file, Path(folder, file.name)) for file in call.files])
         case "traces":
-            from branchwise.flows.tracking.traces import log_traces  # which loads torch, and the gateway must not
+            from branchwise.flows.tracking.traces import log_traces  # it loads torch, which the gateway must not
 
             log_traces(experiment_id, run_id, call.files[0])
         case "ids":
@@ -183,7 +183,7 @@ def _active(run_id: str | None) -> Run | None:
 
 
 def _create(key: str, fields: Mapping[str, Any]) -> Run:
-    """Once, even if an answer was lost: MLflow's client then repeats the request, and so does the outbox."""
+    """Creates the run exactly once, even if a response is lost and MLflow's client or the outbox repeats the call."""
     experiment_id, condition = _experiment_id(fields["experiment"]), f"tags.{_KEY_TAG} = '{key}'"
     if not (found := list(connection().search_runs([experiment_id], condition))):
         tags = {name: _with_ids(value) for name, value in fields["tags"].items()} | {_KEY_TAG: key}
