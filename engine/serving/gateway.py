@@ -11,7 +11,7 @@ from branchwise.engine.serving.running_release import RunningRelease
 class Gateway:
     def __init__(self) -> None:
         self.current: RunningRelease | None = None
-        self._stacks: set[RunningRelease] = set()
+        self._releases: set[RunningRelease] = set()
 
     @property
     def serving(self) -> RunningRelease:
@@ -24,7 +24,7 @@ class Gateway:
         same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
         kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
         running = RunningRelease(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
-        self._stacks.add(running)
+        self._releases.add(running)
         try:
             await running.start()
         except BaseException:
@@ -41,12 +41,12 @@ class Gateway:
     async def retire(self, running: RunningRelease) -> None:
         await running.idle.wait()
         await running.stop()
-        self._stacks.discard(running)
-        unused = set(running.replicas).difference(*(other.replicas for other in self._stacks))
+        self._releases.discard(running)
+        unused = set(running.replicas).difference(*(other.replicas for other in self._releases))
         await asyncio.gather(*(replica.worker.stop() for replica in unused))
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.stop() for worker in {w for running in self._stacks for w in running.workers}))
+        await asyncio.gather(*(worker.stop() for worker in {w for running in self._releases for w in running.workers}))
 
 
 def _same_generators(first: Release, second: Release) -> bool:

@@ -58,8 +58,8 @@ class BatchPool:
         async def call(channel: RpcChannel, task: Any) -> Any:
             return await channel.call(method, **run, task=task)
 
-        sharing = Dispatcher(self.workers, self._changed, call, max_in_flight, lambda *result: results.put(result))
-        outcome = self._background.submit(sharing.run(tasks))
+        dispatcher = Dispatcher(self.workers, self._changed, call, max_in_flight, lambda *result: results.put(result))
+        outcome = self._background.submit(dispatcher.run(tasks))
         outcome.add_done_callback(lambda _: results.put(None))
         try:
             for result in iter(results.get, None):

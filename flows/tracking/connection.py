@@ -23,7 +23,7 @@ from branchwise.flows.process.home import home
 
 _PAUSE_RATIO, _LONGEST_PAUSE = 20, 600  # a server that hangs costs the work a twentieth of its time
 _STATUS = re.compile(r"(?:too many |error code |^)(\d{3})\b")  # urllib3, MLflow and requests each give it as text
-_AWAY_STATUSES = ("408", "429", "502", "503", "504")
+_UNAVAILABLE_STATUSES = ("408", "429", "502", "503", "504")
 
 _retry_at: dict[str, float] = {}
 
@@ -124,7 +124,7 @@ def _outage(error: BaseException) -> str | None:
         chain.append(cause)
 
     def has(*kinds: type) -> bool:
-        return any(isinstance(channel, kinds) for channel in chain)
+        return any(isinstance(cause, kinds) for cause in chain)
 
     if has(requests.exceptions.SSLError):
         return None
@@ -135,7 +135,7 @@ def _outage(error: BaseException) -> str | None:
     if has(requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
         return "no connection"
     status = _STATUS.search(str(error))
-    if status and status[1] in _AWAY_STATUSES:
+    if status and status[1] in _UNAVAILABLE_STATUSES:
         return f"HTTP {status[1]}"
     if getattr(error, "error_code", None) == "TEMPORARILY_UNAVAILABLE":
         return "its database is busy or down"

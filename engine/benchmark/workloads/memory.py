@@ -41,17 +41,17 @@ def distinct_tokens(cache: TreeCache) -> int:
 def measure_memory(searches: Searches) -> list[Measurement]:
     generator = searches.engine.generator
     runtimes = {"generator": generator.runtime, "verifier": searches.verifier.runtime}
-    scales = {name: _PeakRecorder(runtime) for name, runtime in runtimes.items()}
+    recorders = {name: _PeakRecorder(runtime) for name, runtime in runtimes.items()}
     start = now()
     try:
         for name, runtime in runtimes.items():
-            runtime.executor = cast(Executor, scales[name])
+            runtime.executor = cast(Executor, recorders[name])
         searches.run()
     finally:
         for name, runtime in runtimes.items():
-            runtime.executor = scales[name].executor
+            runtime.executor = recorders[name].executor
     seconds, width = now() - start, searches.config.width
     return [
-        Measurement(OURS, width, generator.weight_bits, {**scales[name].peak, "seconds": seconds}, name)
-        for name in scales
+        Measurement(OURS, width, generator.weight_bits, {**recorders[name].peak, "seconds": seconds}, name)
+        for name in recorders
     ]

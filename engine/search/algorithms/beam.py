@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from branchwise.engine.errors import require_positive
-from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, descend, open_nodes, split_evenly
+from branchwise.engine.search.algorithms.levels import Families, Plan, affordable, descend, open_nodes, split_evenly
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
@@ -30,13 +30,13 @@ class Beam:
     def _first(self, tree: Tree) -> Plan:
         return [(tree.root, affordable(tree, [tree.root], self.width * self.children))]
 
-    def _next(self, tree: Tree, families: Broods) -> Plan:
+    def _next(self, tree: Tree, families: Families) -> Plan:
         most, paths = self.width * self.children, self._ranked(tree, families)
         beam = paths[: -(-affordable(tree, paths, most) // self.children)]
         shares = split_evenly(affordable(tree, beam, most), len(beam))
         return [(node, min(share, self.children)) for node, share in zip(beam, shares, strict=True)]
 
-    def _ranked(self, tree: Tree, families: Broods) -> list[Node]:
+    def _ranked(self, tree: Tree, families: Families) -> list[Node]:
         """Returns the paths that may continue, best first."""
         distinct: dict[str, Node] = {}
         for node in sorted(open_nodes(families), key=tree.score, reverse=True):
@@ -55,7 +55,7 @@ class DVTS(Beam):
         steps = affordable(tree, [tree.root], self.width * self.children)
         return [(tree.root, share) for share in split_evenly(steps, -(-steps // self.children))]
 
-    def _ranked(self, tree: Tree, families: Broods) -> list[Node]:
+    def _ranked(self, tree: Tree, families: Families) -> list[Node]:
         alive = [[node for node in children if node.finished or not node.terminal] for children in families]
         best = open_nodes([[max(children, key=tree.score) for children in alive if children]])
         return sorted(best, key=tree.score, reverse=True)

@@ -7,11 +7,11 @@ from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
 Plan = list[tuple[Node, int]]  # nodes to expand, each with its number of children
-Broods = Sequence[Sequence[Node]]  # the children of each entry of a plan
+Families = Sequence[Sequence[Node]]  # the children of each entry of a plan
 
 
 async def descend(
-    tree: Tree, first: Callable[[Tree], Plan], action: Callable[[Tree, Broods], Plan], restart: bool
+    tree: Tree, first: Callable[[Tree], Plan], next_plan: Callable[[Tree, Families], Plan], restart: bool
 ) -> None:
     """Expands level by level, pruning open nodes that the next plan omits. `restart` repeats while budget remains."""
     while True:
@@ -21,7 +21,7 @@ async def descend(
             for node, _ in plan:
                 if node is not tree.root:  # not pruned, since its finished children vote
                     tree.evict(node)
-            plan = action(tree, families)
+            plan = next_plan(tree, families)
             kept = {node for node, _ in plan}
             for node in open_nodes(families):
                 if node not in kept:
@@ -30,7 +30,7 @@ async def descend(
             return
 
 
-def open_nodes(families: Broods) -> list[Node]:
+def open_nodes(families: Families) -> list[Node]:
     return [node for children in families for node in children if not node.terminal]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from branchwise.engine.errors import require_positive
-from branchwise.engine.search.algorithms.levels import Broods, Plan, affordable, descend, open_nodes
+from branchwise.engine.search.algorithms.levels import Families, Plan, affordable, descend, open_nodes
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.tree import Tree
 
@@ -32,7 +32,7 @@ class Rebase:
     def _first(self, tree: Tree) -> Plan:
         return [(tree.root, affordable(tree, [tree.root], self.width))]
 
-    def _next(self, tree: Tree, families: Broods) -> Plan:
+    def _next(self, tree: Tree, families: Families) -> Plan:
         paths = sorted(open_nodes(families), key=tree.score, reverse=True)
         if not paths:
             return []

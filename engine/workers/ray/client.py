@@ -21,10 +21,10 @@ from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 from branchwise.engine.workers.spawn import spawn
 
-_BROKER = "branchwise.engine.workers.ray.driver"
+_DRIVER = "branchwise.engine.workers.ray.driver"
 
 
-class _Broker:
+class _Driver:
     """The Ray driver process. It has no listener: it receives connections over `door`, and exits when that closes."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Broker:
         self.door, theirs = socket.socketpair()
         self.door.sendall(os.fsencode(self._scratch) + b"\n")
         with theirs:
-            self.process = spawn(Launch(_BROKER, {}, 1, self._scratch), theirs, self._scratch)
+            self.process = spawn(Launch(_DRIVER, {}, 1, self._scratch), theirs, self._scratch)
 
     def close(self) -> None:
         self.door.close()
@@ -40,7 +40,7 @@ class _Broker:
         shutil.rmtree(self._scratch, ignore_errors=True)  # a killed driver leaves it behind
 
 
-_brokers: dict[str | None, _Broker] = {}  # by address
+_drivers: dict[str | None, _Driver] = {}  # by address
 _lock = threading.Lock()  # workers are supervised from several threads
 
 
@@ -72,18 +72,18 @@ async def room(launch: Launch, gpus: int) -> int:
 def leave() -> None:
     """Stops the driver processes, and with them any Ray cluster that they started."""
     with _lock:
-        while _brokers:
-            _brokers.popitem()[1].close()
+        while _drivers:
+            _drivers.popitem()[1].close()
 
 
 @asynccontextmanager
 async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[RpcChannel]:
     address, (ours, theirs) = launch.cluster.address, socket.socketpair()
     with theirs, _lock:
-        if address in _brokers and _brokers[address].process.poll() is not None:
-            _brokers.pop(address).close()
-        if address not in _brokers:
-            _brokers[address] = _Broker()
-        socket.send_fds(_brokers[address].door, [b"."], [each.fileno() for each in (theirs, *ends)])
+        if address in _drivers and _drivers[address].process.poll() is not None:
+            _drivers.pop(address).close()
+        if address not in _drivers:
+            _drivers[address] = _Driver()
+        socket.send_fds(_drivers[address].door, [b"."], [each.fileno() for each in (theirs, *ends)])
     with closing(RpcChannel("Ray driver", *await asyncio.open_connection(sock=ours, limit=MAX_LINE), {})) as channel:
         yield channel

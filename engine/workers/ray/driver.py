@@ -42,9 +42,9 @@ class _Conversation:
         streams = await asyncio.open_connection(sock=self._ends[0])
         self._stack.callback(streams[1].close)
         wanted = Launch.of(launch)
-        placing = _joined(wanted.cluster.address)
-        actor, pid, node = await self._stack.enter_async_context(placing.started(wanted, gpus))
-        self._carrying = asyncio.create_task(placing.carry(actor, *streams))
+        placement = _joined(wanted.cluster.address)
+        actor, pid, node = await self._stack.enter_async_context(placement.started(wanted, gpus))
+        self._carrying = asyncio.create_task(placement.carry(actor, *streams))
         return pid, node
 
     async def stop(self) -> None:
