@@ -3,8 +3,8 @@ defaults:
   - model: smollm2-360m
   - prompt: small
   - data: builtin
-  - task: null
   - search: adaptive
+  - task: null
   - verifier: confidence
   - cluster: local
   - pipeline: default
@@ -57,25 +57,30 @@ sampling:
   top_p: 1.0
 
 data:
-  path: null # JSONL, JSON, CSV, TSV or Parquet, gzipped or not
+  path: null # JSONL, JSON, CSV, TSV, Parquet or .xlsx, gzipped or not
   train_path: null # null: training problems are a share of `path`
   hub: { id: null, subset: null, test: test, train: null } # a data set, its configuration and the names of its splits
-  columns: { question: null, answer: null, id: null } # null: the usual names
+  columns: { question: null, answer: null, id: null } # null: the usual names. The question may be a list
+  template: null # builds the question from columns, as in "{Story} Now: {Task}"
+  header: null # the names of the columns of a table that has no header line
   encoding: null # of a text file, such as utf-8 or cp1250. null: detected
   split: null # train, test or all. null: what the command needs
   test_fraction: 0.25
   limit: null
-  seed: 0 # of the built-in problems
+  seed: 0 # of the built-in problems, and of options that are shuffled
 
 task:
-  _target_: null # null: as task=math
+  _target_: null # your own: FILE_STEM.CLASS of a Task. null: as task=math
 
 grader:
-  _target_: null # your own: FILE_STEM.NAME of a function (problem, response) -> bool. null: the built-in one
+  _target_: null # your own: FILE_STEM.NAME of a function (problem, response) -> bool. null: the task grades
 
 verifier:
   kind: ???
-  uri: null # a folder, a Hugging Face id or models:/NAME@ALIAS. null: the champion
+  uri: null # a folder, a Hugging Face id or models:/NAME@ALIAS. null: the champion, or for a judge the generator
+  _target_: null # your own: FILE_STEM.CLASS of a Verifier
+  times: [] # further verifiers, whose scores multiply this one's: kinds, classes or whole sections
+  criteria: null # completes a judge's question, "Is the response ...?" null: correct
   format: null # of a public model: trl, qwen, math_shepherd, rlhflow or skywork
   step_separator: null
   context: null

@@ -24,9 +24,15 @@ from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.tasks.choice import Choice
+from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.text import Text
+from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
+from branchwise.engine.verifiers.product import Product
+from branchwise.engine.verifiers.public_tests import PublicTests
 
 __all__ = [
     "DVTS",
@@ -35,19 +41,24 @@ __all__ = [
     "Beam",
     "BestFirst",
     "BestOfN",
+    "Choice",
+    "Code",
     "Confidence",
     "EarlyStop",
     "Engine",
     "Example",
     "Greedy",
     "InputError",
+    "Judge",
     "KVConfig",
     "Math",
     "ModelConfig",
     "Node",
     "ParticleFilter",
     "Problem",
+    "Product",
     "Prompt",
+    "PublicTests",
     "Rebase",
     "Result",
     "Sampling",
@@ -55,6 +66,7 @@ __all__ = [
     "Stop",
     "Strategy",
     "Task",
+    "Text",
     "TooLongError",
     "Tree",
     "Usage",

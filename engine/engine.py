@@ -40,14 +40,17 @@ class Engine:
         model = ModelConfig(model) if isinstance(model, str) else model
         return cls(load_generator(model, kv or KVConfig(), tensor_parallel), prompt)
 
-    def solve(self, question: str, strategy: Strategy) -> Result:
-        return run_sync(self.search(question, strategy))
+    def solve(self, question: str, strategy: Strategy, public: str | None = None) -> Result:
+        """`public` is what the verifier may see beside the question, such as public tests."""
+        return run_sync(self.search(question, strategy, public))
 
-    async def search(self, question: str, strategy: Strategy) -> Result:
+    async def search(self, question: str, strategy: Strategy, public: str | None = None) -> Result:
         """`solve`, for an event loop. Cancelling it frees its pages."""
-        return await search(self.tree(question, strategy))
+        return await search(self.tree(question, strategy, public=public))
 
-    def tree(self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None) -> Tree:
+    def tree(
+        self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None, public: str | None = None
+    ) -> Tree:
         """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
         if strategy.verifier:
             strategy.verifier.check(self.generator)
@@ -55,7 +58,7 @@ class Engine:
             raise InputError("The prompt has no text that the tokenizer knows.")
         self._admit(len(tokens), strategy)
         policy = RuntimePolicy(self.generator, self.prompt, strategy, question, tokens, self._lengths)
-        return Tree(policy, self.prompt, strategy, question)
+        return Tree(policy, self.prompt, strategy, question, public)
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""

@@ -1,5 +1,8 @@
 """Mistakes that a user can mend. Each message names the cause and the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class InputError(ValueError):
     """A setting, file or model that cannot be used. The command line prints it with no traceback."""
@@ -23,3 +26,30 @@ def require_positive(section: str, **values: float | None) -> None:
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in one of our messages."""
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+class PluginError(InputError):
+    """The user's own task, grader or verifier has failed."""
+
+    def __init__(self, culprit: str, cause: str) -> None:
+        super().__init__(f"The {culprit} failed: {cause}")
+        self.culprit, self.cause = culprit, cause
+
+
+@contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Encloses the user's code, which can raise anything."""
+    try:
+        yield
+    except (PluginError, TooLongError):
+        raise
+    except Exception as error:
+        raise PluginError(culprit, first_line(error)) from error
+
+
+@contextmanager
+def naming_problem(identifier: str) -> Iterator[None]:
+    try:
+        yield
+    except PluginError as error:
+        raise InputError(f"The {error.culprit} failed on problem {identifier}: {error.cause}") from error

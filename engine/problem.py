@@ -1,8 +1,10 @@
 """A question with its gold answer, and which questions count as variants of one another."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import Any
 
 # Pronouns follow the name and number words are numbers. The rest often start a sentence, where their capital makes
 # them look like names, so they are left out in either case.
@@ -21,6 +23,11 @@ class Problem:
     question: str
     answer: str
     difficulty: str | None = None  # as the data spells it
+    public: str | None = None  # what a verifier may see beside the question, such as public tests
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as JSON holds it, for a grader
+
+    def printable(self) -> dict[str, str | None]:
+        return {"id": self.id, "question": self.question, "answer": self.answer, "difficulty": self.difficulty}
 
 
 def family(question: str) -> str:

@@ -46,7 +46,7 @@ def deploy_flow(settings: Settings) -> Run:
 def prepare(settings: Settings) -> tuple[Release, list[Problem]]:
     if not Deployment(settings.serve).running:
         listen(settings.serve).close()
-    problems = settings.data.load(settings.data.evaluation_split, settings.deploy.canaries)
+    problems = settings.problems(limit=settings.deploy.canaries)
     return make_release(settings, locate_verifier(settings)), problems
 
 

@@ -30,13 +30,13 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
     name = f"{subject.description.strategy}, budget {settings.budget}, {subject.model} on {settings.data.name}"
     with open_run("evaluate", name, settings, data_digest=digest(problems), **subject.contents) as run:
         if not run.finished:
-            reuse = _replayable(earlier, subject, digest(problems)) if settings.reuse else []
+            reuse = _replayable(earlier, subject, digest(problems)) if settings.reuse and _can_replay(settings) else []
             publish(run, search(run.folder, subject, problems, reuse))
     return run
 
 
 def prepare(settings: Settings) -> tuple[list[Problem], Subject]:
-    problems = settings.data.load(settings.data.evaluation_split)
+    problems = settings.problems()
     return problems, open_subject(settings, problems)
 
 
@@ -68,6 +68,11 @@ def publish(run: Run, summary: RunSummary) -> None:
     for level, figures in summary.by_difficulty.items():
         run.tracker.log_metrics(figures, prefix=f"difficulty/{level}/")
     run.finish(asdict(summary))
+
+
+def _can_replay(settings: Settings) -> bool:
+    """Any other verifier might read hidden states, which a replay lacks."""
+    return not (settings.verifier._target_ or settings.verifier.times)
 
 
 def _replayable(earlier: Sequence[Run], subject: Subject, data_digest: str) -> list[Path]:

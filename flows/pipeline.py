@@ -10,7 +10,8 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.flows import deploy, evaluate, quantize
-from branchwise.flows.config.settings import RegistrySettings, Settings, VerifierKind, VerifierSettings
+from branchwise.flows.config.settings import RegistrySettings, Settings
+from branchwise.flows.config.verifier import VerifierKind, VerifierSettings
 from branchwise.flows.resources import deployment
 from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run, open_run

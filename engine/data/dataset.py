@@ -2,18 +2,24 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 from branchwise.engine.data.builtin import builtin_problems
-from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, header_names, parse_problems
+from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, Schema, header_names, parse_problems
+from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.data.readers import Row, make_row, read_rows
 from branchwise.engine.data.splits import is_held_out, side
 from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.tasks.choice import Choice
+from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.task import Task
 
 Split = Literal["train", "test", "all"]
 
@@ -39,13 +45,17 @@ class DataConfig:
     split: Split | None = None
     test_fraction: float = 0.25
     limit: int | None = None
-    seed: int = 0  # of the built-in problems
+    seed: int = 0  # of the built-in problems, and of shuffled options
     encoding: str | None = None
+    template: str | None = None
+    header: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", limit=self.limit)
         if not 0.01 <= self.test_fraction <= 0.99:
             raise InputError(f"data.test_fraction must be from 0.01 to 0.99, not {self.test_fraction}.")
+        if self.template and self.columns.question:
+            raise InputError("data.template and data.columns.question both build the question. Set one of them.")
         if self.train_path and not self.path:
             raise InputError("data.train_path goes with data.path, which names the test problems. Set both.")
 
@@ -65,16 +75,31 @@ class DataConfig:
         """A file with no training file beside it is evaluated whole."""
         return self.split or ("test" if self.has_own_split else "all")
 
-    def load(self, split: Split, limit: int | None = None, *, allow_none: bool = False) -> list[Problem]:
-        limit = limit or self.limit
+    def schema(self, task: Task) -> Schema:
+        return Schema(self.columns, self.template, task, self.seed)
+
+    def rows(self, path: Path, more_names: Iterable[str | None] = ()) -> Iterator[Row]:
+        names = header_names(*self.columns.names, *re.findall(r"\{([^{}]+)\}", self.template or ""), *more_names)
+        return read_rows(path.expanduser(), names, self.encoding, self.header)
+
+    def load(
+        self, split: Split, limit: int | None = None, *, allow_none: bool = False, task: Task | None = None
+    ) -> list[Problem]:
+        limit, schema = limit or self.limit, self.schema(task or Math())
         if not (self.path or self.hub.id):
+            if self.template or isinstance(base_task(schema.task), Code | Choice):
+                raise InputError(
+                    "The built-in problems are plain arithmetic. For this task or template, set data.path."
+                )
             return self._builtin(split, limit or _BUILTIN_SIZES[split])
-        problems = self._read(training=False)
+        problems = self._read(schema, training=False)
         if split != "all" and not self.has_own_split:
             problems = side(problems, split == "test", self.test_fraction)
         elif split == "train":
             tested = {family(problem.question) for problem in problems}
-            problems = [problem for problem in self._read(training=True) if family(problem.question) not in tested]
+            problems = [
+                problem for problem in self._read(schema, training=True) if family(problem.question) not in tested
+            ]
         if not (problems or allow_none):
             raise InputError(
                 f"No problem of {self.name} falls on the {split} side, since those that differ only in names and "
@@ -91,11 +116,10 @@ class DataConfig:
 
         return list(itertools.islice(filter(wanted, builtin_problems(self.seed)), count))
 
-    def _read(self, training: bool) -> list[Problem]:
+    def _read(self, schema: Schema, training: bool) -> list[Problem]:
         if path := self.train_path if training else self.path:
-            rows = read_rows(Path(path).expanduser(), header_names(*astuple(self.columns)), self.encoding)
-            return parse_problems(rows, self.columns)
-        return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), self.columns)
+            return parse_problems(self.rows(Path(path)), schema)
+        return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), schema)
 
 
 def digest(problems: Sequence[Problem]) -> str:

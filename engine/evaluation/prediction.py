@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from branchwise.engine.engine import Engine
-from branchwise.engine.errors import TooLongError
+from branchwise.engine.errors import TooLongError, naming_problem
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Stop
@@ -49,10 +49,14 @@ class Predictor:
         asked, engine, strategy = Problem(**problem), self._engine, self._strategy
         try:
             if not recording:
-                return await self._search(asked, engine.tree(asked.question, strategy), engine.generator)
+                return await self._search(
+                    asked, engine.tree(asked.question, strategy, public=asked.public), engine.generator
+                )
             steps, tokens = [Recorded(*step) for step in recording], engine.encode(asked.question)
             return await self._search(
-                asked, Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens), self._shadow
+                asked,
+                Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens, asked.public),
+                self._shadow,
             )
         except NotRecordedError:
             return None
@@ -65,7 +69,8 @@ class Predictor:
 
     async def _search(self, problem: Problem, tree: Tree, generator: Generator) -> dict[str, Any]:
         started, cache = time.time(), generator.runtime.cache
-        found = await graded(problem, await search(tree), self._strategy.task)
+        with naming_problem(problem.id):
+            found = await graded(problem, await search(tree), self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
         return vars(
             replace(found, times=times, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
@@ -94,7 +99,7 @@ def failed(problem: Problem, error: Exception) -> Prediction:
 def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        **asdict(problem),
+        **problem.printable(),
         "worker": 0,
         "predicted": result.answer,
         "response": result.response,

@@ -56,6 +56,7 @@ class Node:
     pooled: int = 0  # how many: a terminal node's last token is never fed
     score: float | None = None  # the verifier's, if it gave this node one
     children: "list[Node]" = field(default_factory=list)  # in path order
+    public: str | None = None  # on the root: `Problem.public`
     requested: int = 0  # children asked for so far
     # Of the whole path down to here, so that no step has to walk it.
     root: "Node" = field(init=False)

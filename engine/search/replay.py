@@ -59,10 +59,11 @@ class Replay(Tree):
         strategy: Strategy,
         question: str,
         tokens: Sequence[int],
+        public: str | None = None,
     ) -> None:
         self._steps = {tuple(step.path): step for step in recording}
         policy = _ReplayPolicy(self._steps, generator, prompt, strategy, question, tokens)
-        super().__init__(policy, prompt, strategy, question)
+        super().__init__(policy, prompt, strategy, question, public)
 
     async def _verify(self, node: Node) -> None:
         if not (self.strategy.verifier and self.strategy.verifier.taps):

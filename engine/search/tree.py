@@ -44,10 +44,12 @@ class Tree:
     results in a fixed order, as `asyncio.gather` returns them, and not as they arrive.
     """
 
-    def __init__(self, policy: Policy, prompt: Prompt, strategy: SearchSettings, question: str) -> None:
+    def __init__(
+        self, policy: Policy, prompt: Prompt, strategy: SearchSettings, question: str, public: str | None = None
+    ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
         self.budget = Budget(strategy.budget)
-        self.root = Node(None, (), question.encode(), policy.root)
+        self.root = Node(None, (), question.encode(), policy.root, public=public)
         self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
         self._answers: dict[Node, str | None] = {}  # of the finished solutions

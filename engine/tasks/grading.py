@@ -1,40 +1,80 @@
-"""Grades responses by a task, in which a user's own grader may have the last word."""
+"""Grades responses by a task, which may be the user's own or have the user's grader in it."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
-from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.concurrency import run_sync
+from branchwise.engine.errors import PluginError, blaming, naming_problem
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.thought import without_thought
 
-Grader = Callable[[Problem, str], bool]  # whether a finished response is right
+Grader = Callable[[Problem, str], bool | Awaitable[bool]]  # whether a finished response is right
+
+
+@dataclass(frozen=True)
+class OwnTask(Task):
+    """A task of the user's, whose faults become one message."""
+
+    task: Task
+
+    def extract(self, response: str) -> str | None:
+        with blaming("task"):
+            answer = self.task.extract(response)
+        if not isinstance(answer, str | None):
+            raise PluginError("task", f"extract must return text or None, not {answer!r:.80}.")
+        return answer
+
+    def same(self, first: str, second: str) -> bool:
+        with blaming("task"):
+            return bool(self.task.same(first, second))
+
+    def is_correct(self, problem: Problem, response: str) -> bool:
+        return run_sync(self.grade(problem, response))
+
+    async def grade(self, problem: Problem, response: str) -> bool:
+        with blaming("task"):
+            return await _verdict("task", await self.task.grade(problem, response))
+
+    def check(self) -> None:
+        with blaming("task"):
+            self.task.check()
 
 
 @dataclass(frozen=True)
 class WithGrader(Task):
+    """If `all_vote`, a response in which the task finds no answer is its own answer."""
+
     task: Task
     grader: Grader
+    all_vote: bool = False
 
     def extract(self, response: str) -> str | None:
-        return self.task.extract(response)
+        answer = self.task.extract(response)
+        return without_thought(response).strip() if answer is None and self.all_vote else answer
 
     def same(self, first: str, second: str) -> bool:
-        return self.task.same(first, second)
+        return first == second if self.all_vote else self.task.same(first, second)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
-        return self.grader(problem, response)
+        return run_sync(self.grade(problem, response))
 
     async def grade(self, problem: Problem, response: str) -> bool:
-        """Stays on the loop's thread, since a grader may keep state, or use signals as math-verify does."""
-        return self.grader(problem, response)
+        with blaming("grader"):
+            return await _verdict("grader", await asyncio.to_thread(self.grader, problem, response))
 
 
 async def grade(task: Task, problem: Problem, responses: Iterable[str]) -> dict[str, bool]:
     """Returns a verdict for each distinct response."""
-    try:
-        verdicts = {response: await task.grade(problem, response) for response in dict.fromkeys(responses)}
-    except Exception as error:  # the user's code can raise anything
-        raise InputError(f"The grader failed on problem {problem.id}: {first_line(error)}") from error
-    if odd := [verdict for verdict in verdicts.values() if verdict not in (True, False)]:
-        raise InputError(f"The grader gave {odd[0]!r:.80} on problem {problem.id}. Make it return True or False.")
-    return {response: bool(verdict) for response, verdict in verdicts.items()}
+    with naming_problem(problem.id):
+        return {response: await task.grade(problem, response) for response in dict.fromkeys(responses)}
+
+
+async def _verdict(culprit: str, given: Any) -> bool:
+    verdict = await given if inspect.isawaitable(given) else given
+    if verdict not in (True, False):
+        raise PluginError(culprit, f"It gave {verdict!r:.80}. Make it return True or False.")
+    return bool(verdict)

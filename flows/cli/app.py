@@ -28,7 +28,7 @@ def _question(parser: argparse.ArgumentParser) -> None:
 
 def _file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
-    purpose = "how to read it: data.columns.ROLE=NAME, data.encoding=NAME"
+    purpose = "how to read it: data.columns.ROLE, data.template, data.header, data.encoding, task or grader"
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=purpose)
 
 

@@ -1,9 +1,16 @@
 """`solve`: one question, with no flow and no tracking."""
 
+import logging
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.tasks.code.suite import Suite
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import plain
-from branchwise.flows.resources.models import load_engine, locate_verifier, open_verifier
+from branchwise.flows.resources.models import load_engine, locate_verifier
+from branchwise.flows.resources.verifiers import open_verifier
+
+log = logging.getLogger(__name__)
 
 
 def main(invocation: Invocation) -> None:
@@ -13,7 +20,14 @@ def main(invocation: Invocation) -> None:
 
 def _solve(settings: Settings, question: str) -> None:
     strategy = settings.strategy(open_verifier(settings, locate_verifier(settings)))
-    result = load_engine(settings).solve(question, strategy)
+    tests = [line.strip() for line in question.splitlines() if line.strip().startswith("assert ")]
+    if strategy.verifier and strategy.verifier.needs_public and not tests:
+        raise InputError(
+            "verifier=tests needs public tests. Put them in the question, as lines that start with assert."
+        )
+    for advice in settings.advice:
+        log.warning("%s", advice)
+    result = load_engine(settings).solve(question, strategy, Suite(tests).dumps() if tests else None)
     for step in result.steps:
         score = "" if step.score is None else f"{step.score:.2f}"
         print(f"{score:>4}  " + plain(step.text.strip()).replace("\n", "\n      "))

@@ -110,7 +110,7 @@ def _parse(text: str) -> Override:
     try:
         return parser.parse_overrides([text])[0]
     except OverrideParseException:
-        if not equals or value.startswith(("[", "{", "'", '"')):
+        if not equals or (value.startswith(("[", "{", "'", '"')) and not (key == "data.template" and value[0] == "{")):
             raise InputError(f"Cannot read the override {text!r}. Write KEY=VALUE, and close any bracket.") from None
         return parser.parse_overrides([f"{key}={_quoted(value)}"])[0]
 

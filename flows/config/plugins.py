@@ -1,4 +1,4 @@
-"""A user's own algorithm, task or grader, named in the config by `_target_`."""
+"""A user's own algorithm, task, grader or verifier, named in the config by `_target_`."""
 
 import inspect
 import json
@@ -20,15 +20,18 @@ from branchwise.flows.config.validation import validate
 T = TypeVar("T")
 
 
-def instantiate(section: str, config: Mapping[str, Any], arguments: int, asynchronous: bool) -> Callable[..., Any]:
+def instantiate(
+    section: str, config: Mapping[str, Any], arguments: int, asynchronous: bool = False
+) -> Callable[..., Any]:
     """An instance of a class, made from the other settings, or a function that gets them after its `arguments`."""
     options = dict(config)
     target = str(options.pop("_target_", None))
-    found = _locate(section, target)
+    found = locate(section, target)
     if not (
-        isinstance(found, type) or (inspect.isfunction(found) and inspect.iscoroutinefunction(found) == asynchronous)
+        isinstance(found, type)
+        or (inspect.isfunction(found) and (inspect.iscoroutinefunction(found) or not asynchronous))
     ):
-        kind = "an async" if asynchronous else "a plain"
+        kind = "an async" if asynchronous else "a"
         raise InputError(f"{section}._target_ must name a class or {kind} function, not {target}.")
     with _fitting(section, target):
         if isinstance(found, type):
@@ -42,7 +45,7 @@ def instantiate(section: str, config: Mapping[str, Any], arguments: int, asynchr
 def instantiate_subclass(section: str, config: Mapping[str, Any], base: type[T]) -> T:
     """Makes an instance from the section's other settings."""
     options = dict(config)
-    found = _locate(section, target := str(options.pop("_target_")))
+    found = locate(section, target := str(options.pop("_target_")))
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{section}._target_ must name a subclass of branchwise.engine.{base.__name__}, not {target}.")
     with _fitting(section, target):
@@ -68,7 +71,7 @@ def _fitting(section: str, target: str) -> Iterator[None]:
         raise InputError(f"The {section} settings do not fit {target}: {error}.") from None
 
 
-def _locate(section: str, target: str) -> Any:
+def locate(section: str, target: str) -> Any:
     """Its module is one that can be imported, or else a file in the current folder."""
     name = target.partition(".")[0]
     try:

@@ -5,13 +5,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.capacity import PlanConfig
-from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.data.dataset import DataConfig, Split
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.prompt import Prompt
@@ -19,42 +20,20 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.config import DeployConfig, ServeConfig
-from branchwise.engine.tasks.grading import WithGrader
-from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.gate import GateConfig
 from branchwise.engine.verifiers.labels.sampling import Labelling
-from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import require_ray
-from branchwise.flows.config.plugins import digest, instantiate, instantiate_subclass
+from branchwise.flows.config.plugins import digest, instantiate, locate
 from branchwise.flows.config.schedule import ScheduleConfig
+from branchwise.flows.config.task import make_task
 from branchwise.flows.config.validation import validate
-
-VerifierKind = Literal["none", "confidence", "head", "prm", "orm"]
+from branchwise.flows.config.verifier import VerifierKind, VerifierSettings, with_options
 
 MAX_CONCURRENCY = 4096
-MAX_WORKERS = 64
 MAX_REPLICAS = 256
-
-
-@dataclass(frozen=True)
-class VerifierSettings(VerifierConfig):
-    kind: VerifierKind = "confidence"
-    uri: str | None = None
-    workers: int | None = None
-    socket: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not 0 <= (self.workers or 0) <= MAX_WORKERS:
-            raise InputError(f"verifier.workers must be from 0 to {MAX_WORKERS}, not {self.workers}.")
-
-    @property
-    def stored(self) -> bool:
-        """A `uri` is enough to choose a stored verifier, whose own card then gives the kind."""
-        return bool(self.uri) or self.kind not in ("none", "confidence")
 
 
 @dataclass(frozen=True)
@@ -120,6 +99,8 @@ class Settings:
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
+        if isinstance(section := config.get("verifier"), Mapping):
+            config = {**config, "verifier": with_options(section)}
         settings = validate(cls, {**config, "concurrency": 1} if config.get("concurrency", 1) is None else config)
         if config["concurrency"] is None:
             settings = replace(settings, concurrency=256 if settings.model.wants_gpu() else 64)
@@ -130,9 +111,9 @@ class Settings:
             raise InputError("url must be like http://HOST:PORT/v1. Give a key in BRANCHWISE_API_KEY, not in it.")
         settings._check_workers()
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
-        if verifier.kind == "none" and verifier.uri:
-            raise InputError("verifier=none loads nothing, and verifier.uri is set. Remove one of them.")
         settings.strategy(None if verifier.kind == "none" else Confidence())
+        for own in verifier.own_sections:
+            locate("verifier", own["_target_"])
         separator = verifier.step_separator and _unescape(verifier.step_separator)
         return replace(
             settings,
@@ -162,10 +143,12 @@ class Settings:
 
     @property
     def active_task(self) -> Task:
-        task = instantiate_subclass("task", self.task, Task) if self.task.get("_target_") else Math()
-        if not self.grader.get("_target_"):
-            return task
-        return WithGrader(task, instantiate("grader", self.grader, arguments=2, asynchronous=False))
+        return make_task(self.task, self.grader, self.vote)
+
+    def problems(self, split: Split | None = None, limit: int | None = None, allow_none: bool = False) -> list[Problem]:
+        """Reads the problems as the task needs them: by default, those to evaluate on."""
+        (task := self.active_task).check()
+        return self.data.load(split or self.data.evaluation_split, limit, allow_none=allow_none, task=task)
 
     @property
     def search_name(self) -> str:
@@ -180,9 +163,22 @@ class Settings:
         return self.registry.name or f"{self.model_name}-{self.verifier.kind}"
 
     def plugin_digest(self, *sections: str) -> str:
-        """Digests the user's code that these sections name, and the task if one is set."""
-        task = [{"task": self.task}, self.task] if self.task.get("_target_") else []
-        return digest(*(getattr(self, section) for section in sections), *task)
+        """Digests the user's code that these sections name, and any task or verifier that earlier releases lack."""
+        more = [{"task": self.task}, self.task] if self.task.get("_target_") else []
+        more += [{"times": self.verifier.times}] if self.verifier.times else []
+        return digest(*(getattr(self, section) for section in sections), *more, *self.verifier.own_sections)
+
+    @property
+    def advice(self) -> list[str]:
+        """Warnings about settings that go badly together."""
+        own, grader, advice = self.task.get("_target_"), self.grader.get("_target_"), []
+        if grader and not own and self.vote != "best":
+            advice.append(
+                "With your own grader, solutions still vote by their last number or boxed answer. Set task, or vote=best."
+            )
+        if own and own != "branchwise.engine.Math" and self.prompt.examples == Prompt.preset("small").examples:
+            advice.append("The prompt's examples are arithmetic. For this task, try prompt=chat.")
+        return advice
 
     def with_verifier(self, **changes: Any) -> "Settings":
         return replace(self, verifier=replace(self.verifier, **changes))

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import json
+import os
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -16,14 +17,15 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
-from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
 from branchwise.engine.workers.verifier_client import VerifierWorkers
-from branchwise.flows.config.settings import Settings, VerifierSettings
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.resources.launch import launch
 
 if TYPE_CHECKING:
@@ -127,12 +129,6 @@ def locate_verifier(settings: Settings) -> VerifierRef | None:
     return VerifierRef.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
 
 
-def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
-    if stored is None:
-        return Confidence() if settings.verifier.kind == "confidence" else None
-    return open_verifier_workers(settings, stored) or load_referenced(stored, settings.verifier)
-
-
 def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> VerifierWorkers | None:
     if not (settings.verifier.workers and stored and stored.separate):
         return None
@@ -153,6 +149,13 @@ def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
 
 
 @lru_cache(maxsize=1)
+def load_judge(options: VerifierSettings) -> Generator:
+    name = os.path.expanduser(str(options.uri))  # noqa: PTH111 (keeps "./")
+    model = ModelConfig(name, options.dtype, options.devices, options.context, options.batch_tokens, options.quantize)
+    return load_generator(model, options.kv)
+
+
+@lru_cache(maxsize=1)
 def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier:
     return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
 
@@ -169,6 +172,7 @@ def unload() -> None:
     _close_pool()
     _generator.cache_clear()
     _verifier.cache_clear()
+    load_judge.cache_clear()
     _workers.cache_clear()
     gc.unfreeze()
     gc.collect()

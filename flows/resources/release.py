@@ -5,6 +5,7 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
 from branchwise.engine.models import checkpoint
 from branchwise.engine.serving.config import Release
@@ -18,19 +19,23 @@ log = logging.getLogger(__name__)
 def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
     settings.serve.admit(settings.budget)
+    if "tests" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
+        raise InputError("The gateway runs no test that a request brings, so it cannot use verifier=tests.")
     for warning in other_steps(settings, stored):
         log.warning("%s", warning)
     checkpoint.read_config(settings.model.name)
     weights = checkpoint.Weights(settings.model.name).fingerprint()
     loaded = [asdict(settings.model), asdict(settings.kv), settings.tensor_parallel, settings.plugin_digest("search")]
-    replicas, workers, source = settings.replicas or 1, 0, None
+    replicas, workers, source = settings.replicas or 1, 0, settings.verifier.uri
     if stored:
-        workers = stored.separate * (1 if settings.verifier.workers is None else settings.verifier.workers)
+        workers = (stored.separate and not settings.verifier.times) * (
+            1 if settings.verifier.workers is None else settings.verifier.workers
+        )
         source = str(Path(stored.source).absolute()) if Path(stored.source).exists() else stored.source
     return Release(
         model=settings.model.name,
         generator=short_digest(json.dumps([weights, *loaded, asdict(settings.cluster)]).encode()),
-        verifier=stored.uri if stored else settings.verifier.kind,
+        verifier=stored.uri if stored else settings.verifier._target_ or settings.verifier.kind,
         replicas=replicas,
         scorers=workers,
         budget=settings.budget,

@@ -18,13 +18,8 @@ from branchwise.engine.verifiers.labels.sampling import label_as_entry, labellin
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.batch_worker import BatchJob
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import (
-    VerifierRef,
-    load_pool,
-    locate_verifier,
-    open_verifier,
-    open_verifier_workers,
-)
+from branchwise.flows.resources.models import VerifierRef, load_pool, locate_verifier, open_verifier_workers
+from branchwise.flows.resources.verifiers import open_verifier
 
 Kind = Literal["evaluate", "label"]
 

@@ -1,5 +1,6 @@
 """From settings to what an evaluation runs on, with all that tells it from any other."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -11,20 +12,16 @@ from branchwise.engine.evaluation.summary import Description
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.serving.client import Client
+from branchwise.engine.tasks.grading import OwnTask, WithGrader
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import (
-    VerifierRef,
-    load_engine,
-    load_pool,
-    locate_verifier,
-    open_verifier,
-    other_steps,
-)
+from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate_verifier, other_steps
 from branchwise.flows.resources.replicas import submit_to_pool
+from branchwise.flows.resources.verifiers import open_verifier, trained_factors
 from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
 _SPEED_ONLY = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
+_LATER = ("criteria", "_target_", "options", "times")
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,15 @@ def open_subject(settings: Settings, problems: Sequence[Problem]) -> Subject:
 def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
     if stored := locate_verifier(settings):
         settings = settings.with_verifier(uri=stored.uri)
+    factors = trained_factors(settings)
+    if "tests" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
+        _require_public(settings, problems)
     if settings.pooled:
         predict_all, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
-        trained_on, fingerprint = stored.trained_on if stored else frozenset(), facts["fingerprint"]
+        trained_on, fingerprint = (
+            frozenset[str]().union(*(each.trained_on for each in (stored, *factors) if each)),
+            facts["fingerprint"],
+        )
         solver = Solver(predict_all, facts["name"], facts["page_size"], facts["kv_heads"], trained_on)
     else:
         strategy, engine = settings.strategy(open_verifier(settings, stored)), load_engine(settings)
@@ -56,7 +59,14 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
         solver, fingerprint = Solver.local(engine, strategy, settings.concurrency), engine.generator.fingerprint
     contents = {"generator_fingerprint": fingerprint, "verifier_id": stored.identity if stored else None}
     contents["plugins"] = settings.plugin_digest("search", "grader")
-    setup, uri = _setup(settings) | contents, stored.uri if stored else None
+    if factors:
+        contents["factor_ids"] = ", ".join(factor.identity for factor in factors)
+    if isinstance(settings.active_task, WithGrader | OwnTask):  # which may read any column
+        contents["rows_digest"] = short_digest(json.dumps([problem.row for problem in problems]).encode())
+    setup, uri = (
+        _setup(settings) | {key: value for key, value in contents.items() if key != "rows_digest"},
+        stored.uri if stored else None,
+    )
     description = Description(_label(settings, stored), uri, setup, settings.budget, settings.seed)
     return Subject(solver, settings.model_name, description, contents, _warnings(settings, stored), stored)
 
@@ -78,11 +88,19 @@ def _served(client: Client, settings: Settings) -> Subject:
     setup |= contents | {"served.url": client.url, "served.verifier": card["verifier"]}
     description = Description(f"{name}, served", card["verifier"], setup, settings.budget, settings.seed)
     solver = Solver(predict_all, card["id"], card["page_size"], card["kv_heads_per_rank"])
-    return Subject(solver, card["id"], description, contents, client=client)
+    return Subject(solver, card["id"], description, contents, settings.advice, client=client)
+
+
+def _require_public(settings: Settings, problems: Sequence[Problem]) -> None:
+    if lacking := next((problem for problem in problems if problem.public is None), None):
+        raise InputError(
+            f"verifier=tests needs public tests, and problem {lacking.id} of {settings.data.name} has none. "
+            "Set task=code, and raise task.public_tests or add a column public_tests."
+        )
 
 
 def _warnings(settings: Settings, stored: VerifierRef | None) -> list[str]:
-    warnings = other_steps(settings, stored)
+    warnings = other_steps(settings, stored) + settings.advice
     if getattr(settings.algorithm, "needs_verifier", False) and settings.budget < 2 * settings.prompt.max_step_tokens:
         warnings.append(
             "The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from."
@@ -96,7 +114,7 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if set."""
     config = asdict(settings)
     sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
-    del sections["verifier"]["kv"]
+    sections["verifier"] = {key: x for key, x in config["verifier"].items() if key != "kv" and (x or key not in _LATER)}
     caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
     sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
     sections |= {"task": settings.task} if settings.task.get("_target_") else {}
@@ -109,7 +127,10 @@ def _setup(settings: Settings) -> dict[str, str | None]:
 
 
 def _label(settings: Settings, stored: VerifierRef | None) -> str:
-    kind = stored.card.kind if stored and stored.card else settings.verifier.kind
+    first, *others = (
+        str(each._target_ or each.kind).rpartition(".")[2] for each in (settings.verifier, *settings.verifier.factors)
+    )
+    kind = " x ".join([stored.card.kind if stored and stored.card else first, *others])
     if settings.search_name == "greedy":
         return "greedy"
     if kind == "none":

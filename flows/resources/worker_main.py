@@ -15,11 +15,13 @@ from branchwise.engine.workers.batch_worker import BatchWorker
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
-from branchwise.flows.config.settings import Settings, VerifierSettings
+from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
+from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.process.logs import log_to_stderr
-from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier, open_verifier
+from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier
 from branchwise.flows.resources.replicas import read_job
+from branchwise.flows.resources.verifiers import open_verifier
 
 
 def _handlers(channel: RpcChannel) -> Handlers:

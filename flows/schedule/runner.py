@@ -101,7 +101,7 @@ def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
         if job.flow == "retrain":
             train_prm.prepare(settings)
             return None
-        problems = settings.data.load(settings.data.evaluation_split)
+        problems = settings.problems()
         if not job.baseline:
             return None
         pinned = jobs.pinned_baseline(job.baseline).summary

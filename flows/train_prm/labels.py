@@ -52,14 +52,14 @@ def count_overlap(settings: Settings, trained_on: frozenset[str]) -> int:
     """Warns of the problems that would be both trained and evaluated on."""
     data = replace(settings.data, limit=None)
     was_split = data.split == "train" or not (data.split or settings.labels.path)
-    problems = data.load("test" if was_split else data.evaluation_split, allow_none=True)
+    problems = data.load("test" if was_split else data.evaluation_split, allow_none=True, task=settings.active_task)
     if overlap := sum(family(problem.question) in trained_on for problem in problems):
         log.warning("%d of the %d evaluation problems of %s are also trained on.", overlap, len(problems), data.name)
     return overlap
 
 
 def _problems(settings: Settings) -> list[Problem]:
-    return settings.data.load(settings.data.split or "train", settings.train.problems)
+    return settings.problems(settings.data.split or "train", settings.train.problems)
 
 
 def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., LabelSource]:

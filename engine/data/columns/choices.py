@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 from branchwise.engine.data.columns.columns import Cell, find, text
 from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
+from branchwise.engine.files import short_digest
 
 log = logging.getLogger(__name__)
 
 _LABELLED = re.compile(r"\(?([A-Za-z])(?:\)|[.:](?=\s|$))\s*(.*)", re.DOTALL)
+_WRONG = re.compile(r"(?:(?:incorrect|wrong)_(?:answer|option|choice)|distractor)s?_?\d*")
 _OWN_COLUMNS = [
     [f"{prefix}{mark}" for mark in marks]
-    for prefix in ("", "option_", "choice_", "option", "choice")
-    for marks in (ascii_lowercase, range(1, 27))
+    for prefix in ("", "option_", "choice_", "option", "choice", "ending", "op")
+    for marks in (ascii_lowercase, range(26), range(1, 27))
     if prefix or marks == ascii_lowercase
 ]
 
@@ -26,10 +28,11 @@ class Options(NamedTuple):
     column: str
     texts: list[str]
     labels: list[str]  # the file's own, or else letters
+    right: str | None = None  # its letter, where the layout itself says which
 
-    def after(self, question: str) -> str:
+    def after(self, question: str, by_letter: bool = True) -> str:
         lines = [f"{letter}. {text}" for letter, text in zip(ascii_uppercase, self.texts, strict=False)]
-        return "\n".join([question, *lines, "Answer with the letter of the right option."])
+        return "\n".join([question, *lines, *["Answer with the letter of the right option."] * by_letter])
 
 
 def read_options(row: Row) -> Options | None:
@@ -46,6 +49,31 @@ def read_options(row: Row) -> Options | None:
         found for letter, item in zip(ascii_uppercase, texts, strict=False) if (found := _own_letter(item, letter))
     ]
     return Options(cell.name, [found[2] for found in marks] if len(marks) == len(texts) else texts, labels)
+
+
+def shuffled_options(row: Row, right: Cell | None, seed: str) -> Options | None:
+    """Mixes the right answer with the wrong ones, where a row has them apart."""
+    if isinstance(scores := structure(row.fields.get("target_scores")), dict) and scores:
+        names, best = ["target_scores"], [item for item, score in scores.items() if score == max(scores.values())]
+        wrong = [item for item in scores if item not in best]
+    else:
+        names, best = (
+            [name for name in row.fields if _WRONG.fullmatch(name)],
+            [right.value] if right and right.value else [],
+        )
+        cells = [Cell(name, row.fields[name]) for name in names]
+        listed = [
+            [item for _, item in _listed(row, cell)] if cell.name.endswith("s") else [cell.value] for cell in cells
+        ]
+        wrong = [item for items in listed for value in items if (item := text(row, Cell("a wrong option", value)))]
+        if len(wrong) < 2 and not (right and right.name == "correct_answer"):  # as in a set of preferences
+            return None
+    if not (best and wrong):
+        return None
+    if len(best) > 1 or best[0] in wrong or len(wrong) >= len(ascii_uppercase):
+        raise InputError(f"{row.where}: with {', '.join(names)}, one option must be right, and 1 to 25 others wrong.")
+    texts = sorted({*best, *wrong}, key=lambda item: short_digest(f"{seed}:{item}".encode(errors="replace")))
+    return Options(", ".join(names), texts, list(ascii_uppercase[: len(texts)]), ascii_uppercase[texts.index(best[0])])
 
 
 def choose_letters(cases: Sequence[tuple[str, str, Options]], typed: bool) -> list[str]:
@@ -125,7 +153,11 @@ def _by_label(answer: str, options: Options) -> str | None:
 
 
 def _by_position(first: int) -> Callable[[str, Options], str | None]:
-    return lambda answer, options: _among(answer, [str(first + index) for index in range(len(options.texts))])
+    def read(answer: str, options: Options) -> str | None:
+        named_from_0 = re.match(r"\w+0,", options.column)
+        return None if first and named_from_0 else _among(answer, [str(first + at) for at in range(len(options.texts))])
+
+    return read
 
 
 _READINGS: dict[str, Callable[[str, Options], str | None]] = {

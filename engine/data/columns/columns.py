@@ -1,5 +1,6 @@
 """Which of a row's columns holds the question, the answer and the rest, and its value as text."""
 
+import json
 import math
 import re
 from collections.abc import Callable
@@ -12,7 +13,14 @@ from branchwise.engine.errors import InputError
 
 # The first group with a name in the row is used. The names in one group are rivals, and must agree.
 _USUAL_NAMES = {
-    "question": ("question problem question_text problem_text", "input prompt query instruction", "messages"),
+    "question": (
+        "question.stem",
+        "question problem question_text problem_text",
+        "input prompt query",
+        "instruction",
+        "messages",
+    ),
+    "code_question": ("text question problem description", "input prompt query", "instruction", "messages"),
     "answer": (
         "answer final_answer correct_answer gold_answer expected_answer target ground_truth gold answer_key answerkey",
         "reward_model.ground_truth.target",
@@ -20,13 +28,25 @@ _USUAL_NAMES = {
         "expected reference",
         "solution",
     ),
-    "choice": ("label", "correct"),  # these name the answer only beside options: elsewhere they are verdicts
-    "choices": ("choices options",),
+    "choice": (
+        "label",
+        "correct",
+        "answer_index cop",
+    ),  # these name the answer only beside options: elsewhere they are verdicts
+    "choices": ("choices options endings", "question.choices"),
+    "tests": ("test_list tests test",),
+    "public_tests": ("public_tests",),
+    "test_setup": ("test_setup_code", "test_imports"),
+    "entry_point": ("entry_point",),
     "id": ("id", "unique_id", "uid", "problem_id", "question_id", "task_id"),
     "difficulty": ("difficulty", "level", "difficulty_level"),
     "response": ("response", "completion output generation prediction model_output model_response model_answer"),
 }
 _GROUPS = {role: [group.split() for group in groups] for role, groups in _USUAL_NAMES.items()}
+_SETTINGS = {role: role for role in ("question", "answer", "id", "response")} | {
+    "code_question": "question",
+    "tests": "answer",
+}
 _ABSENT = object()
 _DEBRIS = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the padding of fixed-width exports
 # In JSON that someone typed, the \f of \frac or the \t of \times has become a control character.
@@ -38,9 +58,13 @@ _ESCAPES = {"\f": r"\f", "\b": r"\b", "\t": r"\t", "\r": r"\r"}
 class Columns:
     """The names of the columns, where they are not the usual ones. With no id column, rows are numbered from 0."""
 
-    question: str | None = None
+    question: str | tuple[str, ...] | None = None
     answer: str | None = None
     id: str | None = None
+
+    @property
+    def names(self) -> list[str | None]:
+        return [*(self.question if isinstance(self.question, tuple) else [self.question]), self.answer, self.id]
 
 
 class Cell(NamedTuple):
@@ -50,13 +74,14 @@ class Cell(NamedTuple):
 
 def header_names(*chosen: str | None) -> set[str]:
     """The names that mark a line as a table's header."""
-    usual = [name for role in ("question", "answer", "response") for group in _GROUPS[role] for name in group]
+    usual = [name for role in ("question", "answer", "response", "tests") for group in _GROUPS[role] for name in group]
     names = [*usual, *(field_name(name) for name in chosen if name)]
     return {*names, *(_path(name)[0] for name in names)}
 
 
 def find(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell | None:
-    """The column in a role, with its value as `read` gives it: by default, as text."""
+    """The column in a role, with its value as `read` gives it: by default, as text. A blank one comes last."""
+    blank = None
     for group in [[field_name(chosen)]] if chosen else _GROUPS[role]:
         if found := [Cell(name, value) for name in group if (value := _value(row, name)) is not _ABSENT]:
             cells = [Cell(cell.name, (read or text)(row, cell)) for cell in found]
@@ -64,10 +89,12 @@ def find(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Ce
             if rival := next((cell for cell in others if cell.value != first.value), None):
                 raise InputError(
                     f"{row.where}: both {first.name} and {rival.name} could be the {role}, and they differ. "
-                    + ("Rename one." if role == "choices" else f"Choose with data.columns.{role}=NAME.")
+                    + (f"Choose with data.columns.{_SETTINGS[role]}=NAME." if role in _SETTINGS else "Rename one.")
                 )
-            return first
-    return None
+            if first.value:
+                return first
+            blank = blank or first
+    return blank
 
 
 def require(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell:
@@ -75,9 +102,9 @@ def require(row: Row, role: str, chosen: str | None = None, read: Callable[[Row,
         return cell
     wanted = chosen or ", ".join(name for group in _GROUPS[role] for name in group[:2] if "." not in name)
     raise InputError(
-        f"{row.where} has no {role} column: looked for {wanted}{'' if chosen else ' and the like'}, "
-        f"and found {', '.join(row.original):.300}. Name it with data.columns.{role}=NAME"
-        + (", or add a header line." if row.layout.delimiter else ".")
+        f"{row.where} has no {_SETTINGS[role]} column: looked for {wanted}{'' if chosen else ' and the like'}, "
+        f"and found {', '.join(row.original):.300}. Name it with data.columns.{_SETTINGS[role]}=NAME"
+        + (", or add a header line, or give one as data.header=[question,answer]." if row.layout.delimiter else ".")
     )
 
 
@@ -102,6 +129,13 @@ def text(row: Row, cell: Cell) -> str:
         f"{row.where}: {cell.name} must be text or a number, not {cell.value!r:.60}. "
         f"Mend the row, or name a part of it, as in {cell.name}.0 or {cell.name}.text."
     )
+
+
+def verbatim(row: Row, cell: Cell) -> str:
+    """Text as it is, and any other value as JSON."""
+    if cell.value is None or isinstance(cell.value, str):
+        return (cell.value or "").encode(errors="replace").decode()
+    return json.dumps(cell.value, ensure_ascii=False, default=str)
 
 
 def _path(name: str) -> list[str]:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from branchwise.engine.data.columns.choices import Options, choose_letters, read_options
+from branchwise.engine.data.columns.choices import Options, choose_letters, read_options, shuffled_options
 from branchwise.engine.data.columns.columns import Cell, find, require, text
 from branchwise.engine.data.columns.notation import require_intact, with_decimal_points
+from branchwise.engine.data.columns.programs import Tests
 from branchwise.engine.data.readers import Row
 from branchwise.engine.tasks.math.extraction import marked_answer
 from branchwise.engine.tasks.math.numbers import plain_digits
@@ -26,13 +27,16 @@ class Gold:
     column: str
     answer: str  # empty if the row has none
     options: Options | None
+    tests: Tests | None = None
 
 
-def read_gold(row: Row, column: str | None) -> Gold:
+def read_gold(row: Row, column: str | None, seed: str | None = None) -> Gold:
     options = read_options(row)
     cell = find(row, "answer", column, _final)
-    if options and not (cell or column):
-        cell = find(row, "choice", None, _final)
+    if not options and seed is not None and (options := shuffled_options(row, find(row, "answer", column), seed)):
+        return Gold(row.where, cell.name if cell else options.column, str(options.right), options)
+    if options and not (column or (cell and cell.value)):
+        cell = find(row, "choice", None, _final) or cell
     name, answer = cell or require(row, "answer", column)
     if row.layout.delimiter and not options:
         require_intact(row.where, answer)
@@ -41,7 +45,7 @@ def read_gold(row: Row, column: str | None) -> Gold:
 
 def settle(golds: Sequence[Gold], delimiter: str | None) -> None:
     """Gives numbers a decimal point, and turns the answers of multiple-choice rows into letters."""
-    chosen = [gold for gold in golds if gold.answer and gold.options]
+    chosen = [gold for gold in golds if gold.answer and gold.options and not gold.options.right]
     cases = [(gold.where, gold.answer, gold.options) for gold in chosen if gold.options]
     for gold, letter in zip(chosen, choose_letters(cases, typed=delimiter is None), strict=True):
         gold.answer = letter

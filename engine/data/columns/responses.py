@@ -1,28 +1,61 @@
 """Rows as saved responses."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from string import ascii_uppercase
 
-from branchwise.engine.data.columns.columns import require
-from branchwise.engine.data.columns.gold import read_gold, settle
+from branchwise.engine.concurrency import for_each
+from branchwise.engine.data.columns.columns import require, text, verbatim
+from branchwise.engine.data.columns.gold import Gold
 from branchwise.engine.data.columns.notation import with_decimal_points
-from branchwise.engine.data.columns.problems import limited, require_answers
+from branchwise.engine.data.columns.problems import Schema, as_json, limited, settle_for
+from branchwise.engine.data.columns.question import read_question
+from branchwise.engine.data.columns.targets import interprets_gold, read_target
 from branchwise.engine.data.readers import Row
-from branchwise.engine.tasks.math import is_correct
+from branchwise.engine.errors import InputError
+from branchwise.engine.problem import Problem
+from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.math import Math, is_correct
+
+_CONCURRENCY = 8
 
 
-def regrade(rows: Iterable[Row], answer: str | None = None, response: str | None = None) -> Iterator[tuple[Row, bool]]:
-    """Each row with its verdict. `answer` and `response` name the columns. A fault is raised before any verdict."""
-    read = [(row, require(row, "response", response).value, read_gold(row, answer)) for row in limited(rows)]
-    golds, responses = [gold for _, _, gold in read], [text for _, text, _ in read]
-    delimiter = read[0][0].layout.delimiter if read else None
-    require_answers(golds, allowed=0)
-    if delimiter == ";":  # a response that is a bare number was written by the spreadsheet too
-        both = [*((gold.where, gold.answer) for gold in golds), *((row.where, text) for row, text, _ in read)]
-        responses = with_decimal_points(both, delimiter)[len(golds) :]
-    settle(golds, delimiter)
-    for (row, _, gold), text in zip(read, responses, strict=True):
-        spellings = [gold.answer]
-        if gold.options:
-            spellings.append(gold.options.texts[ascii_uppercase.index(gold.answer)])
-        yield row, any(is_correct(spelling, text) for spelling in spellings)
+def regrade(
+    rows: Iterable[Row], schema: Schema | None = None, response: str | None = None
+) -> Iterator[tuple[Row, bool]]:
+    """Returns each row with its verdict. `response` names that column. A fault is raised before any verdict."""
+    schema = schema or Schema()
+    task, read = schema.task, list(limited(rows))
+    responses = [require(row, "response", response, text if interprets_gold(task) else verbatim).value for row in read]
+    golds = [read_target(row, schema.columns.answer, task) for row in read]
+    delimiter = read[0].layout.delimiter if read else None
+    if delimiter == ";" and interprets_gold(
+        task
+    ):  # a response that is a bare number was written by the spreadsheet too
+        cells = [(gold.where, gold.answer) for gold in golds]
+        cells += [(row.where, each) for row, each in zip(read, responses, strict=True)]
+        responses = with_decimal_points(cells, delimiter)[len(golds) :]
+    settle_for(task, golds, delimiter)
+    if task == Math():
+        return zip(read, map(_by_letter_or_text, golds, responses), strict=True)
+    verdicts = [False] * len(read)
+
+    async def grade_row(at: int) -> None:
+        verdicts[at] = all((await grade(task, _problem(read[at], golds[at], schema), [responses[at]])).values())
+
+    task.check()
+    for_each(range(len(read)), grade_row, _CONCURRENCY)
+    return zip(read, verdicts, strict=True)
+
+
+def _by_letter_or_text(gold: Gold, response: str) -> bool:
+    spellings = [gold.answer, *([gold.options.texts[ascii_uppercase.index(gold.answer)]] if gold.options else [])]
+    return any(is_correct(spelling, response) for spelling in spellings)
+
+
+def _problem(row: Row, gold: Gold, schema: Schema) -> Problem:
+    question = ""
+    with suppress(*[] if schema.template or schema.columns.question else [InputError]):  # grading can do without one
+        question = read_question(row, schema.columns, schema.template)[1]
+    asked = gold.options.after(question) if gold.options else question
+    return Problem(f"at {row.where}", asked, gold.answer, row=as_json(row))

@@ -4,11 +4,19 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from branchwise.engine.data.readers.row import MAX_ROW_CHARACTERS, Layout, Row, field_name, make_row, require_distinct
+from branchwise.engine.data.readers.row import (
+    MAX_ROW_CHARACTERS,
+    Layout,
+    Reading,
+    Row,
+    field_name,
+    make_row,
+    require_distinct,
+)
 from branchwise.engine.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -24,26 +32,32 @@ _NO_VALUE = re.compile(r'[-=:\s,;|"\x1a\ufeff]*+|(?:```\w*+|"?sep=."?)\s*+')
 _TOTAL = re.compile(r"(?i)\s*(?:grand )?totals?:?\s*")
 
 
-def delimited_rows(path: Path, file: TextIO, layout: Layout, names: Collection[str]) -> Iterator[Row]:
+def delimited_rows(
+    path: Path, file: TextIO, layout: Layout, reading: Reading, delimiters: str = _DELIMITERS
+) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # it has no setting for one reader
     lines = _lines(path, file)
     head = list(itertools.islice(lines, MAX_HEADER_LINE))
-    start, delimiter, header = _find_header(path, head, names)
+    start, delimiter, header = (
+        _given_header(head, reading.header, delimiters)
+        if reading.header
+        else _find_header(path, head, reading.names, delimiters)
+    )
     if not header:
         if not all(_NO_VALUE.fullmatch(line) for line in lines):
             raise InputError(f"{path} has no header in its first {MAX_HEADER_LINE} lines. Remove the blank ones.")
         return
-    if title := [line.strip(delimiter + " \n") for line in head[: start - 1] if not _NO_VALUE.fullmatch(line)]:
+    if title := [line.strip(delimiter + " \n") for line in head[: max(0, start - 1)] if not _NO_VALUE.fullmatch(line)]:
         log.warning("%s: the header is on line %d, and what is above it is not read: %.200s", path, start, title)
     columns = [name or f"column {number}" for number, name in enumerate(header, 1)]
     require_distinct(f"{path}, line {start}", columns)
     layout = layout._replace(container="TSV" if delimiter == "\t" else "CSV", delimiter=delimiter)
-    where, cells = "", [""]
+    where, cells, source = "", [""], f"the header on line {start}" if start else "data.header"
     for number, cells in _records(path, itertools.chain(head[start:], lines), start + 1, delimiter):
         where = f"{path}, line {number}"
         if len(cells) < len(columns) or any(cell.strip() for cell in cells[len(columns) :]):
             raise InputError(
-                f"{where}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header on line {start} names "
+                f"{where}: the row has {len(cells)} cell{'s' * (len(cells) > 1)}, and {source} names "
                 f"{len(columns)}. Give each column a name and a cell, and quote text that holds {delimiter!r}."
             )
         if not all(field_name(a[:200]) == field_name(b) for a, b in zip(cells, header, strict=False)):  # joined files
@@ -63,10 +77,21 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _find_header(path: Path, head: list[str], names: Collection[str]) -> tuple[int, str, list[str]]:
+def _given_header(head: list[str], header: Sequence[str], delimiters: str) -> tuple[int, str, list[str]]:
+    """Chooses the delimiter that cuts the most rows into as many cells as there are names."""
+
+    def fitting(delimiter: str) -> int:
+        return sum(
+            len(record) == len(header) for record in csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+        )
+
+    return 0, max(delimiters, key=fitting), list(header)
+
+
+def _find_header(path: Path, head: list[str], names: Collection[str], delimiters: str) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give the most known names. Prose has too many commas for `csv.Sniffer`."""
     best, found = (0, 0, 0, 0), (0, ",", list[str]())
-    for (number, line), delimiter in itertools.product(enumerate(head, 1), _DELIMITERS):
+    for (number, line), delimiter in itertools.product(enumerate(head, 1), delimiters):
         if _NO_VALUE.fullmatch(line):
             continue
         record = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))

@@ -11,6 +11,7 @@ from branchwise.engine.data.readers.row import MAX_ROW_CHARACTERS, Layout, Row, 
 from branchwise.engine.errors import InputError
 
 MAX_DEPTH = 64
+_SHARED = ("task_prefix", "context", "passage", "table")  # beside a list of rows, these belong to each
 
 # A BOM stays where files were joined, old editors end with ^Z, and text from a chat comes in a code fence.
 _GAP = r"(?:[\s,\ufeff\x1a]++|(?://|#|```).*+)*+"
@@ -59,7 +60,8 @@ def _unwrap(path: Path, document: Any, names: Collection[str]) -> list[Any] | No
     if len(lists) > 1:
         raise InputError(f"{path} holds several lists of rows: {', '.join(lists):.200}. Give each its own file.")
     if lists:
-        return list(document[lists[0]])
+        shared = {key: document[key] for key in _SHARED if document.get(key)}
+        return [shared | row if isinstance(row, dict) else row for row in document[lists[0]]]
     return [{"id": key, **part} for key, part in document.items()] if all(isinstance(p, dict) for p in parts) else None
 
 

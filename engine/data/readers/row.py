@@ -1,6 +1,7 @@
 """One row of a file, with where it came from."""
 
 import re
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +15,14 @@ class Layout(NamedTuple):
     gzipped: bool = False
     encoding: str | None = None
     delimiter: str | None = None  # set for a table, whose cells are all text, typed or saved by a spreadsheet
+
+
+class Reading(NamedTuple):
+    """What the caller knows of a file."""
+
+    names: Collection[str] = ()  # of the fields that it wants: they tell a header from a title, a row from a wrapper
+    encoding: str | None = None
+    header: Sequence[str] | None = None  # of a table that has none
 
 
 _IN_MEMORY = Layout("objects")

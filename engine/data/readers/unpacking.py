@@ -17,8 +17,7 @@ FREE_BYTES = 2**26  # up to here any expansion is harmless
 
 _GZIP = b"\x1f\x8b"
 _UNREAD = {
-    b"PK\x03\x04": "a workbook or a zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook in the old .xls format, or an encrypted one",
     b"\x28\xb5\x2f\xfd": "a zstd archive",
     b"\xfd7zXZ": "an xz archive",
     b"BZh91AY": "a bzip2 archive",
@@ -46,7 +45,7 @@ def unpacked(path: Path) -> Iterator[tuple[IO[bytes], bool]]:
                 raise InputError(f"{path} is a damaged gzip file: {first_line(error)}. Fetch it again.") from None
         start = peek(file)
         if kind := next((kind for mark, kind in _UNREAD.items() if start.startswith(mark)), None):
-            raise InputError(f"{path} is {kind}. Give its rows as JSONL, JSON, CSV, TSV or Parquet, plain or gzipped.")
+            raise InputError(f"{path} is {kind}. Give its rows as JSONL, JSON, CSV, TSV, Parquet or .xlsx.")
         yield file, gzipped
 
 

@@ -21,7 +21,7 @@ _BRACKETED_UNIT = re.compile(r"(?<=\d )[(\[]([^\W\d_]{2,}[^\d()\[\]]*)[)\]]$")
 
 def is_correct(gold: str, response: str) -> bool:
     answer = final_answer(response)
-    if answer is not None and split_unit(_plain(normalize(gold))):
+    if answer is not None and split_unit(plain(normalize(gold))):
         answer = _with_unit(answer, reply_of(response))
     return answer is not None and equivalent(gold, answer)
 
@@ -30,7 +30,7 @@ def is_correct(gold: str, response: str) -> bool:
 def equivalent(gold: str, answer: str) -> bool:
     """Safe on any thread. A comparison that takes over 5 seconds counts as a difference."""
     gold, answer = normalize(gold), normalize(answer)
-    first, second = _plain(gold), _plain(answer)
+    first, second = plain(gold), plain(answer)
     if _IDLE_SPACE.sub("", first).casefold() == _IDLE_SPACE.sub("", second).casefold():
         return True
     if (own := split_unit(first)) and (other := split_unit(second)):
@@ -54,7 +54,8 @@ def _with_unit(answer: str, reply: str) -> str:
     return measured if split_unit(measured) else answer
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
+    """Returns the text without LaTeX's fonts and spaces, or brackets around a unit."""
     text = _LATEX_SPACE.sub(" ", _TEXT_COMMAND.sub(r" \1", text.strip().removeprefix("$").removesuffix("$")))
     return _BRACKETED_UNIT.sub(r"\1", " ".join(text.split())).removesuffix(".").strip()
 

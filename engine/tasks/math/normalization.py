@@ -8,7 +8,15 @@ from branchwise.engine.tasks.math.numbers import plain_digits
 EMPHASIS = re.compile(r"(?<![\w*\\}^)])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^\n]{1,200}?)(?<![\s*_^])\1(?![\w*{])")
 
 _SIGNS = {"\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u22c5": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "π": r"\pi "}
-_SIGNS |= {"∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "\u222a": r"\cup ", "\u2044": "/", "θ": r"\theta "}
+_SIGNS |= {
+    "∞": r"\infty ",
+    "≤": r"\le ",
+    "≥": r"\ge ",
+    "≠": r"\ne ",
+    "\u222a": r"\cup ",
+    "\u2044": "/",
+    "θ": r"\theta ",
+}
 _SIGNS |= dict.fromkeys("\u00a0\u2009\u202f", " ") | {"℃": "°C", "℉": "°F"}
 _TRANSLATION = str.maketrans(_SIGNS)
 _POWER = re.compile("[⁻⁰¹²³⁴-⁹ⁿ]+")

@@ -15,7 +15,7 @@ import numpy as np
 from branchwise.engine.concurrency import MapTasks, Progress, map_locally, no_progress
 from branchwise.engine.data.readers import make_row
 from branchwise.engine.engine import Engine
-from branchwise.engine.errors import TooLongError, require_positive
+from branchwise.engine.errors import TooLongError, naming_problem, require_positive
 from branchwise.engine.journal import Journal
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.requests import Sampling
@@ -93,7 +93,8 @@ async def label_as_entry(
 ) -> dict[str, Any]:
     rows, error, arrays = [], None, io.BytesIO()
     try:
-        rows = await label_problem(engine, Problem(**problem), labelling, strategy)
+        with naming_problem(problem["id"]):
+            rows = await label_problem(engine, Problem(**problem), labelling, strategy)
     except TooLongError as cause:
         error = str(cause)
     np.savez(arrays, *(row.encodings for row in rows if row.encodings is not None))

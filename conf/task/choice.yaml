@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /prompt: choice
+task:
+  _target_: branchwise.engine.Choice

@@ -1,0 +1,18 @@
+"""The fenced blocks of a Markdown reply."""
+
+import re
+import textwrap
+from typing import NamedTuple
+
+_BLOCK = re.compile(r"(?:^( *)|(?<=[:.] )|(?<=[:.]))```+ *([\w+#-]*)[^\n`]*\n(.*?)(?:```+[ \t\r]*$|\Z)", re.M | re.S)
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+
+
+def fenced_blocks(reply: str) -> list[Block]:
+    """One that is never closed runs to the end. One inside a list loses the list's indentation."""
+    found = _BLOCK.findall(reply)
+    return [Block(language.lower(), textwrap.dedent(text) if indent else text) for indent, language, text in found]

@@ -1,0 +1,70 @@
+"""A language model as judge: the score is its probability of Yes, against No. It needs no training."""
+
+from collections import defaultdict
+
+import torch
+
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.runtime.executor import DeviceExecutor
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.requests import TreeUsage
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.verifier import Verifier
+
+# What changes from step to step comes last, so that the prefix cache has the rest.
+_REQUEST = (
+    "Review a response to a question.\n\nQuestion:\n{question}\n\nResponse:\n{response}\n\n{ask} Reply Yes or No."
+)
+
+
+class Judge(Verifier):
+    """With no `model`, the generator judges its own responses, on its own cache."""
+
+    calibrated = False
+
+    def __init__(self, model: Generator | None = None, criteria: str | None = None) -> None:
+        self._model, self._own = model, model is not None
+        self._criteria = criteria or "correct"
+        self._usages: dict[Node, TreeUsage] = defaultdict(TreeUsage)  # by root
+
+    def check(self, generator: Generator) -> None:
+        self._model = self._model if self._own else generator
+
+    async def score(self, node: Node) -> float | None:
+        if not (node.is_step or node.finished):
+            return None
+        if (model := self._model) is None:
+            raise InputError("This judge has no model yet. Give it one, or use it in a search.")
+        ask = f"Is the response{'' if node.finished else ' so far'} {self._criteria}?"
+        request = _REQUEST.format(question=node.root.text, response=node.response, ask=ask)
+        tokens, runtime = model.tokenizer.encode_chat([{"role": "user", "content": request}]), model.runtime
+        if len(tokens) > min(model.context, runtime.cache.pool.size * runtime.cache.page_size):
+            raise TooLongError("The solution exceeds the judge's context.")
+        branch = runtime.cache.add(tokens)
+        try:
+            output = await runtime.prefill(branch, self._usages[node.root])
+        finally:
+            runtime.cache.prune(branch)
+        assert isinstance(runtime.executor, DeviceExecutor)
+        logits = runtime.executor.logits([output.state])[0].float()
+        yes, no = (logits[_first_tokens(model, word)].logsumexp(0) for word in ("Yes", "No"))
+        if (score := torch.sigmoid(yes - no)).isnan():
+            raise InputError("The judge's logits are NaN. Check its weights, or set its dtype to float32.")
+        return float(score)
+
+    def release(self, node: Node) -> None:
+        self._usages.pop(node, None)
+
+    def forget(self) -> None:
+        if self._own and self._model:
+            self._model.runtime.clear()
+
+    def cost(self, root: Node) -> tuple[int, int]:
+        tokens = self._usages[root].computed if root in self._usages else 0
+        return tokens, 2 * self._model.parameters * tokens if self._model else 0
+
+
+def _first_tokens(model: Generator, word: str) -> list[int]:
+    """Of its spellings. A leading space that is a token by itself would start both words, and is left out."""
+    firsts = {model.tokenizer.encode(space + each)[0] for space in ("", " ") for each in (word, word.lower())}
+    return sorted(token for token in firsts if model.tokenizer.token_bytes(token).strip())

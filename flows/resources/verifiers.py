@@ -1,0 +1,44 @@
+"""From the `verifier` section to a verifier."""
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.grading import WithGrader
+from branchwise.engine.verifiers.judge import Judge
+from branchwise.engine.verifiers.product import OwnVerifier, Product
+from branchwise.engine.verifiers.public_tests import PublicTests
+from branchwise.flows.config.plugins import instantiate_subclass
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.verifier import VerifierSettings
+from branchwise.flows.resources.models import VerifierRef, load_judge, load_referenced, open_verifier_workers
+
+
+def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
+    if settings.verifier.kind == "none":
+        return None
+    first = open_verifier_workers(settings, stored) or _open(settings.verifier, stored, settings)
+    factors = [_open(each, _reference(each), settings) for each in settings.verifier.factors]
+    return Product(first, *factors) if factors else first
+
+
+def trained_factors(settings: Settings) -> list[VerifierRef]:
+    return [stored for each in settings.verifier.factors if (stored := _reference(each))]
+
+
+def _reference(factor: VerifierSettings) -> VerifierRef | None:
+    return VerifierRef.at(str(factor.uri)) if factor.stored else None
+
+
+def _open(options: VerifierSettings, stored: VerifierRef | None, settings: Settings) -> Verifier:
+    if stored:
+        return load_referenced(stored, options)
+    if options._target_:
+        return OwnVerifier(instantiate_subclass("verifier", options.own_sections[0], Verifier))
+    if options.kind == "judge":
+        return Judge(load_judge(options) if options.uri else None, options.criteria)
+    if options.kind == "tests":
+        task = settings.active_task
+        if not isinstance(code := task.task if isinstance(task, WithGrader) else task, Code):
+            raise InputError("verifier=tests runs programs. Set task=code.")
+        return PublicTests(code)
+    return Confidence()
