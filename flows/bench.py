@@ -9,14 +9,14 @@ from prefect import flow
 
 from branchwise.engine.benchmark.config import OURS, Measurement
 from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.workloads.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.workloads.bus import measure_bus
 from branchwise.engine.benchmark.workloads.decode import measure_decoding
 from branchwise.engine.benchmark.workloads.gateway import measure_gateway
 from branchwise.engine.benchmark.workloads.host import measure_host
 from branchwise.engine.benchmark.workloads.memory import measure_memory
-from branchwise.engine.benchmark.workloads.overhead import measure_overhead
-from branchwise.engine.benchmark.workloads.quantization import measure_quantization
 from branchwise.engine.benchmark.workloads.replicas import measure_replicas
+from branchwise.engine.benchmark.workloads.rounding import measure_rounding
 from branchwise.engine.benchmark.workloads.search import measure_searching
 from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.concurrency import Progress, run_sync
@@ -63,7 +63,7 @@ def measure(settings: Settings) -> list[Measurement]:
         problems = settings.problems(limit=count)
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
-            return measure_overhead(load_engine(settings), questions, sampling, config, progress)
+            return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)
         if workload == "solve":
             engine, verifier = load_engine(settings), open_verifier(settings, locate_verifier(settings))
             return measure_solving(engine, settings.strategy(verifier), questions, config, progress)
@@ -76,7 +76,7 @@ def measure(settings: Settings) -> list[Measurement]:
             exact = load_engine(
                 replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto"))
             )
-            return measure_quantization(exact, rounded, questions, progress)
+            return measure_rounding(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)
 
 

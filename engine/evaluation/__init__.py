@@ -1,1 +1,1 @@
-"""Problems, runs over them, and the statistics of the results."""
+"""A resumable run over problems, its summary, comparisons and the report."""

@@ -4,7 +4,9 @@ import re
 import textwrap
 from typing import NamedTuple
 
-_BLOCK = re.compile(r"(?:^( *)|(?<=[:.] )|(?<=[:.]))```+ *([\w+#-]*)[^\n`]*\n(.*?)(?:```+[ \t\r]*$|\Z)", re.M | re.S)
+_BLOCK = re.compile(
+    r"(?:^( *)|(?<=[:.] )|(?<=[:.]))```+ *([\w+#-]*)[^\n`]*\n(.*?)(?:```+[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL
+)
 
 
 class Block(NamedTuple):

@@ -173,9 +173,7 @@ class Settings:
         """Warnings about settings that go badly together."""
         own, grader, advice = self.task.get("_target_"), self.grader.get("_target_"), []
         if grader and not own and self.vote != "best":
-            advice.append(
-                "With your own grader, solutions still vote by their last number or boxed answer. Set task, or vote=best."
-            )
+            advice.append("With your grader, solutions still vote by their last number or box. Set task, or vote=best.")
         if own and own != "branchwise.engine.Math" and self.prompt.examples == Prompt.preset("small").examples:
             advice.append("The prompt's examples are arithmetic. For this task, try prompt=chat.")
         return advice

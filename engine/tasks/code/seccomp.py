@@ -23,7 +23,7 @@ _NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16  # offsets in seccomp_data
 
 
 def no_processes() -> bytes:
-    """Returns classic BPF. An instruction is an operation, the instructions to skip if true and if false, and a value."""
+    """Returns classic BPF. An instruction is an operation, how many to skip if true and if false, and a value."""
     if platform.machine() not in _MACHINES:
         raise InputError(f"The sandbox supports {' and '.join(_MACHINES)}, and this machine is {platform.machine()}.")
     architecture, clone, refused = _MACHINES[platform.machine()]

@@ -18,7 +18,8 @@ _ANNOUNCEMENT = re.compile(
     rf"|<answer>|{_MARKER}|^[#* ]*(?:final )?answer\**$|^(?-i:A):"
     rf"|\bI(?:'d| would| will)? (?:choose|pick|select|go with)(?= (?:option |choice )?{_LETTER}[.,\n])"
     rf"|(?=\b(?:option|choice) {_LETTER} is (?:the )?(?:correct|right|best|answer)\b)"
-    rf"|(?=(?<![\w(]){_LETTER} is (?:correct\.|the (?:(?:correct|right|best) (?:option|choice|answer)|answer)\b)))[\s:*]*",
+    rf"|(?=(?<![\w(]){_LETTER} is (?:correct\.|the (?:(?:correct|right|best) (?:option|choice|answer)|answer)\b)))"
+    r"[\s:*]*",
     re.MULTILINE | re.IGNORECASE,
 )
 _VERDICT = re.compile(rf"((?:(?i:option|choice) )?{_LETTER}) is ")

@@ -5,7 +5,8 @@ import re
 _SPELLINGS = """mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, inch inches,
     ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ton tonne,
     ml milliliter millilitre, l liter litre, gal gallon, ms millisecond, s sec second, min minute, h hr hour, day, week,
-    month, year, am, pm, cent, dollar, euro, celsius, fahrenheit, mph, km/h kph, m/s, j joule, w watt, n newton, v volt"""
+    month, year, am, pm, cent, dollar, euro, celsius, fahrenheit, mph, km/h kph, m/s,
+    j joule, w watt, n newton, v volt"""
 _UNITS = {word: words[0] for words in map(str.split, _SPELLINGS.split(",")) for word in words}
 _WITH_UNIT = re.compile(r"(.*[\d})]) ?([A-Za-z][A-Za-z./]*)(?:\^\{?([23])\}?)?")
 

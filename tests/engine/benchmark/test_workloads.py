@@ -23,11 +23,11 @@ from branchwise.engine.benchmark.systems.branchwise import Branchwise
 from branchwise.engine.benchmark.systems.hf import HuggingFace
 from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrained_reward_model
+from branchwise.engine.benchmark.workloads.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.workloads.decode import measure_decoding
 from branchwise.engine.benchmark.workloads.host import measure_host
 from branchwise.engine.benchmark.workloads.memory import distinct_tokens, measure_memory
-from branchwise.engine.benchmark.workloads.overhead import measure_overhead
-from branchwise.engine.benchmark.workloads.quantization import measure_quantization
+from branchwise.engine.benchmark.workloads.rounding import measure_rounding
 from branchwise.engine.benchmark.workloads.search import measure_searching
 from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.data.dataset import DataConfig
@@ -121,7 +121,7 @@ def test_memory_is_weighed_at_the_peak_of_each_cache(searches):
 
 
 def test_bookkeeping_is_timed_on_trees_of_the_sizes_asked_for(tiny):
-    share, *rows = measure_overhead(tiny_engine(tiny), QUESTIONS, Sampling(), replace(SMALL, nodes=(100, 300)))
+    share, *rows = measure_bookkeeping(tiny_engine(tiny), QUESTIONS, Sampling(), replace(SMALL, nodes=(100, 300)))
     assert 0 < share.figures["share"] < 1 < share.figures["mean_rows"] <= 3
     assert [row.figures["nodes"] for row in rows] == pytest.approx([100, 300] * 3, rel=0.1)
 
@@ -177,6 +177,6 @@ def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quan
 @pytest.mark.model
 def test_8_bit_weights_stay_close_to_fp32_on_a_real_model(smol):
     rounded = load_generator(ModelConfig(SMOL, devices="cpu", quantize="int8"), KVConfig(256))
-    [row] = measure_quantization(smol, rounded, [problem.question for problem in DataConfig().load("test", 3)])
+    [row] = measure_rounding(smol, rounded, [problem.question for problem in DataConfig().load("test", 3)])
     assert (row.weight_bits, row.figures["tokens"] > 60) == (8, True)
     assert 1e-5 < row.figures["kl"] < 0.01

@@ -23,7 +23,7 @@ from branchwise.engine import (
     Stop,
     Strategy,
 )
-from branchwise.engine.benchmark.workloads.overhead import per_node
+from branchwise.engine.benchmark.workloads.bookkeeping import per_node
 from support.fakes import Rule, scripted_engine
 
 GUIDED = [Beam(), MCTS(), DVTS(), Rebase(), ParticleFilter(), BestFirst()]

@@ -35,7 +35,7 @@ class _RandomExecutor(Executor):
         return lambda: ([self._tokens[key % len(self._tokens)] for key in keys], [-(key % 101) / 100 for key in keys])
 
 
-def measure_overhead(
+def measure_bookkeeping(
     engine: Engine, questions: Sequence[str], sampling: Sampling, config: BenchConfig, progress: Progress = no_progress
 ) -> list[Measurement]:
     rows = [_share(engine, questions, sampling, config)]

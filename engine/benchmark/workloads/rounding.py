@@ -16,7 +16,7 @@ from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.search.strategy import Strategy
 
 
-def measure_quantization(
+def measure_rounding(
     exact: Engine, rounded: Generator, questions: Sequence[str], progress: Progress = no_progress
 ) -> list[Measurement]:
     """Measures KL(exact, rounded) at each token of one solution per question, sampled from the exact distribution."""
