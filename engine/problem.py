@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 # Pronouns follow the name and number words are numbers. The rest often start a sentence, where their capital makes
 # them look like names, so they are left out in either case.
@@ -23,11 +23,16 @@ class Problem:
     question: str
     answer: str
     difficulty: str | None = None  # as the data spells it
-    public: str | None = None  # what a verifier may see beside the question, such as public tests
-    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # as JSON holds it, for a grader
+    # Attributes and not fields, so that a problem prints and compares as the four above.
+    public: InitVar[str | None] = None  # what a verifier may see beside the question, such as public tests
+    row: InitVar[Mapping[str, Any] | None] = None  # as JSON holds it, for a grader
 
-    def printable(self) -> dict[str, str | None]:
-        return {"id": self.id, "question": self.question, "answer": self.answer, "difficulty": self.difficulty}
+    def __post_init__(self, public: str | None, row: Mapping[str, Any] | None) -> None:
+        vars(self).update(public=public, row=row or {})
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: Literal["public", "row"]) -> Any: ...
 
 
 def family(question: str) -> str:

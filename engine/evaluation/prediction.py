@@ -99,7 +99,7 @@ def failed(problem: Problem, error: Exception) -> Prediction:
 def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        **problem.printable(),
+        **asdict(problem),
         "worker": 0,
         "predicted": result.answer,
         "response": result.response,

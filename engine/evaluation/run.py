@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,7 +40,7 @@ def evaluate(
         checkpoints = _Checkpoints(journal, len(problems), progress)
 
         def item(position: int, **more: Any) -> WorkItem:
-            return position, {"problem": asdict(problems[position]), **more}
+            return position, {"problem": vars(problems[position]), **more}
 
         def save(position: int, worker: int, fields: dict[str, Any] | None, reused: bool = False) -> None:
             if fields:

@@ -7,11 +7,12 @@ from typing import Literal
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
-from branchwise.engine.verifiers.labels.labelled import LabelKind
 
 FORMAT_VERSION = 1
 FILE = "branchwise.json"
 
+# "step" says whether a step is right. "value" says whether it leads to the right answer.
+LabelKind = Literal["step", "value"]
 Kind = Literal["head", "prm", "orm"]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from branchwise.engine.data.columns import Columns, columns_used, parse_problems, regrade
@@ -35,7 +36,7 @@ def inspect(invocation: Invocation) -> None:
     log.info("Read as: %s", ", ".join(f"{role} from {name}" for role, name in columns_used(first, schema).items()))
     problems = parse_problems(rows, schema)
     for problem in problems:
-        fields = problem.printable() | {"public": problem.public}
+        fields = asdict(problem) | {"public": problem.public}
         print_json({key: value for key, value in fields.items() if value is not None})
     log.info("Problems: %d", len(problems))
 

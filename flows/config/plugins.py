@@ -9,15 +9,13 @@ from dataclasses import is_dataclass
 from functools import partial
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from hydra.utils import get_object
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import short_digest
 from branchwise.flows.config.validation import validate
-
-T = TypeVar("T")
 
 
 def instantiate(
@@ -42,7 +40,7 @@ def instantiate(
     return made  # type: ignore[no-any-return]
 
 
-def instantiate_subclass(section: str, config: Mapping[str, Any], base: type[T]) -> T:
+def instantiate_subclass(section: str, config: Mapping[str, Any], base: type) -> Any:
     """Makes an instance from the section's other settings."""
     options = dict(config)
     found = locate(section, target := str(options.pop("_target_")))

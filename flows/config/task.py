@@ -14,7 +14,7 @@ from branchwise.flows.config.plugins import digest, instantiate, instantiate_sub
 
 
 def make_task(task: Mapping[str, Any], grader: Mapping[str, Any], vote: str) -> Task:
-    made = instantiate_subclass("task", task, Task) if task.get("_target_") else Math()
+    made: Task = instantiate_subclass("task", task, Task) if task.get("_target_") else Math()
     if not type(made).__module__.startswith("branchwise."):
         made = OwnTask(made)
     if not grader.get("_target_"):

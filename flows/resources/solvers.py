@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Any
 
 from branchwise.engine.concurrency import map_locally
 from branchwise.engine.errors import InputError
@@ -79,7 +80,7 @@ def _served(client: Client, settings: Settings) -> Subject:
     for key, value in card["strategies"][name].items():
         if settings.search.get(key, value) != value:
             raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
-    fields = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
+    fields: dict[str, Any] = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
     search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
     predict_all = partial(map_locally, partial(predict_remotely, search, settings.active_task), settings.concurrency)
     contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}

@@ -1,6 +1,7 @@
 """A whole layer in one compiled call. At a few rows, Python between the kernels costs half as much as they do."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,16 +21,14 @@ def fuse(layer: Layer) -> Callable[..., Array]:
     matrices = tuple(part.packed for part in parts if isinstance(part, PackedLinear))
     if layer.head_norms or len(matrices) < len(parts):
         return layer
-    norms = layer.mlp_norm, layer.next_norm
+    constants: Any = *matrices, layer.mlp_norm, layer.next_norm, layer.eps
 
     def fused(
         x: Array, normal: Array, cos: Array, sin: Array, keys: Array, values: Array, plan: AttentionPlan
     ) -> Array:
         if not attention.supports(values):
             return np.asarray(layer(x, normal, cos, sin, keys, values, plan))
-        return _layer(
-            x, normal, cos, sin, keys, values, plan.host, *matrices, *norms, layer.eps, torch.get_num_threads()
-        )
+        return _layer(x, normal, cos, sin, keys, values, plan.host, *constants, torch.get_num_threads())
 
     return fused
 

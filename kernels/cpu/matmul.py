@@ -141,7 +141,7 @@ def _round_rows(x: Array, rounded: Array, steps: Array, first: np.int64, end: np
         for i in range(len(rotated)):
             peak = maximum(peak, abs(rotated[i]))
             total += abs(rotated[i])
-        step = max(peak / LARGEST_ACTIVATION, TINY)
+        step = max(np.float64(peak) / LARGEST_ACTIVATION, np.float64(TINY))
         steps[row] = step if np.isfinite(total) else np.nan  # integers would hide it
         inverse = np.float32(1 / step)
         for i in range(len(rotated)):

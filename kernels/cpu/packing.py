@@ -25,8 +25,8 @@ class PackedLinear:
     def __init__(self, weight: Tensor, panels: Tensor, bias: Tensor | None, *rounding: Tensor) -> None:
         follow_torch_threads()
         parts: Any = tuple(part.numpy() for part in (panels, *rounding))
-        kinds = (None, parts) if rounding else (parts[0], None)
-        self.packed = Packed(*kinds, None if bias is None else bias.numpy(), len(weight))
+        floats, integers = (None, parts) if rounding else (parts[0], None)
+        self.packed = Packed(floats, integers, None if bias is None else bias.numpy(), len(weight))
         self.nbytes, self._depth = sum(part.nbytes for part in parts), weight.shape[1]
 
     def __call__(self, x: Data) -> Data:

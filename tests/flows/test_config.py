@@ -4,7 +4,7 @@ from importlib import resources
 
 import pytest
 
-from branchwise.engine import Adaptive, InputError, ModelConfig, Prompt, Strategy
+from branchwise.engine import Adaptive, InputError, ModelConfig, Problem, Prompt, Strategy
 from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.plugins import digest
 from branchwise.flows.config.settings import Settings
@@ -83,8 +83,9 @@ def test_a_users_own_grader_is_found_and_a_broken_one_is_named(tmp_path, monkeyp
     (tmp_path / "own_grader.py").write_text("def ends(problem, response, mark):\n    return response.endswith(mark)")
     (tmp_path / "broken_grader.py").write_text("1 / 0")
     monkeypatch.chdir(tmp_path)
-    grader = settings("grader._target_=own_grader.ends", "+grader.mark=x").own_grader
-    assert (grader(None, "ax"), grader(None, "xa"), settings().own_grader) == (True, False, None)
+    grader = settings("grader._target_=own_grader.ends", "+grader.mark=x").active_task
+    assert [grader.is_correct(Problem("1", "?", ""), response) for response in ("ax", "xa")] == [True, False]
+    assert "Set task, or vote=best" in settings("grader._target_=own_grader.ends", "+grader.mark=x").advice[0]
     before = digest(section := {"_target_": "own_grader.ends"})
     assert before == digest(section) != digest({**section, "mark": "y"})
     (tmp_path / "own_grader.py").write_text("def ends(problem, response, mark): ...")

@@ -51,16 +51,15 @@ def read_options(row: Row) -> Options | None:
     return Options(cell.name, [found[2] for found in marks] if len(marks) == len(texts) else texts, labels)
 
 
-def shuffled_options(row: Row, right: Cell | None, seed: str) -> Options | None:
+def shuffled_options(row: Row, column: str | None, seed: str) -> Options | None:
     """Mixes the right answer with the wrong ones, where a row has them apart."""
     if isinstance(scores := structure(row.fields.get("target_scores")), dict) and scores:
         names, best = ["target_scores"], [item for item, score in scores.items() if score == max(scores.values())]
         wrong = [item for item in scores if item not in best]
     else:
-        names, best = (
-            [name for name in row.fields if _WRONG.fullmatch(name)],
-            [right.value] if right and right.value else [],
-        )
+        if not (names := [name for name in row.fields if _WRONG.fullmatch(name)]):
+            return None
+        best = [right.value] if (right := find(row, "answer", column)) and right.value else []
         cells = [Cell(name, row.fields[name]) for name in names]
         listed = [
             [item for _, item in _listed(row, cell)] if cell.name.endswith("s") else [cell.value] for cell in cells

@@ -81,9 +81,10 @@ def header_names(*chosen: str | None) -> set[str]:
 
 def find(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell | None:
     """The column in a role, with its value as `read` gives it: by default, as text. A blank one comes last."""
-    blank = None
+    blank: Cell | None = None
     for group in [[field_name(chosen)]] if chosen else _GROUPS[role]:
-        if found := [Cell(name, value) for name in group if (value := _value(row, name)) is not _ABSENT]:
+        holders = [name for name in group if not (blank and blank.name.startswith(f"{name}."))]  # not a blank's parent
+        if found := [Cell(name, value) for name in holders if (value := _value(row, name)) is not _ABSENT]:
             cells = [Cell(cell.name, (read or text)(row, cell)) for cell in found]
             first, *others = [cell for cell in cells if cell.value] or cells[:1]
             if rival := next((cell for cell in others if cell.value != first.value), None):

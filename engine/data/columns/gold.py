@@ -33,7 +33,7 @@ class Gold:
 def read_gold(row: Row, column: str | None, seed: str | None = None) -> Gold:
     options = read_options(row)
     cell = find(row, "answer", column, _final)
-    if not options and seed is not None and (options := shuffled_options(row, find(row, "answer", column), seed)):
+    if not options and seed is not None and (options := shuffled_options(row, column, seed)):
         return Gold(row.where, cell.name if cell else options.column, str(options.right), options)
     if options and not (column or (cell and cell.value)):
         cell = find(row, "choice", None, _final) or cell

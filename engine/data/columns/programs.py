@@ -26,7 +26,7 @@ def read_tests(row: Row, column: str | None, public_count: int) -> Tests:
     """A column of public tests takes the place of the first `public_count` tests."""
     cells = {role: find(row, role, None, _statements) for role in ("public_tests", "test_setup", "entry_point")}
     cells["tests"] = find(row, "tests", column, _statements)
-    public, setup, entry_point, tests = (cell.value if cell else [] for cell in cells.values())
+    public, setup, entry_point, tests = (cell.value if cell else list[str]() for cell in cells.values())
     if not tests:
         raise InputError(
             f"{row.where} has no tests: looked for {column or 'test_list, tests or test'}, and found "

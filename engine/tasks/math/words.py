@@ -14,7 +14,9 @@ _OPTION = re.compile(
     r"(?:(?i:option|choice|letter) )?"
     r"(?:\(([A-Za-z])\)|([A-Z])(?:[.):,]|(?= [-\u2013\u2014] [^\W\d]{2}| \(|$)))(?:\s+(.*))?"
 )
-_SECOND_OPTION = re.compile(r"(?:(?:or|and|/) )?(?:[A-Z]|\([A-Za-z]\))(?:$|[,.]| or | and )|[-+*/=^\\] ?[\w(]")
+_SECOND_OPTION = re.compile(
+    r"(?:(?:or|and|/) )?(?:[A-Z]|\([A-Za-z]\))(?:$|[,.]| or | and )|[-+*/=^] ?[\w(]|\\(?:cdot|times|cup|cap)\b"
+)
 _WORDS = rf"{WORD.pattern}\.?(?:[ /]+{WORD.pattern}\.?)*"
 _QUANTITY = re.compile(rf"(?:({_WORDS}),? +)?({NUMBER.pattern})(?: +({_WORDS}))?")
 _ALGEBRA = re.compile(r"[\\^_=+*<>{}()\[\]|]")

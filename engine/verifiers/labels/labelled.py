@@ -3,17 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from branchwise.engine.files import writing_lines
+from branchwise.engine.verifiers.card import LabelKind
 
 FORMAT_VERSION = 1
-
-# "step" says whether a step is right. "value" says whether it leads to the right answer.
-LabelKind = Literal["step", "value"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import base64
 import io
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -84,7 +84,7 @@ def sample_labels_over(
             progress(len(done), len(problems))
 
         progress(len(done), len(problems))
-        map_tasks(((at, {"problem": asdict(problem)}) for at, problem in enumerate(problems) if at not in done), save)
+        map_tasks(((at, {"problem": vars(problem)}) for at, problem in enumerate(problems) if at not in done), save)
     return lambda: _read_journal(journal_path)
 
 

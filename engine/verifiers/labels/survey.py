@@ -8,7 +8,8 @@ from hashlib import sha256
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import family
-from branchwise.engine.verifiers.labels.labelled import LabelKind, Labelled, LabelSource
+from branchwise.engine.verifiers.card import LabelKind
+from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 
 
 @dataclass(frozen=True)

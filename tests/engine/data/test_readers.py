@@ -183,7 +183,7 @@ FAULTS = [
     (CSV.encode("utf-16")[:-1], "not utf-16 text throughout"),
     (gzip.compress(CSV.encode())[:-9], "damaged gzip"),
     (parquet(FRAME)[:-9], "damaged Parquet"),
-    (b"PK\x03\x04....", "a workbook or a zip archive"),
+    (b"PK\x03\x04....", "a zip archive, and not a whole .xlsx"),
     (b"\x7fELF\x02\x00\x00,\x00", "is not text"),
 ]
 
