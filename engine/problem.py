@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import InitVar, dataclass
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 # Pronouns follow the name and number words are numbers. The rest often start a sentence, where their capital makes
 # them look like names, so they are left out in either case.
@@ -32,7 +32,7 @@ class Problem:
 
     if TYPE_CHECKING:
 
-        def __getattr__(self, name: Literal["public", "row"]) -> Any: ...
+        def __getattr__(self, name: str) -> Any: ...
 
 
 def family(question: str) -> str:

@@ -28,7 +28,8 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
     if subject.stored:  # the logged config names the version, since an alias moves on
         settings = settings.with_verifier(uri=subject.stored.uri)
     name = f"{subject.description.strategy}, budget {settings.budget}, {subject.model} on {settings.data.name}"
-    with open_run("evaluate", name, settings, data_digest=digest(problems), **subject.contents) as run:
+    digests = {"data_digest": digest(problems), "rows_digest": settings.rows_digest(problems)}
+    with open_run("evaluate", name, settings, **digests, **subject.contents) as run:
         if not run.finished:
             reuse = _replayable(earlier, subject, digest(problems)) if settings.reuse and _can_replay(settings) else []
             publish(run, search(run.folder, subject, problems, reuse))

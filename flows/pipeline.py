@@ -41,7 +41,7 @@ def prepare(settings: Settings) -> None:
         raise InputError("The pipeline trains on one split and tests on the other. Leave data.split unset.")
     evaluate.prepare(_testing(_baselines(settings)["majority"]))
     if settings.pipeline.deploy:
-        settings.serve.admit(settings.budget)
+        settings.check_servable()
     for own in _each_verifier(settings):
         if _is_trained(own):
             train_prm.prepare(_training(own))

@@ -18,7 +18,7 @@ from branchwise.engine.serving.admission import guarded_route
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
-from branchwise.engine.serving.protocol import schemas
+from branchwise.engine.serving.protocol import response_schemas as schemas
 from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError
 from branchwise.engine.serving.protocol.requests import Chat, Completion, Scoring, Search
 from branchwise.engine.serving.protocol.responses import Document, Reply
@@ -81,6 +81,7 @@ class _Routes:
         release = (running := self._running(name)).release
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
         card |= {"release": release.digest, "verifier": release.verifier}
+        card["task"] = release.launch.config.get("task", {}).get("_target_")
         return schemas.Model(**card, budget=release.budget, max_budget=release.serve.max_budget)
 
     async def chat(self, body: Chat, request: Request) -> Response:

@@ -4,9 +4,7 @@ import re
 import textwrap
 from typing import NamedTuple
 
-_BLOCK = re.compile(
-    r"(?:^( *)|(?<=[:.] )|(?<=[:.]))```+ *([\w+#-]*)[^\n`]*\n(.*?)(?:```+[ \t\r]*$|\Z)", re.MULTILINE | re.DOTALL
-)
+_BLOCK = re.compile(r"(^ +)?(```+|~~~+) *([\w+#-]*)[^\n`]*\n(.*?)(?:\2|\Z)", re.MULTILINE | re.DOTALL)
 
 
 class Block(NamedTuple):
@@ -17,4 +15,4 @@ class Block(NamedTuple):
 def fenced_blocks(reply: str) -> list[Block]:
     """One that is never closed runs to the end. One inside a list loses the list's indentation."""
     found = _BLOCK.findall(reply)
-    return [Block(language.lower(), textwrap.dedent(text) if indent else text) for indent, language, text in found]
+    return [Block(language.lower(), textwrap.dedent(text) if indent else text) for indent, _, language, text in found]

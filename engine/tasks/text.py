@@ -19,15 +19,16 @@ class Text(Task):
     ignore_case: bool = True
 
     def extract(self, response: str) -> str | None:
-        """Takes the last fenced block, else what is boxed, else the paragraph that is announced, else all of it."""
+        """Takes the last block of code, else what is boxed or announced, else the whole reply."""
         reply = without_thought(response)
         if blocks := fenced_blocks(reply):
-            return blocks[-1].text.strip() or None
+            labelled = [block for block in blocks if block.language not in ("", "text", "output")]
+            return (labelled or blocks)[-1].text.strip() or None
         if boxed := last_boxed(reply):
             return re.sub(r"\\text\{([^{}]*)\}", r"\1", boxed.text)
-        *before, answer = _ANNOUNCEMENT.split(reply)
+        *before, answer = _ANNOUNCEMENT.split(re.sub(r"(?im)^\*\*((?:final )?answer:.*)\*\*$", r"\1", reply))
         if before:
-            answer = re.split(r"</answer>|\n\n", answer.strip())[0]
+            answer = re.split(r"</answer>|\n\n|(?<=\.)\n", answer.strip())[0]
         return answer.strip() or None
 
     def same(self, first: str, second: str) -> bool:

@@ -3,8 +3,8 @@
 import re
 
 _TAGS = "think|thinking|thought|reasoning"
-_OPENING = re.compile(rf"<(?:{_TAGS})>|\[THINK\]|<\|begin_of_thought\|>")
-_CLOSING = re.compile(rf"</(?:{_TAGS})>|\[/THINK\]|<\|end_of_thought\|>")
+_OPENING = re.compile(rf"(?i)[<\[◁](?:{_TAGS})[>\]▷]|<\|begin_of_thought\|>|<\|channel\|>analysis")
+_CLOSING = re.compile(rf"(?i)[<\[◁]/(?:{_TAGS})[>\]▷]|<\|end_of_thought\|>|<\|channel\|>final<\|message\|>")
 
 
 def without_thought(response: str) -> str:

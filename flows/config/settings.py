@@ -1,8 +1,9 @@
 """The whole config as frozen dataclasses. It is checked here, at the flows' door."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.capacity import PlanConfig
 from branchwise.engine.data.dataset import DataConfig, Split
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.files import short_digest
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
@@ -20,6 +22,7 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.config import DeployConfig, ServeConfig
+from branchwise.engine.tasks.grading import OwnTask, WithGrader
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.gate import GateConfig
 from branchwise.engine.verifiers.labels.sampling import Labelling
@@ -167,6 +170,17 @@ class Settings:
         more = [{"task": self.task}, self.task] if self.task.get("_target_") else []
         more += [{"times": self.verifier.times}] if self.verifier.times else []
         return digest(*(getattr(self, section) for section in sections), *more, *self.verifier.own_sections)
+
+    def rows_digest(self, problems: Sequence[Problem]) -> str | None:
+        """Digests the whole rows, if the user's own code grades them and so may read any column."""
+        if not isinstance(self.active_task, WithGrader | OwnTask):
+            return None
+        return short_digest(json.dumps([problem.row for problem in problems]).encode())
+
+    def check_servable(self) -> None:
+        self.serve.admit(self.budget)
+        if self.verifier.runs_tests:
+            raise InputError("The gateway runs no test that a request brings, so it cannot use verifier=tests.")
 
     @property
     def advice(self) -> list[str]:

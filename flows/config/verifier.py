@@ -58,6 +58,10 @@ class VerifierSettings(VerifierConfig):
         return found
 
     @property
+    def runs_tests(self) -> bool:
+        return any(each.kind == "tests" for each in (self, *self.factors))
+
+    @property
     def own_sections(self) -> list[dict[str, Any]]:
         """The `_target_` and the options of each class of the user's."""
         return [{"_target_": each._target_, **each.options} for each in (self, *self.factors) if each._target_]

@@ -5,7 +5,6 @@ import logging
 from dataclasses import asdict
 from pathlib import Path
 
-from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
 from branchwise.engine.models import checkpoint
 from branchwise.engine.serving.config import Release
@@ -18,10 +17,8 @@ log = logging.getLogger(__name__)
 
 def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
-    settings.serve.admit(settings.budget)
-    if "tests" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
-        raise InputError("The gateway runs no test that a request brings, so it cannot use verifier=tests.")
-    for warning in other_steps(settings, stored):
+    settings.check_servable()
+    for warning in other_steps(settings, stored) + settings.advice:
         log.warning("%s", warning)
     checkpoint.read_config(settings.model.name)
     weights = checkpoint.Weights(settings.model.name).fingerprint()

@@ -1,6 +1,5 @@
 """From settings to what an evaluation runs on, with all that tells it from any other."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -13,7 +12,6 @@ from branchwise.engine.evaluation.summary import Description
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.serving.client import Client
-from branchwise.engine.tasks.grading import OwnTask, WithGrader
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate_verifier, other_steps
 from branchwise.flows.resources.replicas import submit_to_pool
@@ -22,6 +20,7 @@ from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
 _SPEED_ONLY = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
+_MATH = "branchwise.engine.Math"
 _LATER = ("criteria", "_target_", "options", "times")
 
 
@@ -45,7 +44,7 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
     if stored := locate_verifier(settings):
         settings = settings.with_verifier(uri=stored.uri)
     factors = trained_factors(settings)
-    if "tests" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
+    if settings.verifier.runs_tests:
         _require_public(settings, problems)
     if settings.pooled:
         predict_all, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
@@ -62,10 +61,8 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
     contents["plugins"] = settings.plugin_digest("search", "grader")
     if factors:
         contents["factor_ids"] = ", ".join(factor.identity for factor in factors)
-    if isinstance(settings.active_task, WithGrader | OwnTask):  # which may read any column
-        contents["rows_digest"] = short_digest(json.dumps([problem.row for problem in problems]).encode())
     setup, uri = (
-        _setup(settings) | {key: value for key, value in contents.items() if key != "rows_digest"},
+        _setup(settings) | contents,
         stored.uri if stored else None,
     )
     description = Description(_label(settings, stored), uri, setup, settings.budget, settings.seed)
@@ -80,6 +77,8 @@ def _served(client: Client, settings: Settings) -> Subject:
     for key, value in card["strategies"][name].items():
         if settings.search.get(key, value) != value:
             raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
+    if (served := card.get("task") or _MATH) != (settings.task.get("_target_") or _MATH):
+        raise InputError(f"{client.url} votes by the task {served}. Set the same task here, or deploy yours.")
     fields: dict[str, Any] = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
     search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
     predict_all = partial(map_locally, partial(predict_remotely, search, settings.active_task), settings.concurrency)

@@ -1,9 +1,9 @@
 """From the `verifier` section to a verifier."""
 
+from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.errors import InputError
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.grading import WithGrader
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.product import OwnVerifier, Product
 from branchwise.engine.verifiers.public_tests import PublicTests
@@ -37,8 +37,7 @@ def _open(options: VerifierSettings, stored: VerifierRef | None, settings: Setti
     if options.kind == "judge":
         return Judge(load_judge(options) if options.uri else None, options.criteria)
     if options.kind == "tests":
-        task = settings.active_task
-        if not isinstance(code := task.task if isinstance(task, WithGrader) else task, Code):
+        if not isinstance(code := base_task(settings.active_task), Code):
             raise InputError("verifier=tests runs programs. Set task=code.")
         return PublicTests(code)
     return Confidence()

@@ -39,7 +39,7 @@ _HEAD_SETTINGS = ("problems", "soft", "layers")
 
 @dataclass(frozen=True)
 class _Inputs:
-    digest: str
+    digests: dict[str, str | None]
     champion: VerifierRef | None
     parent: VerifierRef | None  # to start from
     backbone: str
@@ -50,7 +50,7 @@ def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
     name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
-    contents = {"data_digest": inputs.digest, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
+    contents = {**inputs.digests, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
     with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
             labels = collect_labels(run, settings)
@@ -83,7 +83,7 @@ def prepare(settings: Settings) -> _Inputs:
     backbone = parent.source if parent else config.backbone or settings.model.name
     if kind != "head":
         check_trainable(backbone, config, training_device(settings))
-    digest = check_labels(settings)
+    digests = check_labels(settings)
     version = Registry(settings.registered_name).aliased(CHAMPION)
     champion = VerifierRef.at(version.uri) if version else None
     if champion and (champion.card is None or champion.card.kind != kind):
@@ -93,7 +93,7 @@ def prepare(settings: Settings) -> _Inputs:
         choose_layers(generator, config.layers)
         if champion and champion.card and champion.card.generator_fingerprint != generator.fingerprint:
             raise InputError(f"The champion {champion.uri} reads another generator. Choose another registry.name.")
-    return _Inputs(digest, champion, parent, backbone)
+    return _Inputs(digests, champion, parent, backbone)
 
 
 def training_device(settings: Settings) -> torch.device:

@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 LABELS = "labels.jsonl"
 
 
-def check_labels(settings: Settings) -> str:
-    """Refuses a source that cannot give labels, and returns its digest."""
+def check_labels(settings: Settings) -> dict[str, str | None]:
+    """Refuses a source that cannot give labels, and returns its digests."""
     if settings.labels.path:
         path = Path(settings.labels.path).expanduser()
         next(read_labels(path), None)
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            return {"data_digest": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
     problems = _problems(settings)
     _sampler(settings, problems)
-    return digest(problems)
+    return {"data_digest": digest(problems), "rows_digest": settings.rows_digest(problems)}
 
 
 @stage

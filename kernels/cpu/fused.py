@@ -28,7 +28,8 @@ def fuse(layer: Layer) -> Callable[..., Array]:
     ) -> Array:
         if not attention.supports(values):
             return np.asarray(layer(x, normal, cos, sin, keys, values, plan))
-        return _layer(x, normal, cos, sin, keys, values, plan.host, *constants, torch.get_num_threads())
+        arguments: Any = x, normal, cos, sin, keys, values, plan.host, *constants, torch.get_num_threads()
+        return _layer(*arguments)
 
     return fused
 

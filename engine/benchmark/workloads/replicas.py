@@ -1,7 +1,6 @@
 """`replicas`: throughput scaling, from the same evaluation on one worker and on several."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 
 from branchwise.engine.benchmark.config import OURS, Measurement, now, spread
 from branchwise.engine.concurrency import MapTasks, Progress
@@ -33,6 +32,6 @@ def measure_replicas(
 
 def _tokens_per_second(pool: MapTasks, problems: Sequence[Problem]) -> float:
     tokens, started = [], now()
-    tasks = enumerate({"problem": asdict(problem)} for problem in problems)
+    tasks = enumerate({"problem": vars(problem)} for problem in problems)
     pool(tasks, lambda _, __, found: tokens.append(found["row"]["generated_tokens"]))
     return float(sum(tokens) / (now() - started))

@@ -18,9 +18,9 @@ _LABELLED = re.compile(r"\(?([A-Za-z])(?:\)|[.:](?=\s|$))\s*(.*)", re.DOTALL)
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_(?:answer|option|choice)|distractor)s?_?\d*")
 _OWN_COLUMNS = [
     [f"{prefix}{mark}" for mark in marks]
-    for prefix in ("", "option_", "choice_", "option", "choice", "ending", "op")
+    for prefix in ("", "option_", "choice_", "option", "choice", "ending", "op", "answer")
     for marks in (ascii_lowercase, range(26), range(1, 27))
-    if prefix or marks == ascii_lowercase
+    if marks == ascii_lowercase or (prefix and (prefix, marks[0]) != ("answer", 1))  # those may be all right
 ]
 
 
@@ -67,10 +67,10 @@ def shuffled_options(row: Row, column: str | None, seed: str) -> Options | None:
         wrong = [item for items in listed for value in items if (item := text(row, Cell("a wrong option", value)))]
         if len(wrong) < 2 and not (right and right.name == "correct_answer"):  # as in a set of preferences
             return None
-    if not (best and wrong):
+    if len(best) != 1 or not set(wrong) - set(best):
         return None
-    if len(best) > 1 or best[0] in wrong or len(wrong) >= len(ascii_uppercase):
-        raise InputError(f"{row.where}: with {', '.join(names)}, one option must be right, and 1 to 25 others wrong.")
+    if len(wrong) >= len(ascii_uppercase):
+        raise InputError(f"{row.where}: {', '.join(names)} can hold at most 25 wrong options.")
     texts = sorted({*best, *wrong}, key=lambda item: short_digest(f"{seed}:{item}".encode(errors="replace")))
     return Options(", ".join(names), texts, list(ascii_uppercase[: len(texts)]), ascii_uppercase[texts.index(best[0])])
 

@@ -14,7 +14,7 @@ from branchwise.engine.errors import InputError
 # The first group with a name in the row is used. The names in one group are rivals, and must agree.
 _USUAL_NAMES = {
     "question": (
-        "question.stem",
+        "question.stem question_stem",
         "question problem question_text problem_text",
         "input prompt query",
         "instruction",

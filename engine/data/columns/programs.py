@@ -1,6 +1,7 @@
 """The tests of a programming problem, in MBPP's layout or HumanEval's."""
 
 import ast
+import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -63,6 +64,12 @@ def _require_check(row: Row, test: str) -> None:
         statements = ast.parse(test).body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"{row.where}: the test {test!r:.60} is not Python: {error}.") from None
+    defined = [each.name for each in statements if isinstance(each, ast.FunctionDef | ast.ClassDef)]
+    unused = [name for name in defined if re.match("(?i)test", name) and len(re.findall(rf"\b{name}\b", test)) == 1]
+    if unused or "__main__" in test:
+        raise InputError(
+            f"{row.where}: the test {test!r:.60} needs a test runner. Write asserts, or call each function."
+        )
     inert = ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Assign
     if all(
         isinstance(each, inert) or (isinstance(each, ast.Expr) and not isinstance(each.value, ast.Call))

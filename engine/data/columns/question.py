@@ -9,9 +9,10 @@ from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
 
 # In the order in which they come before the question.
-_CONTEXT = """task_prefix instruction context passage paragraph article story background body premise schema sql_context
+_CONTEXT = """task_prefix preamble instruction instructions question.context question.para context
+    passage paragraph article story background body premise schema sql_context
     pre_text table_title table post_text""".split()  # noqa: SIM905
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\n(?![a-z])|\\n(?=[a-z]+:)")
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|\\n")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n"}
 
 
@@ -62,7 +63,10 @@ def _laid_out(row: Row, cell: Cell) -> str:
         if row.layout.delimiter and re.match(r"""\s*\[\s*[\["']""", str(cell.value))
         else cell.value
     )
-    if isinstance(value, list) and not any(isinstance(item, dict) and "role" in item for item in value):
+    turns = isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value)
+    if turns and len(value) > 1:
+        return "\n".join(f"{turn['role']}: {_plain(turn.get('content'))}" for turn in value)
+    if isinstance(value, list) and not turns:
         return "\n".join(" | ".join(map(_plain, item)) if isinstance(item, list) else _plain(item) for item in value)
     return _plain(value) if isinstance(value, dict) else text(row, cell)
 

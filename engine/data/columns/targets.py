@@ -1,6 +1,6 @@
 """What a row is graded against, which depends on the task."""
 
-from branchwise.engine.data.columns.choices import read_options
+from branchwise.engine.data.columns.choices import read_options, shuffled_options
 from branchwise.engine.data.columns.columns import Cell, find, require, verbatim
 from branchwise.engine.data.columns.gold import Gold, read_gold
 from branchwise.engine.data.columns.programs import read_tests
@@ -36,4 +36,5 @@ def read_target(row: Row, column: str | None, task: Task, seed: str | None = Non
         return Gold(row.where, ", ".join(tests.columns), tests.hidden.dumps(), None, tests)
     reader = require if column or needs_gold(task) else find
     name, answer = reader(row, "answer", column, verbatim) or Cell("", "")
-    return Gold(row.where, name, answer, read_options(row))
+    options = read_options(row) or (shuffled_options(row, column, seed) if seed is not None else None)
+    return Gold(row.where, name, answer, options)

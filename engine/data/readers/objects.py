@@ -11,7 +11,8 @@ from branchwise.engine.data.readers.row import MAX_ROW_CHARACTERS, Layout, Row, 
 from branchwise.engine.errors import InputError
 
 MAX_DEPTH = 64
-_SHARED = ("task_prefix", "context", "passage", "table")  # beside a list of rows, these belong to each
+# Beside a list of rows, these belong to each.
+_SHARED = ("task_prefix", "preamble", "instructions", "context", "passage", "table")
 
 # A BOM stays where files were joined, old editors end with ^Z, and text from a chat comes in a code fence.
 _GAP = r"(?:[\s,\ufeff\x1a]++|(?://|#|```).*+)*+"

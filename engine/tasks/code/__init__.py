@@ -13,7 +13,9 @@ from branchwise.engine.tasks.task import Task
 from branchwise.engine.tasks.thought import without_thought
 
 _PYTHON = ("", "python", "python3", "py")
-_DEFINES = re.compile(r"^(?:async def|def|class|import|from) |^\w+ = lambda\b", re.MULTILINE)
+_DEFINES = re.compile(r"^(?:(?:async )?def (?!test_)|class (?!Test)|\w+ ?= ?lambda\b)", re.MULTILINE)
+_PREPARES = re.compile(r"^(?:import |from |\w+ ?= )", re.MULTILINE)
+_STARTS_AS_CODE = re.compile(r"\n*(?:[ \t]|def |class |import |from |return\b)")
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,14 @@ class Code(Task):
             raise InputError(f"task.public_tests must be 0 or more, not {self.public_tests}.")
 
     def extract(self, response: str) -> str | None:
-        """Joins the blocks that define something, and so leaves out those that only show how to call it."""
+        """Joins the blocks up to the last that defines something, and so leaves out those that show how to call it."""
         reply = without_thought(response)
+        if reply.count("```") == 1 and _STARTS_AS_CODE.match(reply):  # it closes a fence that the prompt opened
+            reply = f"```\n{reply}"
         blocks = [block.text for block in fenced_blocks(reply) if block.language in _PYTHON]
-        program = "\n".join(filter(_DEFINES.search, blocks)) or (blocks[0] if blocks else reply)
+        last = max((at for at, block in enumerate(blocks) if _DEFINES.search(block)), default=0)
+        earlier = [block for block in blocks[:last] if _DEFINES.search(block) or _PREPARES.match(block)]
+        program = "\n".join([*earlier, blocks[last]]) if blocks else reply
         return program.strip("\r\n").rstrip() or None
 
     def same(self, first: str, second: str) -> bool:
@@ -52,7 +58,7 @@ class Code(Task):
             return 0.0
         # After a signature, a reply may be only the body, with all, some or none of its indentation.
         forms = [program, f"    {program}", textwrap.indent(program, "    ")] if suite.preamble else [program]
-        return self._sandbox.run([f"{suite.preamble}\n{form}" for form in forms], suite) / len(suite.tests)
+        return self._sandbox.run([*(f"{suite.preamble}\n{form}" for form in forms), program], suite) / len(suite.tests)
 
     @property
     def _sandbox(self) -> Sandbox:

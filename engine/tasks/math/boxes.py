@@ -9,8 +9,9 @@ from branchwise.engine.tasks.math.numbers import parse_number
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
 
 _MOST_BOXES = 8
-_JOINS = re.compile(r"[,;]|\b(?:and|or)\b")
-_MOVES_ON = re.compile(r"(?i)[.?!]\s|\n\n|\b(?:so|thus|therefore|then|hence|but|which|is|giving|gives|not|i\.e)\b")
+_LAYOUT = re.compile(r"\\q?quad|\\[][()]|\\text|\b[a-z](?:_\w)? ?=|\(\w\)|[-\s$*,;{}]")
+_JOINS = re.compile(r"\b(?:and|or)\b")
+_MOVES_ON = re.compile(r"(?i)[.?!]\s|\n\n|\b(?:so|thus|therefore|then|hence|but|which|total|not)\b")
 _LONGEST_JOIN = 40  # characters
 
 
@@ -25,12 +26,17 @@ def last_boxed(text: str) -> Boxed | None:
     closed = [box for found in list(_BOX.finditer(text))[-_MOST_BOXES:] if (box := _closed(text, found)) and box.text]
     listed = closed[-1:]
     for later, earlier in pairwise(reversed(closed)):
-        between = text[earlier.end : later.start]
-        if len(between) > _LONGEST_JOIN or not _JOINS.search(between) or _MOVES_ON.search(between):
+        if earlier.end > later.start or not _lists(text[earlier.end : later.start]):
             break
         listed.insert(0, earlier)
     distinct = {parse_number(box.text) or box.text: box.text for box in listed}
     return Boxed(", ".join(distinct.values()), listed[0].start, listed[-1].end) if listed else None
+
+
+def _lists(between: str) -> bool:
+    if _LAYOUT.sub("", between) in ("", "and", "or"):
+        return True
+    return len(between) <= _LONGEST_JOIN and bool(_JOINS.search(between)) and not _MOVES_ON.search(between)
 
 
 def _closed(text: str, opening: re.Match[str]) -> Boxed | None:

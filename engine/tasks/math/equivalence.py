@@ -9,14 +9,14 @@ from branchwise.engine.tasks.math.extraction import final_answer, reply_of
 from branchwise.engine.tasks.math.normalization import normalize
 from branchwise.engine.tasks.math.numbers import NUMBER, is_rounded, parse_number
 from branchwise.engine.tasks.math.units import split_unit
-from branchwise.engine.tasks.math.words import is_phrase, letters, option, quantity, spelling
+from branchwise.engine.tasks.math.words import is_phrase, is_relation, letters, option, quantity, spelling
 
 _MAX_PHRASE = 400  # characters
-_PERCENT = re.compile(r"\\?%$")
+_PERCENT = re.compile(r" ?\\?%$")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mbox|mathrm|mathbf)\{([^{}]*)\}")
-_LATEX_SPACE = re.compile(r"(?<!\\)\\[ ;:]|\\q?quad\b|~|(?<!\\)\\,(?!\d)")
+_LATEX_SPACE = re.compile(r"(?<!\\)\\[ ;:]|\\q?quad\b|~|(?<![\\\d])\\,|(?<!\\)\\,(?!\d)")
 _IDLE_SPACE = re.compile(r"(?<!\w) | (?!\w)")
-_BRACKETED_UNIT = re.compile(r"(?<=\d )[(\[]([^\W\d_]{2,}[^\d()\[\]]*)[)\]]$")
+_BRACKETED_UNIT = re.compile(r"(?<=\d )[(\[](?:\$|([^\W\d_]{2,}[^\d()\[\]]*|[%mgsh]))[)\]]$")
 
 
 def is_correct(gold: str, response: str) -> bool:
@@ -35,6 +35,8 @@ def equivalent(gold: str, answer: str) -> bool:
         return True
     if (own := split_unit(first)) and (other := split_unit(second)):
         return own[1] == other[1] and equivalent(own[0], other[0])
+    if is_relation(second) and parse_number(first) is not None:  # math-verify would take its right side
+        return False
     if "." in first and re.fullmatch(r"-?\d+,\d\d?", second):  # a decimal comma
         second = second.replace(",", ".")
     bare = [_PERCENT.sub("", text) for text in (first, second)]
@@ -49,7 +51,9 @@ def equivalent(gold: str, answer: str) -> bool:
 
 def _with_unit(answer: str, reply: str) -> str:
     """Returns a number with the unit that last follows it in the reply, which extraction leaves out."""
-    units = re.findall(rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)\$?( ?[A-Za-z./]+(?:\^\{{?\d\}}?)?)?", reply)
+    units = re.findall(
+        rf"(?<![\d.]){re.escape(answer)}(?!\.?\d)[}}$\\)]*( ?(?:square |cubic )?[A-Za-z./]+(?:\^\{{?\d\}}?)?)?", reply
+    )
     measured = answer + units[-1].removesuffix(".") if units and NUMBER.fullmatch(answer) else answer
     return measured if split_unit(measured) else answer
 

@@ -24,7 +24,9 @@ _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
 _ROOT = re.compile(r"([√∛]) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-zA-Z]))")
 _DEGREES = re.compile(r" ?(?:°|\^\\circ\b|\^\{\\circ\})(?: ?(?:([CF])\b|\\(?:text|mathrm)\{ ?([CF])\}))?")
 _GROUPS = re.compile(r"(?<![\d.,:/])(?<!\d )[1-9]\d{0,2}(?:(?:[ '\u2019]\d{3})+|(?:,\d\d)+,\d{3})(?![\d/]| \d)")
-_BARE_BOX = re.compile(r"\\boxed +(-?[\w./]*\w)")
+_LATEX_GROUP = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3}(?!\d))")
+_MINUS = re.compile(r"(?<![\w)] )(?<![\w)])\u2013(?=\$?\d)|(?<= is )\u2013(?=\$?\d)|-(?=\\\$\d)\\")
+_BARE_BOX = re.compile(r"\\boxed(?: +(?=[-\w])|(?= *\\))\s*([^\s$]*[^\s$.,])")
 
 
 def normalize(text: str) -> str:
@@ -33,7 +35,9 @@ def normalize(text: str) -> str:
         text = _POWER.sub(lambda found: f"^{{{_plainly(found[0])}}}", unicodedata.normalize("NFC", text))
         text = _VULGAR.sub(lambda found: f"{found[1] and found[1] + ' '}{_plainly(found[2])}", text)
         text = plain_digits(_ROOT.sub(_root, text)).translate(_TRANSLATION)
+        text = re.sub(r"(?<=\\pi) (?=[/^).,]|$)", "", text)
     text = _DEGREES.sub(lambda found: {"C": " celsius", "F": " fahrenheit"}.get(found[1] or found[2], ""), text)
+    text = _MINUS.sub("-", _LATEX_GROUP.sub(",", text))
     text = _GROUPS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
     return _BARE_BOX.sub(r"\\boxed{\1}", text)
 

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
-NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d+ \d+/\d+|\d+:\d\d(?!\d)|{_DECIMAL}(?:/\d+(?!\.\d))?)")
+NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?:\d+ \d+/\d+|\d+:\d\d(?!\d)|{_DECIMAL}(?:/\d+(?!\.\d)|[eE][-+]?\d+\b)?)")
 
 _DRESSING = re.compile(r"\\?\$|[€£¥]|\\!|\\,|(?<=\d)[\u00a0\u202f](?=\d{3})")
 _PLAIN = re.compile(rf"[-+]?{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?")

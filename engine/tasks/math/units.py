@@ -13,6 +13,7 @@ _WITH_UNIT = re.compile(r"(.*[\d})]) ?([A-Za-z][A-Za-z./]*)(?:\^\{?([23])\}?)?")
 
 def split_unit(text: str) -> tuple[str, str] | None:
     """Returns the value and the unit of `5 metres` or `3 cm^2`."""
+    text = re.sub(r"(square|cubic) (\w+)$", lambda found: f"{found[2]}^{2 + (found[1] == 'cubic')}", text)
     found = _WITH_UNIT.fullmatch(text)
     if not found or (len(found[2]) == 1 and text[found.end(1)] != " "):  # 5m may be a product
         return None

@@ -29,7 +29,8 @@ def option(text: str) -> tuple[str, str] | None:
     """The letter and the text of `B`, `(b)`, `Option B` or `B. Paris`. `A or B` is no option."""
     found = _OPTION.fullmatch(text)
     rest = (found[3] or "") if found else ""
-    if not found or _SECOND_OPTION.match(rest):
+    negative = found and re.match(r"-\d", rest) and text[: found.start(3)].rstrip().endswith(")")
+    if not found or (_SECOND_OPTION.match(rest) and not negative) or re.search(r"\b(?:and|or) \([A-Z]\)", rest):
         return None
     return (found[1] or found[2]).upper(), rest
 
@@ -44,6 +45,13 @@ def quantity(text: str) -> tuple[str, str] | None:
     """The number and the words of `5 apples`, `about 5` or `Apollo 11`."""
     found = _QUANTITY.fullmatch(text)
     return (found[2], spelling(f"{found[1] or ''} {found[3] or ''}")) if found and not QUALIFIED.search(text) else None
+
+
+def is_relation(claim: str) -> bool:
+    """Says whether this is an equation in unknowns, or an inequality, and not a value after its name or its working."""
+    left = claim.partition("=")[0]
+    unknown = re.search(r"(?<![A-Za-z\\])[a-z](?![A-Za-z(]| \d)", left) and re.search(r"[-+^*/]|\d[a-z]", left)
+    return "=" in claim and not WORD.search(left) and bool(unknown or left.endswith(("<", ">", "!")))
 
 
 def is_phrase(text: str) -> bool:

@@ -81,7 +81,7 @@ def test_a_users_grader_decides_and_its_mistakes_name_the_problem(tmp_path):
     assert run("good", lambda problem, response: "yes" in response and problem.id < "3").accuracy == 0.3
     with pytest.raises(InputError, match="problem 0: division by zero"):
         run("raises", lambda problem, response: 1 / 0)
-    with pytest.raises(InputError, match="gave None on problem 0"):
+    with pytest.raises(InputError, match="on problem 0: It gave None"):
         run("forgets", lambda problem, response: None)
 
 

@@ -66,7 +66,7 @@ class Machine(RuleBasedStateMachine):
     @rule(tokens=TOKENS)
     def add(self, tokens):
         branch = self.cache.add(tokens[: self.room])
-        self.submit(branch, TreeUsage(), self.runtime.read)
+        self.submit(branch, TreeUsage(), self.runtime.prefill)
 
     @rule(seed=ANY)
     def fork_many(self, seed):
@@ -86,10 +86,10 @@ class Machine(RuleBasedStateMachine):
         for _ in range(children):
             child, usage = self.cache.fork(parent), self.accounts[parent]
             if sampled:
-                self.submit(child, usage, self.runtime.write, state, Countdown(len(tokens)))
+                self.submit(child, usage, self.runtime.decode, state, Countdown(len(tokens)))
             else:
                 self.cache.append(child, tokens)
-                self.submit(child, usage, self.runtime.read)
+                self.submit(child, usage, self.runtime.prefill)
 
     @precondition(lambda self: self.branches)
     @rule(pick=ANY, action=st.sampled_from(["prune", "evict", "evict"]))

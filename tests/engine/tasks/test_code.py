@@ -42,6 +42,8 @@ def load(folder, *rows, task=TASK):
         (f"{RIGHT}if __name__ == '__main__':\n    input()", True),
         (f"{RIGHT}import threading\nthreading.Thread(target=threading.Event().wait).start()", True),
         (f"{RIGHT}open('note', 'w').write('x')\nprint('x' * 10**7)", True),
+        ("Sure! ```python\nK = 2\n```\n~~~\ndef f(x): return K * x\n~~~ Then:\n```\nfrom mine import f\n```", True),
+        (f"{RIGHT}```\nThis doubles x.", True),
         ("def f(x):\n    return x * x", False),
         ("I cannot.", False),
         (f"<think>```python\n{RIGHT}```", False),
@@ -122,6 +124,7 @@ def test_humanevals_layout_takes_a_whole_function_or_its_body(tmp_path, response
         (["assert f(1)"], "no test left to hide"),
         (["assert f(1)", "assert f("], "is not Python"),
         (["assert f(1)", "f(2) == 4"], "checks nothing"),
+        (["assert f(1)", "def test_a():\n    assert f(2)\nprint()"], "needs a test runner"),
     ],
 )
 def test_a_row_whose_tests_cannot_decide_is_refused(tmp_path, tests, message):

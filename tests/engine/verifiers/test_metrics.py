@@ -14,7 +14,7 @@ from support.labels import learnable
 def report(signal, problems=40):
     rng, rows = Random(0), learnable(problems)
     return measure(
-        rows, [[(signal * label + rng.random()) / (1 + signal) for label in row.labels] for row in rows], "last"
+        rows, [[(signal * label + rng.random()) / (1 + signal) for label in row.labels] for row in rows], "last", Math()
     )
 
 

@@ -100,6 +100,7 @@ class Model(BaseModel, extra="allow"):
     verifier: str
     budget: int
     max_budget: int
+    task: str | None
     context: int
     strategies: dict[str, dict[str, Any]]
 
