@@ -29,7 +29,7 @@ def test_ray_places_and_restarts_the_workers_on_loopback_and_ends_with_a_killed_
         answer = server.post(chat()).json()["choices"]
         (gateway,) = running(home, "branchwise.flows.resources.gateway_main")
         workers, family = running(home, "branchwise.flows.worker"), gateway.children(recursive=True)
-        assert [worker.parent().cmdline()[0].split(".")[0] for worker in workers] == ["ray::Relay"] * 2
+        assert [worker.parent().cmdline()[0].split(".")[0] for worker in workers] == ["ray::WorkerActor"] * 2
 
         sockets = [each for member in family for each in member.net_connections()]
         assert sum(each.status == psutil.CONN_LISTEN for each in sockets) > 2
