@@ -142,7 +142,7 @@ def test_a_search_sees_the_public_test_and_the_hidden_one_decides(tmp_path):
 
 
 def test_mbpps_own_solutions_pass_their_tests(public_data):
-    task = Code(public_tests=0)
+    task = Code(public_tests=0, seconds=120)  # the solution to 123 takes about 10 s on a slow core
     problems = DataConfig(str(public_data / "mbpp/mbpp.jsonl")).load("all", task=task)
     with ThreadPoolExecutor(2) as pool:
         verdicts = list(pool.map(lambda problem: task.is_correct(problem, problem.row["code"]), problems))
