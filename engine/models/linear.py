@@ -1,5 +1,6 @@
 """Reads a checkpoint's linear layers, or one rank's shard of them, and packs them for a device."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -51,7 +52,7 @@ class Projections:
                 raise InputError(
                     f"{self.weights.name} is in FP8 already, and would be rounded twice. Set quantize to null."
                 )
-            scale = torch.cat([self._part(name, "weight_scale", size, 1) for name, size in outputs.items()])
+            scale = torch.cat([self._scales(name, size) for name, size in outputs.items()])
             linear = self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
         elif weight.itemsize < 2 or not weight.is_floating_point():
             raise InputError(f"{self.weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
@@ -67,9 +68,18 @@ class Projections:
         return tensor.to(self.device, self.dtype, copy=True)
 
     def _part(self, name: str, kind: str, *shape: int) -> Tensor:
+        return self._slice(name, self.weights.get(f"{name}.{kind}", *shape), is_matrix=kind == "weight")
+
+    def _scales(self, name: str, outputs: int) -> Tensor:
+        """Returns a scale for each output channel, repeating that of a whole tensor."""
+        if math.prod(self.weights.shape(key := f"{name}.weight_scale")) == 1:
+            return self._slice(name, self.weights.get(key).reshape(1, 1).expand(outputs, 1), is_matrix=False)
+        return self._part(name, "weight_scale", outputs, 1)
+
+    def _slice(self, name: str, tensor: Tensor, is_matrix: bool) -> Tensor:
         """Slices on the host, so that no device holds a whole matrix. Biases and scales are sliced with the outputs."""
-        tensor, cut = self.weights.get(f"{name}.{kind}", *shape), self.cut(name)
-        return tensor.narrow(*cut) if cut and (cut.dim == 0 or kind == "weight") else tensor
+        cut = self.cut(name)
+        return tensor.narrow(*cut) if cut and (cut.dim == 0 or is_matrix) else tensor
 
 
 @dataclass(frozen=True)

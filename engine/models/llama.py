@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.engine.models import checkpoint
+from branchwise.engine.models.architectures import LayerSpec, layer_specs
 from branchwise.engine.models.linear import Projections
 from branchwise.kernels.backend import Data
 from branchwise.kernels.layer import Layer
@@ -31,7 +32,9 @@ class Decoder:
         self._embeddings = weights.get(f"{EMBEDDINGS}.weight", config.vocab_size, self.width).to(device, copy=True)
         norms = [f"model.layers.{index}.input_layernorm" for index in range(config.num_hidden_layers)] + ["model.norm"]
         self._first_norm = self._norm(norms[0], self.width)
-        self._layers = [self._layer(f"model.layers.{index}", norm) for index, norm in enumerate(norms[1:])]
+        specs = layer_specs(config)
+        self._layers = [self._layer(f"model.layers.{n}", spec, norms[n + 1]) for n, spec in enumerate(specs)]
+        self._rotates = [spec.rope for spec in specs]
         self._fused = [self.backend.fuse(layer) for layer in self._layers]
         frequencies, self._rope_scale = _rope(config, head_dim)
         self._frequencies = frequencies.to(device)  # in fp32: in bf16 the angle at position 1,000 is off by a radian
@@ -56,22 +59,25 @@ class Decoder:
     ) -> tuple[Tensor, list[Tensor]]:
         """Stores the rows' KV. Returns their final hidden states, and their residual stream after each tapped layer."""
         backend, angles = self.backend, plan.positions[:, None] * self._frequencies
-        cos, sin = (backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin()))
+        waves = {True: [backend.adopt(wave * self._rope_scale) for wave in (angles.cos(), angles.sin())]}
+        if not all(self._rotates):  # a layer with no RoPE turns by an angle of zero, so it needs no kernel of its own
+            waves[False] = [backend.adopt(torch.ones_like(angles)), backend.adopt(torch.zeros_like(angles))]
         x, tapped = backend.adopt(self._embeddings[tokens].to(self.dtype)), {}
-        layers = zip(self._fused, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
+        layers = zip(self._fused, self._rotates, backend.adopt(store.keys), backend.adopt(store.values), strict=True)
         normal = backend.rms_norm(x, self._first_norm, self._config.rms_norm_eps)
-        for number, (layer, keys, values) in enumerate(layers, 1):
+        for number, (layer, rotates, keys, values) in enumerate(layers, 1):
+            cos, sin = waves[rotates]
             normal = layer(x, normal, cos, sin, keys, values, plan)
             if number in taps:
                 tapped[number] = torch.as_tensor(x).clone()
         return torch.as_tensor(normal), [tapped[number] for number in taps]
 
-    def _layer(self, name: str, next_norm: str) -> Layer:
+    def _layer(self, name: str, spec: LayerSpec, next_norm: str) -> Layer:
         attention, mlp, head_dim = f"{name}.self_attn", f"{name}.mlp", self.kv_shape.head_dim
         queries, keys = self._config.num_attention_heads * head_dim, self._config.num_key_value_heads * head_dim
         inner = self._config.intermediate_size
         head_norms = None
-        if self._config.model_type == "qwen3":
+        if spec.head_norms:
             head_norms = self._norm(f"{attention}.q_norm", head_dim), self._norm(f"{attention}.k_norm", head_dim)
         qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
         return Layer(

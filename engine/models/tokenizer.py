@@ -1,9 +1,12 @@
 """Encodes and decodes text. A user's text never becomes a control token, and generated tokens are never re-encoded."""
 
+import inspect
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +14,10 @@ from jinja2 import TemplateError
 from branchwise.engine.errors import InputError, first_line
 
 Message = Mapping[str, str]
+
+THOUGHT_TAGS = OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
+DATE = "2025-07-01"  # for templates that print today's, which would change a seeded run at midnight
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^\\]*?)\1\s*\)""")
 
 # Byte-level BPE shows a printable byte as itself, and the other bytes, in order, as the characters from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,13 +29,29 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 class Tokenizer:
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int] = frozenset()) -> None:
         self.hf, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
-        controls = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._control = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))) or "(?!)")
+        added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+        # R1's turn markers are not flagged as special, but its template shows what they are.
+        markers = {token.content for token in added.values() if token.content.strip() and token.content in template}
+        special = {token.content for token in added.values() if token.special}
+        self._tags: dict[int, str] = {number: token.content for number, token in added.items() if token.content in THOUGHT_TAGS}
+        tags = set(self._tags.values())
+        self._control, self._unflagged = _any_of((special | markers) - tags), _any_of(markers - special - tags)
+        self._user_control = _any_of(special | markers | tags)
         self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str) -> list[int]:
-        """Encodes plain text, adding no special token."""
-        return self._tokenize(text, plain=True)
+        """Encodes plain text, adding no special token. A thought's tags are text that a model writes."""
+        # The tokenizer would find an unflagged marker, unless it is cut in two.
+        cuts = [0, *(found.start() + 1 for found in self._unflagged.finditer(text)), len(text)]
+        return [token for start, end in pairwise(cuts) for token in self._tokenize(text[start:end], plain=True)]
+
+    def encode_own(self, text: str) -> list[int]:
+        """Encodes text that no user has written, with its control tokens."""
+        return self._tokenize(text, plain=False)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the text with its control tokens."""
+        return str(self.hf.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def encode_start(self, text: str) -> list[int]:
         """Encodes plain text after the BOS token, if the tokenizer has one."""
@@ -40,22 +63,42 @@ class Tokenizer:
         starts = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
         return self.encode_start(text) if starts else self.encode(text)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """Encodes a conversation with the chat template, up to the start of the assistant's next turn."""
+    def encode_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> list[int]:
+        """Encodes a conversation up to the start of the assistant's next turn. `arguments` go to the chat template."""
         # Text that spells a control token passes through the template as hex between markers, and is encoded alone.
         mark = uuid.uuid4().hex
 
-        def hide(text: str) -> str:
-            return self._control.sub(lambda found: f"{mark}{found[0].encode().hex()}{mark}", text)
+        def hide(value: Any, control: re.Pattern[str] = self._user_control) -> Any:
+            if isinstance(value, Mapping):
+                return {hide(key): hide(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [hide(item) for item in value]
+            if isinstance(value, str):
+                return control.sub(lambda found: f"{mark}{found[0].encode().hex()}{mark}", value)
+            return value
 
-        rendered = self._render([{**message, "content": hide(message["content"])} for message in messages])
+        # A template drops the thoughts of earlier replies by their tags, so only a user's tags are hidden.
+        turns = [
+            {**turn, "content": hide(turn["content"], self._user_control if turn["role"] == "user" else self._control)}
+            for turn in messages
+        ]
         tokens = []
-        for index, part in enumerate(rendered.split(mark)):
-            tokens += self.encode(bytes.fromhex(part).decode()) if index % 2 else self._tokenize(part, plain=False)
+        for index, part in enumerate(self._render(turns, hide(arguments or {})).split(mark)):
+            tokens += self._spell_out(bytes.fromhex(part).decode()) if index % 2 else self.encode_own(part)
         return tokens
+
+    def thinks(self, messages: Sequence[Message]) -> bool:
+        """Says whether the chat template has a switch for thinking, opens a thought or asks for one."""
+        on, off = (self._render(messages, {"enable_thinking": switch}) for switch in (True, False))
+        return on != off or OPEN_THOUGHT in on
+
+    def _spell_out(self, control: str) -> list[int]:
+        return self.encode(control[0]) + self.encode(control[1:]) if control in THOUGHT_TAGS else self.encode(control)
 
     def _token_bytes(self, token: int) -> bytes:
         """Returns the bytes that the token adds to a text: none for a control token, and maybe part of a character."""
+        if token in self._tags:
+            return self._tags[token].encode()
         return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
@@ -67,15 +110,27 @@ class Tokenizer:
             )
         return list(tokens)
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
         if not self.hf.chat_template:
             forms = {"system": "{}\n\n", "user": "Question: {}\nAnswer:\n", "assistant": "{}\n\n"}
             turns = [forms[message["role"]].format(message["content"]) for message in messages]
             return "".join([self.hf.bos_token or "", *turns])
+        # These would go to transformers and not to the template, and one of them would replace it.
+        reserved = {*inspect.signature(self.hf.apply_chat_template).parameters, "messages", "conversations", "self"}
+        if taken := reserved & arguments.keys():
+            raise InputError(f"{min(taken)} cannot be an argument of the chat template. Leave it out.")
         try:
-            options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
-            return str(self.hf.apply_chat_template(messages, **options))
-        except TemplateError as error:
+            today = datetime.fromisoformat(str(arguments.get("today", DATE)))
+        except ValueError:
+            raise InputError("The chat template's argument today must be a date such as 2026-01-31.") from None
+        # transformers takes no function as an argument, so each call for the date becomes a look-up.
+        template = self.hf.get_chat_template()
+        dates = {form: today.strftime(form) for _, form in _DATE_CALL.findall(template)}
+        options = {"enable_thinking": False, **arguments, "fixed_dates": dates}
+        try:
+            options["chat_template"] = _DATE_CALL.sub(r"fixed_dates[\1\2\1]", template)
+            return str(self.hf.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
+        except (TemplateError, TypeError) as error:
             raise InputError(
                 f"The model's chat template refuses the prompt ({first_line(error)}). "
                 "If it has no system turn, set prompt.system=null."
@@ -98,3 +153,7 @@ class Tokenizer:
         if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
             return bytes.fromhex(fallback[1])
         return bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= _BYTE_OF.keys() else text.encode()
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")

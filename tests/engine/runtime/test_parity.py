@@ -21,6 +21,7 @@ MODELS = {
     "qwen2": {"architecture": "qwen2"},
     "qwen2-yarn": {"architecture": "qwen2", "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}},
     "qwen3": {"architecture": "qwen3", "head_dim": 32},
+    "smollm3": {"architecture": "smollm3", "num_hidden_layers": 3, "no_rope_layers": [1, 0, 1]},
 }
 INT8_TOLERANCE = 0.3  # on logits that spread by 0.8. A real model's KL is held to 0.01 in test_workloads.py
 
@@ -67,7 +68,7 @@ def test_the_reference_backend_equals_transformers(tiny, monkeypatch, dtype, tol
     asyncio.run(grow_and_compare(engine, tiny_model(), tolerance))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "smollm3"])
 def test_8_bit_weights_stay_near_transformers(tmp_path, name):
     model = tiny_model(**MODELS[name])
     engine = tiny_engine(

@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from branchwise.engine import BestOfN, Greedy, Strategy
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.offload import Offloader
-from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
+from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError, Runtime
 from branchwise.engine.runtime.speculation import Drafter
 from support.fakes import CheckingExecutor, SlowTier, scripted_engine
@@ -24,7 +24,7 @@ ANY = st.integers(0, 1000)
 
 
 @dataclass
-class Countdown:
+class Countdown(StopChecker):
     left: int
     sampling: Sampling = field(default_factory=Sampling)
 

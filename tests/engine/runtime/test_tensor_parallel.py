@@ -61,6 +61,7 @@ def test_a_number_of_ranks_that_cannot_work_is_refused_before_any_starts(tiny, r
 @pytest.mark.process
 def test_ranks_equal_one_process_with_biases_and_eviction_and_a_killed_one_fails_the_search_at_once(tmp_path):
     shape = {"num_attention_heads": 6, "num_key_value_heads": 3, "hidden_size": 96}
+    shape |= {"architecture": "smollm3", "no_rope_layers": [0, 1]}
     folder = save_tiny(tmp_path, attention_bias=True, mlp_bias=True, **shape)
     prompt = replace(PROMPT, max_steps=4)
     engine = Engine.load(ModelConfig(folder, devices="cpu"), prompt, KVConfig(8), tensor_parallel=2)

@@ -12,8 +12,9 @@ from support.models import save_tiny
 pytestmark = pytest.mark.gpu
 
 
-def test_a_whole_search_on_the_kernels_sees_the_references_logits(device, tmp_path, monkeypatch):
-    folder = save_tiny(tmp_path, architecture="qwen3", head_dim=64, num_key_value_heads=1, num_attention_heads=3)
+@pytest.mark.parametrize("model", [{"architecture": "qwen3"}, {"architecture": "smollm3", "no_rope_layers": [0, 1]}])
+def test_a_whole_search_on_the_kernels_sees_the_references_logits(model, device, tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, **model, head_dim=64, num_key_value_heads=1, num_attention_heads=3)
     backend, logits = CheckedBackend(device, torch.float16), []
 
     def solve(backend, observe):
