@@ -5,6 +5,7 @@ defaults:
   - data: builtin
   - search: adaptive
   - task: null
+  - sampling: null
   - verifier: confidence
   - cluster: local
   - pipeline: default
@@ -36,6 +37,10 @@ model:
   quantize: null # int8: round the weights as they load, for speed on a CPU
   cuda_graphs: false # replay each pass as a CUDA graph
   speculate: null # speculative decoding: true, false, or the most tokens to draft at a time. null: true on a CPU
+  url: null # http://HOST:PORT/v1 of a server that runs the model. Its key goes in BRANCHWISE_MODEL_API_KEY
+  served_name: null # the server's name for the model. null: model.name
+  max_requests: 32 # to the server at once, from each replica
+  retry_seconds: 120 # that a failing request is tried for, before the run stops
 
 kv:
   pages: null # null: what fits in memory_gb
@@ -51,7 +56,14 @@ cluster: # where workers run
   threads: null # cores for each worker. null: an equal share of this machine's, and 1 on Ray
   wait_seconds: 60 # for Ray to have room for a worker
 
-sampling:
+prompt: # the rest is in its presets
+  thinking: false # ask the chat template for a thought
+  thinking_budget: null # tokens, after which the thought is closed and the model answers. null: no limit of its own
+  min_thinking: 0 # tokens, before which a thought that would close gets "Wait" and goes on
+  thought_step_tokens: 0 # inside a thought, a separator ends a step only after this many tokens
+  template_args: null # for the chat template, as in {today: 2026-01-31}
+
+sampling: # `model` for any of them, or sampling=model for all: as the model's generation_config.json recommends
   temperature: 0.7
   top_k: 40
   top_p: 1.0
@@ -81,6 +93,8 @@ verifier:
   _target_: null # your own: FILE_STEM.CLASS of a Verifier
   times: [] # further verifiers, whose scores multiply this one's: kinds, classes or whole sections
   criteria: null # completes a judge's question, "Is the response ...?" null: correct
+  url: null # of a server that runs the judge named by uri. Its key goes in BRANCHWISE_VERIFIER_API_KEY
+  served_name: null
   format: null # of a public model: trl, qwen, math_shepherd, rlhflow or skywork
   step_separator: null
   context: null

@@ -2,7 +2,7 @@
 FROM python:3.11-slim-bookworm AS base
 # Triton compiles its launchers, and DeepSpeed its helpers, when they are first used.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ \
+    && apt-get install --yes --no-install-recommends g++ bubblewrap \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 branchwise \
     && install -d -o branchwise /state /artifacts /sockets

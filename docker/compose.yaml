@@ -12,6 +12,9 @@ x-engine: &engine
   environment:
     MLFLOW_TRACKING_URI: http://mlflow:5000
     PREFECT_API_URL: http://prefect:4200/api
+    HF_TOKEN: # these three come from your shell, if they are set
+    BRANCHWISE_MODEL_API_KEY:
+    BRANCHWISE_VERIFIER_API_KEY:
     BRANCHWISE_API_KEY: ${BRANCHWISE_API_KEY:?Set it to the key that clients will send}
   volumes: [state:/state, sockets:/sockets, "./conf:/conf:ro", "./data:/data:ro"]
 

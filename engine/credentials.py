@@ -3,8 +3,17 @@
 import re
 from urllib.parse import parse_qsl, quote, urlencode
 
+from branchwise.engine.errors import InputError
+
 BUS_VARIABLE = "BRANCHWISE_BUS_AUTH"  # USER:PASSWORD, as a URL would have them
 KEY_VARIABLE = "BRANCHWISE_API_KEY"  # not a setting, since settings are logged
+MODEL_KEY_VARIABLE, VERIFIER_KEY_VARIABLE = "BRANCHWISE_MODEL_API_KEY", "BRANCHWISE_VERIFIER_API_KEY"  # of servers
+
+
+def require_plain_url(setting: str, url: str | None, variable: str) -> None:
+    """The message leaves out the URL, which may hold a password."""
+    if url is not None and not re.fullmatch(r"https?://[^\s@?#]+", url):
+        raise InputError(f"{setting} must be like http://HOST:PORT/v1. Give a key in {variable}, not in it.")
 
 
 def redact(text: str) -> str:

@@ -14,9 +14,14 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
 from branchwise.engine.search.runtime_policy import RuntimePolicy
+from branchwise.engine.search.server_policy import ServerPolicy
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
+NO_HIDDEN_STATES = (
+    "A head reads the generator's hidden states, which the server at model.url does not give. "
+    "Choose verifier=prm, judge or confidence."
+)
 _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokenizing it
 
 
@@ -24,6 +29,11 @@ class Engine:
     """Use it from one thread at a time. Searches that are awaited together share batches and prefix pages."""
 
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
+        if prompt.thinking and not generator.tokenizer.thinks(prompt.messages("1")):
+            raise InputError(
+                f"{generator.name} does not think: its chat template neither opens a thought nor has a switch for "
+                "one. Choose another prompt, such as boxed, or a thinking model."
+            )
         self.generator, self.prompt = generator, prompt
         self._lengths = Lengths()
 
@@ -52,18 +62,17 @@ class Engine:
         self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None, public: str | None = None
     ) -> Tree:
         """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
-        if strategy.verifier:
-            strategy.verifier.check(self.generator)
+        self._check_strategy(strategy)
         if not (tokens := self.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         self._admit(len(tokens), strategy)
-        policy = RuntimePolicy(self.generator, self.prompt, strategy, question, tokens, self._lengths)
+        known = self.generator, self.prompt, strategy, question, tokens
+        policy = ServerPolicy(*known) if self.generator.server else RuntimePolicy(*known, self._lengths)
         return Tree(policy, self.prompt, strategy, question, public)
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""
-        if strategy.verifier:
-            strategy.verifier.check(self.generator)
+        self._check_strategy(strategy)
         longest = 0
         for question in questions:
             with suppress(TooLongError):
@@ -84,14 +93,25 @@ class Engine:
             question.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
-        tokenizer = self.generator.tokenizer
+        tokenizer, messages = self.generator.tokenizer, self.prompt.messages(question, history)
         tokens = (
-            tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(self.prompt.messages(question, history))
+            tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(messages, self.prompt.template_arguments)
         )
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens
 
+    def _check_strategy(self, strategy: Strategy) -> None:
+        if server := self.generator.server:
+            if strategy.verifier and strategy.verifier.taps:
+                raise InputError(NO_HIDDEN_STATES)
+            if getattr(strategy.search, "needs_logprobs", False):
+                server.require_logprobs("This search", "Choose another")
+        if strategy.verifier:
+            strategy.verifier.check(self.generator)
+
     def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
+        if self.generator.server:
+            return
         longest = min(prompt_tokens + min(self.prompt.max_tokens, strategy.budget), self.generator.context)
         self.generator.runtime.cache.admit(longest - 1)  # a solution's last token is never fed

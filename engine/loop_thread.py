@@ -1,4 +1,4 @@
-"""A background event loop that supervises workers for synchronous code, where each run of searches has its own loop."""
+"""A background event loop, for workers and connections that outlive a run of searches, which has a loop of its own."""
 
 import asyncio
 import atexit
@@ -11,11 +11,11 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    """Runs `stop_workers` last: when it is stopped, or else at exit."""
+    """Runs `clean_up` last: when it is stopped, or else at exit."""
 
-    def __init__(self, stop_workers: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, clean_up: Callable[[], Awaitable[None]]) -> None:
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._run, args=[stop_workers], daemon=True)
+        self._thread = threading.Thread(target=self._run, args=[clean_up], daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
@@ -28,14 +28,14 @@ class LoopThread:
             self._loop.call_soon_threadsafe(self._stopping.set)
 
     def close(self) -> None:
-        """Returns when the workers have ended."""
+        """Returns when the loop has ended."""
         self.stop()
         self._thread.join()
 
-    def _run(self, stop_workers: Callable[[], Awaitable[None]]) -> None:
+    def _run(self, clean_up: Callable[[], Awaitable[None]]) -> None:
         async def until_stopped() -> None:
             await self._stopping.wait()
-            await stop_workers()
+            await clean_up()
 
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(until_stopped())

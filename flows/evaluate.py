@@ -72,8 +72,8 @@ def publish(run: Run, summary: RunSummary) -> None:
 
 
 def _can_replay(settings: Settings) -> bool:
-    """Any other verifier might read hidden states, which a replay lacks."""
-    return not (settings.verifier._target_ or settings.verifier.times)
+    """Any other verifier might read hidden states, which a replay lacks. A server need not repeat its samples."""
+    return not (settings.model.url or settings.verifier._target_ or settings.verifier.times)
 
 
 def _replayable(earlier: Sequence[Run], subject: Subject, data_digest: str) -> list[Path]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prefect import flow
 
-from branchwise.engine.evaluation.comparison import curves, labels
+from branchwise.engine.evaluation.comparison import FLOPS, curves, labels, unit_of
 from branchwise.engine.evaluation.report import REPORT, Source, chart, write_report
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
@@ -44,9 +44,10 @@ def _reach(job: Settings) -> tuple[float, ...]:
 def publish(run: Run, parts: Sequence[Run]) -> None:
     sources = [Source.read(part.folder, part.name) for part in parts]
     evaluations = [source.evaluation for source in sources]
+    metric, scale = ("accuracy_by_mflop", 1e6) if unit_of(evaluations) is FLOPS else ("accuracy_by_tokens", 1)
     for label, curve in curves(evaluations).items():
         for point in curve:
-            run.tracker.log_metrics({"accuracy_by_mflop": point.accuracy}, round(point.cost / 1e6), f"{label}/")
+            run.tracker.log_metrics({metric: point.accuracy}, round(point.cost / scale), f"{label}/")
     chart.save_picture(evaluations, run.folder / "scaling.png")
     write_report(run.folder / REPORT, run.name, sources)
     run.tracker.log_files(run.folder / "scaling.png", run.folder / REPORT)

@@ -8,5 +8,10 @@ defaults:
   - override /search: beam
 
 budget: 16384
+# As the model's publisher prompts and samples it.
+prompt:
+  system: Please reason step by step, and put your final answer within \boxed{}.
+sampling:
+  top_p: 0.8
 model:
   batch_tokens: 4096

@@ -49,10 +49,26 @@ class Evaluation:
     def accuracy(self) -> float:
         return statistics.fmean(self.correct.values())
 
-    @property
-    def cost(self) -> float:
-        """FLOPs a problem."""
-        return float(self.summary["flops"] / len(self.correct))
+    def cost(self, unit: "Unit") -> float:
+        """Per problem."""
+        return float(self.summary[unit.field] / len(self.correct))
+
+
+class Unit(NamedTuple):
+    """What the costs of some runs are compared in."""
+
+    field: str  # of a summary
+    name: str
+    size: float  # of one `name`
+    note: str
+
+
+FLOPS, TOKENS = Unit("flops", "GFLOP", 1e9, "with the verifier's"), Unit("generated_tokens", "tokens", 1, "as sampled")
+
+
+def unit_of(runs: Sequence[Evaluation]) -> Unit:
+    """An outside server's FLOPs are not known."""
+    return TOKENS if any(run.summary["flops"] is None for run in runs) else FLOPS
 
 
 @dataclass(frozen=True)
@@ -115,9 +131,10 @@ def setups(runs: Sequence[Evaluation]) -> dict[str, list[list[Evaluation]]]:
 
 def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
     """A curve for each setup, with a point for each scale, averaged over the seeds."""
+    unit = unit_of(runs)
     return {
         label: sorted(
-            Point(statistics.fmean(run.cost for run in seeds), statistics.fmean(run.accuracy for run in seeds))
+            Point(statistics.fmean(run.cost(unit) for run in seeds), statistics.fmean(run.accuracy for run in seeds))
             for seeds in scales
         )
         for label, scales in setups(runs).items()
@@ -125,7 +142,7 @@ def curves(runs: Sequence[Evaluation]) -> dict[str, list[Point]]:
 
 
 class Cost(NamedTuple):
-    flops: float  # a problem
+    amount: float  # a problem
     bound: Literal["about", "at most", "over"]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError, naming_problem
+from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Stop
@@ -15,6 +16,7 @@ from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, 
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import search
 from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.thinking import split_thought
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.tasks.grading import grade
 from branchwise.engine.tasks.math import Math
@@ -38,7 +40,8 @@ class Predictor:
     def __init__(self, engine: Engine, strategy: Strategy) -> None:
         self._engine, self._strategy = engine, strategy
         # So that no search is cheaper for having followed another run, or a replay that failed.
-        engine.generator.runtime.clear()
+        if not engine.generator.server:
+            engine.generator.runtime.clear()
         if strategy.verifier:
             strategy.verifier.forget()
 
@@ -68,13 +71,14 @@ class Predictor:
         return shadow(self._engine.generator)
 
     async def _search(self, problem: Problem, tree: Tree, generator: Generator) -> dict[str, Any]:
-        started, cache = time.time(), generator.runtime.cache
+        started = time.time()
         with naming_problem(problem.id):
             found = await graded(problem, await search(tree), self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
-        return vars(
-            replace(found, times=times, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
-        )
+        if not generator.server:
+            cache = generator.runtime.cache
+            found = replace(found, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
+        return vars(replace(found, times=times))
 
 
 async def graded(problem: Problem, result: Result, task: Task) -> Prediction:
@@ -88,7 +92,8 @@ def _solutions(result: Result) -> dict[tuple[int, ...], str]:
     """The finished ones, pruned or not, by the path of their last node."""
     texts = {step.path: step.text for step in result.tree}
     ends = (step.path for step in result.tree if step.stop.finished)
-    return {end: "".join(texts[end[:depth]] for depth in range(1, len(end) + 1)).strip() for end in ends}
+    whole = {end: "".join(texts[end[:depth]] for depth in range(1, len(end) + 1)).strip() for end in ends}
+    return {end: split_thought(text, CLOSE_THOUGHT in text)[1] for end, text in whole.items()}
 
 
 def failed(problem: Problem, error: Exception) -> Prediction:
@@ -103,6 +108,7 @@ def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[st
         "worker": 0,
         "predicted": result.answer,
         "response": result.response,
+        **({} if result.reasoning is None else {"reasoning": result.reasoning}),
         "correct": result.finished and verdicts.get(result.response, False),
         "finished": result.finished,
         "stop": result.stop,

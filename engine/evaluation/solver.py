@@ -19,7 +19,7 @@ from branchwise.engine.tasks.task import Task
 class Solver:
     predict_all: MapTasks  # each item as `Predictor.predict` does, from an empty cache where that is ours to empty
     generator: str
-    page_size: int
+    page_size: int | None
     kv_heads_per_rank: list[int]
     trained_on: frozenset[str] | None = None  # the families of its verifier's training problems, if they are known
 
@@ -29,7 +29,7 @@ class Solver:
             map_locally(Predictor(engine, strategy).predict, concurrency, items, done)
 
         generator, trained_on = engine.generator, strategy.verifier.trained_on if strategy.verifier else frozenset()
-        return cls(predict_all, generator.name, generator.runtime.cache.page_size, list(generator.kv_heads), trained_on)
+        return cls(predict_all, generator.name, generator.page_size, list(generator.kv_heads), trained_on)
 
     def count_seen(self, problems: Sequence[Problem]) -> int | None:
         """Counts the problems that its verifier was trained on, or on a variant of."""

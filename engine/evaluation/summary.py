@@ -24,7 +24,7 @@ class Summary:
     accuracy_low: float
     accuracy_high: float
     pass_at: dict[str, float]
-    by_difficulty: dict[str, dict[str, float]]
+    by_difficulty: dict[str, dict[str, float | None]]
     unfinished_problems: int
     unfinished_share: float
     failed_problems: int
@@ -33,19 +33,19 @@ class Summary:
     partly_scored_problems: int
     problems_seen_in_training: int | None
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None
     generated_tokens: int
-    recomputed_tokens: int
+    recomputed_tokens: int | None
     discarded_tokens: int
     scored_tokens: int
-    flops: int
+    flops: int | None
     seconds: float
     latency_p50: float | None
     latency_p90: float | None
     latency_p99: float | None
     peak_pages: int | None
     unshared_pages: int | None
-    page_size: int
+    page_size: int | None
     kv_heads_per_rank: list[int]
     data_digest: str
 
@@ -90,7 +90,7 @@ class Tally:
         self._counts.update(problems=1, reused=reused, correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
         self._counts["failed" if row["error"] else "finished" if row["finished"] else "unfinished"] += 1
         if row["difficulty"] is not None:
-            self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"])
+            self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"] or 0)
 
     def summary(self, **rest: Any) -> Summary:
         """`rest` has the fields that the rows do not give."""
@@ -106,7 +106,11 @@ class Tally:
                 for k in (2**power for power in range(usual.bit_length()))
             },
             by_difficulty={
-                name: {"problems": n["problems"], "flops": n["flops"], **_accuracy(n["correct"], n["problems"])}
+                name: {
+                    "problems": n["problems"],
+                    "flops": self._usage.flops and n["flops"],
+                    **_accuracy(n["correct"], n["problems"]),
+                }
                 for name, n in levels
             },
             unfinished_problems=counts["unfinished"],

@@ -1,11 +1,13 @@
 """Turns a checkpoint into a generator that is ready to run."""
 
 import logging
+import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
+from branchwise.engine.credentials import MODEL_KEY_VARIABLE, require_plain_url
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.offload.transfers import OffloadBackend
@@ -14,6 +16,8 @@ from branchwise.engine.models import checkpoint
 from branchwise.engine.models.linear import Projections, Shard
 from branchwise.engine.models.llama import EMBEDDINGS, Decoder
 from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.remote.connection import Connection, Endpoint
+from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.generator import Generator
@@ -40,6 +44,7 @@ class ModelConfig:
     """A model's settings. `dtype` is the compute dtype: by default float32 on a CPU and bfloat16 on a GPU."""
 
     section: ClassVar[str] = "model"  # the config section that error messages name
+    key_variable: ClassVar[str] = MODEL_KEY_VARIABLE
 
     name: str
     dtype: str = "auto"
@@ -50,9 +55,19 @@ class ModelConfig:
     fill_rows: int | None = None
     cuda_graphs: bool = False
     speculate: bool | int | None = None
+    url: str | None = None  # of a server that runs the model
+    served_name: str | None = None
+    max_requests: int = 32
+    retry_seconds: float = 120
 
     def __post_init__(self) -> None:
         require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
+        require_positive(self.section, max_requests=self.max_requests, retry_seconds=self.retry_seconds)
+        require_plain_url(f"{self.section}.url", self.url, self.key_variable)
+        if self.url and (self.quantize or self.dtype != "auto"):
+            raise InputError(f"With {self.section}.url the server chooses the precision. Leave out quantize and dtype.")
+        if self.served_name and not self.url:
+            raise InputError(f"{self.section}.served_name is a server's name for the model. Set {self.section}.url.")
         for name, count in {"fill_rows": self.fill_rows, "speculate": self.speculate}.items():
             if (count or 0) < 0:
                 raise InputError(f"{self.section}.{name} must be 0 or more, not {count}.")
@@ -109,6 +124,10 @@ class ModelConfig:
 
 def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
     require_positive("", tensor_parallel=ranks)
+    if model.url:
+        if ranks > 1:
+            raise InputError("With model.url the server shards the model. Leave out tensor_parallel.")
+        return connect(model)
     config = checkpoint.read_config(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
@@ -132,14 +151,29 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
     return Generator(
         name=model.name,
         fingerprint=weights.fingerprint(),
-        runtime=runtime,
-        tokenizer=Tokenizer(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, config, tokenizer)),
+        backend=runtime,
+        tokenizer=Tokenizer(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, tokenizer)),
         context=context,
         parameters=weights.parameters("model.", head),
         layers=config.num_hidden_layers,
         kv_heads=kv_heads,
         weight_bits=bits,
     )
+
+
+def connect(model: ModelConfig) -> Generator:
+    """Reads the tokenizer and no weights, so the server may run any architecture."""
+    key, limits = os.environ.get(model.key_variable, "").strip(), (model.max_requests, model.retry_seconds)
+    connection = Connection(Endpoint(str(model.url), model.section, model.key_variable, key, *limits))
+    hf = checkpoint.read_tokenizer(model.name)
+    if not (ends := checkpoint.read_end_tokens(model.name, hf)):
+        raise InputError(f"{model.name} names no token that ends a text. Set eos_token in its tokenizer's config.")
+    tokenizer = Tokenizer(hf, max(hf.get_vocab().values()) + 1, ends)
+    server = Server(connection, model.served_name or model.name, tokenizer)
+    known = server.context or checkpoint.read_text_config(model.name).get("max_position_embeddings")
+    if not (lengths := [length for length in (model.context, known) if length]):
+        raise InputError(f"Neither {server.url} nor {model.name} gives a context length. Set {model.section}.context.")
+    return Generator(model.name, server.fingerprint, server, tokenizer, min(lengths))
 
 
 def build_runtime(

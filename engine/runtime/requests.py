@@ -106,8 +106,12 @@ class NextAction(Enum):
 class StopChecker(Protocol):
     """Receives a request's sampled tokens, and decides when it stops."""
 
-    @property
-    def sampling(self) -> Sampling: ...
+    sampling: Sampling
+    steering: bool = False  # whether its tokens must pass through `steer`
+
+    def steer(self, token: int, logprob: float) -> tuple[int, float]:
+        """Returns what to take in place of a sampled token. It may be asked twice, and must then agree."""
+        return token, logprob
 
     def next_key(self, ahead: int = 0) -> int:
         """Returns the sampling key of the next token, or of the one `ahead` tokens after it."""

@@ -208,9 +208,12 @@ class Runtime:
         page_size, longest = cache.page_size, cache.pool.size * cache.page_size
         for request, token, logprob in zip(drawing, tokens, logprobs, strict=True):
             branch = request.branch
-            assert request.checker is not None
+            checker = request.checker
+            assert checker is not None
+            if checker.steering:
+                token, logprob = checker.steer(token, logprob)
             if logprob == logprob:  # not NaN
-                action = request.checker.accept(token, logprob)
+                action = checker.accept(token, logprob)
             else:
                 action = ending
                 self._fail(request, InputError(_NAN))
@@ -260,6 +263,8 @@ class Runtime:
         guesses = branch.between(size, branch.size)
         for kept, (token, logprob) in enumerate(drawn):
             self.sampled += 1
+            if checker.steering:
+                token, logprob = checker.steer(token, logprob)
             request.state, request.ready = states[kept], False
             if request.usage.known is not None:
                 request.known = self.state_cache.look_up(request, size + kept)

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from branchwise.engine.runtime.requests import Features
+from branchwise.engine.search.thinking import Phase, Thought, split_thought
 
 
 class Stop(StrEnum):
@@ -57,6 +58,7 @@ class Node:
     score: float | None = None  # the verifier's, if it gave this node one
     children: "list[Node]" = field(default_factory=list)  # in path order
     public: str | None = None  # on the root: `Problem.public`
+    thought: Thought = field(default_factory=Thought)  # where the solution stands after it
     requested: int = 0  # children asked for so far
     # Of the whole path down to here, so that no step has to walk it.
     root: "Node" = field(init=False)
@@ -105,6 +107,21 @@ class Node:
     def response(self) -> str:
         """The solution so far. Joined as bytes, since a step that hits its limit may end inside a character."""
         return b"".join(node.data for node in self.lineage()).decode(errors="replace").strip()
+
+    @property
+    def thinking(self) -> bool:
+        """Whether it ends inside a thought."""
+        return self.thought.phase is Phase.THOUGHT
+
+    @property
+    def reasoning(self) -> str | None:
+        """The thought in `response`, without its tags."""
+        return split_thought(self.response, self.root.thinking)[0]
+
+    @property
+    def reply(self) -> str:
+        """The rest of `response`, which alone can give an answer."""
+        return split_thought(self.response, self.root.thinking)[1]
 
     def lineage(self) -> "list[Node]":
         """The nodes from just below the root down to this one."""

@@ -6,12 +6,14 @@ from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Handle, Node
 from branchwise.engine.search.result import Usage
+from branchwise.engine.search.thinking import Thought
 
 
 class Policy(ABC):
     """Serves one tree. A step must depend only on the seed, the question, its path and its sampling."""
 
     root: Handle  # of the prompt
+    thought: Thought  # as the prompt leaves it
 
     @abstractmethod
     async def open(self, root: Node, budget: Budget) -> None:

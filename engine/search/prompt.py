@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import resources
+from typing import Any
 
 import yaml
 
@@ -25,11 +26,21 @@ class Prompt:
     final_step: str | None = None  # a whole step that matches this regular expression ends the solution
     max_step_tokens: int = 64
     max_steps: int = 12
-    max_tokens: int = 192  # of one solution
+    max_tokens: int = 192  # of one solution, with its thought
+    thinking: bool = False  # asks the chat template for a thought
+    thinking_budget: int | None = None  # tokens, after which the thought is closed
+    min_thinking: int = 0  # tokens, before which a thought that would close is made to go on
+    thought_step_tokens: int = 0  # the least in a step inside a thought
+    template_args: dict[str, Any] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         limits = {"max_step_tokens": self.max_step_tokens, "max_steps": self.max_steps, "max_tokens": self.max_tokens}
         require_positive("prompt", **limits)
+        for name in ("thinking_budget", "min_thinking", "thought_step_tokens"):
+            if (getattr(self, name) or 0) < 0:
+                raise InputError(f"prompt.{name} must be 0 or more, not {getattr(self, name)}.")
+        if self.thinking_budget is not None and self.min_thinking > self.thinking_budget:
+            raise InputError("prompt.min_thinking is over prompt.thinking_budget. Lower it, or raise the budget.")
         if not self.step_separator:
             raise InputError("prompt.step_separator is empty. Give the text that ends a step.")
         try:
@@ -46,7 +57,12 @@ class Prompt:
         if name not in files:
             raise InputError(f"There is no prompt called {name!r}. Choose from {', '.join(sorted(files))}.")
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))
+        fields = fields.get("prompt", fields)  # a preset may have settings of other sections too
         return cls(**{**fields, "examples": tuple(Example(**example) for example in fields["examples"])})
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        return {"enable_thinking": self.thinking, **(self.template_args or {})}
 
     def messages(self, question: str, history: Sequence[Message] = ()) -> list[Message]:
         """`history` has a conversation's earlier turns. Its system turns take the place of this prompt's."""

@@ -42,7 +42,7 @@ def shadow(generator: Generator) -> Generator:
     """Stands in for `generator` under a `Replay`, with a pool of the same size that holds nothing."""
     real = generator.runtime
     cache = TreeCache(real.cache.pool.size, real.cache.page_size)
-    return replace(generator, runtime=Runtime(_ReplayExecutor(), cache, real.batch_tokens))
+    return replace(generator, backend=Runtime(_ReplayExecutor(), cache, real.batch_tokens))
 
 
 class Replay(Tree):
@@ -101,6 +101,9 @@ class _ReplayBuilder(StepBuilder):
 
     def next_key(self, ahead: int = 0) -> int:
         return self.script[len(self.tokens)]
+
+    def steer(self, token: int, logprob: float) -> tuple[int, float]:
+        return token, logprob  # the recording has the forced tokens
 
 
 class _ReplayExecutor(Executor):

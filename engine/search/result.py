@@ -1,22 +1,32 @@
 """What a search returns: plain data, which outlives the tree's pages."""
 
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from branchwise.engine.search.node import Node, Stop
 
 
+def total(counts: Sequence[int | None]) -> int | None:
+    """A sum is unknown if any part of it is."""
+    return None if None in counts else sum(filter(None, counts))
+
+
 @dataclass(frozen=True)
 class Usage:
+    """A count is None if an outside server did the work, and does not report it."""
+
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # taken from the prefix index or from an identical sibling, and so not run
+    cached_tokens: int | None = 0  # taken from the prefix index or from an identical sibling, and so not run
     generated_tokens: int = 0
-    recomputed_tokens: int = 0
+    recomputed_tokens: int | None = 0
     scored_tokens: int = 0  # read by a separate verifier
-    flops: int = 0  # 2 x parameters x tokens run, over both models; cached and recomputed tokens do not count
+    flops: int | None = 0  # 2 x parameters x tokens run, over both models, less cached and recomputed tokens
     discarded_tokens: int = 0  # run early to keep a GPU busy, and then not needed. They are not in `flops` either
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        sums: Any = map(total, zip(astuple(self), astuple(other), strict=True))
+        return Usage(*sums)
 
 
 @dataclass(frozen=True)
@@ -49,3 +59,4 @@ class Result:
     tree: tuple[Step, ...]  # every node but the root, in path order
     usage: Usage
     path: tuple[int, ...] = ()  # of the chosen node
+    reasoning: str | None = None  # the chosen solution's thought, which `response` and `responses` leave out

@@ -32,16 +32,17 @@ async def conclude(tree: Tree) -> Result:
     scored_tokens, verifier_flops = strategy.verifier.cost(tree.root) if strategy.verifier else (0, 0)
     return Result(
         answer=ballots[chosen].answer if ballots else None,
-        response=chosen.response,
+        response=chosen.reply,
         finished=chosen.finished,
         stop=chosen.stop if nodes else Stop.EMPTY,
         score=score(chosen) if strategy.verifier else None,
         steps=tuple(map(Step.of, chosen.steps())),
         solutions=len(ballots),
-        responses=tuple(node.response for node in finished),
+        responses=tuple(node.reply for node in finished),
         unscored_steps=tree.unscored,
         tree=tuple(map(Step.of, nodes)),
         usage=tree.policy.cost()
         + Usage(generated_tokens=tree.budget.spent, scored_tokens=scored_tokens, flops=verifier_flops),
         path=chosen.path,
+        reasoning=chosen.reasoning,
     )

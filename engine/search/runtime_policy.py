@@ -16,6 +16,7 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.steps import StepBuilder, seed_of
 from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.thinking import Thought
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class RuntimePolicy(Policy):
         self.generator, self.prompt, self._runtime = generator, prompt, generator.runtime
         self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
+        self.thought = Thought.after(tokens, generator.tokenizer)
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._seed, self._sampling = seed_of(strategy.seed, question), strategy.sampling
         self._lengths = lengths or Lengths()
@@ -120,14 +122,8 @@ class RuntimePolicy(Policy):
         assert step.stop is not None
         if step.stop.terminal:
             cache.evict(branch)
-        return Node(
-            *(parent, path, step.data, RuntimeHandle(branch, output.state), tuple(step.tokens), step.logprob),
-            temperature=sampling.temperature,
-            times=(started, started),
-            stop=step.stop,
-            features=output.features,
-            pooled=len(step.tokens) - step.stop.terminal,
-        )
+        handle, pooled = RuntimeHandle(branch, output.state), len(step.tokens) - step.stop.terminal
+        return step.node(path, handle, started, features=output.features, pooled=pooled)
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         stream = self._seed + repr(path).encode()

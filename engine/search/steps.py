@@ -1,15 +1,16 @@
 """Decides, token by token, where a step ends and why."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
-from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, Tokenizer
 from branchwise.engine.runtime.requests import NextAction, Sampling
 from branchwise.engine.search.budget import Claim
-from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.node import Handle, Node, Stop
 from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.thinking import Phase, Thought
 
 _CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
@@ -39,6 +40,8 @@ class StepBuilder:
     data: bytes = b""
     logprob: float = 0.0
     stop: Stop | None = None
+    thought: Thought = field(init=False)
+    steering: bool = field(init=False)  # whether there is a thought to follow, or a token to force
     _noise: Any = field(init=False)
     _limit: int = field(init=False)  # tokens, at which some limit ends the step
     _mark: int = field(init=False)  # the separator's last byte
@@ -46,6 +49,20 @@ class StepBuilder:
     def __post_init__(self) -> None:
         self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
         self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
+        self.thought = self.parent.thought
+        self.steering = bool(self.thought.phase or self.thought.forced)
+        if self.steering:
+            self.thought = replace(self.thought)
+
+    @property
+    def left(self) -> int:
+        """The most tokens that it may still take."""
+        return self._limit - len(self.tokens)
+
+    def node(self, path: tuple[int, ...], handle: Handle, started: float, **more: Any) -> Node:
+        assert self.stop is not None
+        more |= {"temperature": self.sampling.temperature, "times": (started, started), "thought": self.thought}
+        return Node(self.parent, path, self.data, handle, tuple(self.tokens), self.logprob, stop=self.stop, **more)
 
     def next_key(self, ahead: int = 0) -> int:
         """`noise_key`, without hashing the stream again."""
@@ -53,11 +70,18 @@ class StepBuilder:
         noise.update((len(self.tokens) + ahead).to_bytes(8))
         return int.from_bytes(noise.digest(), signed=True)
 
+    def steer(self, token: int, logprob: float) -> tuple[int, float]:
+        """A forced token is certain."""
+        taken = self.thought.steer(token, self.prompt, self.tokenizer)
+        return taken, 0.0 if self.thought.forced and logprob == logprob else logprob
+
     def accept(self, token: int, logprob: float) -> NextAction:
         self.tokens.append(token)
         self.data += (spelling := self.tokenizer.token_bytes(token))
         self.logprob += logprob
         self.claim.used += 1
+        if self.steering:
+            self._follow(spelling)
         if spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
             return _CONTINUE
         self.stop = self._stop(token)
@@ -65,13 +89,27 @@ class StepBuilder:
             return NextAction.CONTINUE
         return NextAction.END if self.stop.terminal else NextAction.PAUSE
 
+    def _follow(self, spelling: bytes) -> None:
+        thought = self.thought
+        if thought.phase is Phase.THOUGHT:
+            thought.steps = self.parent.depth + 1
+        thought.advance(spelling)
+        self.steering = bool(thought.phase or thought.forced)
+
     def _stop(self, token: int) -> Stop | None:
-        prompt, data = self.prompt, self.data.lstrip()
+        prompt, data, thought = self.prompt, self.data.lstrip(), self.thought
         if token in self.tokenizer.end_tokens:
             return Stop.END_OF_TEXT if data or self.parent.response else Stop.EMPTY
-        # A separator counts only after some text, so that no step is empty.
-        separated = data.find(prompt.step_separator.encode(), 1) > 0
-        if separated and prompt.final_step and re.search(prompt.final_step, data.decode(errors="replace")):
+        separator, thinking = prompt.step_separator.encode(), thought.phase is Phase.THOUGHT
+        if thinking:  # short paragraphs are joined, so that a long thought has few steps
+            recent = data[1 - len(separator) - len(self.tokenizer.token_bytes(token)) :]
+            separated, reply = len(self.tokens) >= prompt.thought_step_tokens and separator in recent, b""
+        elif thought.steps > self.parent.depth:  # the thought has closed in this step
+            reply = data.rpartition(CLOSE_THOUGHT.encode())[2]
+            separated = separator in reply
+        else:  # a separator counts only after some text, so that no step is empty
+            separated, reply = data.find(separator, 1) > 0, data
+        if separated and reply and prompt.final_step and re.search(prompt.final_step, reply.decode(errors="replace")):
             return Stop.ANSWER
         if len(self.tokens) == self.room:
             return Stop.LENGTH_LIMIT
@@ -79,8 +117,8 @@ class StepBuilder:
             return Stop.BUDGET
         if not separated and len(self.tokens) < prompt.max_step_tokens:
             return None
-        if not data:
+        if not (data or thinking):
             return Stop.EMPTY
-        if self.parent.depth + 1 == prompt.max_steps:
+        if not thinking and self.parent.depth + 1 - thought.steps == prompt.max_steps:
             return Stop.DEPTH_LIMIT
         return Stop.SEPARATOR if separated else Stop.STEP_LIMIT

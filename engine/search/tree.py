@@ -17,7 +17,7 @@ from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import seed_of
 from branchwise.engine.search.verifier import AGGREGATIONS, Verifier
-from branchwise.engine.search.voting import Ballot, certainty, lead
+from branchwise.engine.search.voting import Ballot, certainty, consensus, lead
 from branchwise.engine.tasks.task import Task
 
 Algorithm = Callable[["Tree"], Awaitable[None]]
@@ -49,9 +49,10 @@ class Tree:
     ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
         self.budget = Budget(strategy.budget)
-        self.root = Node(None, (), question.encode(), policy.root, public=public)
+        self.root = Node(None, (), question.encode(), policy.root, public=public, thought=policy.thought)
         self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
+        self.weights: dict[Node, float] = {}  # of solutions in the vote, where an algorithm has its own
         self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
 
@@ -105,7 +106,7 @@ class Tree:
         """Of the finished solutions that give an answer and are not pruned, in path order."""
         voters = sorted(self._answers.items(), key=lambda voter: voter[0].path)
         return {
-            node: Ballot(answer, self.score(node) if self.strategy.verifier else 1.0)
+            node: Ballot(answer, self.weights.get(node, self.score(node) if self.strategy.verifier else 1.0))
             for node, answer in voters
             if answer is not None and not node.pruned
         }
@@ -113,6 +114,10 @@ class Tree:
     async def certainty(self) -> float:
         """The chance that the answer which now leads the vote would stay ahead of the second."""
         return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote, self.strategy.task)
+
+    async def consensus(self) -> float:
+        """The leading answer's share of the vote."""
+        return await asyncio.to_thread(consensus, list(self.ballots().values()), self.strategy.vote, self.strategy.task)
 
     async def lead(self) -> float:
         """By how much the leading answer's scores add up to more than the second's."""
@@ -186,7 +191,7 @@ class Tree:
             raise
         node.times = node.times[0], time.time()
         if node.finished:
-            self._answers[node] = self.strategy.task.extract(node.response)
+            self._answers[node] = self.strategy.task.extract(node.reply)
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
 

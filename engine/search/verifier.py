@@ -46,8 +46,8 @@ class Verifier(ABC):
     def forget(self) -> None:  # noqa: B027
         """Drops what it has cached, so that the cost of the next run is its own."""
 
-    def cost(self, root: Node) -> tuple[int, int]:
-        """The tokens that it has read for this tree, and their FLOPs."""
+    def cost(self, root: Node) -> tuple[int, int | None]:
+        """The tokens that it has read for this tree, and their FLOPs if those are known."""
         return 0, 0
 
 
@@ -55,6 +55,10 @@ class Confidence(Verifier):
     """The geometric mean of the generator's own token probabilities, over the solution so far."""
 
     calibrated = False
+
+    def check(self, generator: Generator) -> None:
+        if generator.server:
+            generator.server.require_logprobs("verifier=confidence", "Choose verifier=none or prm")
 
     async def score(self, node: Node) -> float:
         return math.exp(node.path_logprob / node.path_tokens)

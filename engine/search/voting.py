@@ -51,6 +51,12 @@ def certainty(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
     return float(betainc(second + 1, first + 1, 0.5))
 
 
+def consensus(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
+    """The leading answer's share of the support."""
+    supports = [support for support, _ in _standings(ballots, VOTES[rule], task)]
+    return supports[0] / sum(supports) if sum(supports) else 0.0
+
+
 def lead(ballots: Sequence[Ballot], task: Task) -> float:
     """By how much the first answer's scores add up to more than the second's."""
     first, second, *_ = (*(support for support, _ in _standings(ballots, sum, task)), 0.0, 0.0)

@@ -45,7 +45,7 @@ class GeneratorWorker(Service):
     def __init__(
         self, generator: Generator, channel: RpcChannel, read: Callable[[Any, Verifier | None], Profile]
     ) -> None:
-        super().__init__(generator.runtime)
+        super().__init__(generator.backend)
         self._generator, self._channel, self._read = generator, channel, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
 
@@ -61,7 +61,7 @@ class GeneratorWorker(Service):
         await engine.search("1", Strategy(Greedy(), None, budget=2))  # so that no request waits for a kernel to compile
         self._profiles[profile] = made, traits
         facts = {"strategies": made.options, "context": generator.context, "fingerprint": generator.fingerprint}
-        return facts | {"page_size": generator.runtime.cache.page_size, "kv_heads_per_rank": generator.kv_heads}
+        return facts | {"page_size": generator.page_size, "kv_heads_per_rank": generator.kv_heads}
 
     async def uninstall(self, profile: str) -> None:
         del self._profiles[profile]
@@ -78,7 +78,7 @@ class GeneratorWorker(Service):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds) as deadline:
                     await stack.enter_async_context(tree)
-                    cached = tree.policy.cost().cached_tokens
+                    cached = tree.policy.cost().cached_tokens or 0
                     await tree.strategy.search(tree)
             await tree.halt()
             result = await conclude(tree)

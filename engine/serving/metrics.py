@@ -52,10 +52,10 @@ class Metrics(Collector):
         if status == 200:
             self._latency.labels(route).observe(seconds)
 
-    def count_search(self, usage: Mapping[str, int], deadline_reached: bool) -> None:
+    def count_search(self, usage: Mapping[str, int | None], deadline_reached: bool) -> None:
         self._deadlines.inc(deadline_reached)
         for kind in _TOKENS:
-            self._tokens.labels(kind).inc(usage[f"{kind}_tokens"])
+            self._tokens.labels(kind).inc(usage[f"{kind}_tokens"] or 0)
 
     async def exposition(self) -> bytes:
         await self._ask_workers()

@@ -53,7 +53,8 @@ def _rlhflow(tokenizer: Tokenizer, question: str, steps: Sequence[str], separato
 
 
 def _skywork(tokenizer: Tokenizer, question: str, steps: Sequence[str], separator: str, first: int = 1) -> list[int]:
-    newline, lines = tokenizer.encode("\n")[-1], "\n".join(steps).split("\n")
+    """Each line ends in a newline token, and so does a blank line between two steps."""
+    newline, lines = tokenizer.encode("\n")[-1], ("\n" * max(1, separator.count("\n"))).join(steps).split("\n")
     return tokenizer.encode_start(f"{question}\n") + [
         token for line in lines for token in (*tokenizer.encode(line), newline)
     ]
@@ -65,6 +66,7 @@ class Format:
     layout: Layout
     head: tuple[str, ...]  # linear layers with a ReLU between them; none if it reads the logits of - and +
     classes: int = 2
+    aggregation: str = "min"  # from the scores of steps to that of a solution
 
     def continuation(self, tokenizer: Tokenizer, number: int, step: str, separator: str) -> list[int] | None:
         """The tokens that step `number`, from 2 on, adds to those before it. None if it would change them.
@@ -81,7 +83,7 @@ FORMATS = {
         Format("trl", _trl, ("score",)),
         Format("qwen", _qwen, ("score.0", "score.2")),
         Format("math_shepherd", _math_shepherd, ()),
-        Format("rlhflow", _rlhflow, ()),
+        Format("rlhflow", _rlhflow, (), aggregation="mean"),
         Format("skywork", _skywork, ("v_head.summary",), classes=1),
     )
 }

@@ -8,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from scipy.special import expit
 
+from branchwise.engine.engine import NO_HIDDEN_STATES
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import atomic_write
 from branchwise.engine.runtime.generator import Generator
@@ -26,6 +27,8 @@ def encode(node: Node) -> NDArray[np.float32]:
 
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
     """By default the layer 70% of the way up, where right and wrong solutions differ most."""
+    if generator.server:
+        raise InputError(NO_HIDDEN_STATES)
     layers = wanted or (max(1, round(0.7 * generator.layers)),)
     if not all(1 <= layer <= generator.layers for layer in layers):
         raise InputError(f"train.layers must be from 1 to {generator.layers} for {generator.name}, not {list(layers)}.")

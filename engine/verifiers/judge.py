@@ -1,5 +1,6 @@
 """A language model as judge: the score is its probability of Yes, against No. It needs no training."""
 
+import math
 from collections import defaultdict
 
 import torch
@@ -9,8 +10,10 @@ from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.thinking import CLOSING, Phase, Thought
 from branchwise.engine.search.verifier import Verifier
 
+_TOO_LONG = "The solution exceeds the judge's context."
 # What changes from step to step comes last, so that the prefix cache has the rest.
 _REQUEST = (
     "Review a response to a question.\n\nQuestion:\n{question}\n\nResponse:\n{response}\n\n{ask} Reply Yes or No."
@@ -29,6 +32,8 @@ class Judge(Verifier):
 
     def check(self, generator: Generator) -> None:
         self._model = self._model if self._own else generator
+        if self._model and self._model.server:
+            self._model.server.require_logprobs("verifier=judge", "Choose another server or verifier")
 
     async def score(self, node: Node) -> float | None:
         if not (node.is_step or node.finished):
@@ -36,32 +41,57 @@ class Judge(Verifier):
         if (model := self._model) is None:
             raise InputError("This judge has no model yet. Give it one, or use it in a search.")
         ask = f"Is the response{'' if node.finished else ' so far'} {self._criteria}?"
-        request = _REQUEST.format(question=node.root.text, response=node.response, ask=ask)
-        tokens, runtime = model.tokenizer.encode_chat([{"role": "user", "content": request}]), model.runtime
-        if len(tokens) > min(model.context, runtime.cache.pool.size * runtime.cache.page_size):
-            raise TooLongError("The solution exceeds the judge's context.")
-        branch = runtime.cache.add(tokens)
-        try:
-            output = await runtime.prefill(branch, self._usages[node.root])
-        finally:
-            runtime.cache.prune(branch)
-        assert isinstance(runtime.executor, DeviceExecutor)
-        logits = runtime.executor.logits([output.state])[0].float()
-        yes, no = (logits[_first_tokens(model, word)].logsumexp(0) for word in ("Yes", "No"))
-        if (score := torch.sigmoid(yes - no)).isnan():
-            raise InputError("The judge's logits are NaN. Check its weights, or set its dtype to float32.")
-        return float(score)
+        request = _REQUEST.format(question=node.root.text, response=node.reply or node.reasoning or "", ask=ask)
+        tokens = model.tokenizer.encode_chat([{"role": "user", "content": request}])
+        if Thought.after(tokens, model.tokenizer).phase is Phase.THOUGHT:  # its template has no switch
+            tokens += model.tokenizer.encode_own(CLOSING)
+        if len(tokens) >= model.context:
+            raise TooLongError(_TOO_LONG)
+        return await (_ask_server if model.server else _ask_runtime)(model, tokens, self._usages[node.root])
 
     def release(self, node: Node) -> None:
         self._usages.pop(node, None)
 
     def forget(self) -> None:
-        if self._own and self._model:
+        if self._own and self._model and not self._model.server:
             self._model.runtime.clear()
 
-    def cost(self, root: Node) -> tuple[int, int]:
+    def cost(self, root: Node) -> tuple[int, int | None]:
         tokens = self._usages[root].computed if root in self._usages else 0
+        if self._model and self._model.server:
+            return tokens, None
         return tokens, 2 * self._model.parameters * tokens if self._model else 0
+
+
+async def _ask_runtime(model: Generator, tokens: list[int], usage: TreeUsage) -> float:
+    runtime = model.runtime
+    if len(tokens) > runtime.cache.pool.size * runtime.cache.page_size:
+        raise TooLongError(_TOO_LONG)
+    branch = runtime.cache.add(tokens)
+    try:
+        output = await runtime.prefill(branch, usage)
+    finally:
+        runtime.cache.prune(branch)
+    assert isinstance(runtime.executor, DeviceExecutor)
+    logits = runtime.executor.logits([output.state])[0].float()
+    yes, no = (logits[_first_tokens(model, word)].logsumexp(0) for word in ("Yes", "No"))
+    if (score := torch.sigmoid(yes - no)).isnan():
+        raise InputError("The judge's logits are NaN. Check its weights, or set its dtype to float32.")
+    return float(score)
+
+
+async def _ask_server(model: Generator, tokens: list[int], usage: TreeUsage) -> float:
+    """A word that is not among the likeliest tokens is at most as likely as the last of them."""
+    assert model.server is not None
+    model.server.check_prompt(tokens)
+    top = await model.server.likeliest(tokens)
+    usage.computed += len(tokens)
+    floor = math.exp(min(top.values(), default=0))
+    yes, no = (
+        sum(math.exp(logprob) for text, logprob in top.items() if text.strip().lower() == word) or floor
+        for word in ("yes", "no")
+    )
+    return yes / (yes + no) if yes + no else 0.5
 
 
 def _first_tokens(model: Generator, word: str) -> list[int]:

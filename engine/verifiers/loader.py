@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
@@ -37,8 +38,8 @@ class VerifierConfig:
             raise InputError(f"verifier.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
 
 
-class _RewardModelConfig(ModelConfig):
-    section = "verifier"
+class VerifierModelConfig(ModelConfig):
+    section, key_variable = "verifier", VERIFIER_KEY_VARIABLE
 
 
 def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind: str | None = None) -> Verifier:
@@ -52,14 +53,13 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
         raise InputError(f"{source} is not the folder of a head. Give the `model` folder that train-prm left.")
     verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
     verifier.scores_steps = "orm" not in (kind, card and card.kind)
-    verifier.aggregation = card.aggregation if card else "min"
     verifier.trained_on = frozenset(card.trained_on if card else ())
     return verifier
 
 
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
     shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
-    model = _RewardModelConfig(name, **{key: getattr(options, key) for key in shared})
+    model = VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
     config = checkpoint.read_config(name)
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))
@@ -67,13 +67,15 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     tokenizer, weights = Tokenizer(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
     head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
-    return RewardModel(
+    verifier = RewardModel(
         build_runtime(model, weights, model.decoder(config, weights), head, options.kv, context, scores=True),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,
         parameters=weights.parameters("model.", *form.head),
     )
+    verifier.aggregation = card.aggregation if card else form.aggregation
+    return verifier
 
 
 def _format(name: str, config: Any, wanted: str | None) -> Format:

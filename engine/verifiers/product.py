@@ -7,6 +7,7 @@ from numbers import Real
 from branchwise.engine.errors import InputError, PluginError, blaming
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.node import Node
+from branchwise.engine.search.result import total
 from branchwise.engine.search.verifier import AGGREGATIONS, Verifier
 
 
@@ -50,9 +51,9 @@ class Product(Verifier):
         for factor in self.factors:
             factor.forget()
 
-    def cost(self, root: Node) -> tuple[int, int]:
+    def cost(self, root: Node) -> tuple[int, int | None]:
         tokens, flops = zip(*(factor.cost(root) for factor in self.factors), strict=True)
-        return sum(tokens), sum(flops)
+        return sum(tokens), total(flops)
 
 
 class OwnVerifier(Product):

@@ -23,7 +23,7 @@ class PublicTests(Verifier):
             return None
         if node.root.public is None:
             raise InputError("verifier=tests needs public tests, and this problem has none.")
-        runs, response = self._runs.setdefault(node.root, {}), node.response
+        runs, response = self._runs.setdefault(node.root, {}), node.reply
         if (program := self._task.extract(response)) not in runs:
             suite = Suite.loads(node.root.public)
             runs[program] = asyncio.ensure_future(asyncio.to_thread(self._task.passed_share, suite, response))

@@ -57,7 +57,8 @@ class RewardModel(Verifier):
         return min(self._context, self.runtime.cache.pool.size * self.runtime.cache.page_size)
 
     def check(self, generator: Generator) -> None:
-        balance_pools(generator.runtime, self.runtime)
+        if not generator.server:
+            balance_pools(generator.runtime, self.runtime)
 
     async def score(self, node: Node) -> float | None:
         if not (node.is_step if self.scores_steps else node.finished):

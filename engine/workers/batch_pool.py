@@ -10,9 +10,9 @@ from typing import Any
 
 from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import InputError
+from branchwise.engine.loop_thread import LoopThread
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.dispatcher import Dispatcher
-from branchwise.engine.workers.loop_thread import LoopThread
 from branchwise.engine.workers.ray.client import room
 from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker

@@ -32,8 +32,7 @@ class BatchWorker(Service):
     def __init__(
         self, generator: Generator, channel: RpcChannel, read: Callable[[Generator, Any, Verifier | None], BatchJob]
     ) -> None:
-        super().__init__(generator.runtime)
-        generator.runtime.quantum = None  # only the whole run's time matters
+        super().__init__(generator.backend, quantum=None)  # only the whole run's time matters
         self._generator, self._channel, self._read = generator, channel, read
         self._current: tuple[str, BatchJob] | None = None
         self._working: set[asyncio.Task[Any]] = set()
@@ -47,7 +46,7 @@ class BatchWorker(Service):
     def facts(self) -> dict[str, Any]:
         generator = self._generator
         facts = {name: getattr(generator, name) for name in ("name", "fingerprint", "kv_heads", "weight_bits")}
-        return facts | {"page_size": generator.runtime.cache.page_size}
+        return facts | {"page_size": generator.page_size}
 
     async def check(self, task: Sequence[str], **run: Any) -> None:
         job = await self._job(**run)

@@ -43,7 +43,8 @@ class Launch:
     @property
     def generator_gpus(self) -> int:
         """The number of GPUs that Ray reserves for each generator, if the cluster has any."""
-        return 0 if self.config["model"]["devices"] == "cpu" else int(self.config["tensor_parallel"])
+        model = self.config["model"]
+        return 0 if model["devices"] == "cpu" or model.get("url") else int(self.config["tensor_parallel"])
 
     @property
     def verifier_gpus(self) -> int:

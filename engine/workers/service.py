@@ -10,6 +10,7 @@ from typing import Any
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.lifeline import exit_with_parent
+from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 
@@ -22,13 +23,16 @@ _WATCH_SECONDS = 0.25
 class Service:
     """The base class of workers: it reports the runtime's stats, and exits the process if the model fails."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        runtime.quantum = _QUANTUM
-        self._runtime = runtime
-        self._watching = asyncio.create_task(self._watch())
+    def __init__(self, backend: Runtime | Server, quantum: int | None = _QUANTUM) -> None:
+        self._runtime = backend if isinstance(backend, Runtime) else None
+        if self._runtime:
+            self._runtime.quantum = quantum
+            self._watching = asyncio.create_task(self._watch(self._runtime))
 
     async def stats(self) -> dict[str, float]:
-        runtime, cache = self._runtime, self._runtime.cache
+        if (runtime := self._runtime) is None:
+            return {}
+        cache = runtime.cache
         executor: Any = runtime.executor
         return {
             "pool_pages": cache.pool.size,
@@ -43,13 +47,13 @@ class Service:
             "all_reduce_seconds": executor.reduce_seconds,
         }
 
-    async def _watch(self) -> None:
+    async def _watch(self, runtime: Runtime) -> None:
         """Exits, even when idle, after a lost rank or a device error, which only a new process fixes."""
-        executor: Any = self._runtime.executor
+        executor: Any = runtime.executor
         cause = None
         while cause is None:
             await asyncio.sleep(_WATCH_SECONDS)
-            if (failure := self._runtime.failure) and not isinstance(failure, InputError):
+            if (failure := runtime.failure) and not isinstance(failure, InputError):
                 cause = str(failure) or repr(failure)
             elif any(rank.poll() is not None for rank in executor.ranks):
                 cause = "A tensor-parallel rank has died."

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from branchwise.engine.loop_thread import LoopThread
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.workers.config import Launch
-from branchwise.engine.workers.loop_thread import LoopThread
 from branchwise.engine.workers.rpc import Handlers
 from branchwise.engine.workers.verifier_pool import VerifierPool
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels
+from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels, unit_of
 from branchwise.engine.evaluation.report import write_report
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.console import plain, print_table
@@ -36,25 +36,27 @@ def main(invocation: Invocation) -> None:
 
 def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> None:
     baseline, *others = runs
-    first, *rest = map(_cells, runs, labels(runs))
+    unit = unit_of(runs)
+    first, *rest = (
+        [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost(unit) / unit.size:.1f}"]
+        for run, label in zip(runs, labels(runs), strict=True)
+    )
     rows = [[*first, "baseline", "", ""]]
     for cells, found in zip(rest, differences, strict=True):
         gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
         rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict])
-    print_table(["run", "strategy", "budget", "accuracy", "GFLOP/problem", "difference (95%)", "p", "verdict"], rows)
+    print_table(
+        ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict"], rows
+    )
 
     print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
     for label, curve in curves(runs).items():
-        flops, bound = cost_of(baseline.accuracy, curve)
-        share = f", {flops / baseline.cost:.2f} of the baseline's" if baseline.cost else ""
-        print(plain(f"  {label}: {bound} {flops / 1e9:.1f} GFLOP a problem{share}"))
+        cost, bound = cost_of(baseline.accuracy, curve)
+        share = f", {cost / baseline.cost(unit):.2f} of the baseline's" if baseline.cost(unit) else ""
+        print(plain(f"  {label}: {bound} {cost / unit.size:.1f} {unit.name} a problem{share}"))
 
     for run, found in zip(others, differences, strict=True):
         print(plain(f"\n{run.name}\n  now right: {_some(found.gained)}\n  now wrong: {_some(found.lost)}"))
-
-
-def _cells(run: Evaluation, label: str) -> list[str]:
-    return [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost / 1e9:.1f}"]
 
 
 def _some(ids: Sequence[str]) -> str:

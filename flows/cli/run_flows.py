@@ -79,7 +79,7 @@ def _cells(document: dict[str, Any]) -> list[str]:
         f"{summary.accuracy:.1%}",
         f"{summary.accuracy_low:.1%} to {summary.accuracy_high:.1%}",
         f"{summary.generated_tokens / summary.problems:.0f}",
-        f"{summary.flops / 1e12:.1f}",
+        "-" if summary.flops is None else f"{summary.flops / 1e12:.1f}",
         f"{summary.seconds:.0f}",
     ]
 

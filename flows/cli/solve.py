@@ -38,7 +38,8 @@ def _solve(settings: Settings, question: str) -> None:
     if result.unscored_steps:
         print(f"{result.unscored_steps} steps lay beyond the verifier's context, and have no score.")
     usage = result.usage
+    flops = "" if usage.flops is None else f"{usage.flops / 1e9:.0f} GFLOP, "
     print(
         f"Usage: {usage.prompt_tokens} prompt, {usage.generated_tokens} generated and {usage.scored_tokens} scored "
-        f"tokens, {usage.flops / 1e9:.0f} GFLOP, {len(result.tree)} steps, {result.solutions} finished solutions"
+        f"tokens, {flops}{len(result.tree)} steps, {result.solutions} finished solutions"
     )

@@ -4,16 +4,19 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.capacity import PlanConfig
+from branchwise.engine.credentials import KEY_VARIABLE, require_plain_url
 from branchwise.engine.data.dataset import DataConfig, Split
+from branchwise.engine.engine import NO_HIDDEN_STATES
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.files import short_digest
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.models.checkpoint import read_generation_config
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
@@ -104,20 +107,24 @@ class Settings:
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
         if isinstance(section := config.get("verifier"), Mapping):
             config = {**config, "verifier": with_options(section)}
+        config = _with_recommended_sampling(config)
         settings = validate(cls, {**config, "concurrency": 1} if config.get("concurrency", 1) is None else config)
         if config["concurrency"] is None:
             settings = replace(settings, concurrency=256 if settings.model.wants_gpu() else 64)
         require_positive("", concurrency=settings.concurrency, tensor_parallel=settings.tensor_parallel)
         if settings.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
-        if settings.url is not None and not re.fullmatch(r"https?://[^\s@?#]+", settings.url):
-            raise InputError("url must be like http://HOST:PORT/v1. Give a key in BRANCHWISE_API_KEY, not in it.")
+        require_plain_url("url", settings.url, KEY_VARIABLE)
+        if settings.model.url and "head" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
+            raise InputError(NO_HIDDEN_STATES)
         settings._check_workers()
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
         settings.strategy(None if verifier.kind == "none" else Confidence())
         for own in verifier.own_sections:
             locate("verifier", own["_target_"])
         separator = verifier.step_separator and _unescape(verifier.step_separator)
+        if verifier.format == "skywork":  # it reads the response as it was written
+            separator = separator or _unescape(prompt.step_separator)
         return replace(
             settings,
             model=replace(settings.model, name=os.path.expanduser(settings.model.name)),  # noqa: PTH111 (keeps "./")
@@ -190,6 +197,12 @@ class Settings:
             advice.append("With your grader, solutions still vote by their last number or box. Set task, or vote=best.")
         if own and own != "branchwise.engine.Math" and self.prompt.examples == Prompt.preset("small").examples:
             advice.append("The prompt's examples are arithmetic. For this task, try prompt=chat.")
+        room = min(self.budget, self.prompt.max_tokens)
+        if self.prompt.thinking and (self.prompt.thinking_budget or room) >= room and self.prompt.thinking_budget != 0:
+            advice.append(
+                f"A thought may use all {room} tokens that budget and prompt.max_tokens allow, and leave no answer. "
+                "Set prompt.thinking_budget below that."
+            )
         return advice
 
     def with_verifier(self, **changes: Any) -> "Settings":
@@ -198,6 +211,18 @@ class Settings:
     def strategy(self, verifier: Verifier | None) -> Strategy:
         voting = self.vote, self.aggregation
         return Strategy(self.algorithm, verifier, self.budget, *voting, self.sampling, self.seed, self.active_task)
+
+
+def _with_recommended_sampling(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    sampling = config.get("sampling")
+    if not (isinstance(sampling, Mapping) and "model" in sampling.values()):
+        return config
+    name = os.path.expanduser(validate(ModelConfig, config["model"], "model").name)  # noqa: PTH111
+    given = {key: value for key, value in read_generation_config(name).items() if value is not None}
+    if given.get("top_k", 1) <= 0:
+        given["top_k"] = None
+    defaults = asdict(Sampling()) | given
+    return {**config, "sampling": {key: defaults.get(key) if x == "model" else x for key, x in sampling.items()}}
 
 
 def _unescape(separator: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE, require_plain_url
 from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.flows.config.validation import validate
@@ -11,6 +12,7 @@ from branchwise.flows.config.validation import validate
 VerifierKind = Literal["none", "confidence", "head", "prm", "orm", "judge", "tests"]
 
 MAX_WORKERS = 64
+_JUDGES = "url", "served_name"
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class VerifierSettings(VerifierConfig):
     workers: int | None = None
     socket: str | None = None
     criteria: str | None = None
+    url: str | None = None
+    served_name: str | None = None
     _target_: str | None = None
     options: dict[str, Any] = field(default_factory=dict, hash=False)  # for the `_target_`
     times: tuple[str | dict[str, Any], ...] = field(default=(), hash=False)
@@ -34,6 +38,9 @@ class VerifierSettings(VerifierConfig):
             raise InputError("verifier._target_ names the whole verifier. Leave out verifier=KIND and verifier.uri.")
         if self.criteria and self.kind != "judge":
             raise InputError("verifier.criteria is for verifier=judge.")
+        require_plain_url("verifier.url", self.url, VERIFIER_KEY_VARIABLE)
+        if self.url and not (self.kind == "judge" and self.uri):
+            raise InputError("verifier.url is for verifier=judge, with the model's Hugging Face id in verifier.uri.")
         if self.times and (self.workers or "none" in (self.kind, *self.times)):
             raise InputError("verifier.times multiplies scores in one process. Leave out verifier.workers and none.")
 
@@ -71,6 +78,8 @@ def with_options(section: Mapping[str, Any]) -> dict[str, Any]:
     """Gathers the keys that are not ours under `options`, where there is a `_target_` to take them."""
     if not section.get("_target_"):
         return dict(section)
-    ours = {each.name for each in fields(VerifierSettings)}
+    # A user's class had these two names to itself before a judge took them.
+    section = {key: value for key, value in section.items() if value is not None or key not in _JUDGES}
+    ours = {each.name for each in fields(VerifierSettings)} - set(_JUDGES)
     options = {key: value for key, value in section.items() if key not in ours} | section.get("options", {})
     return {key: value for key, value in section.items() if key in ours} | {"options": options}

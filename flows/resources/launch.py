@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.credentials import BUS_VARIABLE
+from branchwise.engine.credentials import BUS_VARIABLE, MODEL_KEY_VARIABLE, VERIFIER_KEY_VARIABLE
 from branchwise.engine.workers.config import ClusterConfig, Launch
 
 WORKER = "branchwise.flows.worker"
 
 # Variables that a worker needs on whatever machine it runs.
-_PASSED_ON = (BUS_VARIABLE, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
+_KEYS = BUS_VARIABLE, MODEL_KEY_VARIABLE, VERIFIER_KEY_VARIABLE, "HF_TOKEN"
+_PASSED_ON = (*_KEYS, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_VERBOSITY")
 
 
 def launch(config: dict[str, Any], processes: int) -> Launch:

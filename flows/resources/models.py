@@ -19,7 +19,7 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.loader import load_verifier
+from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
@@ -111,7 +111,7 @@ def _close_pool() -> None:
 def load_replica(settings: Settings, replica: int) -> Generator:
     """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
     device, ranks = settings.model.placement()[0], settings.tensor_parallel
-    if device.type == "cuda" and settings.cluster.kind == "local":
+    if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
         first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()
         if first + ranks > gpus:
             raise InputError(
@@ -151,8 +151,8 @@ def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
 @lru_cache(maxsize=1)
 def load_judge(options: VerifierSettings) -> Generator:
     name = os.path.expanduser(str(options.uri))  # noqa: PTH111 (keeps "./")
-    model = ModelConfig(name, options.dtype, options.devices, options.context, options.batch_tokens, options.quantize)
-    return load_generator(model, options.kv)
+    shared = "dtype", "devices", "context", "batch_tokens", "quantize", "url", "served_name"
+    return load_generator(VerifierModelConfig(name, **{key: getattr(options, key) for key in shared}), options.kv)
 
 
 @lru_cache(maxsize=1)

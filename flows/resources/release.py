@@ -10,7 +10,7 @@ from branchwise.engine.models import checkpoint
 from branchwise.engine.serving.config import Release
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.launch import launch
-from branchwise.flows.resources.models import VerifierRef, other_steps
+from branchwise.flows.resources.models import VerifierRef, load_engine, other_steps
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,11 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     settings.check_servable()
     for warning in other_steps(settings, stored) + settings.advice:
         log.warning("%s", warning)
-    checkpoint.read_config(settings.model.name)
-    weights = checkpoint.Weights(settings.model.name).fingerprint()
+    if settings.model.url:
+        weights = load_engine(settings).generator.fingerprint
+    else:
+        checkpoint.read_config(settings.model.name)
+        weights = checkpoint.Weights(settings.model.name).fingerprint()
     loaded = [asdict(settings.model), asdict(settings.kv), settings.tensor_parallel, settings.plugin_digest("search")]
     replicas, workers, source = settings.replicas or 1, 0, settings.verifier.uri
     if stored:

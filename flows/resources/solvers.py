@@ -19,9 +19,14 @@ from branchwise.flows.resources.verifiers import open_verifier, trained_factors
 from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
-_SPEED_ONLY = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
+_SPEED_ONLY: tuple[str, ...] = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
+_SPEED_ONLY += ("model.url", "model.max_requests", "model.retry_seconds", "verifier.url")
 _MATH = "branchwise.engine.Math"
-_LATER = ("criteria", "_target_", "options", "times")
+_LATER = {
+    "model": ("served_name",),
+    "prompt": ("thinking", "thinking_budget", "min_thinking", "thought_step_tokens", "template_args"),
+    "verifier": ("criteria", "_target_", "options", "times", "served_name"),
+}
 
 
 @dataclass(frozen=True)
@@ -114,7 +119,10 @@ def _setup(settings: Settings) -> dict[str, str | None]:
     """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if set."""
     config = asdict(settings)
     sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
-    sections["verifier"] = {key: x for key, x in config["verifier"].items() if key != "kv" and (x or key not in _LATER)}
+    for name, later in _LATER.items():
+        unset = {"kv", *(key for key in later if not config[name][key])}
+        unset -= {"thinking_budget"} if settings.prompt.thinking_budget == 0 else set()
+        sections[name] = {key: value for key, value in config[name].items() if key not in unset}
     caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
     sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
     sections |= {"task": settings.task} if settings.task.get("_target_") else {}

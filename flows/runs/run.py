@@ -67,6 +67,7 @@ _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
     *(f"{kv}.{name}" for kv in ("kv", "verifier.kv") for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
     *("model.speculate", "verifier.workers", "verifier.socket"),
+    *("model.url", "model.max_requests", "model.retry_seconds", "verifier.url"),  # the fingerprint names the model
     "labels.test",  # read after training
     *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
 )

@@ -75,7 +75,7 @@ def _spans(trace_id: str, row: Row) -> list[Span]:
     search = {
         SpanAttributeKey.SPAN_TYPE: SpanType.CHAIN,
         SpanAttributeKey.INPUTS: _pick(row, "question"),
-        SpanAttributeKey.OUTPUTS: _pick(row, "response", "predicted", "answer", "correct"),
+        SpanAttributeKey.OUTPUTS: _pick(row, "reasoning", "response", "predicted", "answer", "correct"),
         **_pick(row, "score", "finished", "generated_tokens", "flops"),
         "steps_left_out": len(steps) - len(kept),
     }
@@ -111,7 +111,7 @@ def _span(trace_id: str, path: NodePath, name: str, times: Row, attributes: Row)
 
 def _pick(row: Row, *keys: str) -> dict[str, Any]:
     """Selects and sanitizes fields, since a database rejects lone surrogates, and some reject NUL."""
-    return {key: visible(row[key]) if isinstance(row[key], str) else row[key] for key in keys}
+    return {key: visible(row[key]) if isinstance(row[key], str) else row[key] for key in keys if key in row}
 
 
 def _identifier(size: int, *parts: object) -> str:

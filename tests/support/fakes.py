@@ -93,7 +93,12 @@ class ByteCodec:
     def encode(self, text):
         return list(text.encode())
 
-    def encode_chat(self, messages):
+    encode_own = encode
+
+    def thinks(self, messages):
+        return True
+
+    def encode_chat(self, messages, arguments=None):
         return [*"".join(message["content"] for message in messages).encode(), TURN]
 
     def token_bytes(self, token):

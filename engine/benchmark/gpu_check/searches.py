@@ -19,7 +19,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loader import ModelConfig
-from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
+from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
@@ -52,7 +52,7 @@ def save_reward_model(shape: Shape, folder: Path, device: torch.device) -> str:
 
 
 @dataclass
-class _Recorder:
+class _Recorder(StopChecker):
     key: int
     length: int
     sampling: Sampling = field(default_factory=Sampling)

@@ -7,12 +7,12 @@ from branchwise.engine.benchmark.config import OURS, now
 from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import NextAction, Sampling, TreeUsage
+from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
 from branchwise.engine.search.steps import noise_key
 
 
 @dataclass
-class _FixedLength:
+class _FixedLength(StopChecker):
     sampling: Sampling
     stream: bytes
     left: int

@@ -1,6 +1,8 @@
 """Writes a checkpoint in llama.cpp's format, so that both systems run the very same model."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 
@@ -8,8 +10,8 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.models import checkpoint
 
 
-def export(name: str, path: Path, bits: int) -> None:
-    """Writes matrices as f16, or q8_0 if `bits` is 8. Omits the tokenizer, since the benchmark feeds token ids."""
+def export(name: str, path: Path, bits: int, add_tokenizer: Callable[[Any], None] | None = None) -> None:
+    """Writes matrices as f16, or q8_0 if `bits` is 8. The benchmark feeds token ids, and so adds no tokenizer."""
     config, weights = checkpoint.read_config(name), checkpoint.Weights(name)
     plain = config.model_type in ("llama", "mistral") and config.rope_parameters["rope_type"] == "default"
     if not plain or checkpoint.is_quantized(name) or config.hidden_size % 32 or config.intermediate_size % 32:
@@ -31,7 +33,7 @@ def export(name: str, path: Path, bits: int) -> None:
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer) if add_tokenizer else writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     narrow = gguf.GGMLQuantizationType.Q8_0 if bits == 8 else gguf.GGMLQuantizationType.F16
     for key in weights:

@@ -19,6 +19,7 @@ from branchwise.engine.search.algorithms import Beam
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.run import conclude
+from branchwise.engine.search.runtime_policy import RuntimePolicy
 from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
 from branchwise.engine.verifiers.reward_model import RewardModel
 
@@ -61,11 +62,8 @@ class Searches:
             async with engine.tree(self.questions[index], strategy) as tree:
                 await beam(tree)
                 usage = (await conclude(tree)).usage
-                done[index] = Searched(
-                    tree.root,
-                    usage,
-                    tree.policy.cost().flops // (2 * self.engine.generator.parameters) + usage.recomputed_tokens,
-                )
+                assert isinstance(tree.policy, RuntimePolicy)
+                done[index] = Searched(tree.root, usage, tree.policy.usage.computed + tree.policy.usage.recomputed)
 
         if cold:
             generator.runtime.clear()

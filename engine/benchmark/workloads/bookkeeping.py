@@ -54,7 +54,7 @@ def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config:
     rows, executor = max(config.branches), engine.generator.runtime.executor
     assert isinstance(executor, ModelExecutor)
     cache = engine.generator.runtime.cache
-    generator = replace(engine.generator, runtime=Runtime(executor, cache, rows))
+    generator = replace(engine.generator, backend=Runtime(executor, cache, rows))
     engine = Engine(generator, replace(engine.prompt, max_steps=config.depth))
     beam = Beam(-(-config.width // config.children), config.children, restart=False)
     strategy = Strategy(beam, budget=MAX_BUDGET, sampling=sampling)
@@ -84,7 +84,7 @@ def per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
     }
     prompt = Prompt(max_step_tokens=_STEP_TOKENS, max_steps=_DEPTH, max_tokens=_STEP_TOKENS * _DEPTH)
     runtime = Runtime(_RandomExecutor(engine.generator.tokenizer), TreeCache(4 * nodes + 64))
-    engine = Engine(replace(engine.generator, runtime=runtime), prompt)
+    engine = Engine(replace(engine.generator, backend=runtime), prompt)
     start = now()
     result = engine.solve("Why?", Strategy(algorithms[name], budget=nodes * _STEP_TOKENS))
     return len(result.tree), now() - start

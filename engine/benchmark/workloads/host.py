@@ -134,7 +134,7 @@ def _rollouts(count: int) -> Algorithm:
 def _engine(generator: Generator, lengths: range, prompt: Prompt, fills: bool = False) -> Engine:
     before = len(generator.tokenizer.encode_chat(prompt.messages(_QUESTION))) - 1
     null_model = NullModel(generator.tokenizer, range(before + lengths.start, before + lengths.stop))
-    return Engine(replace(generator, runtime=null_runtime(null_model, fills), context=2**23), prompt)
+    return Engine(replace(generator, backend=null_runtime(null_model, fills), context=2**23), prompt)
 
 
 def _reward_model(generator: Generator) -> RewardModel:

@@ -13,7 +13,7 @@
   const colour = (index) => `series-${index % COLOURS}`;
   const marker = (index) => svg("path", { class: "marker", d: SHAPES[index % SHAPES.length] });
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
-  const giga = (flops) => (flops / 1e9).toLocaleString("en", { maximumSignificantDigits: 3 });
+  const figure = (cost) => cost.toLocaleString("en", { maximumSignificantDigits: 3 });
 
   function symbol(index, line) {
     const attributes = { class: `symbol ${colour(index)}`, viewBox: "-12 -8 24 16", "aria-hidden": "true" };
@@ -21,14 +21,14 @@
   }
 
   function logAxis(points, width) {
-    const logs = points.map((point) => Math.log10(point.flops));
+    const logs = points.map((point) => Math.log10(point.cost));
     const least = Math.min(...logs), most = Math.max(...logs);
     const margin = Math.max(0.07 * (most - least), (0.8 - (most - least)) / 2);
     const low = least - margin, high = most + margin, decade = (width - LEFT - RIGHT) / (high - low);
     const steps = decade > 600 ? [1, 1.5, 2, 3, 5, 7] : decade > 170 ? [1, 2, 5] : [1], ticks = [];
     for (let power = Math.floor(low); power <= high; power++) ticks.push(...steps.map((step) => step * 10 ** power));
     return {
-      at: (flops) => LEFT + (Math.log10(flops) - low) * decade,
+      at: (cost) => LEFT + (Math.log10(cost) - low) * decade,
       ticks: ticks.filter((tick) => tick >= 10 ** low && tick <= 10 ** high),
     };
   }
@@ -50,13 +50,13 @@
     return svg("g", { class: "axes" },
       ...x.ticks.flatMap((tick) => [
         svg("path", { d: `M${x.at(tick)} ${TOP}V${floor}` }),
-        svg("text", { x: x.at(tick), y: floor + 19 }, giga(tick)),
+        svg("text", { x: x.at(tick), y: floor + 19 }, figure(tick)),
       ]),
       ...y.ticks.flatMap((tick) => [
         svg("path", { d: `M${LEFT} ${y.at(tick)}H${width - RIGHT}` }),
         svg("text", { x: LEFT - 20, y: y.at(tick) + 4 }, `${Math.round(100 * tick)}%`),
       ]),
-      svg("text", { class: "title", x: middle, y: HEIGHT - 6 }, "GFLOP a problem, with the verifier's (log)"),
+      svg("text", { class: "title", x: middle, y: HEIGHT - 6 }, `${data.axis.title} (log)`),
       svg("text", { class: "title", transform: `translate(12 ${(TOP + floor) / 2}) rotate(-90)` }, "Accuracy"),
     );
   }
@@ -64,7 +64,7 @@
   function dot(series, index, point, left, top) {
     const lines = [
       `${percent(point.value)} (${percent(point.low)} to ${percent(point.high)})`,
-      `${giga(point.flops)} GFLOP a problem`,
+      `${figure(point.cost)} ${data.axis.unit} a problem`,
       `budget ${point.budget}${point.runs > 1 ? `, mean of ${point.runs} runs` : ""}`,
     ];
     const label = [series.label, ...lines].join("; ");
@@ -91,15 +91,15 @@
     if (!all.length) return chart.replaceChildren(html("p", { class: "empty" }, "There is nothing to plot."));
     const x = logAxis(all, width), y = percentAxis(all);
     const lines = shown.map(([index, { points }]) => svg("g", { class: colour(index) },
-      ...points.map(({ flops, low, high }) => {
-        const left = x.at(flops);
+      ...points.map(({ cost, low, high }) => {
+        const left = x.at(cost);
         return svg("path", { class: "interval", d: `M${left - 4} ${y.at(low)}h8m-4 0V${y.at(high)}m-4 0h8` });
       }),
       points.length > 1 &&
-        svg("polyline", { class: "curve", points: points.map((point) => [x.at(point.flops), y.at(point.value)]).join(" ") }),
+        svg("polyline", { class: "curve", points: points.map((point) => [x.at(point.cost), y.at(point.value)]).join(" ") }),
     ));
     const dots = shown.map(([index, series]) => svg("g", { class: colour(index) },
-      ...series.points.map((point) => dot(series, index, point, x.at(point.flops), y.at(point.value)))));
+      ...series.points.map((point) => dot(series, index, point, x.at(point.cost), y.at(point.value)))));
     tip.hidden = true;
     chart.replaceChildren(svg("svg", { width, height: HEIGHT }, axes(x, y, width), ...lines, ...dots), tip);
   }

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from branchwise.engine.evaluation.comparison import Evaluation, setups
+from branchwise.engine.evaluation.comparison import Evaluation, Unit, setups, unit_of
 from branchwise.engine.evaluation.report.text import visible
 from branchwise.engine.files import atomic_write
 from branchwise.engine.statistics import mean, proportion
@@ -13,11 +13,16 @@ from branchwise.engine.statistics import mean, proportion
 
 def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
     """Returns a curve per setup, with a point per scale. Omits points of zero cost, which a log axis cannot show."""
-    found = []
+    found, unit = [], unit_of(runs)
     for label, scales in setups(runs).items():
-        if points := [point for point in map(_point, scales) if point["flops"] > 0]:
-            found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["flops"])})
+        if points := [point for seeds in scales if (point := _point(seeds, unit))["cost"] > 0]:
+            found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["cost"])})
     return found
+
+
+def axis(runs: Sequence[Evaluation]) -> dict[str, str]:
+    unit = unit_of(runs)
+    return {"unit": unit.name, "title": f"{unit.name} a problem, {unit.note}"}
 
 
 def save_picture(runs: Sequence[Evaluation], path: Path) -> None:
@@ -26,9 +31,9 @@ def save_picture(runs: Sequence[Evaluation], path: Path) -> None:
     figure = Figure(figsize=(6.4, 4.2), layout="constrained")
     axes = figure.subplots()
     for curve in series(runs):
-        points = [(point["flops"] / 1e9, 100 * point["value"]) for point in curve["points"]]
+        points = [(point["cost"], 100 * point["value"]) for point in curve["points"]]
         axes.plot(*zip(*points, strict=True), "o-", label=curve["label"])
-    axes.set(xscale="log", xlabel="GFLOP a problem, with the verifier's", ylabel="Accuracy, % (mean over seeds)")
+    axes.set(xscale="log", xlabel=axis(runs)["title"], ylabel="Accuracy, % (mean over seeds)")
     axes.grid(alpha=0.3)
     for text in axes.legend().get_texts():
         text.set_parse_math(False)  # a setting may hold dollar signs
@@ -36,11 +41,11 @@ def save_picture(runs: Sequence[Evaluation], path: Path) -> None:
         figure.savefig(scratch, dpi=150)
 
 
-def _point(seeds: Sequence[Evaluation]) -> dict[str, Any]:
+def _point(seeds: Sequence[Evaluation], unit: Unit) -> dict[str, Any]:
     first = seeds[0]
     if all(run.correct == first.correct for run in seeds):
         estimate = proportion(sum(first.correct.values()), len(first.correct))
     else:  # seeds share their problems, so they are not independent trials
         estimate = mean([fmean(run.correct[key] for run in seeds) for key in first.correct])
-    flops = fmean(run.cost for run in seeds)
-    return {"flops": flops, "budget": visible(first.scale), "runs": len(seeds), **estimate._asdict()}
+    cost = fmean(run.cost(unit) for run in seeds) / unit.size
+    return {"cost": cost, "budget": visible(first.scale), "runs": len(seeds), **estimate._asdict()}

@@ -46,7 +46,7 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
             "bytes": sample.MAX_BYTES,
             "characters": MAX_CHARACTERS,
         },
-        data=sample.embedded({"series": chart.series(runs), "runs": shown}),
+        data=sample.embedded({"series": chart.series(runs), "axis": chart.axis(runs), "runs": shown}),
         style=style,
         script=script,
         style_hash=_hash(style),

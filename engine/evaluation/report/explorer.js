@@ -22,6 +22,9 @@
     const run = data.runs[runs.value], tree = run.trees[problems.value], missing = tree.steps + 1 - tree.nodes.length;
     wanted = tree.id;
     byId("question").textContent = tree.question;
+    byId("thought").hidden = byId("reply").hidden = tree.reasoning === undefined;
+    byId("reasoning").textContent = tree.reasoning ?? "";
+    byId("reply").textContent = tree.response ?? "";
     byId("outcome").replaceChildren(...[
       chip(tree.correct ? "✓ right" : tree.finished ? "✗ wrong" : "✗ unfinished", tree.correct ? "better" : "worse"),
       chip(`answered ${tree.predicted ?? "nothing"}`),
@@ -50,7 +53,7 @@
       Paths: `${number(node.paths)} of ${number(nodes[0].paths)} pass through it`,
       Pages: pageSize
         ? `${total(pages)} up to here, ${shared} of them shared. A page is ${count(pageSize, "token")}.`
-        : "This run did not record its page size.",
+        : "This run has no page size.",
     };
     const steps = path.slice(1).map((step) =>
       html("li", {}, html("div", {}, html("span", { class: "text" }, step.text.trim()), step.score !== null && scoreMark(step.score))));

@@ -27,7 +27,7 @@ def results(runs: Sequence[Evaluation]) -> Table:
         columns[Cell("Difference", "points, paired")] = [Cell("baseline", tone="quiet"), *gains]
     columns |= {
         Cell("Tokens", "a problem"): [Cell(f"{s['generated_tokens'] / s['problems']:,.0f}") for s in summaries],
-        Cell("GFLOP", "a problem"): [Cell(_figure(run.cost / 1e9)) for run in runs],
+        Cell("GFLOP", "a problem"): [_gigaflops(summary) for summary in summaries],
         Cell("pass@k", "highest k"): [_pass_at(summary.get("pass_at", {})) for summary in summaries],
         Cell("Latency", "median; p90, p99"): [_latency(summary) for summary in summaries],
         Cell("Peak pages", "if unshared"): [_pages(summary) for summary in summaries],
@@ -57,7 +57,12 @@ def _accuracy(figures: Mapping[str, Any]) -> Cell:
 
 def _level(figures: Mapping[str, Any]) -> Cell:
     cell, problems = _accuracy(figures), figures["problems"]
-    return cell._replace(note=f"{cell.note}; {problems:,} at {_figure(figures['flops'] / problems / 1e9)} GFLOP")
+    cost = "" if figures["flops"] is None else f" at {_gigaflops(figures).text} GFLOP"
+    return cell._replace(note=f"{cell.note}; {problems:,}{cost}")
+
+
+def _gigaflops(figures: Mapping[str, Any]) -> Cell:
+    return Cell() if figures["flops"] is None else Cell(_figure(figures["flops"] / figures["problems"] / 1e9))
 
 
 def _gain(run: Evaluation, baseline: Evaluation) -> Cell:

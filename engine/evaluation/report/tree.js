@@ -54,7 +54,7 @@ function drawTree(container, nodes, pageSize, onSelect) {
 
   function card(node, index) {
     const kind = ["step", index ? "" : "root", node.chosen ? "chosen" : "", node.pruned ? "pruned" : ""];
-    const tag = [index && (STOPS[node.stop]?.[0] ?? node.stop), node.pruned && "pruned", node.cut && `+${node.cut} left out`];
+    const tag = [node.thought && "thought", index && (STOPS[node.stop]?.[0] ?? node.stop), node.pruned && "pruned", node.cut && `+${node.cut} left out`];
     const element = html("button", { type: "button", class: kind.join(" ").trim(), tabindex: -1 },
       html("span", { class: "text" }, index ? node.text.trim() || "(no text)" : `Prompt\n${count(node.tokens, "token")}`),
       html("span", { class: "facts" },

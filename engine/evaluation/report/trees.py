@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from branchwise.engine.evaluation.report.text import visible
+from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.search.node import Stop
 
 Row = Mapping[str, Any]
@@ -25,12 +26,15 @@ def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int
     cut = Counter(path[:-1] for path in steps if path not in places)
 
     def shape(path: NodePath) -> dict[str, Any]:
-        return {"chosen": path == chosen[: len(path)], "end": ends[path], "paths": through[path], "cut": cut[path]}
+        found = {"chosen": path == chosen[: len(path)], "end": ends[path], "paths": through[path], "cut": cut[path]}
+        return found | ({"thought": True} if path in thoughts else {})
 
+    thoughts = _thoughts(steps) if "reasoning" in prediction else set()
     root = {"parent": None, "tokens": prediction["prompt_tokens"], **shape(())}
     return {
         **{key: _text(prediction[key]) for key in ("id", "question", "answer", "predicted", "error")},
         **{key: prediction[key] for key in ("correct", "finished", "generated_tokens")},
+        **({key: _text(prediction[key]) for key in ("reasoning", "response")} if "reasoning" in prediction else {}),
         "steps": len(steps),
         "pruned": sum(node["pruned"] for node in nodes),
         "pages": _pages(ends, leaves, page_size) if page_size and leaves else None,
@@ -50,6 +54,15 @@ def _text(value: str | None) -> str | None:
 def _step(node: Row) -> dict[str, Any]:
     score = None if node["score"] is None else round(node["score"], 4)
     return {"text": visible(node["text"]), "score": score, **{key: node[key] for key in ("tokens", "stop", "pruned")}}
+
+
+def _thoughts(steps: Mapping[NodePath, Row]) -> set[NodePath]:
+    """Returns the steps that begin inside a thought, in a search whose solutions start with one."""
+    found: set[NodePath] = set()
+    for path in steps:
+        if len(path) == 1 or (path[:-1] in found and CLOSE_THOUGHT not in steps[path[:-1]]["text"]):
+            found.add(path)
+    return found
 
 
 def _chosen(prediction: Row, steps: Mapping[NodePath, Row]) -> NodePath:

@@ -3,6 +3,7 @@
 from branchwise.engine.search.algorithms.adaptive import Adaptive
 from branchwise.engine.search.algorithms.beam import DVTS, Beam
 from branchwise.engine.search.algorithms.best_first import BestFirst
+from branchwise.engine.search.algorithms.deepconf import DeepConf
 from branchwise.engine.search.algorithms.mcts import MCTS
 from branchwise.engine.search.algorithms.resampling import ParticleFilter, Rebase
 from branchwise.engine.search.algorithms.sampling import BestOfN, EarlyStop, Greedy
@@ -14,6 +15,7 @@ __all__ = [
     "Beam",
     "BestFirst",
     "BestOfN",
+    "DeepConf",
     "EarlyStop",
     "Greedy",
     "ParticleFilter",

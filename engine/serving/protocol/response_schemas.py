@@ -30,7 +30,7 @@ class SearchReport(BaseModel):
     solutions: int
     unscored_steps: int
     discarded_tokens: int
-    usage: dict[str, int]
+    usage: dict[str, int | None]
     steps: list[Step] | None = None
     tree: list[Step] | None = None
     path: list[int] | None = None

@@ -165,4 +165,4 @@ class _Labeller:
     async def _grade(self, end: Node | None) -> bool:
         if end is None or not end.finished:
             return False
-        return all((await grade(self.tree.strategy.task, self.problem, [end.response])).values())
+        return all((await grade(self.tree.strategy.task, self.problem, [end.reply])).values())

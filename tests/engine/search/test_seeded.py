@@ -26,6 +26,7 @@ DIGESTS = {
     "BestFirst": "06bd7d19d17b26c0",
     "BestOfN": "21c2705dcc1534e6",
     "DVTS": "468f04c3ae90f451",
+    "DeepConf": "36f2075be49491b2",
     "EarlyStop": "c2529a1d02d28fc5",
     "Greedy": "f308493a0833d616",
     "MCTS": "ed5fb3bdb4eeea12",

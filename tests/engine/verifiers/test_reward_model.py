@@ -7,6 +7,7 @@ from branchwise.engine.verifiers.formats import FORMATS
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.offline import score_solutions
 from support.fakes import scripted_engine
+from support.models import tiny_engine
 from support.reward_models import save_format, save_trl
 
 QUESTION = "Ann has 3 bags with 4 pears in each, and eats 5 of them. How many pears has she left?"
@@ -121,3 +122,10 @@ def test_a_head_that_does_not_fit_the_named_format_is_refused(tmp_path, stored, 
 def test_a_wrong_setting_is_named_as_the_verifiers(tmp_path, setting):
     with pytest.raises(InputError, match=rf"^verifier\.{next(iter(setting))}"):
         load_verifier(save_trl(tmp_path), VerifierConfig(**setting))
+
+
+def test_rlhflow_takes_the_mean_and_skywork_reads_the_blank_line_between_steps(tmp_path, tiny):
+    save_format(tmp_path, "rlhflow")
+    assert load_verifier(tmp_path, VerifierConfig("rlhflow")).aggregation == "mean"
+    tokenizer = tiny_engine(tiny).generator.tokenizer
+    assert tokenizer.decode(FORMATS["skywork"].layout(tokenizer, "q", ["a", "b"], "\n\n")) == "<|start|>q\na\n\nb\n"

@@ -1,0 +1,16 @@
+# @package _global_
+# For thinking models: a thought of up to 10,000 tokens, and then a reply with the answer in \boxed{}.
+prompt:
+  system: Put the final answer in \boxed{}.
+  examples: []
+  step_separator: "\n\n"
+  final_step: null
+  max_step_tokens: 512
+  max_steps: 128
+  max_tokens: 12288
+  thinking: true
+  thinking_budget: 10240
+  thought_step_tokens: 128
+
+budget: 16384
+sampling: { temperature: model, top_k: model, top_p: model }

@@ -1,0 +1,107 @@
+"""The policy that has an outside server write steps. The server's prefix cache does the sharing."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from branchwise.engine.remote.server import Server
+from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.node import Node
+from branchwise.engine.search.policy import Policy
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.result import Usage
+from branchwise.engine.search.steps import StepBuilder, seed_of
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.thinking import Thought
+
+_SEEDS = 2**31 - 1  # llama.cpp's have 32 bits, and its last one means a random seed
+_CHARACTER_TOKENS = 4  # the most that one character takes
+
+
+@dataclass(eq=False, slots=True)
+class _Handle:
+    pruned: bool = False
+    children: "list[_Handle]" = field(default_factory=list)  # with the steps that are still being written
+
+
+def _handle_of(node: Node) -> _Handle:
+    assert isinstance(node.handle, _Handle)
+    return node.handle
+
+
+class ServerPolicy(Policy):
+    """The server's tokens go through the same `StepBuilder` as our own, so steps and thoughts end by the same rules."""
+
+    def __init__(
+        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
+    ) -> None:
+        assert isinstance(generator.backend, Server)
+        self._server, self._tokenizer, self._prompt = generator.backend, generator.tokenizer, prompt
+        self._server.check_prompt(tokens)
+        self.root, self.thought = _Handle(), Thought.after(tokens, generator.tokenizer)
+        self._tokens, self._free = tokens, generator.context - len(tokens)
+        self._seed, self._discarded = seed_of(strategy.seed, question), 0
+
+    async def open(self, root: Node, budget: Budget) -> None:
+        pass
+
+    async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
+        started, path, handle = time.time(), (*parent.path, index), _Handle(parent.pruned)
+        _handle_of(parent).children.append(handle)
+        stream = self._seed + repr(path).encode()
+        step = StepBuilder(parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent))
+        before = [*self._tokens, *(token for node in parent.lineage() for token in node.tokens)]
+        while not (step.stop or handle.pruned):
+            if step.thought.forced:
+                step.accept(step.thought.forced[0], 0.0)
+            else:
+                await self._extend(step, before)
+        if handle.pruned:
+            raise PrunedError
+        return step.node(path, handle, started)
+
+    def room(self, node: Node) -> int:
+        return min(self._prompt.max_tokens, self._free) - node.path_tokens
+
+    def evict(self, node: Node) -> None:
+        pass
+
+    def release(self, node: Node) -> None:
+        doomed = [_handle_of(node)]
+        while doomed:
+            handle = doomed.pop()
+            doomed += handle.children
+            handle.pruned, handle.children = True, []
+
+    def cost(self) -> Usage:
+        return Usage(len(self._tokens), None, recomputed_tokens=None, flops=None, discarded_tokens=self._discarded)
+
+    async def _extend(self, step: StepBuilder, before: Sequence[int]) -> None:
+        """Takes the server's tokens up to the next separator, unless the step ends first or a token is forced."""
+        tokens, sampled = await self._complete(step, before, step.left)
+        if not tokens:  # it was cut inside a character
+            free = self._free - step.parent.path_tokens - len(step.tokens)
+            tokens, sampled = await self._complete(step, before, min(step.left + _CHARACTER_TOKENS, free))
+        start = len(step.tokens)
+        for token, logprob in tokens or [(min(self._tokenizer.end_tokens), 0.0)]:
+            taken, logprob = step.steer(token, logprob) if step.steering else (token, logprob)
+            step.accept(taken, logprob)
+            if step.stop or taken != token:
+                break
+        self._discarded += max(0, sampled - (len(step.tokens) - start))
+
+    async def _complete(
+        self, step: StepBuilder, before: Sequence[int], most: int
+    ) -> tuple[list[tuple[int, float]], int]:
+        return await self._server.complete(
+            [*before, *step.tokens],
+            self._prompt.step_separator,
+            max_tokens=most,
+            seed=step.next_key() % _SEEDS,
+            temperature=step.sampling.temperature,
+            top_k=step.sampling.top_k or len(self._tokenizer.hf),  # the servers' values for "all" differ
+            top_p=step.sampling.top_p,
+        )
