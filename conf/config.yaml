@@ -62,6 +62,9 @@ prompt: # the rest is in its presets
   min_thinking: 0 # tokens, before which a thought that would close gets "Wait" and goes on
   thought_step_tokens: 0 # inside a thought, a separator ends a step only after this many tokens
   template_args: null # for the chat template, as in {today: 2026-01-31}
+  stop: [] # a reply ends before the first of these strings
+  ignore_eos: false # only a stop string or max_tokens ends a solution
+  json_schema: null # that every reply is made to follow
 
 sampling: # `model` for any of them, or sampling=model for all: as the model's generation_config.json recommends
   temperature: 0.7
@@ -108,7 +111,7 @@ verifier:
   socket: null # of `branchwise host-verifiers`, which then starts those workers
 
 labels:
-  path: null # null: sample and label solutions to the training problems
+  path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems
   test: [] # label files to measure the trained verifier on
   method: outcome # outcome, monte_carlo or first_error
   solutions: 6 # for each problem
@@ -154,12 +157,18 @@ serve: # `concurrency` requests are searched at once. An API key goes in the var
   deadline: 300 # seconds, after which a request gets the best answer so far. A request may ask for fewer
   max_budget: 32768 # that a request may ask for
   efforts: { minimal: 0.25, low: 0.5, medium: 1, high: 4, xhigh: 16, max: 64 } # reasoning_effort, in times `budget`
+  keep_temperature: false # true: a request with temperature 0 is searched at sampling.temperature, and not decoded greedily
+  hang_seconds: 120 # that one pass, or your own code, may hold a worker before it is replaced
+  record: false # keep served trees, so that POST /v1/feedback can label them
+  record_path: null # their folder. null: BRANCHWISE_HOME/traffic/PORT
+  record_mb: 1024 # the most that it holds, in MiB. The oldest files are removed
 
 deploy:
   canaries: 16 # problems of `data` that a release is tried on
   min_accuracy: 0.0 # on them. Whatever this is, it must not be significantly worse than the release that it replaces
   summary_seconds: 60 # between summaries of the metrics in its MLflow run
   on_promotion: false # scheduled retraining deploys what it promotes
+  start_seconds: 1800 # that a release may take to load
 
 workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, replicas, bus
 bench:

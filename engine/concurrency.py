@@ -72,3 +72,12 @@ def map_locally(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: It
         done(task[0], 0, await work(**task[1]))
 
     for_each(tasks, attempt, concurrency)
+
+
+_LONG_TEXT = 4096  # characters. Fewer take less time to tokenize than to hand to a thread
+_tokenizing = ThreadPoolExecutor(1, "tokenizing")  # one, so that long texts cannot take the model's cores
+
+
+async def off_loop_if_long(characters: int, work: Callable[[], T]) -> T:
+    """Runs `work` on a text of so many characters without holding up the other searches."""
+    return work() if characters < _LONG_TEXT else await asyncio.wrap_future(_tokenizing.submit(work))

@@ -29,7 +29,7 @@ class Engine:
     """Use it from one thread at a time. Searches that are awaited together share batches and prefix pages."""
 
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
-        if prompt.thinking and not generator.tokenizer.thinks(prompt.messages("1")):
+        if prompt.thinking and not generator.tokenizer.thinks(prompt.system):
             raise InputError(
                 f"{generator.name} does not think: its chat template neither opens a thought nor has a switch for "
                 "one. Choose another prompt, such as boxed, or a thinking model."

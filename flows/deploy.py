@@ -1,8 +1,8 @@
 """`deploy`: starts a release behind the gateway's address, tries it on canaries, and only then gives it the traffic."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from prefect import flow
@@ -58,7 +58,10 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
     async def try_and_switch() -> CanaryResult:
         async with deployment.connected() as channel:
             try:
-                await channel.call("prepare", release=asdict(release))
+                async with asyncio.timeout(settings.deploy.start_seconds):
+                    await channel.call("prepare", release=release.to_fields())
+            except TimeoutError:
+                return CanaryResult(False, "It has not started within deploy.start_seconds.", {})
             except (InputError, WorkerError) as error:
                 return CanaryResult(False, f"It does not start: {first_line(error)}", {})
             log.info("Trying it on %d canaries.", len(problems))

@@ -78,8 +78,8 @@ def _can_replay(settings: Settings) -> bool:
 
 def _replayable(earlier: Sequence[Run], subject: Subject, data_digest: str) -> list[Path]:
     """Finds the runs that sampled the same tokens at each path, with any scores that a replay cannot compute again."""
-    head = ("verifier_id",) if subject.stored and not subject.stored.separate else ()
-    deciding = ("model.", "kv.", "prompt.", "sampling.", "generator_fingerprint", *head)
+    head = ("verifier_",) if subject.stored and not subject.stored.separate else ()
+    deciding = ("model.", "kv.", "prompt.", "sampling.", "generator_", *head)
 
     def draws(described: Description) -> tuple[int, dict[str, str | None]]:
         return described.seed, {key: value for key, value in described.setup.items() if key.startswith(deciding)}

@@ -1,7 +1,7 @@
 # @package _global_
-# For thinking models: a thought of up to 10,000 tokens, and then a reply with the answer in \boxed{}.
+# For thinking models: a thought of up to 10,000 tokens, and then the reply.
 prompt:
-  system: Put the final answer in \boxed{}.
+  system: null # with one, SmolLM3 loses its template's own instruction, and mostly skips the thought
   examples: []
   step_separator: "\n\n"
   final_step: null

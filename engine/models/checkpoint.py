@@ -7,9 +7,8 @@ import json
 import logging
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from hashlib import blake2b, file_digest
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -144,7 +143,7 @@ class Weights:
         self.name = name
         with loading(name):
             index = _read_json(name, "model.safetensors.index.json", optional=True)
-            single = index or cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
+            single = index or find_file(name, "model.safetensors")
             if not single and _has(name, *_PICKLES):
                 raise InputError(
                     f"{name} has only .bin weights, which are pickles, and Branchwise reads none. If you trust them, "
@@ -152,8 +151,8 @@ class Weights:
                     "tokenizer, and give that folder."
                 )
             shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-            self._paths = [str(cached_file(name, shard)) for shard in shards]
-            files = [safe_open(path, "pt") for path in self._paths]
+            self.paths = [Path(str(cached_file(name, shard))) for shard in shards]
+            files = [safe_open(path, "pt") for path in self.paths]
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
     def __contains__(self, key: str) -> bool:
@@ -185,17 +184,6 @@ class Weights:
             digest.update(weight[:: max(1, len(weight) // 1021)].bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
 
-    def digest(self) -> str:
-        """Hashes every byte of the weights and config, since KV from a model that differs anywhere would be wrong."""
-
-        def of(path: str) -> bytes:
-            with Path(path).open("rb") as file:
-                return file_digest(file, "sha256").digest()
-
-        with loading(self.name), ThreadPoolExecutor() as threads:
-            parts = threads.map(of, [str(cached_file(self.name, "config.json")), *self._paths])
-            return blake2b(b"".join(parts), digest_size=16).hexdigest()
-
 
 def read_model(name: str, auto_class: Any, **options: Any) -> Any:
     """Loads the stock transformers model, for training and as a benchmark peer."""
@@ -218,6 +206,12 @@ def loading(name: str) -> Iterator[None]:
             else "Check the id, the network and HF_TOKEN, or give a local folder."
         )
         raise InputError(f"Cannot load the model {name}: {first_line(error).rstrip('.')}. {remedy}") from error
+
+
+def find_file(name: str, file: str) -> Path | None:
+    """Downloads it if need be."""
+    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return Path(path) if path else None
 
 
 def _has(name: str, *files: str) -> bool:

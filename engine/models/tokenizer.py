@@ -4,6 +4,7 @@ import inspect
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from datetime import datetime
 from functools import cache, cached_property
 from itertools import pairwise
@@ -27,17 +28,28 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
+    """Any thread can use it."""
+
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int] = frozenset()) -> None:
-        self.hf, self.end_tokens, self._vocabulary = tokenizer, end_tokens, vocabulary
+        self.hf, self.end_tokens, self.vocabulary = tokenizer, end_tokens, vocabulary
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
         # R1's turn markers are not flagged as special, but its template shows what they are.
         markers = {token.content for token in added.values() if token.content.strip() and token.content in template}
         special = {token.content for token in added.values() if token.special}
-        self._tags: dict[int, str] = {number: token.content for number, token in added.items() if token.content in THOUGHT_TAGS}
+        self._tags: dict[int, str] = {
+            number: token.content for number, token in added.items() if token.content in THOUGHT_TAGS
+        }
         tags = set(self._tags.values())
         self._control, self._unflagged = _any_of((special | markers) - tags), _any_of(markers - special - tags)
         self._user_control = _any_of(special | markers | tags)
         self.token_bytes = cache(self._token_bytes)
+        # transformers sets options on its one backend at each call, which threads could not share.
+        self._backends = {plain: copy(tokenizer.backend_tokenizer) for plain in (False, True)}
+        for plain, backend in self._backends.items():
+            backend.no_truncation()
+            backend.no_padding()
+            backend.encode_special_tokens = plain
+        self._starts = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
     def encode(self, text: str) -> list[int]:
         """Encodes plain text, adding no special token. A thought's tags are text that a model writes."""
@@ -60,8 +72,7 @@ class Tokenizer:
 
     def encode_raw(self, text: str) -> list[int]:
         """Encodes plain text, after the BOS token only if the tokenizer adds it by default."""
-        starts = self.hf.encode("a")[:1] == [self.hf.bos_token_id]
-        return self.encode_start(text) if starts else self.encode(text)
+        return self.encode_start(text) if self._starts else self.encode(text)
 
     def encode_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> list[int]:
         """Encodes a conversation up to the start of the assistant's next turn. `arguments` go to the chat template."""
@@ -87,8 +98,9 @@ class Tokenizer:
             tokens += self._spell_out(bytes.fromhex(part).decode()) if index % 2 else self.encode_own(part)
         return tokens
 
-    def thinks(self, messages: Sequence[Message]) -> bool:
-        """Says whether the chat template has a switch for thinking, opens a thought or asks for one."""
+    def thinks(self, system: str | None) -> bool:
+        """Says whether the chat template has a switch for thinking, or the prompt opens a thought or asks for one."""
+        messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": "1"}]
         on, off = (self._render(messages, {"enable_thinking": switch}) for switch in (True, False))
         return on != off or OPEN_THOUGHT in on
 
@@ -102,10 +114,10 @@ class Tokenizer:
         return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
-        tokens = self.hf.encode(text, add_special_tokens=False, split_special_tokens=plain, verbose=False)
-        if max(tokens, default=0) >= self._vocabulary:
+        tokens = self._backends[plain].encode_batch_fast([text], add_special_tokens=False)[0].ids  # frees the GIL
+        if max(tokens, default=0) >= self.vocabulary:
             raise InputError(
-                f"The tokenizer gives token {max(tokens)}, and the model has only {self._vocabulary}. "
+                f"The tokenizer gives token {max(tokens)}, and the model has only {self.vocabulary}. "
                 "Save the model with its own tokenizer."
             )
         return list(tokens)

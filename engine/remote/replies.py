@@ -59,7 +59,11 @@ class Reply:
             rest = rest.removesuffix("\ufffd".encode())  # part of a character
         for token in self.ids:
             spelling = tokenizer.token_bytes(token)
-            if not rest or token in tokenizer.end_tokens or not (rest.startswith(spelling) or spelling.startswith(rest)):
+            if (
+                not rest
+                or token in tokenizer.end_tokens
+                or not (rest.startswith(spelling) or spelling.startswith(rest))
+            ):
                 break
             tokens.append(token)
             rest = rest[len(spelling) :]

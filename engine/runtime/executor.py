@@ -16,13 +16,23 @@ from torch import Tensor
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.batch import Batch, Planner
 from branchwise.engine.runtime.download import Download
-from branchwise.engine.runtime.requests import Drawn, Executor, ForwardOutput, Sampling, ScheduledChunk, State, Taps
+from branchwise.engine.runtime.requests import (
+    Drawn,
+    Executor,
+    ForwardOutput,
+    MaskedSampling,
+    Sampling,
+    ScheduledChunk,
+    State,
+    Taps,
+)
 from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import upload
 
 Head = Callable[[Tensor], Tensor]
 
 _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits take
+_BANNED = -3e4  # a logit that fp16 can hold, and that no temperature brings back
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -127,6 +137,8 @@ class DeviceExecutor(Executor):
         logits, noise = self.logits(states), upload(np.frombuffer(array("q", keys), np.int64), self.device)
         first = samplings[0]
         others = set(samplings) - {first} if samplings.count(first) < len(samplings) else ()
+        if any(isinstance(sampling, MaskedSampling) for sampling in (first, *others)):
+            _apply_masks(logits, samplings)
         tokens, logprobs = self.backend.sample(logits, noise, first.temperature, first.top_k, first.top_p)
         for other in others:
             rows = upload(np.flatnonzero([sampling == other for sampling in samplings]), self.device)
@@ -155,6 +167,15 @@ class DeviceExecutor(Executor):
         with self.backend.share_cores():
             yield
         self.seconds += time.perf_counter() - start
+
+
+def _apply_masks(logits: Tensor, samplings: Sequence[Sampling]) -> None:
+    banned = np.zeros(logits.shape, np.bool_)
+    for row, sampling in enumerate(samplings):
+        if isinstance(sampling, MaskedSampling):
+            bits = np.frombuffer(sampling.allowed, np.uint8)
+            banned[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little") == 0
+    logits.masked_fill_(upload(banned, logits.device), _BANNED)
 
 
 class ModelExecutor(DeviceExecutor):

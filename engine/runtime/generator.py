@@ -11,15 +11,16 @@ from branchwise.engine.runtime.runtime import Runtime
 @dataclass(frozen=True)
 class Generator:
     name: str
-    fingerprint: str  # of the weights, or of what a server says about them
+    fingerprint: str  # a sample of the weights, by which a head knows its generator. Or a server's word for them
     backend: Runtime | Server
     tokenizer: Tokenizer
     context: int
-    # A server has none of the rest.
+    # A server has none of these four.
     parameters: int = 0
     layers: int = 0
     kv_heads: tuple[int, ...] = ()  # on each rank
     weight_bits: int = 0
+    identity: str = ""  # of all its files, by `identify`
 
     @property
     def server(self) -> Server | None:

@@ -13,6 +13,7 @@ from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.offload.transfers import OffloadBackend
 from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
 from branchwise.engine.models import checkpoint
+from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.linear import Projections, Shard
 from branchwise.engine.models.llama import EMBEDDINGS, Decoder
 from branchwise.engine.models.tokenizer import Tokenizer
@@ -128,7 +129,7 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         if ranks > 1:
             raise InputError("With model.url the server shards the model. Leave out tensor_parallel.")
         return connect(model)
-    config = checkpoint.read_config(model.name)
+    config, identity = checkpoint.read_config(model.name), model_identity(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
     weights = checkpoint.Weights(model.name)
@@ -139,26 +140,38 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         check_ranks(ranks, config, source.device)
     logits = source.linear(config.hidden_size, {head: config.vocab_size})
     if ranks > 1:
-        job = {"model": asdict(model), "kv": asdict(kv), "identity": _identity(model, weights, kv)}
+        job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
         backend = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
         runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
-        runtime = build_runtime(model, weights, decoder, logits, kv, context)
+        runtime = build_runtime(model, decoder, logits, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
+    ends = checkpoint.read_end_tokens(model.name, tokenizer)
+    if model_identity(model.name) != identity:
+        raise InputError(f"The files of {model.name} changed while it was loading. Try again.")
     return Generator(
         name=model.name,
         fingerprint=weights.fingerprint(),
         backend=runtime,
-        tokenizer=Tokenizer(tokenizer, config.vocab_size, checkpoint.read_end_tokens(model.name, tokenizer)),
+        tokenizer=Tokenizer(tokenizer, config.vocab_size, ends),
         context=context,
         parameters=weights.parameters("model.", head),
         layers=config.num_hidden_layers,
         kv_heads=kv_heads,
         weight_bits=bits,
+        identity=identity,
     )
+
+
+def identify(model: ModelConfig) -> str:
+    """Returns the `identity` that the generator would have if it were loaded now."""
+    if model.url:
+        return connect(model).identity
+    checkpoint.read_config(model.name)  # so that no weights are fetched for a model that cannot run
+    return model_identity(model.name)
 
 
 def connect(model: ModelConfig) -> Generator:
@@ -173,12 +186,12 @@ def connect(model: ModelConfig) -> Generator:
     known = server.context or checkpoint.read_text_config(model.name).get("max_position_embeddings")
     if not (lengths := [length for length in (model.context, known) if length]):
         raise InputError(f"Neither {server.url} nor {model.name} gives a context length. Set {model.section}.context.")
-    return Generator(model.name, server.fingerprint, server, tokenizer, min(lengths))
+    identity = f"{model_identity(model.name, weights=False)}-{server.fingerprint}"
+    return Generator(model.name, server.fingerprint, server, tokenizer, min(lengths), identity=identity)
 
 
 def build_runtime(
     model: ModelConfig,
-    weights: checkpoint.Weights,
     decoder: Decoder,
     head: Head,
     kv: KVConfig,
@@ -187,7 +200,7 @@ def build_runtime(
 ) -> Runtime:
     pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
     store = KVStore(shape, pages, kv.page_size, decoder.device)
-    transfers = kv.transfers(store, _identity(model, weights, kv), log.warning)
+    transfers = kv.transfers(store, _bus_name(model) if kv.bus else "", log.warning)
     table_shape = model.rows()[0], -(-context // kv.page_size)
     if model.cuda_graphs and decoder.device.type == "cpu":
         raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
@@ -209,6 +222,5 @@ def _runtime(
     return runtime
 
 
-def _identity(model: ModelConfig, weights: checkpoint.Weights, kv: KVConfig) -> str:
-    """Returns the model's name on the bus, or "" with no bus, since computing it reads all the weights."""
-    return f"{weights.digest()}:{'rotated-int8' if model.quantize else 'stored'}" if kv.bus else ""
+def _bus_name(model: ModelConfig) -> str:
+    return f"{model_identity(model.name)}:{'rotated-int8' if model.quantize else 'stored'}"

@@ -40,6 +40,11 @@ class Sampling:
             raise InputError(f"sampling.top_p must be above 0 and at most 1, not {self.top_p}.")
 
 
+@dataclass(frozen=True)
+class MaskedSampling(Sampling):
+    allowed: bytes = field(default=b"", compare=False)  # a bit for each token, the lowest first
+
+
 @dataclass(slots=True)
 class ScheduledChunk:
     """One request's rows in a forward pass, already reserved in `branch`.
@@ -107,7 +112,15 @@ class StopChecker(Protocol):
     """Receives a request's sampled tokens, and decides when it stops."""
 
     sampling: Sampling
-    steering: bool = False  # whether its tokens must pass through `steer`
+    steering: bool = False  # whether its tokens must pass through `next_sampling` and `steer`
+
+    @property
+    def masks(self) -> bool:
+        """Whether `next_sampling` depends on the tokens so far, so that none can be drafted."""
+        return False
+
+    def next_sampling(self) -> Sampling:
+        return self.sampling
 
     def steer(self, token: int, logprob: float) -> tuple[int, float]:
         """Returns what to take in place of a sampled token. It may be asked twice, and must then agree."""

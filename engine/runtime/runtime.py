@@ -10,6 +10,7 @@ from itertools import chain, islice
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.offload import Offloader
+from branchwise.engine.runtime.pacing import Pacer
 from branchwise.engine.runtime.requests import (
     Drawn,
     Executor,
@@ -29,7 +30,8 @@ from branchwise.engine.runtime.state_cache import StateCache
 # those keeps batches full. No result depends on it.
 _TURNS_TO_SETTLE = 12
 _NAN = "The model's logits are NaN. Check its weights, or set model.dtype=float32."
-_IDLE_SECONDS = 0.0005  # between ticks in which every request waits for its pages
+_IDLE_SECONDS = 0.0005  # between ticks in which every request waits for its pages, or for the pacer
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.05, 0.01  # after a long pass, so that requests that came during it reach the runtime
 
 
 class PrunedError(Exception):
@@ -55,6 +57,7 @@ class Runtime:
         # With a quantum, trees take turns of that many tokens, so that a huge one cannot starve the rest. Without one,
         # each keeps its priority until it ends, which minimizes recomputation.
         self.quantum: int | None = None
+        self.pacer: Pacer | None = None
         self.fill_rows = fill_rows  # a pass with fewer rows than this has idle rows
         self.fillers: dict[
             Callable[[int], int], None
@@ -68,6 +71,7 @@ class Runtime:
         self._ending: list[Request] = []  # requests that ended in this tick
         self._exports: deque[tuple[list[Request], Callable[[], Sequence[ForwardOutput] | None]]] = deque()
         self._woke = False  # whether this tick has finished a request
+        self._pause = 0.0  # seconds, before the next tick
         self._driver: asyncio.Task[None] | None = None
 
     @property
@@ -87,6 +91,10 @@ class Runtime:
     async def decode(self, branch: Branch, usage: TreeUsage, state: State, checker: StopChecker) -> ForwardOutput:
         """Samples onto the branch, from the `state` of its last token, until `checker` stops it."""
         return await self._run(Request(branch, usage, branch.size, asyncio.Future(), checker, state, True))
+
+    def schedule_like(self, other: "Runtime") -> None:
+        """Takes turns as another runtime of this process does."""
+        self.quantum, self.pacer = other.quantum, other.pacer
 
     def clear(self) -> None:
         """Clears this process's caches, so that later work gains nothing from earlier work."""
@@ -123,6 +131,9 @@ class Runtime:
                 self._exports.clear()
             for _ in range(_TURNS_TO_SETTLE if self._woke else 1):
                 await asyncio.sleep(0)
+            if self._pause:
+                await asyncio.sleep(self._pause)
+                self._pause = 0.0
             if self.offloader:
                 if not passed and any(request.fetch for request in self._requests.values()):
                     await asyncio.sleep(_IDLE_SECONDS)
@@ -160,7 +171,8 @@ class Runtime:
         else:
             self._accept(drawing, *drawn())
         pending = [request for request in requests if not (request.ready or request.ended)]
-        batch = schedule(self.cache, pending, self.batch_tokens, self._evict, self.offloader)
+        admitted = self.pacer.admit(self.cache, pending, self.batch_tokens) if self.pacer else pending
+        batch = schedule(self.cache, admitted, self.batch_tokens, self._evict, self.offloader)
         drafts = self.drafter.draft(batch, self.batch_tokens) if self.drafter else {}
         states = self.executor.forward([*(chunk for _, chunk in batch), *chain(*drafts.values())]) if batch else ()
         if overlaps:
@@ -169,6 +181,10 @@ class Runtime:
         if drafts:
             self._verify(requests, drafts, iter(states[len(batch) :]))
         self._deliver()
+        if self.pacer and any(chunk.end - chunk.start > 1 and chunk.branch.pending for _, chunk in batch):
+            self._pause = min(_LONGEST_PAUSE, _PAUSE_SHARE * self.pacer.ran_long_pass())
+        elif not batch and len(admitted) < len(pending):
+            self._pause = _IDLE_SECONDS
         return bool(batch)
 
     def _evict(self, branch: Branch) -> None:
@@ -188,7 +204,7 @@ class Runtime:
                 drawing.append(request)
                 states.append(request.state)
                 keys.append(checker.next_key())
-                samplings.append(checker.sampling)
+                samplings.append(checker.next_sampling() if checker.steering else checker.sampling)
         self.sampled += len(drawing)
         return drawing, self.executor.sample(states, keys, samplings) if drawing else lambda: ((), ())
 
@@ -246,7 +262,7 @@ class Runtime:
         paths = {request: [request.state, *islice(after, len(chunks))] for request, chunks in drafts.items()}
         paths |= {request: [request.state] for request in requests if request.ready and request.checker}
         draws = [
-            (state, request.checker.next_key(ahead), request.checker.sampling)
+            (state, request.checker.next_key(ahead), request.checker.next_sampling())
             for request, states in paths.items()
             for ahead, state in enumerate(states)
             if request.checker

@@ -45,7 +45,7 @@ class Drafter:
         idle, drafted = min(_IDLE_ROWS, most_rows) - sum(chunk.end - chunk.start for _, chunk in batch), {}
         for (request, *duplicates), chunk in batch if idle > 0 else ():
             branch = request.branch
-            if duplicates or not request.checker or branch.pending:
+            if duplicates or not request.checker or request.checker.masks or branch.pending:
                 continue
             tokens = self._guess(request, min(idle, self.most), _ROW_COST * len(batch))
             if tokens and self._cache.fits(branch, len(tokens)):

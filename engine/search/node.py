@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Protocol
 
 from branchwise.engine.runtime.requests import Features
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.thinking import Phase, Thought, split_thought
 
 
@@ -18,6 +19,7 @@ class Stop(StrEnum):
     # It is finished.
     ANSWER = "answer"
     END_OF_TEXT = "end_of_text"
+    STOP_STRING = "stop_string"
     # It is over, and not finished.
     EMPTY = "empty"
     DEPTH_LIMIT = "depth_limit"
@@ -30,7 +32,7 @@ class Stop(StrEnum):
 
     @property
     def finished(self) -> bool:
-        return self in (Stop.ANSWER, Stop.END_OF_TEXT)
+        return self in (Stop.ANSWER, Stop.END_OF_TEXT, Stop.STOP_STRING)
 
 
 class Handle(Protocol):
@@ -59,6 +61,7 @@ class Node:
     children: "list[Node]" = field(default_factory=list)  # in path order
     public: str | None = None  # on the root: `Problem.public`
     thought: Thought = field(default_factory=Thought)  # where the solution stands after it
+    constraints: Constraints | None = None
     requested: int = 0  # children asked for so far
     # Of the whole path down to here, so that no step has to walk it.
     root: "Node" = field(init=False)
@@ -105,8 +108,14 @@ class Node:
 
     @property
     def response(self) -> str:
-        """The solution so far. Joined as bytes, since a step that hits its limit may end inside a character."""
-        return b"".join(node.data for node in self.lineage()).decode(errors="replace").strip()
+        """The solution so far."""
+        return self.continuation.strip()
+
+    @property
+    def continuation(self) -> str:
+        """`response` with its outer white space. Joined as bytes, since a step may end inside a character."""
+        data = b"".join(node.data for node in self.lineage())
+        return data[: len(data) - (self.constraints.cut if self.constraints else 0)].decode(errors="replace")
 
     @property
     def thinking(self) -> bool:

@@ -1,9 +1,11 @@
 """What writes a tree's steps. A tree knows it only by this interface, and by the handle that it gives each node."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Handle, Node
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.thinking import Thought
@@ -14,6 +16,8 @@ class Policy(ABC):
 
     root: Handle  # of the prompt
     thought: Thought  # as the prompt leaves it
+    constraints: Constraints | None
+    listener: Callable[[bytes], None] | None = None  # gets each token's text, for a search that writes one solution
 
     @abstractmethod
     async def open(self, root: Node, budget: Budget) -> None:

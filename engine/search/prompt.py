@@ -11,6 +11,8 @@ import yaml
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.models.tokenizer import Message
 
+MAX_STOPS, MAX_STOP_CHARACTERS = 16, 1024
+
 
 @dataclass(frozen=True)
 class Example:
@@ -32,6 +34,9 @@ class Prompt:
     min_thinking: int = 0  # tokens, before which a thought that would close is made to go on
     thought_step_tokens: int = 0  # the least in a step inside a thought
     template_args: dict[str, Any] | None = field(default=None, hash=False)
+    stop: tuple[str, ...] = ()  # a reply ends before the first of these
+    ignore_eos: bool = False  # only a stop string or max_tokens ends a solution
+    json_schema: dict[str, Any] | None = field(default=None, hash=False)  # that every reply follows
 
     def __post_init__(self) -> None:
         limits = {"max_step_tokens": self.max_step_tokens, "max_steps": self.max_steps, "max_tokens": self.max_tokens}
@@ -41,6 +46,10 @@ class Prompt:
                 raise InputError(f"prompt.{name} must be 0 or more, not {getattr(self, name)}.")
         if self.thinking_budget is not None and self.min_thinking > self.thinking_budget:
             raise InputError("prompt.min_thinking is over prompt.thinking_budget. Lower it, or raise the budget.")
+        if len(self.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in self.stop):
+            raise InputError(f"stop takes at most {MAX_STOPS} strings, of 1 to {MAX_STOP_CHARACTERS} characters.")
+        if self.ignore_eos and self.json_schema is not None:
+            raise InputError("ignore_eos would write past the end of the JSON. Leave out one of the two.")
         if not self.step_separator:
             raise InputError("prompt.step_separator is empty. Give the text that ends a step.")
         try:
@@ -59,6 +68,11 @@ class Prompt:
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))
         fields = fields.get("prompt", fields)  # a preset may have settings of other sections too
         return cls(**{**fields, "examples": tuple(Example(**example) for example in fields["examples"])})
+
+    @property
+    def ends_by_steps(self) -> bool:
+        """Whether `final_step` and `max_steps` apply."""
+        return not self.ignore_eos and self.json_schema is None
 
     @property
     def template_arguments(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling, State, TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.lookahead import Lengths, Lookahead
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
@@ -49,7 +50,8 @@ class RuntimePolicy(Policy):
         self.generator, self.prompt, self._runtime = generator, prompt, generator.runtime
         self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
-        self.thought = Thought.after(tokens, generator.tokenizer)
+        self.thought = Thought.after(tokens, generator.tokenizer, prompt)
+        self.constraints = Constraints.of(prompt, generator.tokenizer)
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
         self._seed, self._sampling = seed_of(strategy.seed, question), strategy.sampling
         self._lengths = lengths or Lengths()
@@ -127,4 +129,5 @@ class RuntimePolicy(Policy):
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         stream = self._seed + repr(path).encode()
-        return StepBuilder(parent, self.prompt, self.generator.tokenizer, sampling, stream, claim, self.room(parent))
+        tokenizer, room = self.generator.tokenizer, self.room(parent)
+        return StepBuilder(parent, self.prompt, tokenizer, sampling, stream, claim, room, self.listener)

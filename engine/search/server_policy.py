@@ -4,11 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
@@ -41,6 +43,9 @@ class ServerPolicy(Policy):
         assert isinstance(generator.backend, Server)
         self._server, self._tokenizer, self._prompt = generator.backend, generator.tokenizer, prompt
         self._server.check_prompt(tokens)
+        if prompt.json_schema is not None:
+            raise InputError("A JSON schema needs each token's logits, which the server at model.url does not give.")
+        self.constraints = Constraints.of(prompt, generator.tokenizer)
         self.root, self.thought = _Handle(), Thought.after(tokens, generator.tokenizer)
         self._tokens, self._free = tokens, generator.context - len(tokens)
         self._seed, self._discarded = seed_of(strategy.seed, question), 0
@@ -52,7 +57,9 @@ class ServerPolicy(Policy):
         started, path, handle = time.time(), (*parent.path, index), _Handle(parent.pruned)
         _handle_of(parent).children.append(handle)
         stream = self._seed + repr(path).encode()
-        step = StepBuilder(parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent))
+        step = StepBuilder(
+            parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent), self.listener
+        )
         before = [*self._tokens, *(token for node in parent.lineage() for token in node.tokens)]
         while not (step.stop or handle.pruned):
             if step.thought.forced:

@@ -1,13 +1,16 @@
 """Decides, token by token, where a step ends and why."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any
 
+from branchwise.engine.models import grammar
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, Tokenizer
-from branchwise.engine.runtime.requests import NextAction, Sampling
+from branchwise.engine.runtime.requests import MaskedSampling, NextAction, Sampling
 from branchwise.engine.search.budget import Claim
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Handle, Node, Stop
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.thinking import Phase, Thought
@@ -36,12 +39,14 @@ class StepBuilder:
     stream: bytes
     claim: Claim
     room: int  # tokens that the solution may still grow by
+    listener: Callable[[bytes], None] | None = None
     tokens: list[int] = field(default_factory=list)
     data: bytes = b""
     logprob: float = 0.0
     stop: Stop | None = None
     thought: Thought = field(init=False)
-    steering: bool = field(init=False)  # whether there is a thought to follow, or a token to force
+    constraints: Constraints | None = field(init=False)
+    steering: bool = field(init=False)  # false on the fast path, where only a separator or a limit matters
     _noise: Any = field(init=False)
     _limit: int = field(init=False)  # tokens, at which some limit ends the step
     _mark: int = field(init=False)  # the separator's last byte
@@ -49,8 +54,8 @@ class StepBuilder:
     def __post_init__(self) -> None:
         self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
         self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
-        self.thought = self.parent.thought
-        self.steering = bool(self.thought.phase or self.thought.forced)
+        self.thought, self.constraints = self.parent.thought, self.parent.constraints and self.parent.constraints.copy()
+        self.steering = self._has_more_to_follow()
         if self.steering:
             self.thought = replace(self.thought)
 
@@ -61,7 +66,10 @@ class StepBuilder:
 
     def node(self, path: tuple[int, ...], handle: Handle, started: float, **more: Any) -> Node:
         assert self.stop is not None
-        more |= {"temperature": self.sampling.temperature, "times": (started, started), "thought": self.thought}
+        if self.constraints and self.constraints.matcher:
+            grammar.check(self.constraints.matcher)  # not sooner: an error in a pass would fail every search in it
+        more |= {"temperature": self.sampling.temperature, "times": (started, started)}
+        more |= {"thought": self.thought, "constraints": self.constraints}
         return Node(self.parent, path, self.data, handle, tuple(self.tokens), self.logprob, stop=self.stop, **more)
 
     def next_key(self, ahead: int = 0) -> int:
@@ -69,6 +77,17 @@ class StepBuilder:
         noise = self._noise.copy()
         noise.update((len(self.tokens) + ahead).to_bytes(8))
         return int.from_bytes(noise.digest(), signed=True)
+
+    @property
+    def masks(self) -> bool:
+        return bool(self.constraints and self.constraints.matcher)
+
+    def next_sampling(self) -> Sampling:
+        matcher = self.constraints and self.constraints.matcher
+        if not matcher or self.thought.phase or self.thought.forced:
+            return self.sampling
+        allowed = matcher.compute_bitmask()
+        return self.sampling if matcher.is_error() else MaskedSampling(**vars(self.sampling), allowed=allowed)
 
     def steer(self, token: int, logprob: float) -> tuple[int, float]:
         """A forced token is certain."""
@@ -81,7 +100,9 @@ class StepBuilder:
         self.logprob += logprob
         self.claim.used += 1
         if self.steering:
-            self._follow(spelling)
+            self._follow(token, spelling)
+            if self.stop:
+                return NextAction.END
         if spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
             return _CONTINUE
         self.stop = self._stop(token)
@@ -89,16 +110,29 @@ class StepBuilder:
             return NextAction.CONTINUE
         return NextAction.END if self.stop.terminal else NextAction.PAUSE
 
-    def _follow(self, spelling: bytes) -> None:
-        thought = self.thought
-        if thought.phase is Phase.THOUGHT:
-            thought.steps = self.parent.depth + 1
+    def _has_more_to_follow(self) -> bool:
+        return bool(self.thought.phase or self.thought.forced or self.constraints or self.listener)
+
+    def _follow(self, token: int, spelling: bytes) -> None:
+        thought, constraints = self.thought, self.constraints
+        was_thinking, forced = thought.phase is Phase.THOUGHT, thought.forced
         thought.advance(spelling)
-        self.steering = bool(thought.phase or thought.forced)
+        if was_thinking or thought.phase is Phase.THOUGHT:
+            thought.steps = self.parent.depth + 1
+            if constraints:
+                constraints.recent = b""
+        elif constraints and not forced:
+            constraints.advance(token, spelling, after_thought=thought.steps > 0)
+            if constraints.cut:  # what is left to cut lies in earlier steps
+                own = min(constraints.cut, len(self.data))
+                self.data, constraints.cut, self.stop = self.data[:-own], constraints.cut - own, Stop.STOP_STRING
+        if self.listener:
+            self.listener(spelling)
+        self.steering = self._has_more_to_follow()
 
     def _stop(self, token: int) -> Stop | None:
         prompt, data, thought = self.prompt, self.data.lstrip(), self.thought
-        if token in self.tokenizer.end_tokens:
+        if token in self.tokenizer.end_tokens and not prompt.ignore_eos:
             return Stop.END_OF_TEXT if data or self.parent.response else Stop.EMPTY
         separator, thinking = prompt.step_separator.encode(), thought.phase is Phase.THOUGHT
         if thinking:  # short paragraphs are joined, so that a long thought has few steps
@@ -109,7 +143,8 @@ class StepBuilder:
             separated = separator in reply
         else:  # a separator counts only after some text, so that no step is empty
             separated, reply = data.find(separator, 1) > 0, data
-        if separated and reply and prompt.final_step and re.search(prompt.final_step, reply.decode(errors="replace")):
+        final = separated and reply and prompt.ends_by_steps and prompt.final_step
+        if final and re.search(final, reply.decode(errors="replace")):
             return Stop.ANSWER
         if len(self.tokens) == self.room:
             return Stop.LENGTH_LIMIT
@@ -117,8 +152,8 @@ class StepBuilder:
             return Stop.BUDGET
         if not separated and len(self.tokens) < prompt.max_step_tokens:
             return None
-        if not (data or thinking):
+        if not (data or thinking) and prompt.ends_by_steps:
             return Stop.EMPTY
-        if not thinking and self.parent.depth + 1 - thought.steps == prompt.max_steps:
+        if not thinking and self.parent.depth + 1 - thought.steps == prompt.max_steps and prompt.ends_by_steps:
             return Stop.DEPTH_LIMIT
         return Stop.SEPARATOR if separated else Stop.STEP_LIMIT

@@ -32,15 +32,21 @@ class Thought:
     forced: tuple[int, ...] = ()  # the next tokens, whatever is sampled
 
     @classmethod
-    def after(cls, prompt: Sequence[int], tokenizer: Tokenizer) -> "Thought":
-        """Some templates open the thought themselves."""
-        ending = b"".join(map(tokenizer.token_bytes, prompt[-16:])).rstrip()
-        return cls(Phase.THOUGHT if ending.endswith(_OPEN) else Phase.START)
+    def after(cls, tokens: Sequence[int], tokenizer: Tokenizer, prompt: Prompt | None = None) -> "Thought":
+        """Some templates open the thought themselves. A JSON schema leaves the model no choice about it."""
+        ending = b"".join(map(tokenizer.token_bytes, tokens[-16:])).rstrip()
+        if ending.endswith(_OPEN):
+            return cls(Phase.THOUGHT)
+        if prompt is None or prompt.json_schema is None:
+            return cls(Phase.START)
+        if prompt.thinking and not ending.endswith(_CLOSE):
+            return cls(Phase.START, forced=tuple(tokenizer.encode_own(OPEN_THOUGHT)))
+        return cls(Phase.REPLY)
 
     def steer(self, token: int, prompt: Prompt, tokenizer: Tokenizer) -> int:
         """Returns the token to take in place of a sampled one. Asking again before `advance` gives the same."""
         if self.phase is Phase.THOUGHT and not self.forced:
-            ends = token in tokenizer.end_tokens
+            ends = token in tokenizer.end_tokens and not prompt.ignore_eos
             if self.tokens < prompt.min_thinking and (ends or _CLOSE in self.tail + tokenizer.token_bytes(token)):
                 self.forced = tuple(tokenizer.encode(_GO_ON))
             elif ends or (prompt.thinking_budget is not None and self.tokens >= prompt.thinking_budget):

@@ -49,7 +49,15 @@ class Tree:
     ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
         self.budget = Budget(strategy.budget)
-        self.root = Node(None, (), question.encode(), policy.root, public=public, thought=policy.thought)
+        self.root = Node(
+            None,
+            (),
+            question.encode(),
+            policy.root,
+            public=public,
+            thought=policy.thought,
+            constraints=policy.constraints,
+        )
         self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
         self.weights: dict[Node, float] = {}  # of solutions in the vote, where an algorithm has its own

@@ -37,6 +37,9 @@ class Verifier(ABC):
     def check(self, generator: Generator) -> None:  # noqa: B027
         """Raises `InputError` if it cannot score this generator's steps."""
 
+    async def admit(self, question: str, steps: Sequence[str]) -> None:  # noqa: B027
+        """May raise `TooLongError` for a given solution at once, and not at the step that goes past its context."""
+
     def evict(self, node: Node) -> None:  # noqa: B027
         """May free what it caches for this node alone, which is not expected to get more children."""
 

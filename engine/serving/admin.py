@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.heartbeat import TICK_SECONDS, Silence
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.query import Query
@@ -126,4 +127,19 @@ async def connected(port: int, secret: str) -> AsyncIterator[RpcChannel]:
         raise DisconnectedError("The gateway is stopping. Wait until its last requests are answered.") from None
     writer.write(secret.encode())
     with closing(RpcChannel("gateway", reader, writer, {})) as channel:
-        yield channel
+        watching = asyncio.create_task(_abandon_if_hung(channel))
+        try:
+            yield channel
+        finally:
+            watching.cancel()
+
+
+async def _abandon_if_hung(channel: RpcChannel) -> None:
+    silence, asking = Silence(), None
+    while not silence.is_too_long(channel.heard, ready=True):
+        if channel.heard or asking is None:
+            asking = asyncio.create_task(channel.call("status"))
+            asking.add_done_callback(lambda task: task.cancelled() or task.exception())
+        channel.heard = False
+        await asyncio.sleep(2 * TICK_SECONDS)
+    channel.abandon()

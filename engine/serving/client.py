@@ -46,6 +46,7 @@ class Client:
             tree=tuple(map(_step, found["tree"])),
             usage=Usage(**found["usage"], discarded_tokens=found.get("discarded_tokens", 0)),
             path=tuple(found["path"]),
+            reasoning=reply["choices"][0]["message"].get("reasoning_content"),
         )
 
     async def _request(self, method: str, route: str, **options: Any) -> Any:

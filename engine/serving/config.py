@@ -1,7 +1,7 @@
 """What a gateway serves, and within what limits."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from branchwise.engine.errors import InputError, require_positive
@@ -9,6 +9,7 @@ from branchwise.engine.files import short_digest
 from branchwise.engine.workers.config import Launch
 
 ANY_MODEL = "branchwise"  # a model alias that stays valid when the generator changes
+_DECIDING = "prompt", "sampling", "search", "vote", "aggregation", "verifier", "task", "budget", "seed"
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,15 @@ class ServeConfig:
     deadline: float
     max_budget: int
     efforts: dict[str, float]
+    keep_temperature: bool = False
+    hang_seconds: float = 120
+    record: bool = False
+    record_path: str | None = None
+    record_mb: float = 1024
 
     def __post_init__(self) -> None:
         require_positive("serve", deadline=self.deadline, max_budget=self.max_budget)
+        require_positive("serve", hang_seconds=self.hang_seconds, record_mb=self.record_mb)
         require_positive("serve.efforts", **self.efforts)
         if not 0 < self.port < 2**16:
             raise InputError(f"serve.port must be from 1 to 65535, not {self.port}.")
@@ -48,9 +55,11 @@ class DeployConfig:
     min_accuracy: float
     summary_seconds: float
     on_promotion: bool
+    start_seconds: float = 1800
 
     def __post_init__(self) -> None:
         require_positive("deploy", canaries=self.canaries, summary_seconds=self.summary_seconds)
+        require_positive("deploy", start_seconds=self.start_seconds)
         if not 0 <= self.min_accuracy <= 1:
             raise InputError(f"deploy.min_accuracy must be from 0 to 1, not {self.min_accuracy}.")
 
@@ -72,11 +81,19 @@ class Release:
     @property
     def digest(self) -> str:
         """A hash of everything that determines an answer."""
-        deciding = {key: self.launch.config.get(key) for key in ("prompt", "sampling", "search", "vote", "aggregation")}
-        options = self.launch.config.get("verifier")
-        return short_digest(json.dumps([self.generator, self.verifier, options, deciding], sort_keys=True).encode())
+        config, serve = self.launch.config, self.serve
+        deciding = [config.get(key) for key in _DECIDING], config.get("release", {}).get("verifier")
+        requests = serve.efforts, serve.max_budget, serve.keep_temperature
+        return short_digest(json.dumps([self.generator, self.verifier, deciding, requests], sort_keys=True).encode())
+
+    def to_fields(self) -> dict[str, Any]:
+        """For `of`. It has only the later settings that are in use, since a running gateway may be from before them."""
+        serve = {
+            each.name: value for each in fields(self.serve) if (value := getattr(self.serve, each.name)) != each.default
+        }
+        return asdict(self) | {"serve": serve}
 
     @classmethod
-    def of(cls, fields: dict[str, Any]) -> "Release":
-        nested: dict[str, Any] = {"serve": ServeConfig(**fields["serve"]), "launch": Launch.of(fields["launch"])}
-        return cls(**fields | nested)
+    def of(cls, given: dict[str, Any]) -> "Release":
+        nested: dict[str, Any] = {"serve": ServeConfig(**given["serve"]), "launch": Launch.of(given["launch"])}
+        return cls(**given | nested)

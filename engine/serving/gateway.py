@@ -1,6 +1,7 @@
 """Blue-green deployment: starts a release beside the current one, and switches traffic with no request lost."""
 
 import asyncio
+from collections.abc import Mapping
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
@@ -23,6 +24,14 @@ class Gateway:
         """Starts a release that takes no traffic yet. It shares the current generators, if they are the same."""
         same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
         kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
+        try:
+            return await self._start(release, kept)
+        except WorkerError:
+            if not kept:
+                raise
+        return await self._start(release, {})  # a shared one may have hung, and not yet been found out
+
+    async def _start(self, release: Release, kept: Mapping[int, Replica]) -> RunningRelease:
         running = RunningRelease(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
         self._releases.add(running)
         try:

@@ -3,22 +3,28 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
-from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
+from branchwise.engine.serving.choices import choices, sample_up_to
+from branchwise.engine.serving.feedback import record_of, verdicts_from
+from branchwise.engine.serving.profile import Profile, writes_one_solution
 from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.text_stream import TextStream
 from branchwise.engine.verifiers.offline import score_steps
+from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
@@ -26,39 +32,27 @@ from branchwise.engine.workers.verifier_client import RemoteVerifier
 _PROGRESS_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Profile:
-    """All of a release that can change while the generator stays loaded."""
-
-    prompt: Prompt
-    strategies: Mapping[str, Strategy]  # the first is the default
-    options: Mapping[str, Mapping[str, Any]]  # of each one's algorithm, for clients to see
-
-    @property
-    def default(self) -> Strategy:
-        return next(iter(self.strategies.values()))
-
-
 class GeneratorWorker(Service):
     """`read` makes a profile from a release's config, and from its verifier if that is in other processes."""
 
     def __init__(
-        self, generator: Generator, channel: RpcChannel, read: Callable[[Any, Verifier | None], Profile]
+        self, generator: Generator, channel: RpcChannel, pulse: Pulse, read: Callable[[Any, Verifier | None], Profile]
     ) -> None:
         super().__init__(generator.backend)
-        self._generator, self._channel, self._read = generator, channel, read
+        self._generator, self._channel, self._pulse, self._read = generator, channel, pulse, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
 
     @property
     def handlers(self) -> Handlers:
-        methods = self.install, self.uninstall, self.search, self.score, self.stats
+        methods = self.install, self.uninstall, self.search, self.score, self.grade, self.stats
         return {method.__name__: method for method in methods}
 
     async def install(self, profile: str, config: Any, traits: Mapping[str, Any] | None) -> dict[str, Any]:
-        made, generator = self._read(config, self._remote(traits, "")), self._generator
-        engine = Engine(generator, made.prompt)
-        engine.check(["1"], made.default)
-        await engine.search("1", Strategy(Greedy(), None, budget=2))  # so that no request waits for a kernel to compile
+        with self._pulse.loading():
+            made, generator = self._read(config, self._remote(traits, "")), self._generator
+            engine = Engine(generator, made.prompt)
+            engine.check(["1"], made.default)
+            await engine.search("1", Strategy(Greedy(), None, budget=2))  # so no request waits for a kernel to compile
         self._profiles[profile] = made, traits
         facts = {"strategies": made.options, "context": generator.context, "fingerprint": generator.fingerprint}
         return facts | {"page_size": generator.page_size, "kv_heads_per_rank": generator.kv_heads}
@@ -69,27 +63,32 @@ class GeneratorWorker(Service):
     async def search(
         self, profile: str, request: str, seconds: float, progress: bool, query: Mapping[str, Any]
     ) -> dict[str, Any]:
-        asked = Query(**query)
-        name, tree = self._tree(profile, request, asked)
+        asked, ends = Query(**query), asyncio.get_running_loop().time() + seconds
+        name, tree = await self._tree(profile, request, asked)
         async with AsyncExitStack() as stack:
-            if progress:
+            if asked.streams_text and asked.n == 1 and writes_one_solution(tree.strategy):
+                send = partial(self._send_text, request, tree)
+                tree.policy.listener = TextStream(send, tree.prompt.stop, asked.raw, tree.root.thinking)
+            elif progress:
                 stack.callback(asyncio.create_task(self._report(request, tree)).cancel)
             cached = 0
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds) as deadline:
+                async with asyncio.timeout_at(ends) as deadline:
                     await stack.enter_async_context(tree)
                     cached = tree.policy.cost().cached_tokens or 0
                     await tree.strategy.search(tree)
+                    if asked.n > 1 and name != "greedy":
+                        await sample_up_to(tree, asked.n)
             await tree.halt()
             result = await conclude(tree)
-        chosen = next(node for node in tree.root.walk() if node.path == result.path).lineage()
+            chosen = next(node for node in tree.root.walk() if node.path == result.path)
+            first, *others = choices(tree, chosen, asked.n, asked.raw)
         settings = {"strategy": name, "budget": tree.strategy.budget, "seed": tree.strategy.seed}
-        return {
-            # A raw prompt is continued, so the white space after it counts.
-            "text": b"".join(node.data for node in chosen).decode(errors="replace") if asked.raw else result.response,
-            "text_tokens": sum(len(node.tokens) for node in chosen),
+        return first | {
+            "others": others,
             "cached_prompt_tokens": cached,
             "search": settings | {"deadline_reached": deadline.expired()} | _described(result, asked.include),
+            "record": record_of(tree, result, [first, *others]) if asked.recorded else None,
         }
 
     async def score(self, profile: str, request: str, question: str, steps: Sequence[str]) -> dict[str, Any]:
@@ -102,15 +101,19 @@ class GeneratorWorker(Service):
         aggregate = AGGREGATIONS[made.default.aggregation or verifier.aggregation]
         return {"score": aggregate(given) if given else None, "step_scores": scores}
 
-    def _tree(self, profile: str, request: str, query: Query) -> tuple[str, Tree]:
+    async def grade(self, profile: str, request: str, **feedback: Any) -> list[bool | None]:
+        return await verdicts_from(self._profiles[profile][0].default.task, **feedback)
+
+    async def _tree(self, profile: str, request: str, query: Query) -> tuple[str, Tree]:
         made, traits = self._profiles[profile]
-        name = query.strategy or next(iter(made.strategies))
-        strategy = made.strategies[name]
-        sampling = _with(strategy.sampling, temperature=query.temperature, top_p=query.top_p)
-        verifier = self._remote(traits, request)
-        strategy = _with(strategy, budget=query.budget, seed=query.seed, sampling=sampling, verifier=verifier)
-        engine = Engine(self._generator, _with(made.prompt, max_tokens=query.max_tokens))
-        return name, engine.tree(query.question, strategy, engine.encode(query.question, query.history, query.raw))
+        name, strategy = made.strategy_for(query)
+        strategy = replace(strategy, verifier=self._remote(traits, request) or strategy.verifier)
+        engine = Engine(self._generator, made.prompt_for(query, self._generator.tokenizer))
+        if query.json_schema is not None:  # compiled now, on a thread, so that the tree finds it ready
+            await asyncio.to_thread(compile_schema, query.json_schema, self._generator.tokenizer)
+        size = len(query.text) + len(str(query.template_args))
+        question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
+        return name, engine.tree(question, strategy, tokens)
 
     def _remote(self, traits: Mapping[str, Any] | None, request: str) -> Verifier | None:
         """A request has one tree, which takes its name: by that the gateway finds the release's workers."""
@@ -120,14 +123,28 @@ class GeneratorWorker(Service):
     async def _report(self, request: str, tree: Tree) -> None:
         """The first report also says that the request is accepted."""
         while True:
-            figures = {"steps": sum(1 for _ in tree.root.walk()) - 1, "solutions": len(tree.ballots())}
-            figures |= {"generated_tokens": tree.budget.spent, "budget": tree.strategy.budget}
-            self._channel.notify("progress", request=request, figures=figures)
+            self._channel.notify("progress", request=request, figures=_figures(tree))
             await asyncio.sleep(_PROGRESS_SECONDS)
 
+    def _send_text(self, request: str, tree: Tree, field: str, start: int, text: str) -> None:
+        self._channel.notify("progress", request=request, figures=_figures(tree) | {"delta": [field, start, text]})
 
-def _with(settings: Any, **changes: Any) -> Any:
-    return replace(settings, **{name: value for name, value in changes.items() if value is not None})
+
+def _figures(tree: Tree) -> dict[str, Any]:
+    figures = {"steps": sum(1 for _ in tree.root.walk()) - 1, "solutions": len(tree.ballots())}
+    return figures | {"generated_tokens": tree.budget.spent, "budget": tree.strategy.budget}
+
+
+def _encode(engine: Engine, query: Query) -> tuple[str, Sequence[int]]:
+    """Returns the question, as a verifier reads it, and the whole prompt's tokens."""
+    if query.tokens is None:
+        return query.question, engine.encode(query.question, query.history, query.raw)
+    tokenizer, context = engine.generator.tokenizer, engine.generator.context
+    if len(query.tokens) >= context:
+        raise TooLongError(f"The prompt has {len(query.tokens)} tokens, and the context only {context}. Shorten it.")
+    if (largest := max(query.tokens)) >= tokenizer.vocabulary:
+        raise InputError(f"The prompt has the token {largest}, and the model has only {tokenizer.vocabulary}.")
+    return tokenizer.decode(query.tokens), query.tokens
 
 
 def _described(result: Result, include: Sequence[str]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_pool import VerifierPool
 
-OnProgress = Callable[[dict[str, int]], None]
+OnProgress = Callable[[dict[str, Any]], None]
 
 
 class Replica:
@@ -59,6 +59,6 @@ class Replica:
         if tree in self._requests:
             self._requests[tree][0].free(tree, **place)
 
-    async def _progress(self, request: str, figures: dict[str, int]) -> None:
+    async def _progress(self, request: str, figures: dict[str, Any]) -> None:
         if request in self._requests and (on_progress := self._requests[request][1]):
             on_progress(figures)

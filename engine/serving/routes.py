@@ -20,11 +20,14 @@ from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.protocol import response_schemas as schemas
 from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError
-from branchwise.engine.serving.protocol.requests import Chat, Completion, Scoring, Search
+from branchwise.engine.serving.protocol.requests import Chat, Completion, Feedback, Scoring, Search
 from branchwise.engine.serving.protocol.responses import Document, Reply
+from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.running_release import RunningRelease
+from branchwise.engine.serving.traffic import Traffic
 
 Emit = Callable[[Document], None]
+Posted = Search | Scoring | Feedback
 
 _ERRORS: dict[int | str, Any] = {"default": {"model": schemas.Error, "description": "An error"}}
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -45,6 +48,7 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
     api.post("/v1/chat/completions", response_model=schemas.ChatCompletion, responses=_STREAM)(routes.chat)
     api.post("/v1/completions", response_model=schemas.TextCompletion, responses=_STREAM)(routes.complete)
     api.post("/v1/score", response_model=schemas.Score)(routes.score)
+    api.post("/v1/feedback", response_model=schemas.Feedback)(routes.feedback)
     for register in (api.get, lambda path, **options: api.head(path, include_in_schema=False, **options)):
         register("/v1/models")(routes.models)
         register("/v1/models/{name:path}")(routes.model)
@@ -61,13 +65,14 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
 class _Routes:
     def __init__(self, gateway: Gateway, metrics: Metrics) -> None:
         self._gateway, self._metrics, self._started = gateway, metrics, int(time.time())
+        self._traffic = Traffic()
 
     async def health(self) -> schemas.Status:
         return schemas.Status(status="alive")
 
     async def ready(self) -> schemas.Status:
         if not self._gateway.serving.ready:
-            raise WorkerError("A worker has died, and is starting again.")
+            raise WorkerError("A worker has died or hung, and is starting again.")
         return schemas.Status(status="ready")
 
     async def metrics(self) -> Response:
@@ -96,7 +101,11 @@ class _Routes:
         """Scores each step of a given solution."""
         return await self._respond(body, request)
 
-    async def _respond(self, body: Search | Scoring, request: Request) -> Response:
+    async def feedback(self, body: Feedback, request: Request) -> Response:
+        """Labels the tree behind a reply, by a verdict on it or by the right answer."""
+        return await self._respond(body, request)
+
+    async def _respond(self, body: Posted, request: Request) -> Response:
         """The status waits for the first chunk, so that what the generator refuses is a 4xx in a stream too."""
         chunks: asyncio.Queue[Document | None] = asyncio.Queue()
         work = asyncio.create_task(self._while_connected(body, request, chunks.put_nowait))
@@ -107,9 +116,7 @@ class _Routes:
         outcome = work.result()
         return await _refuse(request, outcome) if isinstance(outcome, APIError) else JSONResponse(outcome)
 
-    async def _while_connected(
-        self, body: Search | Scoring, request: Request, emit: Emit
-    ) -> Document | APIError | None:
+    async def _while_connected(self, body: Posted, request: Request, emit: Emit) -> Document | APIError | None:
         """Answers for as long as the client stays, and counts the outcome."""
         outcome: Document | APIError | None
         watching = asyncio.create_task(_cancel_when_gone(request, asyncio.current_task()))
@@ -124,18 +131,31 @@ class _Routes:
         self._metrics.count_request(request.scope["route"].path, status, time.monotonic() - request.state.started)
         return outcome
 
-    async def _answer(self, body: Search | Scoring, emit: Emit) -> Document | None:
+    async def _answer(self, body: Posted, emit: Emit) -> Document | None:
         running = self._running(body.model)
         if isinstance(body, Scoring):
             scores: Document = await running.score(body.question, body.steps)
             return {"object": "score", "model": running.release.model, "verifier": running.release.verifier} | scores
+        if isinstance(body, Feedback):
+            return await self._traffic.take_feedback(running, body)
         reply = Reply(body, running.release.model)
-        on_progress = (lambda figures: emit(reply.progress(figures))) if body.stream else None
-        found = await running.search(body.query(running), body.deadline, on_progress)
-        self._metrics.count_search(found["search"]["usage"], found["search"]["deadline_reached"])
+
+        async def search(prompt: int, query: Query) -> Any:
+            on_progress = (lambda figures: emit(reply.progress(prompt, figures))) if body.stream else None
+            found = await running.search(query, body.deadline, on_progress)
+            self._metrics.count_search(found["search"]["usage"], found["search"]["deadline_reached"])
+            self._traffic.record(running, reply.id, reply.first_index(prompt), query, found)
+            return found
+
+        searches = [asyncio.create_task(search(*each)) for each in enumerate(body.queries(running))]
+        try:
+            outcomes = await asyncio.gather(*searches)
+        finally:
+            for each in searches:
+                each.cancel()
         if not body.stream:
-            return reply.whole(found)
-        for chunk in reply.ending(found):
+            return reply.whole(outcomes)
+        for chunk in reply.ending(outcomes):
             emit(chunk)
         return None
 

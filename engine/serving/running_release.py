@@ -79,7 +79,7 @@ class RunningRelease:
                 asyncio.get_running_loop().time,
                 {"progress": on_progress is not None, "query": vars(query)},
             )
-            text, deadline = "".join(turn["content"] for turn in query.history) + query.question, clock() + left
+            text, deadline = query.text, clock() + left
             found = await self._call("search", text, on_progress, lambda: arguments | {"seconds": deadline - clock()})
         found["search"] |= {"verifier": self.release.verifier, "release": self.release.digest}
         return found
@@ -87,6 +87,10 @@ class RunningRelease:
     async def score(self, question: str, steps: list[str]) -> Any:
         async with self._admitted(self.release.serve.deadline):
             return await self._call("score", question, None, lambda: {"question": question, "steps": steps})
+
+    async def grade(self, **feedback: Any) -> Any:
+        async with self._admitted(self.release.serve.deadline):
+            return await self._call("grade", "", None, lambda: feedback)
 
     async def _call(
         self, method: str, text: str, on_progress: OnProgress | None, arguments: Callable[[], dict[str, Any]]

@@ -16,7 +16,7 @@ from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
 
-_FILE = "head.safetensors"
+HEAD_FILE = "head.safetensors"
 
 
 def encode(node: Node) -> NDArray[np.float32]:
@@ -65,12 +65,12 @@ class Head(Verifier):
     def save(self, folder: Path) -> None:
         with atomic_write(folder) as scratch:
             self.card.save(scratch)
-            save_file({"weight": self.weight, "bias": np.array([self.bias], np.float32)}, scratch / _FILE)
+            save_file({"weight": self.weight, "bias": np.array([self.bias], np.float32)}, scratch / HEAD_FILE)
 
     @classmethod
     def load(cls, folder: Path, card: Card) -> "Head":
         try:
-            tensors = load_file(folder / _FILE)
+            tensors = load_file(folder / HEAD_FILE)
             return cls(card, tensors["weight"], float(tensors["bias"][0]))
         except (OSError, SafetensorError, KeyError) as error:
-            raise InputError(f"{folder / _FILE} is damaged or missing: {first_line(error)}.") from None
+            raise InputError(f"{folder / HEAD_FILE} is damaged or missing: {first_line(error)}.") from None

@@ -2,9 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 
+from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.generator import Generator
@@ -34,20 +36,29 @@ class Judge(Verifier):
         self._model = self._model if self._own else generator
         if self._model and self._model.server:
             self._model.server.require_logprobs("verifier=judge", "Choose another server or verifier")
+        elif self._model and not generator.server:
+            self._model.runtime.schedule_like(generator.runtime)
+
+    async def admit(self, question: str, steps: Sequence[str]) -> None:
+        await self._request(question, "".join(steps), finished=True)
 
     async def score(self, node: Node) -> float | None:
         if not (node.is_step or node.finished):
             return None
+        model, tokens = await self._request(node.root.text, node.reply or node.reasoning or "", node.finished)
+        return await (_ask_server if model.server else _ask_runtime)(model, tokens, self._usages[node.root])
+
+    async def _request(self, question: str, response: str, finished: bool) -> tuple[Generator, list[int]]:
         if (model := self._model) is None:
             raise InputError("This judge has no model yet. Give it one, or use it in a search.")
-        ask = f"Is the response{'' if node.finished else ' so far'} {self._criteria}?"
-        request = _REQUEST.format(question=node.root.text, response=node.reply or node.reasoning or "", ask=ask)
-        tokens = model.tokenizer.encode_chat([{"role": "user", "content": request}])
+        ask = f"Is the response{'' if finished else ' so far'} {self._criteria}?"
+        turn = {"role": "user", "content": _REQUEST.format(question=question, response=response, ask=ask)}
+        tokens = await off_loop_if_long(len(turn["content"]), lambda: model.tokenizer.encode_chat([turn]))
         if Thought.after(tokens, model.tokenizer).phase is Phase.THOUGHT:  # its template has no switch
             tokens += model.tokenizer.encode_own(CLOSING)
         if len(tokens) >= model.context:
             raise TooLongError(_TOO_LONG)
-        return await (_ask_server if model.server else _ask_runtime)(model, tokens, self._usages[node.root])
+        return model, tokens
 
     def release(self, node: Node) -> None:
         self._usages.pop(node, None)

@@ -8,12 +8,14 @@ from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
+from branchwise.engine.models.identity import digest_files
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.runtime.loader import ModelConfig, build_runtime
+from branchwise.engine.runtime.loader import ModelConfig, build_runtime, identify
 from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.verifiers.card import FILE as CARD_FILE
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.formats import FORMATS, Format, ScoreHead
-from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.head import HEAD_FILE, Head
 from branchwise.engine.verifiers.reward_model import RewardModel
 
 _FORMAT_OF_CLASS = {"ForTokenClassification": "trl", "ForProcessRewardModel": "qwen"}
@@ -57,6 +59,13 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
     return verifier
 
 
+def verifier_identity(source: str) -> str:
+    """Returns a digest of all the files that decide its scores."""
+    card, files = Card.find(Path(source)), [Path(source, name) for name in (CARD_FILE, HEAD_FILE)]
+    own = digest_files(path for path in files if path.is_file())
+    return own if card and card.kind == "head" else f"{identify(VerifierModelConfig(source))}-{own}"
+
+
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
     shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
     model = VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
@@ -68,7 +77,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     verifier = RewardModel(
-        build_runtime(model, weights, model.decoder(config, weights), head, options.kv, context, scores=True),
+        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,

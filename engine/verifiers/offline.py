@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
-from branchwise.engine.concurrency import Progress, for_each, no_progress
+from branchwise.engine.concurrency import Progress, for_each, no_progress, off_loop_if_long
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import TreeCache
@@ -32,11 +33,22 @@ async def score_steps(
     verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str]
 ) -> list[float | None]:
     """The scores of one finished solution, from an event loop. Raises `TooLongError` if any lies beyond a context."""
+    await verifier.admit(question, steps)
+    if verifier.taps and engine:
+        await off_loop_if_long(len(question) + sum(map(len, steps)), partial(_admit, engine, question, steps))
     async with _open(verifier, engine, question) as tree:
         node = tree.root
         for number, text in enumerate(steps, 1):
             node = await tree.step(node, text, last=number == len(steps))
         return [step.score for step in node.lineage()]
+
+
+def _admit(engine: Engine, question: str, steps: Sequence[str]) -> None:
+    texts = [*(step + engine.prompt.step_separator for step in steps[:-1]), steps[-1]]
+    tokens = len(engine.encode(question)) + sum(len(engine.generator.tokenizer.encode(text)) for text in texts)
+    if tokens > engine.generator.context:
+        raise TooLongError(f"{tokens} tokens exceed the generator's context of {engine.generator.context}.")
+    engine.generator.runtime.cache.admit(tokens)
 
 
 def replay(

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Sequence
 from numbers import Real
 
 from branchwise.engine.errors import InputError, PluginError, blaming
@@ -37,6 +38,10 @@ class Product(Verifier):
     def check(self, generator: Generator) -> None:
         for factor in self.factors:
             factor.check(generator)
+
+    async def admit(self, question: str, steps: Sequence[str]) -> None:
+        for factor in self.factors:
+            await factor.admit(question, steps)
 
     def evict(self, node: Node) -> None:
         for factor in self.factors:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from scipy.special import expit
 
+from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
@@ -59,6 +60,10 @@ class RewardModel(Verifier):
     def check(self, generator: Generator) -> None:
         if not generator.server:
             balance_pools(generator.runtime, self.runtime)
+            self.runtime.schedule_like(generator.runtime)
+
+    async def admit(self, question: str, steps: Sequence[str]) -> None:
+        self._require_room(len(await self._tokenize(question, [step.strip() for step in steps])))
 
     async def score(self, node: Node) -> float | None:
         if not (node.is_step if self.scores_steps else node.finished):
@@ -130,12 +135,17 @@ class RewardModel(Verifier):
 
     async def _encode_whole(self, mirror: _Mirror, node: Node) -> _Path:
         root, steps = node.root, [step.text.strip() for step in node.steps()]
-        self._require_room(len(tokens := self.encode(root.text.strip(), steps)))
+        self._require_room(len(tokens := await self._tokenize(root.text, steps)))
         async with mirror.opening:  # the first steps all wait for one reading of the question
             if root not in mirror.paths:
                 await self._open(mirror, root)
         above = [mirror.paths[each].branch for each in _ancestors(node) if each in mirror.paths]
         return _Path(self._extend(above, tokens), len(steps), _key(b"", tokens))
+
+    async def _tokenize(self, question: str, steps: Sequence[str]) -> list[int]:
+        return await off_loop_if_long(
+            len(question) + sum(map(len, steps)), lambda: self.encode(question.strip(), steps)
+        )
 
     def _require_room(self, tokens: int) -> None:
         if tokens > self.context:
@@ -143,7 +153,7 @@ class RewardModel(Verifier):
 
     async def _open(self, mirror: _Mirror, root: Node) -> None:
         """Reads the tokens that come before any first step."""
-        first, second = (self.encode(root.text.strip(), [step]) for step in ("a", "7"))
+        first, second = [await self._tokenize(root.text, [step]) for step in ("a", "7")]
         branch = self.runtime.cache.add(first[: common_length(first, second)])
         mirror.paths[root] = _Path(branch, 0, b"")
         if branch.pending:

@@ -86,8 +86,6 @@ class BatchPool:
             self.workers[number],
         )
         self.facts = self.facts or facts
-        if facts["fingerprint"] != self.facts["fingerprint"]:
-            raise InputError(
-                f"Workers have read different weights for {facts['name']}. Give every node the same files."
-            )
+        if facts["identity"] != self.facts["identity"]:
+            raise InputError(f"Workers have read different files for {facts['name']}. Give every node the same files.")
         log.info("Worker %d is process %d on %s.", number, worker.pid, worker.node or "this machine")

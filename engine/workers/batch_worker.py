@@ -45,7 +45,9 @@ class BatchWorker(Service):
     @property
     def facts(self) -> dict[str, Any]:
         generator = self._generator
-        facts = {name: getattr(generator, name) for name in ("name", "fingerprint", "kv_heads", "weight_bits")}
+        facts = {
+            name: getattr(generator, name) for name in ("name", "fingerprint", "identity", "kv_heads", "weight_bits")
+        }
         return facts | {"page_size": generator.page_size}
 
     async def check(self, task: Sequence[str], **run: Any) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.heartbeat import BEAT
 from branchwise.engine.runtime.runtime import PrunedError
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,10 @@ class DisconnectedError(WorkerError):
     """The other process has gone."""
 
 
+class HungError(DisconnectedError):
+    """The other process was given up on."""
+
+
 class RpcChannel:
     """Handlers start in the order of their messages. Cancelling a call cancels its handler."""
 
@@ -31,7 +36,9 @@ class RpcChannel:
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handlers: Handlers
     ) -> None:
         self.handlers, self.closed = handlers, asyncio.Event()
+        self.heard = False  # set when any byte arrives
         self._name, self._writer, self._ids = name, writer, itertools.count()
+        self._hung = False
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
         self._reading = asyncio.create_task(self._read(reader))
@@ -54,6 +61,12 @@ class RpcChannel:
         """Calls `method` without waiting for a reply."""
         self._send(id=next(self._ids), call=method, arguments=arguments, reply=False)
 
+    def abandon(self) -> None:
+        """Closes it with no wait for a process that has stopped reading."""
+        self._hung = True
+        self._writer.transport.abort()
+        self.close()
+
     def close(self) -> None:
         self.closed.set()
         self._writer.close()
@@ -64,6 +77,8 @@ class RpcChannel:
                 reply.set_exception(self._gone())
 
     def _gone(self) -> DisconnectedError:
+        if self._hung:
+            return HungError(f"The {self._name} process has stopped answering.")
         return DisconnectedError(f"The {self._name} process has died.")
 
     def _send(self, **message: Any) -> None:
@@ -73,9 +88,15 @@ class RpcChannel:
 
     async def _read(self, reader: asyncio.StreamReader) -> None:
         try:
-            with suppress(OSError, asyncio.IncompleteReadError):
-                while True:
-                    self._receive(json.loads(await reader.readuntil()))
+            with suppress(OSError):
+                line = bytearray()
+                while len(line) < MAX_LINE and (data := await reader.read(MAX_LINE)):
+                    self.heard = True
+                    *ends, rest = data.replace(BEAT, b"").split(b"\n")
+                    for end in ends:
+                        self._receive(json.loads(line + end))
+                        line.clear()
+                    line += rest
         finally:
             self.close()
 

@@ -11,7 +11,9 @@ from typing import Any
 from branchwise.engine.errors import InputError
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.remote.server import Server
+from branchwise.engine.runtime.pacing import Pacer
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 
 log = logging.getLogger(__name__)
@@ -26,7 +28,7 @@ class Service:
     def __init__(self, backend: Runtime | Server, quantum: int | None = _QUANTUM) -> None:
         self._runtime = backend if isinstance(backend, Runtime) else None
         if self._runtime:
-            self._runtime.quantum = quantum
+            self._runtime.quantum, self._runtime.pacer = quantum, Pacer() if quantum else None
             self._watching = asyncio.create_task(self._watch(self._runtime))
 
     async def stats(self) -> dict[str, float]:
@@ -61,13 +63,14 @@ class Service:
         os._exit(1)
 
 
-def worker_main(handlers: Callable[[RpcChannel], Handlers]) -> None:
+def worker_main(handlers: Callable[[RpcChannel, Pulse], Handlers]) -> None:
     """Runs a worker process that `supervisor.Worker` has started."""
 
     async def answer() -> None:
         streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)
         channel = RpcChannel("gateway", *streams, {})
-        channel.handlers = handlers(channel)
+        pulse = Pulse(int(sys.argv[1]))
+        channel.handlers = {"heartbeat": pulse.start, **handlers(channel, pulse)}
         await channel.closed.wait()
 
     os.set_inheritable(int(sys.argv[1]), False)

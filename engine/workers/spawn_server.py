@@ -1,5 +1,6 @@
 """Starts workers for a gateway that cannot start them itself, as in another container of the same machine."""
 
+import select
 import socket
 import subprocess
 import tempfile
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 from branchwise.engine.errors import InputError
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn import spawn
+
+_POLL_MILLISECONDS = 100
 
 
 def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
@@ -34,13 +37,18 @@ def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
             on_ready()
             while True:
                 scratch = tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True)
-                with listener.accept()[0] as connection:
-                    process = spawn(launch, connection, scratch.name)
-                threading.Thread(target=_bury, args=[process, scratch], daemon=True).start()
+                process = spawn(launch, connection := listener.accept()[0], scratch.name)
+                threading.Thread(target=_bury, args=[process, connection, scratch], daemon=True).start()
         finally:
             path.unlink(missing_ok=True)
 
 
-def _bury(process: "subprocess.Popen[bytes]", scratch: "tempfile.TemporaryDirectory[str]") -> None:
-    with scratch, process:
-        process.wait()
+def _bury(
+    process: "subprocess.Popen[bytes]", connection: socket.socket, scratch: "tempfile.TemporaryDirectory[str]"
+) -> None:
+    """Kills a worker whose gateway has hung up, since one that has hung would not notice."""
+    with scratch, process, connection:
+        (hang_up := select.poll()).register(connection, select.POLLRDHUP)
+        while process.poll() is None and not hang_up.poll(_POLL_MILLISECONDS):
+            pass
+        process.kill()

@@ -1,4 +1,4 @@
-"""Starts a worker process, and restarts it whenever it dies."""
+"""Starts a worker process, and restarts it whenever it dies or stops answering."""
 
 import asyncio
 import logging
@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.heartbeat import TICK_SECONDS, Silence
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.ray.client import placed
 from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
@@ -38,6 +39,7 @@ class Worker:
     ) -> None:
         self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
         self._host, self._gpus = host, gpus
+        self._hang_seconds = launch.config.get("release", {}).get("hang_seconds")  # only a gateway's have a limit
         self.pid: int | None = None
         self.node: str | None = None  # its Ray node, as HOST/ID
         self.restarts = 0
@@ -75,7 +77,10 @@ class Worker:
     async def _supervise(self, started: "asyncio.Future[None]") -> None:
         while True:
             try:
-                async with self._hosted(self._host) if self._host else self._process() as channel:
+                async with (
+                    self._hosted(self._host) if self._host else self._process() as channel,
+                    self._watched(channel),
+                ):
                     await self._make_ready(channel)
                     self._channel, self._failures = channel, 0
                     if not started.done():
@@ -92,6 +97,23 @@ class Worker:
                 self._changed()
             self.restarts += 1
             await asyncio.sleep(min(2**self._failures - 1, _LONGEST_PAUSE))
+
+    @asynccontextmanager
+    async def _watched(self, channel: RpcChannel) -> AsyncIterator[None]:
+        async def watch() -> None:
+            silence = Silence()
+            while not silence.is_too_long(channel.heard, ready=channel is self._channel):
+                channel.heard = False
+                await asyncio.sleep(TICK_SECONDS)
+            log.warning("The %s process has stopped answering, and is killed.", self.name)
+            channel.abandon()
+
+        channel.notify("heartbeat", hang_seconds=self._hang_seconds)
+        watching = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
 
     async def _make_ready(self, channel: RpcChannel) -> None:
         try:

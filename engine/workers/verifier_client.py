@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -48,6 +48,13 @@ class RemoteVerifier(Verifier):
         )
         tree.tokens, tree.flops = tree.tokens + tokens, tree.flops + flops
         return None if score is None else float(score)
+
+    async def admit(self, question: str, steps: Sequence[str]) -> None:
+        name = self._name()
+        try:
+            await self._score(tree=name, question=question, path=(), steps=steps, stop=None)
+        finally:
+            self._free(tree=name, path=(), for_good=True)
 
     def evict(self, node: Node) -> None:
         if tree := self._trees.get(node.root):

@@ -44,9 +44,15 @@ class VerifierWorker(Service):
         }
 
     async def score(
-        self, tree: str, question: str, path: Sequence[int], steps: Sequence[str], stop: str
+        self, tree: str, question: str, path: Sequence[int], steps: Sequence[str], stop: str | None
     ) -> tuple[float | None, int, int]:
-        """Returns the score, and the tokens and FLOPs since the last call. Any worker can take it: it has the path."""
+        """Returns the score, and the tokens and FLOPs since the last call. Any worker can take it: it has the path.
+
+        With no `stop`, it only admits the steps.
+        """
+        if stop is None:
+            await self._verifier.admit(question, steps)
+            return None, 0, 0
         if tree not in self._trees:
             self._trees[tree] = _Copy({(): Node(None, (), question.encode())})
         copy = self._trees[tree]

@@ -4,7 +4,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from socket import create_server
@@ -18,10 +18,12 @@ from branchwise.engine.files import read_document
 from branchwise.engine.serving.admin import connected
 from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.server import listen
-from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
+from branchwise.engine.workers.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway
+
+_START_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,10 @@ class Deployment:
         if temporary:
             end_with_this_process(process)
         threading.Thread(target=process.wait, daemon=True).start()
+        deadline = time.monotonic() + _START_SECONDS
         while not (self.folder / gateway.CONTROL).exists():
-            if process.returncode is not None:
+            if process.returncode is not None or time.monotonic() > deadline:
+                process.kill()
                 raise WorkerError(f"The gateway did not start. {log} says why.")
             time.sleep(0.1)
 
@@ -88,8 +92,12 @@ class Deployment:
 
     def stop(self) -> None:
         """Returns when the requests in flight are answered, and the workers have ended."""
-        with suppress(DisconnectedError):  # it is draining already
+        try:
             self.call("stop")
+        except HungError as error:
+            raise WorkerError(f"{error} End it with kill -9, and its workers will follow.") from None
+        except DisconnectedError:  # it is draining already
+            pass
         with FileLock(self.folder / gateway.LOCK):
             return
 

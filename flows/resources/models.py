@@ -5,7 +5,7 @@ import gc
 import json
 import os
 from dataclasses import asdict, dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +16,10 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier
+from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier, verifier_identity
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
@@ -64,6 +64,11 @@ class VerifierRef:
     def identity(self) -> str:
         return self.card.id if self.card else self.uri
 
+    @cached_property
+    def digest(self) -> str:
+        """Of its files, which can be replaced under the same `identity`."""
+        return verifier_identity(self.source)
+
     @property
     def trained_on(self) -> frozenset[str]:
         return frozenset(self.card.trained_on if self.card else ())
@@ -79,7 +84,7 @@ class VerifierRef:
 
 
 @lru_cache(maxsize=1)
-def _generator(model: ModelConfig, kv: KVConfig, ranks: int) -> Generator:
+def _generator(model: ModelConfig, kv: KVConfig, ranks: int, identity: str) -> Generator:
     gc.unfreeze()
     generator = load_generator(model, kv, ranks)
     # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
@@ -89,18 +94,24 @@ def _generator(model: ModelConfig, kv: KVConfig, ranks: int) -> Generator:
 
 
 def load_engine(settings: Settings) -> Engine:
-    return Engine(_generator(settings.model, settings.kv, settings.tensor_parallel), settings.prompt)
+    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, identify(settings.model))
+    return Engine(generator, settings.prompt)
 
 
 def load_pool(settings: Settings) -> BatchPool:
     config = asdict(settings)
     loaded = [config[name] for name in ("model", "kv", "tensor_parallel", "replicas", "cluster")]
-    if (key := json.dumps([*loaded, str(Path.cwd())])) not in _pools:
+    if (key := json.dumps([*loaded, str(Path.cwd()), _identity_here(settings)])) not in _pools:
         _close_pool()
         _pools[key] = BatchPool(
             settings.replicas, launch(config, (settings.replicas or 1) + (settings.verifier.workers or 0))
         )
     return _pools[key]
+
+
+def _identity_here(settings: Settings) -> str | None:
+    """With Ray, this machine need not have the model."""
+    return identify(settings.model) if settings.cluster.kind == "local" else None
 
 
 def _close_pool() -> None:
@@ -133,7 +144,7 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
     if not (settings.verifier.workers and stored and stored.separate):
         return None
     options = replace(settings.verifier, uri=stored.source)
-    return _workers(options, stored.identity, settings.cluster, settings.replicas or 1)
+    return _workers(options, stored.digest, settings.cluster, settings.replicas or 1)
 
 
 def other_steps(settings: Settings, stored: VerifierRef | None) -> list[str]:
@@ -145,14 +156,22 @@ def other_steps(settings: Settings, stored: VerifierRef | None) -> list[str]:
 
 
 def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
-    return _verifier(stored.source, stored.identity, options)
+    return _verifier(stored.source, stored.digest, options)
+
+
+def load_judge(options: VerifierSettings) -> Generator:
+    return _judge(model := judge_model(options), options.kv, identify(model))
 
 
 @lru_cache(maxsize=1)
-def load_judge(options: VerifierSettings) -> Generator:
+def _judge(model: ModelConfig, kv: KVConfig, identity: str) -> Generator:
+    return load_generator(model, kv)
+
+
+def judge_model(options: VerifierSettings) -> ModelConfig:
     name = os.path.expanduser(str(options.uri))  # noqa: PTH111 (keeps "./")
     shared = "dtype", "devices", "context", "batch_tokens", "quantize", "url", "served_name"
-    return load_generator(VerifierModelConfig(name, **{key: getattr(options, key) for key in shared}), options.kv)
+    return VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
 
 
 @lru_cache(maxsize=1)
@@ -172,7 +191,7 @@ def unload() -> None:
     _close_pool()
     _generator.cache_clear()
     _verifier.cache_clear()
-    load_judge.cache_clear()
+    _judge.cache_clear()
     _workers.cache_clear()
     gc.unfreeze()
     gc.collect()

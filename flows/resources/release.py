@@ -2,15 +2,18 @@
 
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
-from branchwise.engine.models import checkpoint
+from branchwise.engine.runtime.loader import identify
 from branchwise.engine.serving.config import Release
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.home import home
 from branchwise.flows.resources.launch import launch
-from branchwise.flows.resources.models import VerifierRef, load_engine, other_steps
+from branchwise.flows.resources.models import VerifierRef, other_steps
+from branchwise.flows.resources.verifiers import verifier_digest
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +23,17 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     settings.check_servable()
     for warning in other_steps(settings, stored) + settings.advice:
         log.warning("%s", warning)
-    if settings.model.url:
-        weights = load_engine(settings).generator.fingerprint
-    else:
-        checkpoint.read_config(settings.model.name)
-        weights = checkpoint.Weights(settings.model.name).fingerprint()
+    if settings.serve.record:
+        folder = Path(settings.serve.record_path or home() / "traffic" / str(settings.serve.port)).expanduser()
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Set serve.record_path.") from None
+        settings = replace(settings, serve=replace(settings.serve, record_path=str(folder.absolute())))
+    # What each worker must find whenever it starts. It travels in the config, which a gateway of any version passes on.
+    pinned = {"model": identify(settings.model), "verifier": verifier_digest(settings, stored)}
+    pinned |= {"plugins": settings.plugin_digest("search"), "reward_model": stored.digest if stored else None}
+    own = {"release": pinned | {"hang_seconds": settings.serve.hang_seconds}}
     loaded = [asdict(settings.model), asdict(settings.kv), settings.tensor_parallel, settings.plugin_digest("search")]
     replicas, workers, source = settings.replicas or 1, 0, settings.verifier.uri
     if stored:
@@ -34,12 +43,12 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
         source = str(Path(stored.source).absolute()) if Path(stored.source).exists() else stored.source
     return Release(
         model=settings.model.name,
-        generator=short_digest(json.dumps([weights, *loaded, asdict(settings.cluster)]).encode()),
+        generator=short_digest(json.dumps([pinned["model"], *loaded, asdict(settings.cluster)]).encode()),
         verifier=stored.uri if stored else settings.verifier._target_ or settings.verifier.kind,
         replicas=replicas,
         scorers=workers,
         budget=settings.budget,
         concurrency=settings.concurrency,
         serve=settings.serve,
-        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)), workers + replicas),
+        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)) | own, workers + replicas),
     )

@@ -65,8 +65,7 @@ def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
 
 def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str | None]:
     """Of the files that the config only points to."""
-    card = stored and stored.card
     return {
-        "verifier": card.id if card else None,
+        "verifier": stored.digest if stored else None,
         "algorithm, task or grader": settings.plugin_digest("search", "grader"),
     }

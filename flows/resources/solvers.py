@@ -15,7 +15,7 @@ from branchwise.engine.serving.client import Client
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate_verifier, other_steps
 from branchwise.flows.resources.replicas import submit_to_pool
-from branchwise.flows.resources.verifiers import open_verifier, trained_factors
+from branchwise.flows.resources.verifiers import open_verifier, trained_factors, verifier_digest
 from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
@@ -24,7 +24,10 @@ _SPEED_ONLY += ("model.url", "model.max_requests", "model.retry_seconds", "verif
 _MATH = "branchwise.engine.Math"
 _LATER = {
     "model": ("served_name",),
-    "prompt": ("thinking", "thinking_budget", "min_thinking", "thought_step_tokens", "template_args"),
+    "prompt": (
+        *("thinking", "thinking_budget", "min_thinking", "thought_step_tokens", "template_args"),
+        *("stop", "ignore_eos", "json_schema"),
+    ),
     "verifier": ("criteria", "_target_", "options", "times", "served_name"),
 }
 
@@ -53,16 +56,14 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
         _require_public(settings, problems)
     if settings.pooled:
         predict_all, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
-        trained_on, fingerprint = (
-            frozenset[str]().union(*(each.trained_on for each in (stored, *factors) if each)),
-            facts["fingerprint"],
-        )
+        trained_on = frozenset[str]().union(*(each.trained_on for each in (stored, *factors) if each))
         solver = Solver(predict_all, facts["name"], facts["page_size"], facts["kv_heads"], trained_on)
     else:
         strategy, engine = settings.strategy(open_verifier(settings, stored)), load_engine(settings)
         engine.check((problem.question for problem in problems), strategy)
-        solver, fingerprint = Solver.local(engine, strategy, settings.concurrency), engine.generator.fingerprint
-    contents = {"generator_fingerprint": fingerprint, "verifier_id": stored.identity if stored else None}
+        solver, facts = Solver.local(engine, strategy, settings.concurrency), vars(engine.generator)
+    contents = {"generator_fingerprint": facts["fingerprint"], "verifier_id": stored.identity if stored else None}
+    contents |= {"generator_identity": facts["identity"], "verifier_digest": verifier_digest(settings, stored)}
     contents["plugins"] = settings.plugin_digest("search", "grader")
     if factors:
         contents["factor_ids"] = ", ".join(factor.identity for factor in factors)

@@ -2,6 +2,7 @@
 
 from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.errors import InputError
+from branchwise.engine.runtime.loader import identify
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.verifiers.judge import Judge
@@ -10,7 +11,13 @@ from branchwise.engine.verifiers.public_tests import PublicTests
 from branchwise.flows.config.plugins import instantiate_subclass
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.verifier import VerifierSettings
-from branchwise.flows.resources.models import VerifierRef, load_judge, load_referenced, open_verifier_workers
+from branchwise.flows.resources.models import (
+    VerifierRef,
+    judge_model,
+    load_judge,
+    load_referenced,
+    open_verifier_workers,
+)
 
 
 def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
@@ -23,6 +30,14 @@ def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | 
 
 def trained_factors(settings: Settings) -> list[VerifierRef]:
     return [stored for each in settings.verifier.factors if (stored := _reference(each))]
+
+
+def verifier_digest(settings: Settings, stored: VerifierRef | None) -> str | None:
+    """Of the files of the verifier and its factors, if they have any."""
+    sections = settings.verifier, *settings.verifier.factors
+    digests = [each.digest for each in (stored, *trained_factors(settings)) if each]
+    digests += [identify(judge_model(each)) for each in sections if each.kind == "judge" and each.uri]
+    return ", ".join(digests) or None
 
 
 def _reference(factor: VerifierSettings) -> VerifierRef | None:

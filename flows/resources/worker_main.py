@@ -8,10 +8,13 @@ from typing import Any
 import yaml
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.runtime.loader import identify
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.serving.generator_worker import GeneratorWorker, Profile
+from branchwise.engine.serving.generator_worker import GeneratorWorker
+from branchwise.engine.serving.profile import Profile
 from branchwise.engine.verifiers.reward_model import RewardModel
 from branchwise.engine.workers.batch_worker import BatchWorker
+from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
@@ -21,12 +24,19 @@ from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier
 from branchwise.flows.resources.replicas import read_job
-from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
 
 
-def _handlers(channel: RpcChannel) -> Handlers:
+def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
     async def load_generator(config: Any, replica: int) -> None:
-        channel.handlers = GeneratorWorker(load_replica(Settings.parse(config), replica), channel, _profile).handlers
+        with pulse.loading():
+            settings = _settings(config)
+            _require_pinned(config, "plugins", settings.plugin_digest("search"), "your own code")
+            if "release" in config:  # before the load too, which may take long
+                _require_pinned(config, "model", identify(settings.model), settings.model.name)
+            generator = load_replica(settings, replica)
+        _require_pinned(config, "model", generator.identity, generator.name)
+        channel.handlers = GeneratorWorker(generator, channel, pulse, _profile).handlers
 
     async def load_contractor(config: Any, replica: int) -> dict[str, Any]:
         batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read_job)
@@ -34,19 +44,36 @@ def _handlers(channel: RpcChannel) -> Handlers:
         return batch_worker.facts
 
     async def load_verifier(config: Any) -> dict[str, Any]:
-        options = validate(VerifierSettings, config["verifier"], "verifier")
-        verifier = load_referenced(VerifierRef.at(str(options.uri)), options)
-        assert isinstance(verifier, RewardModel)
-        channel.handlers = (scorer := VerifierWorker(verifier)).handlers
-        return await scorer.warm_up()
+        with pulse.loading():
+            options = validate(VerifierSettings, config["verifier"], "verifier")
+            verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options)
+            _require_pinned(config, "reward_model", stored.digest, stored.source)
+            assert isinstance(verifier, RewardModel)
+            channel.handlers = (scorer := VerifierWorker(verifier)).handlers
+            return await scorer.warm_up()
 
     return {"load_generator": load_generator, "load_contractor": load_contractor, "load_verifier": load_verifier}
 
 
+def _settings(config: Any) -> Settings:
+    return Settings.parse({key: value for key, value in config.items() if key != "release"})
+
+
+def _require_pinned(config: Any, key: str, found: str | None, name: str) -> None:
+    if config.get("release", {}).get(key, found) != found:
+        raise InputError(
+            f"The files of {name} have changed since this release was made, so it cannot be served from them. "
+            "Put them back, or deploy a new release."
+        )
+
+
 def _profile(config: Any, remote: Verifier | None) -> Profile:
     """The configured search, and each built-in one that suits the verifier. A request can only name one of these."""
-    settings = Settings.parse(config)
-    verifier = remote or open_verifier(settings, locate_verifier(settings))
+    settings, verifier = _settings(config), remote
+    if remote is None:
+        stored = locate_verifier(settings)
+        verifier = open_verifier(settings, stored)
+        _require_pinned(config, "verifier", verifier_digest(settings, stored), settings.verifier.uri or "the verifier")
     strategies, searches = {settings.search_name: settings.strategy(verifier)}, {settings.search_name: settings.search}
     for file in sorted((resources.files("branchwise.conf") / "search").iterdir(), key=str):
         other = replace(settings, search=yaml.safe_load(file.read_text(encoding="utf-8")))
@@ -54,7 +81,7 @@ def _profile(config: Any, remote: Verifier | None) -> Profile:
             with suppress(InputError):
                 strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
     options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
-    return Profile(settings.prompt, strategies, options)
+    return Profile(settings.prompt, strategies, options, settings.serve.max_budget)
 
 
 def main() -> None:

@@ -65,7 +65,8 @@ _FREE = (
 )
 _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
-    *(f"{kv}.{name}" for kv in ("kv", "verifier.kv") for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
+    *(f"kv.{name}" for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
+    *("verifier.kv.host_gb", "verifier.kv.bus"),  # not its pool's size, past which steps get no score
     *("model.speculate", "verifier.workers", "verifier.socket"),
     *("model.url", "model.max_requests", "model.retry_seconds", "verifier.url"),  # the fingerprint names the model
     "labels.test",  # read after training

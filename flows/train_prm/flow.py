@@ -91,6 +91,7 @@ def prepare(settings: Settings) -> _Inputs:
     if kind == "head":
         generator = load_engine(settings).generator
         choose_layers(generator, config.layers)
+        digests["generator_identity"] = generator.identity
         if champion and champion.card and champion.card.generator_fingerprint != generator.fingerprint:
             raise InputError(f"The champion {champion.uri} reads another generator. Choose another registry.name.")
     return _Inputs(digests, champion, parent, backbone)

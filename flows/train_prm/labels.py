@@ -14,7 +14,7 @@ from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_labels_over
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
-from branchwise.flows.resources.models import load_engine
+from branchwise.flows.resources.models import load_engine, load_pool
 from branchwise.flows.resources.replicas import strategy_for_labels, submit_to_pool
 from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run
@@ -28,18 +28,29 @@ def check_labels(settings: Settings) -> dict[str, str | None]:
     """Refuses a source that cannot give labels, and returns its digests."""
     if settings.labels.path:
         path = Path(settings.labels.path).expanduser()
+        if path.is_dir():  # a gateway's record, which grows. The run keeps a copy
+            return {"data_digest": None}
         next(read_labels(path), None)
         with path.open("rb") as file:
             return {"data_digest": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
     problems = _problems(settings)
     _sampler(settings, problems)
-    return {"data_digest": digest(problems), "rows_digest": settings.rows_digest(problems)}
+    identity = load_pool(settings).facts["identity"] if settings.pooled else load_engine(settings).generator.identity
+    return {
+        "data_digest": digest(problems),
+        "rows_digest": settings.rows_digest(problems),
+        "generator_identity": identity,
+    }
 
 
 @stage
 def collect_labels(run: Run, settings: Settings) -> LabelSource:
     if settings.labels.path:
-        return partial(read_labels, Path(settings.labels.path).expanduser())
+        if (path := Path(settings.labels.path).expanduser()).is_dir():
+            if not (run.folder / LABELS).exists():  # not sent to MLflow, since it has clients' text
+                write_labels(run.folder / LABELS, read_labels(path))
+            path = run.folder / LABELS
+        return partial(read_labels, path)
     sample = _sampler(settings, _problems(settings))
     with showing_progress("Labelling problems") as progress:
         labels = sample(run.folder / "labels.db", progress=progress)

@@ -17,7 +17,7 @@ from support.waiting import until
 pytestmark = [pytest.mark.process, pytest.mark.model]
 
 QUESTION = "Ann has 3 pears and buys 4 more. How many pears has she?"
-SHORT = ["prompt.examples=[]", "prompt.max_tokens=32", "prompt.max_step_tokens=16"]
+SHORT = ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=14", "prompt.max_step_tokens=7"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +53,7 @@ def test_greedy_steps_are_those_of_our_own_runtime(llama, smol):
 def test_a_beam_search_loses_no_problem_when_the_server_is_killed(llama, prm, tmp_path):
     output = tmp_path / "out"
     command = ["evaluate", f"model.name={SMOL}", f"model.url={llama.url}", *SHORT, "data.limit=5", "concurrency=1"]
-    command += ["search=beam", "search.width=2", f"verifier.uri={prm}", "budget=80", f"output={output}"]
+    command += ["search=beam", "search.width=2", f"verifier.uri={prm}", "budget=40", f"output={output}"]
 
     def kill_after(problems, restart):
         until(lambda: journal_size(output / "progress.db") >= problems, pause=0.05)
@@ -82,11 +82,12 @@ def test_a_beam_search_loses_no_problem_when_the_server_is_killed(llama, prm, tm
 
 def test_a_verifier_is_trained_on_the_servers_samples(llama, tiny, tmp_path):
     words = "pears", "apples", "plums", "coins"
-    rows = [{"question": f"Ann has 3 {word} and buys 4 more. How many has she?", "answer": 7} for word in words]
+    rows = [{"question": f"Say yes or no to {word}.", "answer": 7} for word in words]
     (tmp_path / "problems.json").write_text(json.dumps(rows))
     (tmp_path / "even.py").write_text("def grade(problem, response):\n    return len(response) % 2 == 0\n")
-    overrides = [f"model.name={SMOL}", f"model.url={llama.url}", "data.path=problems.json", "data.split=all"]
+    overrides = [f"model.name={SMOL}", f"model.url={llama.url}", *SHORT, "data.path=problems.json", "data.split=all"]
     overrides += ["verifier=prm", f"train.backbone={tiny}", "train.max_steps=1", "labels.solutions=4", "vote=best"]
+    overrides += [r"prompt.final_step='\w'", "prompt.step_separator=' '"]  # so that a solution is a word
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
         main(["train-prm", *overrides, "grader._target_=even.grade", "registry.name=served", "output=out"])

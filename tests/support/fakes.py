@@ -95,7 +95,7 @@ class ByteCodec:
 
     encode_own = encode
 
-    def thinks(self, messages):
+    def thinks(self, system):
         return True
 
     def encode_chat(self, messages, arguments=None):

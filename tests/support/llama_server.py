@@ -14,8 +14,8 @@ from support.waiting import free_port, until
 KEY = "a-key-for-the-model"
 
 
-def convert(name, path, bits=16):
-    """For SmolLM2, whose tokenizer is a byte-level BPE."""
+def convert(name, path, bits=32):
+    """For SmolLM2, whose tokenizer is a byte-level BPE. A build for any processor is very slow in 16 bits."""
     from branchwise.engine.benchmark.systems.gguf_export import export
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

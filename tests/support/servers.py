@@ -3,8 +3,12 @@
 import asyncio
 import json
 import os
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from subprocess import Popen
 
@@ -79,3 +83,24 @@ def serving(folder, model, *overrides):
         finally:
             process.kill()
             until(lambda: not processes_using(home), seconds=30, pause=0.2)  # even so, nothing is left
+
+
+@contextmanager
+def under_load(server):
+    """Counts the replies by their status and their verifier."""
+    replies, enough = Counter(), threading.Event()
+
+    def keep_asking(lane):
+        for seed in count():
+            reply = server.post(chat(f"count the lane {lane}", seed=seed))
+            yield reply.status_code, reply.json().get("search", {}).get("verifier")
+            if enough.wait(0.2):
+                return
+
+    with ThreadPoolExecutor(4) as pool:
+        lanes = [pool.submit(lambda lane=lane: list(keep_asking(lane))) for lane in range(4)]
+        try:
+            yield replies
+        finally:
+            enough.set()
+    replies.update(reply for lane in lanes for reply in lane.result())

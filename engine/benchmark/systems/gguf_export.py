@@ -11,7 +11,7 @@ from branchwise.engine.models import checkpoint
 
 
 def export(name: str, path: Path, bits: int, add_tokenizer: Callable[[Any], None] | None = None) -> None:
-    """Writes matrices as f16, or q8_0 if `bits` is 8. The benchmark feeds token ids, and so adds no tokenizer."""
+    """Writes matrices in 32, 16 or 8 `bits`. The benchmark feeds token ids, and so adds no tokenizer."""
     config, weights = checkpoint.read_config(name), checkpoint.Weights(name)
     plain = config.model_type in ("llama", "mistral") and config.rope_parameters["rope_type"] == "default"
     if not plain or checkpoint.is_quantized(name) or config.hidden_size % 32 or config.intermediate_size % 32:
@@ -35,7 +35,7 @@ def export(name: str, path: Path, bits: int, add_tokenizer: Callable[[Any], None
     writer.add_vocab_size(config.vocab_size)
     add_tokenizer(writer) if add_tokenizer else writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    narrow = gguf.GGMLQuantizationType.Q8_0 if bits == 8 else gguf.GGMLQuantizationType.F16
+    narrow = gguf.GGMLQuantizationType[{32: "F32", 8: "Q8_0"}.get(bits, "F16")]
     for key in weights:
         if theirs := names.get_name(key, try_suffixes=(".weight", ".bias")):
             tensor = weights.get(key).float()

@@ -4,6 +4,7 @@ const STOPS = {
   step_limit: ["step limit", "It reached prompt.max_step_tokens, and the solution can go on."],
   answer: ["answer", "It gave the final answer."],
   end_of_text: ["end of text", "The model ended its text."],
+  stop_string: ["stop string", "It reached one of prompt.stop."],
   empty: ["empty", "The model wrote nothing."],
   depth_limit: ["depth limit", "The solution reached prompt.max_steps, unfinished."],
   length_limit: ["length limit", "The solution reached prompt.max_tokens or the context's end, unfinished."],

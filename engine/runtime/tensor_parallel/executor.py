@@ -7,6 +7,7 @@ it sees a dead rank at once, on NCCL too, and a process can have any number of g
 import json
 import logging
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ from torch import Tensor
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.runtime.batch import Batch
 from branchwise.engine.runtime.executor import DeviceExecutor, Head
-from branchwise.engine.runtime.tensor_parallel.group import death_of, require_package, start_ranks
+from branchwise.engine.runtime.tensor_parallel.group import death_of, killing_the_silent, require_package, start_ranks
 from branchwise.engine.runtime.tensor_parallel.messages import ORDER, PASS, WARNING, pack_batch, unpack_outputs
 from branchwise.kernels.backend import Backend
 
@@ -47,16 +48,19 @@ class ShardedExecutor(DeviceExecutor):
         self.close = weakref.finalize(self, stack.close)
         self._failure = WorkerError("The generator's ranks have been stopped. Load the model again.")
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="branchwise-ranks-")))
-        ours, theirs = zip(*(Pipe() for _ in range(2 * count)), strict=True)
+        ours, theirs = zip(*(Pipe() for _ in range(3 * count)), strict=True)
         ends: list[Connection] = [stack.enter_context(end) for end in ours]
-        self._channels, self.replies = ends[:count], ends[count:]  # `replies` is for fetches, which end at any time
+        self._channels, self.replies = ends[:count], ends[count : 2 * count]  # `replies` is for fetches
         numbers = [[end.fileno() for end in theirs[rank::count]] for rank in range(count)]
         self.ranks = stack.enter_context(start_ranks(f"{__package__}.rank", count, self._folder, numbers))
         for end in theirs:
             end.close()
+        ready = threading.Event()
+        stack.enter_context(killing_the_silent(self.ranks, [end.fileno() for end in ends[2 * count :]], ready))
         with self._talking():
             self._send(json.dumps(job).encode())
             self.shards = self._reports()  # what each rank holds, as read from its own weights
+        ready.set()
 
     def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         with self._talking():

@@ -1,19 +1,25 @@
 """Starts a program as a group of ranks on this machine, and lets each of them join the others."""
 
 import importlib.util
+import logging
 import os
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 from torch import distributed
 
 from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.heartbeat import TICK_SECONDS, Silence
+
+log = logging.getLogger(__name__)
 
 Rank = subprocess.Popen[bytes]
 
@@ -53,6 +59,30 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequen
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield ranks
+
+
+@contextmanager
+def killing_the_silent(ranks: Sequence[Rank], pulses: Sequence[int], ready: threading.Event) -> Iterator[None]:
+    """Kills a rank whose heartbeat stops, so that its driver and its peers see it as dead and wait no more."""
+    over = threading.Event()
+
+    def watch() -> None:
+        silences = [Silence() for _ in ranks]
+        while not over.wait(TICK_SECONDS):
+            beating = wait(pulses, timeout=0)
+            for number, (rank, pulse, silence) in enumerate(zip(ranks, pulses, silences, strict=True)):
+                heard = pulse in beating and bool(os.read(pulse, 4096))
+                if silence.is_too_long(heard, ready.is_set()) and rank.poll() is None:
+                    log.warning("Rank %d has stopped answering, and is killed.", number)
+                    rank.kill()
+
+    (thread := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+        if thread is not threading.current_thread():  # the garbage collector may close the ranks on any thread
+            thread.join()
 
 
 def death_of(rank: int, status: int, folder: Path) -> WorkerError:

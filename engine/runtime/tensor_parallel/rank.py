@@ -13,6 +13,7 @@ import torch
 from torch import distributed
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.heartbeat import start_beating
 from branchwise.engine.kv.store import KVConfig, KVStore
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.models import checkpoint
@@ -84,6 +85,7 @@ def _tell(driver: Connection, **fields: Any) -> None:
 
 if __name__ == "__main__":
     exit_with_parent()
+    start_beating(int(sys.argv[4]))
     with Connection(int(sys.argv[2])) as channel:
         try:
             serve(channel, Connection(int(sys.argv[3])))

@@ -63,6 +63,7 @@ class AssistantMessage(BaseModel):
     role: Literal["assistant"]
     content: str
     refusal: None
+    reasoning_content: str | None = None
 
 
 class ChatChoice(_Choice):
@@ -76,6 +77,7 @@ class ChatCompletion(_Completion):
 
 class TextChoice(_Choice):
     text: str
+    search: SearchReport | None = None  # its own, where a request has several prompts
 
 
 class TextCompletion(_Completion):
@@ -89,6 +91,13 @@ class Score(BaseModel):
     verifier: str
     score: float | None
     step_scores: list[float | None]
+
+
+class Feedback(BaseModel):
+    object: Literal["feedback"]
+    id: str
+    right_solutions: int
+    wrong_solutions: int
 
 
 class Model(BaseModel, extra="allow"):

@@ -1,13 +1,15 @@
 """Reads label files: TRL stepwise, PRM800K, Math-Shepherd, ProcessBench, and the trees that `evaluate` leaves."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.data.readers import Row, clean_text, read_rows, structure
+from branchwise.engine.data.readers import Row, clean_text, make_row, read_rows, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.search.node import Stop
 from branchwise.engine.tasks.math import is_correct
@@ -22,8 +24,28 @@ _NESTED = {"completions", "labels", "soft_labels", "steps", "nodes", "question",
 
 
 def read_labels(path: Path) -> Iterator[Labelled]:
-    for row in read_rows(path, LABEL_NAMES):
+    """A folder is a gateway's record."""
+    for row in _feedback_rows(path) if path.is_dir() else read_rows(path, LABEL_NAMES):
         yield from parse_labels(row)
+
+
+def _feedback_rows(folder: Path) -> Iterator[Row]:
+    """Yields the last feedback on each reply, newest first. A gateway may be writing and rotating the files."""
+    seen = set()
+    for path in sorted(folder.rglob("feedback-*.jsonl"), key=lambda path: path.name, reverse=True):
+        with suppress(FileNotFoundError):
+            *lines, _unfinished = path.read_bytes().split(b"\n")
+            for number, line in reversed(list(enumerate(lines, 1))):
+                try:
+                    fields = json.loads(line)
+                    key = fields["id"], fields["feedback"]["index"]
+                except (ValueError, KeyError, TypeError):
+                    raise InputError(f"Line {number} of {path} is not a gateway's feedback. Remove it.") from None
+                if key not in seen:
+                    seen.add(key)
+                    yield make_row(f"{path}, line {number}", fields)
+    if not seen:
+        raise InputError(f"{folder} is a folder with no feedback in it. Give a label file, or send POST /v1/feedback.")
 
 
 def label_format(row: Row, strict: bool = False) -> str | None:
@@ -153,6 +175,11 @@ def _search_tree(fields: Fields) -> Iterator[Labelled]:
     """One row a finished solution. A step's value is the share of right ones among the solutions through it."""
     texts = {tuple(node["path"]): node["text"] for node in fields["nodes"]}
     ends = {tuple(node["path"]): node.get("correct") for node in fields["nodes"] if Stop(node["stop"]).finished}
+    if "feedback" in fields:  # which may say nothing of some solutions
+        ends = {end: verdict for end, verdict in ends.items() if verdict is not None}
+    ends = {
+        end: verdict for end, verdict in ends.items() if any(texts[end[:n]].strip() for n in range(1, len(end) + 1))
+    }
     paths = [[end[:depth] for depth in range(1, len(end) + 1) if texts[end[:depth]].strip()] for end in ends]
     verdicts = [
         is_correct(fields["answer"], "".join(map(texts.__getitem__, path))) if given is None else bool(given)
@@ -175,5 +202,6 @@ _FORMATS: dict[str, tuple[set[str], Callable[[Fields], Iterator[Labelled]]]] = {
     "PRM800K": ({"question", "label"}, _prm800k),
     "Math-Shepherd": ({"input", "label"}, _math_shepherd),
     "search tree": ({"question", "answer", "nodes"}, _search_tree),
+    "served tree with feedback": ({"question", "feedback", "nodes"}, _search_tree),
 }
 LABEL_NAMES = frozenset(name for columns, _ in _FORMATS.values() for name in columns)

@@ -105,6 +105,7 @@ def test_pickled_weights_and_a_lone_sentencepiece_file_get_the_right_advice(tmp_
     Path(save_tiny(tmp_path), "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match=r"only \.bin weights.*save_pretrained"):
         tiny_engine(str(tmp_path))
+    (tmp_path / "pytorch_model.bin").rename(tmp_path / "model.safetensors")
     (tmp_path / "tokenizer.json").rename(tmp_path / "tokenizer.model")
     with pytest.raises(InputError, match="pip install sentencepiece"):
         tiny_engine(str(tmp_path))

@@ -157,3 +157,10 @@ def test_sampling_comes_from_the_generation_config_unless_it_is_given(tmp_path):
     assert "leave no answer" in settings("prompt=thinking", "budget=1000").advice[0]
     for override in ("prompt.template_args={today: 2026-01-31}", "+prompt.template_args.today=2026-01-31"):
         assert settings(override).prompt.template_args == {"today": "2026-01-31"}
+
+
+@pytest.mark.parametrize("template", ["opens", "switch"])
+def test_a_json_schema_binds_the_reply_and_not_the_thought(tmp_path, template):
+    prompt = replace(THINKING, thinking_budget=9, json_schema={"enum": ["yes", "no"]})
+    result = tiny_engine(save_thinker(tmp_path, template), prompt=prompt).solve("?", Strategy(BestOfN(8), budget=999))
+    assert (set(result.responses), bool(result.reasoning)) == ({'"yes"', '"no"'}, True)

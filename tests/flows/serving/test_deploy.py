@@ -3,11 +3,6 @@
 import json
 import os
 import socket
-import threading
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import count
 
 import psutil
 import pytest
@@ -20,31 +15,10 @@ from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
-from support.servers import Server, chat
+from support.servers import Server, under_load
 from support.waiting import free_port, until
 
 pytestmark = pytest.mark.process
-
-
-@contextmanager
-def under_load(server):
-    """Counts the replies by their status and their verifier."""
-    replies, enough = Counter(), threading.Event()
-
-    def keep_asking(lane):
-        for seed in count():
-            reply = server.post(chat(f"count the lane {lane}", seed=seed))
-            yield reply.status_code, reply.json().get("search", {}).get("verifier")
-            if enough.wait(0.2):
-                return
-
-    with ThreadPoolExecutor(4) as pool:
-        max_in_flight = [pool.submit(lambda lane=lane: list(keep_asking(lane))) for lane in range(4)]
-        try:
-            yield replies
-        finally:
-            enough.set()
-    replies.update(reply for lane in max_in_flight for reply in lane.result())
 
 
 def no_gateway_runs():

@@ -1,10 +1,12 @@
 """One real server: the stock OpenAI client, what it refuses, load, and the death of its verifier workers."""
 
 import asyncio
+import json
 import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from random import Random
 
 import httpx
@@ -17,7 +19,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from branchwise.engine import Beam, Prompt, Strategy, load_verifier
 from branchwise.flows.cli import main
-from support.models import tiny_engine
+from support.models import tiny_engine, tiny_tokenizer
 from support.reward_models import save_trl, trl_scores
 from support.servers import ENDLESS, chat, serving
 from support.waiting import until
@@ -26,6 +28,10 @@ pytestmark = pytest.mark.process
 
 QUESTION = "What is 2 + 2?"
 STRATEGIES = ["adaptive", "greedy", "best_of_n", "beam", "mcts", "best_first", "dvts", "rebase"]
+
+
+def schema(body):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "strict": True, "schema": body}}
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +122,66 @@ def test_earlier_turns_are_in_the_prompt_and_control_tokens_stay_text(server):
     assert prompt_tokens(*earlier, ("user", "e")) - prompt_tokens(("user", "e")) == len("systemabusercassistantd") + 12
 
 
+def text_of(reply):
+    (choice,) = reply.json()["choices"]
+    return choice["message"]["content"] if "message" in choice else choice["text"]
+
+
+def test_the_bodies_that_harnesses_send_are_answered_at_the_cost_of_one_solution(server):
+    for line in Path(__file__).with_name("harness_requests.jsonl").read_text().splitlines():
+        request = json.loads(line)
+        reply = server.post(request["body"], request["route"])
+        assert reply.status_code == 200, (request["client"], reply.text)
+        if not request["body"].get("stream"):
+            assert reply.json()["search"]["strategy"] == "greedy"
+            assert reply.json()["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
+
+
+def test_a_stop_string_ends_the_search_and_greedy_text_is_streamed_as_it_comes(server):
+    body = {"prompt": "2 + 2 =", "temperature": 0, "max_tokens": 60, "ignore_eos": True}
+    whole = server.post(body, "completions")
+    assert whole.json()["usage"]["completion_tokens"] == 60  # over the server's budget, and its max_steps
+    text = text_of(whole)
+    stop = next(
+        text[at : at + 2] for at in range(8, 50) if text[at : at + 2].isascii() and text.find(text[at : at + 2]) == at
+    )
+    cut = server.post(body | {"stop": ["never", stop]}, "completions")
+    assert (text_of(cut), cut.json()["choices"][0]["finish_reason"]) == (text.partition(stop)[0], "stop")
+    assert cut.json()["usage"]["completion_tokens"] < 60
+    lines = server.post(body | {"stop": stop, "stream": True}, "completions").text.split("\n\n")[:-2]
+    pieces = [json.loads(line.removeprefix("data: "))["choices"][0]["text"] for line in lines]
+    assert ("".join(pieces), len(list(filter(None, pieces))) > 3) == (text_of(cut), True)
+
+
+def test_prompts_may_be_token_ids_or_lists_and_n_gives_distinct_solutions(server):
+    prompts, body = ["1 + 1 =", "2 + 2 ="], {"temperature": 0, "max_tokens": 6}
+    alone = [text_of(server.post(body | {"prompt": prompt}, "completions")) for prompt in prompts]
+    ids = [tiny_tokenizer().encode(prompt) for prompt in prompts]
+    for given in (prompts, ids):
+        choices = server.post(body | {"prompt": given}, "completions").json()["choices"]
+        assert [(choice["index"], choice["text"]) for choice in choices] == list(enumerate(alone))
+    assert text_of(server.post(body | {"prompt": ids[1], "temperature": 1, "top_k": 1}, "completions")) == alone[1]
+    assert server.post({"prompt": [272]}, "completions").status_code == 400
+    several = server.client.chat.completions.create(**chat(), n=3, extra_body={"budget": 200}).choices
+    assert ([each.index for each in several], len({each.message.content for each in several})) == ([0, 1, 2], 3)
+
+
+def test_every_branch_follows_a_json_schema(server):
+    wanted = {"type": "object", "properties": {"a": {"enum": [1, 2, 3]}, "b": {"type": "boolean"}}}
+    wanted |= {"required": ["a", "b"], "additionalProperties": False}
+    body = chat(response_format=schema(wanted), strategy="beam", budget=300, max_tokens=40, include=["tree"])
+    responses = server.post(body).json()["search"]["responses"]
+    assert len(set(responses)) > 1
+    for response in responses:
+        jsonschema.validate(json.loads(response), wanted)
+
+
+def test_a_solution_that_is_too_long_to_score_is_refused_before_any_of_it_is_read(server):
+    rows = server.metric("rows_total")
+    assert server.post({"question": QUESTION, "steps": ["a step"] * 1000}, "score").status_code == 400
+    assert server.metric("rows_total") == rows
+
+
 def test_reasoning_effort_sets_the_budget(server):
     for effort, budget in (("low", 24), ("high", 192)):
         reply = server.post(chat(reasoning_effort=effort, strategy="best_of_n")).json()
@@ -152,9 +218,15 @@ def test_a_deadline_returns_the_best_answer_so_far_and_a_small_search_passes_the
         ({"model": "gpt"}, 404, "model_not_found"),
         ({"strategy": "os.system"}, 400, "invalid_value"),
         ({"strategy": {"_target_": "os.system"}}, 400, "invalid_value"),
-        ({"n": 2}, 400, "unsupported_parameter"),
+        ({"n": 129}, 400, "invalid_value"),
+        ({"repetition_penalty": 1.1}, 400, "unsupported_parameter"),
+        ({"chat_template_kwargs": {"unread": 1}}, 400, None),
+        ({"chat_template_kwargs": {"messages": 1}}, 400, None),
+        ({"response_format": schema({"enum": ["a" * 2**15]})}, 400, "invalid_value"),
+        ({"response_format": schema({"type": "array", "uniqueItems": True})}, 400, None),
+        ({"response_format": schema({"$ref": "other.json"})}, 400, None),
         ({"logprobs": 0}, 400, "unsupported_parameter"),
-        ({"stop": ["a"]}, 400, "unsupported_parameter"),
+        ({"stop": list("abcdefghijklmnopq")}, 400, "invalid_value"),
         ({"budget": 10**7 + 1}, 400, "invalid_value"),
         ({"budget": True}, 400, "invalid_value"),
         ({"budget": 5, "reasoning_effort": "low"}, 400, "invalid_value"),
@@ -267,3 +339,14 @@ def test_killing_the_verifiers_workers_loses_no_request_and_changes_no_tree(serv
     server.wait_for("worker_up", 3)
     server.wait_for("used_pages", 0)
     assert [server.metric("worker_restarts_total", worker=name) for name in ("generator", "verifier-1")] == [0, 1]
+
+
+def test_stopped_verifier_workers_are_replaced_and_a_waiting_request_is_answered(server):
+    expected, stopped = server.post(chat()).json()["choices"], server.workers()[-2:]
+    for scorer in stopped:
+        scorer.suspend()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(server.post, chat())
+        until(lambda: not server.ready(), seconds=15, pause=0.1)
+        assert waiting.result().json()["choices"] == expected
+    assert not any(scorer.is_running() for scorer in stopped)

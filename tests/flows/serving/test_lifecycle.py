@@ -53,6 +53,21 @@ def test_killing_a_rank_fails_the_requests_in_flight_and_the_generator_comes_bac
     assert sharded.post(chat()).json()["choices"] == before
 
 
+@pytest.mark.parametrize("what", ["rank", "generator"])
+def test_a_stopped_process_is_noticed_killed_and_replaced(sharded, what):
+    before, [generator] = sharded.post(chat()).json()["choices"], sharded.workers()
+    ranks = [child for child in generator.children() if "parallel.rank" in " ".join(child.cmdline())]
+    (ranks[1] if what == "rank" else generator).suspend()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(sharded.post, chat())
+        until(lambda: not sharded.ready(), seconds=15, pause=0.1)
+        assert waiting.result().status_code == 503
+    assert sharded.metric("worker_up") == 0
+    until(sharded.ready)
+    assert sharded.post(chat()).json()["choices"] == before
+    assert not [each for each in (generator, *ranks) if each.is_running() and each.status() != "zombie"]
+
+
 def test_sigterm_finishes_the_requests_in_flight_and_leaves_no_process(sharded):
     stream = endless(sharded, deadline=3)
     sharded.process.send_signal(signal.SIGTERM)

@@ -1,0 +1,34 @@
+"""Holds a reply to its stop strings and its JSON schema. A thought is free of both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from branchwise.engine.models import grammar
+from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.search.prompt import Prompt
+
+
+@dataclass(slots=True)
+class Constraints:
+    """Where a reply stands. A step changes its own copy of its parent's."""
+
+    stops: Sequence[bytes]
+    matcher: grammar.Matcher | None
+    recent: bytes = b""  # the last text, in which a stop string may have begun
+    cut: int = 0  # the bytes from the start of a stop string on, once there is one
+
+    @classmethod
+    def of(cls, prompt: Prompt, tokenizer: Tokenizer) -> "Constraints | None":
+        matcher = None if prompt.json_schema is None else grammar.compile_schema(prompt.json_schema, tokenizer)
+        return cls([stop.encode() for stop in prompt.stop], matcher) if prompt.stop or matcher else None
+
+    def copy(self) -> "Constraints":
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
+
+    def advance(self, token: int, spelling: bytes, after_thought: bool) -> None:
+        if self.matcher:
+            self.matcher.consume_token(token)
+        if self.stops:
+            text = self.recent + spelling if self.recent or not after_thought else spelling.lstrip()
+            self.cut = max((len(text) - at for stop in self.stops if (at := text.find(stop)) >= 0), default=0)
+            self.recent = text[-max(map(len, self.stops)) :]

@@ -1,0 +1,59 @@
+"""What a release searches with, and how a request changes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.search.algorithms import BestOfN, Greedy
+from branchwise.engine.search.prompt import Prompt
+from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.tree import SearchSettings
+from branchwise.engine.serving.query import Query
+
+_OURS = Greedy.__module__.rpartition(".")[0]
+
+
+@dataclass(frozen=True)
+class Profile:
+    """All of a release that can change while the generator stays loaded."""
+
+    prompt: Prompt
+    strategies: Mapping[str, Strategy]  # the first is the default
+    options: Mapping[str, Mapping[str, Any]]  # of each one's algorithm, for clients to see
+    max_budget: int
+
+    @property
+    def default(self) -> Strategy:
+        return next(iter(self.strategies.values()))
+
+    def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
+        prompt: Prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
+        prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
+        template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
+        for name, value in arguments.items():
+            if value and name not in template and not (name == "today" and "strftime_now" in template):
+                raise InputError(f"chat_template_kwargs has {name!r:.80}, which this model's template does not read.")
+        return replace(prompt, template_args={**(prompt.template_args or {}), **arguments}) if arguments else prompt
+
+    def strategy_for(self, query: Query) -> tuple[str, Strategy]:
+        name = query.strategy or next(iter(self.strategies))
+        strategy = self.strategies[name]
+        sampling = _with(strategy.sampling, temperature=query.temperature, top_p=query.top_p)
+        sampling = sampling if query.top_k is None else replace(sampling, top_k=query.top_k or None)
+        strategy = _with(strategy, budget=query.budget, seed=query.seed, sampling=sampling)
+        # Every branch would be the same. A user's algorithm may have temperatures of its own.
+        if (sampling.temperature == 0 or sampling.top_k == 1) and type(strategy.search).__module__.startswith(_OURS):
+            name, strategy = "greedy", replace(strategy, search=Greedy())
+        if query.budget is None and query.max_tokens and (query.ignore_eos or writes_one_solution(strategy)):
+            strategy = replace(strategy, budget=max(strategy.budget, min(query.max_tokens, self.max_budget)))
+        return name, strategy
+
+
+def writes_one_solution(strategy: SearchSettings) -> bool:
+    return strategy.search in (Greedy(), BestOfN(1))
+
+
+def _with(settings: Any, **changes: Any) -> Any:
+    return replace(settings, **{name: value for name, value in changes.items() if value is not None})

@@ -1,0 +1,36 @@
+import asyncio
+
+import pytest
+
+from branchwise.engine import Greedy, Strategy
+from branchwise.engine.runtime.pacing import Pacer
+from support.fakes import scripted_engine
+
+
+@pytest.mark.parametrize("paced", [False, True])
+def test_a_short_search_beside_a_long_prefill_pays_for_few_of_its_passes(paced):
+    """Time is counted in rows, with eight more for each pass."""
+    engine = scripted_engine(["a" * 20], batch_tokens=64, max_step_tokens=32)
+    runtime, now = engine.generator.runtime, 0
+
+    def forward(chunks, forward=runtime.executor.forward):
+        nonlocal now
+        now += 8 + sum(len(chunk.tokens) for chunk in chunks)
+        return forward(chunks)
+
+    async def short():
+        started = now
+        await engine.search("?", Strategy(Greedy()))
+        return now - started
+
+    async def beside():
+        long = asyncio.create_task(engine.search("x" * 1800, Strategy(Greedy())))
+        while not now:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        taken, runtime.pacer = await short(), None  # this clock stands still while the runtime waits
+        return taken, await long
+
+    runtime.executor.forward, runtime.quantum, runtime.pacer = forward, 64, Pacer(lambda: now) if paced else None
+    alone, now = asyncio.run(short()), 0
+    taken, result = asyncio.run(beside())
+    assert (taken <= 3 * alone + 72, result.finished) == (paced, True)

@@ -1,0 +1,56 @@
+"""Serve, take feedback, retrain from the record, and swap."""
+
+import stat
+
+import pytest
+
+from branchwise.flows.cli import main
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.process.home import home
+from branchwise.flows.schedule import jobs
+from branchwise.flows.tracking.registry import resolve
+from support.coin import save_coin
+from support.labels import learnable, write_rows
+from support.servers import Server, chat, under_load
+from support.waiting import free_port
+
+pytestmark = pytest.mark.process
+
+
+def test_a_verifier_learns_from_feedback_and_replaces_the_served_one_under_load(tmp_path):
+    server, questions = Server(home(), free_port()), sorted({row.question for row in learnable(60, 1)})
+    problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in questions])
+    port, record = f"serve.port={server.port}", home() / f"traffic/{server.port}"
+    common = [f"model.name={save_coin(tmp_path / 'coin')}", "prompt.system=null", "prompt.examples=[]", port]
+    common += ["prompt.max_tokens=8", f"data.path={problems}", "data.limit=null", "search=best_of_n", "budget=24"]
+    common += ["vote=best", "serve.record=true", "serve.keep_temperature=true"]
+
+    def answers():
+        return [server.post(chat(question, temperature=0)).json() for question in questions]
+
+    try:
+        main(["deploy", *common, f"output={tmp_path / 'first'}"])
+        before = answers()
+        assert {reply["search"]["answer"] for reply in before} == {"1", "2"}
+        for number, reply in enumerate(before):
+            given = {"answer": 1} if number % 2 else {"correct": reply["search"]["answer"] == "1"}
+            labelled = server.post({"id": reply["id"], **given}, "feedback").json()
+            assert labelled["right_solutions"] + labelled["wrong_solutions"] > 0
+        refused = [
+            {"id": "unknown", "correct": True},
+            {"id": before[0]["id"], "index": 1, "correct": True},
+            {"id": "a"},
+        ]
+        assert [server.post(body, "feedback").status_code for body in refused] == [404, 404, 400]
+        assert {stat.S_IMODE(path.stat().st_mode) for path in (record, *record.iterdir())} == {0o700, 0o600}
+
+        training = ["verifier=head", f"labels.path={record}", "gate.fraction=0.5", "registry.name=traffic"]
+        jobs.save_job("weekly", compose_all([*common, *training, "deploy.on_promotion=true"])[0], None)
+        with under_load(server) as replies:
+            jobs.retraining("weekly")
+            after = answers()
+        assert replies.keys() == {(200, "confidence"), (200, resolve("models:/traffic@champion").uri)}
+        assert {reply["search"]["answer"] for reply in after} == {"1"}
+        assert server.post({"id": before[0]["id"], "answer": "1"}, "feedback").status_code == 200
+    finally:
+        main(["deploy", "stop", port])
