@@ -170,7 +170,7 @@ deploy:
   on_promotion: false # scheduled retraining deploys what it promotes
   start_seconds: 1800 # that a release may take to load
 
-workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, replicas, bus
+workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, interference, replicas, bus
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   peer_dtype: same # of transformers: or float32, bfloat16

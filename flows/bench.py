@@ -1,7 +1,8 @@
 """`bench`: one workload, beside the peers in the same run."""
 
 import re
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from branchwise.engine.benchmark.workloads.bus import measure_bus
 from branchwise.engine.benchmark.workloads.decode import measure_decoding
 from branchwise.engine.benchmark.workloads.gateway import measure_gateway
 from branchwise.engine.benchmark.workloads.host import measure_host
+from branchwise.engine.benchmark.workloads.interference import measure_interference
 from branchwise.engine.benchmark.workloads.memory import measure_memory
 from branchwise.engine.benchmark.workloads.replicas import measure_replicas
 from branchwise.engine.benchmark.workloads.rounding import measure_rounding
@@ -69,6 +71,9 @@ def measure(settings: Settings) -> list[Measurement]:
             return measure_solving(engine, settings.strategy(verifier), questions, config, progress)
         if workload == "gateway":
             return _measure_gateway(settings, questions, progress)
+        if workload == "interference":
+            with _serving(settings) as url:
+                return run_sync(measure_interference(url, questions[0], config, progress))
         if workload == "replicas":
             return _measure_replicas(settings, problems, progress)
         if workload == "rounding":
@@ -85,15 +90,23 @@ def _measure_gateway(settings: Settings, questions: list[str], progress: Progres
     alone = partial(engine.search, strategy=settings.strategy(open_verifier(settings, stored)))
     clients, bits = min(settings.concurrency, len(questions)), engine.generator.weight_bits
 
+    with _serving(settings) as url:
+        return measure_gateway(alone, Client(url).search, questions, clients, bits, settings.bench.repeats, progress)
+
+
+@contextmanager
+def _serving(settings: Settings) -> Iterator[str]:
+    """Yields the URL of a temporary gateway."""
+
     async def release() -> None:
+        made = make_release(replace(settings, serve=own.config), locate_verifier(settings))
         async with own.connected() as channel:
-            await channel.call("prepare", release=asdict(make_release(replace(settings, serve=own.config), stored)))
+            await channel.call("prepare", release=made.to_fields())
             await channel.call("switch", note={})
 
     with deployment.temporary(settings.serve) as own:
         run_sync(release())
-        served = Client(own.config.url).search
-        return measure_gateway(alone, served, questions, clients, bits, settings.bench.repeats, progress)
+        yield own.config.url
 
 
 def _measure_replicas(settings: Settings, problems: list[Problem], progress: Progress) -> list[Measurement]:

@@ -21,6 +21,7 @@ Workload = Literal[
     "host",
     "rounding",
     "gateway",
+    "interference",
     "replicas",
     "bus",
 ]

@@ -15,6 +15,9 @@ _SHOWN = {
     "times_one_worker": ("times one worker", ".2f"),
     "limit": ("machine's limit", ".0f"),
     "seconds": ("seconds", ".1f"),
+    "alone_seconds": ("small one alone", ".3f"),
+    "beside_seconds": ("beside it", ".3f"),
+    "slowdown": ("times slower", ".2f"),
     "speedup": ("branchwise is faster by", ".2f"),
     "speculation_gain": ("speculation is faster by", ".2f"),
     "prefill_seconds": ("prefill seconds", ".2f"),
@@ -47,6 +50,8 @@ def main(invocation: Invocation) -> None:
 def _bench(settings: Settings) -> None:
     if settings.tensor_parallel > 1:
         raise InputError("bench measures one rank beside peers that have one. Leave tensor_parallel at 1.")
+    if settings.model.url:
+        raise InputError("bench measures our own runtime. Leave out model.url.")
     read_config(settings.model.name)
     connect()
     run = bench_flow(settings)
