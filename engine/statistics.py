@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 
 class Estimate(NamedTuple):
@@ -15,7 +15,7 @@ class Estimate(NamedTuple):
 
 def proportion(successes: int, trials: int) -> Estimate:
     """With Wilson's interval, which holds up for few trials and near 0 or 1."""
-    low, high = stats.binomtest(successes, trials).proportion_ci(method="wilson")
+    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
     return Estimate(successes / trials, float(low), float(high))
 
 
@@ -25,5 +25,5 @@ def mean(values: Sequence[float]) -> Estimate:
     if np.ptp(sample) == 0:
         return Estimate(*[float(sample[0])] * 3)
     options = {"n_resamples": 4000, "batch": max(1, 2**22 // len(sample)), "method": "percentile"}
-    low, high = stats.bootstrap((sample,), np.mean, rng=np.random.default_rng(0), **options).confidence_interval
+    low, high = scipy.stats.bootstrap((sample,), np.mean, rng=np.random.default_rng(0), **options).confidence_interval
     return Estimate(float(sample.mean()), float(low), float(high))

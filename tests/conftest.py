@@ -1,4 +1,5 @@
 import atexit
+import logging
 import os
 import shutil
 import tempfile
@@ -33,6 +34,13 @@ def tiny(tmp_path_factory):
     from support.models import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """A command that an earlier test ran has kept our log from the root logger."""
+    monkeypatch.setattr(logging.getLogger("branchwise"), "propagate", True)
+    return caplog
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from scipy.stats import binomtest
+import scipy
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_predictions
@@ -94,7 +94,7 @@ def difference(run: Evaluation, baseline: Evaluation) -> Difference:
         )
     changes = {key: run.correct[key] - before for key, before in baseline.correct.items()}
     gained, lost = ([key for key, change in changes.items() if change == sign] for sign in (1, -1))
-    p_value = float(binomtest(len(gained), len(gained) + len(lost)).pvalue) if gained or lost else 1.0
+    p_value = float(scipy.stats.binomtest(len(gained), len(gained) + len(lost)).pvalue) if gained or lost else 1.0
     return Difference(mean(list(changes.values())), p_value, gained, lost)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scipy.stats import binomtest
+import scipy
 
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
@@ -79,7 +79,7 @@ async def judge(
         return CanaryResult(
             False, f"Its accuracy on the canaries is {accuracy:.0%}, under deploy.min_accuracy.", figures
         )
-    if lost and binomtest(lost, lost + gained, alternative="greater").pvalue < _SIGNIFICANCE:
+    if lost and scipy.stats.binomtest(lost, lost + gained, alternative="greater").pvalue < _SIGNIFICANCE:
         return CanaryResult(
             False, f"It loses {lost} canaries that the served release solves, and gains {gained}.", figures
         )

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy import optimize
 from scipy.special import expit
 
 Array = NDArray[Any]
@@ -33,5 +33,5 @@ def calibrate(log_odds: Array, targets: Array) -> Calibration:
         error = expit(fit[0] * x + fit[1]) - smooth
         return cross_entropy(fit[0] * x + fit[1], smooth), np.array([np.mean(error * x), np.mean(error)])
 
-    slope, shift = optimize.minimize(objective, [1.0, 0.0], jac=True, bounds=[(0.05, None), (None, None)]).x
+    slope, shift = scipy.optimize.minimize(objective, [1.0, 0.0], jac=True, bounds=[(0.05, None), (None, None)]).x
     return Calibration(float(slope), float(shift), cross_entropy(slope * x + shift, targets))

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.metrics import Report, Scores
@@ -57,7 +57,7 @@ def agreement(original: Scores, quantized: Scores) -> dict[str, float]:
     if not len(before):
         raise InputError("The verifier scored none of the gate's steps. They may all exceed its context.")
     # Scores that are all the same have no ranks to agree on.
-    spearman = float(stats.spearmanr(before, after).statistic) if np.ptp(before) and np.ptp(after) else 0.0
+    spearman = float(scipy.stats.spearmanr(before, after).statistic) if np.ptp(before) and np.ptp(after) else 0.0
     drift = np.abs(after - before)
     return {"spearman": spearman, "mean_drift": float(drift.mean()), "max_drift": float(drift.max())}
 

@@ -7,7 +7,7 @@ from itertools import groupby, islice
 from typing import IO
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 from branchwise.engine.concurrency import Progress, no_progress
 from branchwise.engine.engine import Engine
@@ -92,7 +92,7 @@ def _fits(moments: Array) -> Array:
     mean = moments[0, 1:] / moments[0, 0]
     covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
     scale = np.sqrt(np.maximum(covariance.diagonal()[:-1], 1e-12))
-    spectrum, basis = linalg.eigh(covariance[:-1, :-1] / np.outer(scale, scale))
+    spectrum, basis = scipy.linalg.eigh(covariance[:-1, :-1] / np.outer(scale, scale))
     projected = basis.T @ (covariance[:-1, -1] / scale)
     weights = basis @ (projected[:, None] / np.add.outer(spectrum, _PENALTIES)) / scale[:, None]
     return np.vstack([(mean[-1] - mean[:-1] @ weights) / (1 - _CENTERING), weights])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-from sklearn.metrics import roc_auc_score
+from numpy.typing import ArrayLike
 
 from branchwise.engine.problem import family
 from branchwise.engine.search.verifier import AGGREGATIONS
@@ -37,13 +37,19 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str, task: Ta
     variants: dict[str, list[float]] = defaultdict(list)  # of one question: together they are one piece of evidence
     for question, solutions in problems.items():
         if len(set(verdicts := [row.correct for row, _ in solutions])) == 2:
-            variants[family(question)].append(roc_auc_score(verdicts, [score for _, score in solutions]))
+            variants[family(question)].append(_auroc(list(map(bool, verdicts)), [score for _, score in solutions]))
     auroc = {key: float(np.mean(values)) for key, values in variants.items()}
     metrics |= {"problems": len(problems), "mixed_problems": len(auroc)}
     if auroc:
         metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
         metrics |= _voting_metrics(list(problems.values()), task)
     return Report(metrics | _first_error_metrics(rows, scores), auroc, reliability)
+
+
+def _auroc(labels: ArrayLike, scores: ArrayLike) -> float:
+    from sklearn.metrics import roc_auc_score  # slow to import, and every worker imports this file
+
+    return float(roc_auc_score(labels, scores))
 
 
 def _with_interval(name: str, estimate: Sequence[float]) -> dict[str, float]:
@@ -66,7 +72,7 @@ def _step_metrics(rows: Sequence[Labelled], scores: Scores) -> tuple[list[tuple[
     error = sum(abs(score - target) * count for score, target, count in reliability) / len(steps)
     metrics = {"steps": len(steps), "calibration_error": error}
     if np.ptp(labels):
-        metrics["step_auroc"] = float(roc_auc_score(labels, predicted))
+        metrics["step_auroc"] = _auroc(labels, predicted)
     return reliability, metrics
 
 

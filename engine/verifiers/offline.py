@@ -122,9 +122,8 @@ class _Replay:
                 raise TooLongError("The solution exceeds the generator's context.")
             features = (await engine.generator.runtime.prefill(branch, self.usage, len(tokens))).features
         stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
-        node = Node(
-            parent, path, text.encode(), RuntimeHandle(branch), stop=stop, features=features, pooled=len(tokens)
-        )
+        data = (text if last else text + (engine.prompt.step_separator if engine else "\n")).encode()
+        node = Node(parent, path, data, RuntimeHandle(branch), stop=stop, features=features, pooled=len(tokens))
         parent.children.append(node)
         node.score = await self._verifier.score(node)
         return node

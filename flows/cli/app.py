@@ -32,6 +32,11 @@ def _file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help=purpose)
 
 
+def _labels(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path)
+    _overrides(parser)
+
+
 def _runs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="an output folder, or an MLflow run's id or name")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a report of the runs")
@@ -78,6 +83,12 @@ _COMMANDS = {
         "verifier=prm labels.path=labels.jsonl train.ranks=2",
         _HEAD,
         uses_prefect=True,
+    ),
+    "score": _Command(
+        "score:main",
+        "print a label file's solutions with a verifier's step scores, and measure it on them",
+        "labels.jsonl verifier=prm",
+        arguments=_labels,
     ),
     "quantize": _Command(
         "run_flows:run_quantize",

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from branchwise.engine.files import atomic_write
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import Report, Scores, measure
@@ -25,6 +23,8 @@ def score_labels(settings: Settings, stored: VerifierRef, rows: Sequence[Labelle
 
 
 def plot_calibration(report: Report, path: Path) -> None:
+    from matplotlib.figure import Figure  # slow to import
+
     figure = Figure(figsize=(4.5, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="mean score", ylabel="mean label", title="Calibration of steps", aspect="equal")
     axes.plot([0, 1], [0, 1], color="lightgray", linestyle="--")
