@@ -7,6 +7,7 @@ defaults:
   - task: null
   - sampling: null
   - verifier: confidence
+  - cascade: null
   - cluster: local
   - pipeline: default
   - schedule: default
@@ -109,6 +110,10 @@ verifier:
   cuda_graphs: false
   workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
   socket: null # of `branchwise host-verifiers`, which then starts those workers
+
+cascade:
+  stages: {} # by name, from cheap to dear. Each has `overrides`, and all but the last a `threshold` for a final answer
+  max_loss: 0.01 # of the last stage's accuracy, when `evaluate` chooses a threshold
 
 labels:
   path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems

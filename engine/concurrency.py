@@ -74,10 +74,14 @@ def map_locally(work: Callable[..., Awaitable[Any]], concurrency: int, tasks: It
     for_each(tasks, attempt, concurrency)
 
 
-_LONG_TEXT = 4096  # characters. Fewer take less time to tokenize than to hand to a thread
-_tokenizing = ThreadPoolExecutor(1, "tokenizing")  # one, so that long texts cannot take the model's cores
+# In characters. A shorter text takes less time to tokenize than to hand to a thread. A huge one has a thread of its
+# own, so that no few-shot prompt waits behind it. There are no more, so that texts cannot take the model's cores.
+_LONG_TEXT, _HUGE_TEXT = 2**12, 2**16
+_tokenizing = {huge: ThreadPoolExecutor(1, "tokenizing") for huge in (False, True)}
 
 
 async def off_loop_if_long(characters: int, work: Callable[[], T]) -> T:
     """Runs `work` on a text of so many characters without holding up the other searches."""
-    return work() if characters < _LONG_TEXT else await asyncio.wrap_future(_tokenizing.submit(work))
+    if characters < _LONG_TEXT:
+        return work()
+    return await asyncio.wrap_future(_tokenizing[characters >= _HUGE_TEXT].submit(work))

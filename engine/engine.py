@@ -31,8 +31,8 @@ class Engine:
     def __init__(self, generator: Generator, prompt: Prompt) -> None:
         if prompt.thinking and not generator.tokenizer.thinks(prompt.system):
             raise InputError(
-                f"{generator.name} does not think: its chat template neither opens a thought nor has a switch for "
-                "one. Choose another prompt, such as boxed, or a thinking model."
+                f"{generator.name} does not think: its chat template knows nothing of thoughts. "
+                "Choose another prompt, such as boxed, or a thinking model."
             )
         self.generator, self.prompt = generator, prompt
         self._lengths = Lengths()

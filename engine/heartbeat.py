@@ -1,4 +1,4 @@
-"""A process shows that it lives by sending a zero byte twice a second, and its parent counts the silence.
+"""A process shows that it lives by sending a byte twice a second, and its parent counts the silence.
 
 Beats come from a thread, so a long pass is not taken for a hang.
 """
@@ -9,19 +9,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-BEAT = b"\0"  # which JSON never has, so it can come in the middle of a message
+BEAT, LOADING_BEAT = b"\0", b"\1"  # which JSON never has, so they can come in the middle of a message
 TICK_SECONDS = 0.5
 
 # Ticks of silence. A process is silent while it imports, and a library may hold the GIL while it loads a model.
 _BEFORE_FIRST, _WHILE_LOADING, _WHEN_READY = 600, 120, 16
 
 
-def start_beating(descriptor: int, is_well: Callable[[], bool] = lambda: True) -> None:
+def start_beating(descriptor: int, next_beat: Callable[[], bytes] = lambda: BEAT) -> None:
     def beat() -> None:
         while True:
-            if is_well():
-                with suppress(OSError):  # a full buffer shows life too
-                    os.write(descriptor, BEAT)
+            with suppress(OSError):  # a full buffer shows life too
+                os.write(descriptor, next_beat())
             time.sleep(TICK_SECONDS)
 
     threading.Thread(target=beat, daemon=True).start()

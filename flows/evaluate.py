@@ -8,6 +8,7 @@ from pathlib import Path
 from prefect import flow
 
 from branchwise.engine.data.dataset import digest
+from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
 from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate
 from branchwise.engine.evaluation.summary import Description, RunSummary
@@ -37,6 +38,8 @@ def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
 
 
 def prepare(settings: Settings) -> tuple[list[Problem], Subject]:
+    if settings.cascade.stages:
+        raise InputError("A cascade is evaluated by itself: not in a sweep, a schedule or through a url.")
     problems = settings.problems()
     return problems, open_subject(settings, problems)
 

@@ -57,6 +57,14 @@ class Tokenizer:
         cuts = [0, *(found.start() + 1 for found in self._unflagged.finditer(text)), len(text)]
         return [token for start, end in pairwise(cuts) for token in self._tokenize(text[start:end], plain=True)]
 
+    def encode_more(self, text: str) -> list[int]:
+        """Encodes text that continues other text. SentencePiece would put a space before it."""
+        tokens, anchor = self.encode(text), self.encode("\n")
+        if b"".join(map(self.token_bytes, tokens)) == text.encode():
+            return tokens
+        anchored = self.encode(f"\n{text}")
+        return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokens
+
     def encode_own(self, text: str) -> list[int]:
         """Encodes text that no user has written, with its control tokens."""
         return self._tokenize(text, plain=False)
@@ -102,7 +110,8 @@ class Tokenizer:
         """Says whether the chat template has a switch for thinking, or the prompt opens a thought or asks for one."""
         messages = [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": "1"}]
         on, off = (self._render(messages, {"enable_thinking": switch}) for switch in (True, False))
-        return on != off or OPEN_THOUGHT in on
+        # R1-0528's has no switch and leaves the opening to the model, but it drops the thoughts of earlier replies.
+        return on != off or OPEN_THOUGHT in on or CLOSE_THOUGHT in str(self.hf.chat_template)
 
     def _spell_out(self, control: str) -> list[int]:
         return self.encode(control[0]) + self.encode(control[1:]) if control in THOUGHT_TAGS else self.encode(control)

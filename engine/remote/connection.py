@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import re
 import time
 import weakref
 from dataclasses import dataclass, field
@@ -17,7 +18,9 @@ log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 10, 600  # a reply is one step, which may wait in the server's queue
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
-_TRANSIENT = (408, 429, 500, 502, 503, 504)
+_PROBE_SECONDS = 2
+_ABORTED = re.compile(rb'(?<!\\)"finish_reason":\s*"abort"')
+_BUSY = 408, 429, 502, 503, 504
 
 
 class RefusedError(InputError):
@@ -26,6 +29,10 @@ class RefusedError(InputError):
 
 class UnavailableError(WorkerError):
     """The server does not answer, or is busy."""
+
+
+class FaultError(UnavailableError):
+    """The server has failed on the request, which may or may not be the request's doing."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +62,17 @@ class Connection:
         self._warned = -float("inf")
         weakref.finalize(self, self._background.stop)
 
-    def try_once(self, route: str, body: Any = None) -> Any:
-        """Blocks. With no `body`, it is a GET."""
-        return self._background.submit(self._attempt(route, body)).result()
+    def probe(self, route: str, body: Any = None) -> Any:
+        """Blocks, and gives up within seconds. With no `body`, it is a GET."""
+        return self._background.submit(self._retrying(route, body, _PROBE_SECONDS, warn=False)).result()
 
     async def post(self, route: str, body: Any) -> Any:
-        return await asyncio.wrap_future(self._background.submit(self._retrying(route, body)))
+        retrying = self._retrying(route, body, self.endpoint.retry_seconds, warn=True)
+        return await asyncio.wrap_future(self._background.submit(retrying))
 
-    async def _retrying(self, route: str, body: Any) -> Any:
+    async def _retrying(self, route: str, body: Any, patience: float, warn: bool) -> Any:
         """It keeps its place while it waits, so that a busy server gets no more requests."""
-        pause, deadline, patience = _FIRST_PAUSE, None, self.endpoint.retry_seconds
+        pause, deadline = _FIRST_PAUSE, None
         async with self._places:
             while True:
                 try:
@@ -72,8 +80,8 @@ class Connection:
                 except UnavailableError as error:
                     deadline = deadline or time.monotonic() + patience
                     if (left := deadline - time.monotonic()) <= 0:
-                        raise UnavailableError(f"{error} It has been tried for {patience:g} seconds.") from None
-                    if time.monotonic() - self._warned > patience:
+                        raise type(error)(f"{error} It has been tried for {patience:g} seconds.") from None
+                    if warn and time.monotonic() - self._warned > patience:
                         self._warned = time.monotonic()
                         log.warning("%s Trying again for up to %g seconds.", error, patience)
                 await asyncio.sleep(min(left, pause * random.uniform(0.5, 1)))
@@ -86,13 +94,22 @@ class Connection:
                 "POST" if body else "GET", f"{self.url}/{route}", json=body, timeout=timeout
             )
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise UnavailableError(f"Cannot reach {self.url}: {self._shown(first_line(error))}.") from None
+            kind: type[Exception] = FaultError if isinstance(error, httpx.RemoteProtocolError) else UnavailableError
+            raise kind(f"Cannot reach {self.url}: {self._shown(first_line(error))}.") from None
         if reply.status_code in (401, 403):
             state = "refuses the key" if self.endpoint.key else "needs a key"
             raise RefusedError(f"{self.url} {state}. Give the right one in {self.endpoint.key_variable}.")
         if not reply.is_success:
-            kind = UnavailableError if reply.status_code in _TRANSIENT else RefusedError
+            kind = (
+                UnavailableError
+                if reply.status_code in _BUSY
+                else FaultError
+                if reply.status_code == 500
+                else RefusedError
+            )
             raise kind(f"{self.url}/{route} gives status {reply.status_code}: {self._shown(reply.text)}.")
+        if _ABORTED.search(reply.content):  # as when vLLM or SGLang is paused
+            raise UnavailableError(f"{self.url} has aborted a request.")
         try:
             return reply.json()
         except ValueError:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Any
 
-from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.models.tokenizer import THOUGHT_TAGS, Tokenizer
 
+_TAGS = [tag.encode() for tag in THOUGHT_TAGS]
 _STOP_FIELDS = "stop_reason", "matched_stop"  # vLLM's and SGLang's: the stop string, a token's id, or null
 
 
@@ -59,6 +60,9 @@ class Reply:
             rest = rest.removesuffix("\ufffd".encode())  # part of a character
         for token in self.ids:
             spelling = tokenizer.token_bytes(token)
+            if spelling in _TAGS and not rest.startswith(spelling):  # a server leaves out a tag that is special
+                tokens.append(token)
+                continue
             if (
                 not rest
                 or token in tokenizer.end_tokens
@@ -69,7 +73,7 @@ class Reply:
             rest = rest[len(spelling) :]
         while tokens and rest[:1] and rest[0] & 0xC0 == 0x80:  # back to the start of a character
             rest = tokenizer.token_bytes(tokens.pop()) + rest
-        tokens += tokenizer.encode(rest.decode(errors="replace")) if rest else []
+        tokens += tokenizer.encode_more(rest.decode(errors="replace")) if rest else []
         tokens += [min(tokenizer.end_tokens)] if self.stopped and not at_stop else []
         return list(zip(tokens, chain(self.logprobs, repeat(0.0 if scored else math.nan)), strict=False))
 

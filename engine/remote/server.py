@@ -9,12 +9,13 @@ from typing import Any
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import short_digest
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.remote.connection import Connection, RefusedError, UnavailableError
+from branchwise.engine.remote.connection import Connection, FaultError, RefusedError, UnavailableError
 from branchwise.engine.remote.replies import Reply
 
 log = logging.getLogger(__name__)
 
 _PROBE = "Tokenizers split 12345 + 67.89 differently,\n\nand so they do naïve words: 1, 2, 3"
+_SGLANG_RESERVE = 16  # tokens at the end of its context that it refuses to fill
 _TOP = 20  # vLLM's default limit
 # Servers have defaults of their own for these, or take them from generation_config.json.
 _NEUTRAL = {"n": 1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
@@ -32,6 +33,8 @@ class Server:
             raise InputError(f"{error} Check {connection.endpoint.section}.url, and that the server is up.") from None
         meta = card.get("meta") or {}
         self.context: int | None = card.get("max_model_len") or meta.get("n_ctx")
+        if self.context and card.get("owned_by") == "sglang":
+            self.context -= _SGLANG_RESERVE
         self.fingerprint = short_digest(json.dumps([card["id"], card.get("root"), meta.get("size")]).encode())
         self.has_logprobs, self._model = bool(probe.logprobs), probe.model
         # Any other server writes each step to its limit, and the step is cut here.
@@ -48,7 +51,7 @@ class Server:
         if not agrees:
             log.warning("%s counts tokens differently from the tokenizer of %s. Is it that model?", self.url, name)
         self._takes_ids = False
-        with suppress(RefusedError, UnavailableError):
+        with suppress(RefusedError, FaultError):
             self._takes_ids = agrees and self._ask(prompt=tokens).prompt_tokens == len(tokens)
 
     async def complete(self, prompt: Sequence[int], stop: str, **sampling: Any) -> tuple[list[tuple[int, float]], int]:
@@ -88,7 +91,7 @@ class Server:
 
     def _find(self, name: str) -> dict[str, Any]:
         """Returns the model's card. llama.cpp and SGLang answer to any name, so a lone model may have another."""
-        listing = self._connection.try_once("models")
+        listing = self._connection.probe("models")
         try:
             cards: dict[str, dict[str, Any]] = {card["id"]: card for card in listing["data"]}
         except (LookupError, TypeError):
@@ -99,11 +102,11 @@ class Server:
             with suppress(RefusedError):
                 self._ask(prompt=_PROBE)
                 return next(iter(cards.values()))
-            self._connection.try_once("completions", {"model": next(iter(cards)), "prompt": "1", "max_tokens": 1})
+            self._connection.probe("completions", {"model": next(iter(cards)), "prompt": "1", "max_tokens": 1})
         raise self._wrong_name(name, list(cards))
 
     def _probe(self) -> Reply:
-        with suppress(RefusedError, UnavailableError):
+        with suppress(RefusedError, FaultError):
             reply = self._ask(prompt=_PROBE, logprobs=1)
             self._fixed["logprobs"] = 1
             return reply
@@ -111,7 +114,7 @@ class Server:
 
     def _ask(self, **fields: Any) -> Reply:
         body = self._fixed | {"max_tokens": 1, "temperature": 0} | fields
-        return self._read(self._connection.try_once("completions", body))
+        return self._read(self._connection.probe("completions", body))
 
     def _read(self, document: Any) -> Reply:
         try:

@@ -39,7 +39,7 @@ class Thought:
             return cls(Phase.THOUGHT)
         if prompt is None or prompt.json_schema is None:
             return cls(Phase.START)
-        if prompt.thinking and not ending.endswith(_CLOSE):
+        if prompt.template_arguments["enable_thinking"] and not ending.endswith(_CLOSE):
             return cls(Phase.START, forced=tuple(tokenizer.encode_own(OPEN_THOUGHT)))
         return cls(Phase.REPLY)
 
@@ -48,7 +48,7 @@ class Thought:
         if self.phase is Phase.THOUGHT and not self.forced:
             ends = token in tokenizer.end_tokens and not prompt.ignore_eos
             if self.tokens < prompt.min_thinking and (ends or _CLOSE in self.tail + tokenizer.token_bytes(token)):
-                self.forced = tuple(tokenizer.encode(_GO_ON))
+                self.forced = tuple(tokenizer.encode_more(_GO_ON))
             elif ends or (prompt.thinking_budget is not None and self.tokens >= prompt.thinking_budget):
                 self.forced = tuple(tokenizer.encode_own(CLOSING))
         return self.forced[0] if self.forced else token

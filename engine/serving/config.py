@@ -9,7 +9,7 @@ from branchwise.engine.files import short_digest
 from branchwise.engine.workers.config import Launch
 
 ANY_MODEL = "branchwise"  # a model alias that stays valid when the generator changes
-_DECIDING = "prompt", "sampling", "search", "vote", "aggregation", "verifier", "task", "budget", "seed"
+_DECIDING = "prompt", "sampling", "search", "vote", "aggregation", "verifier", "task", "budget", "seed", "cascade"
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,10 @@ class Release:
     def digest(self) -> str:
         """A hash of everything that determines an answer."""
         config, serve = self.launch.config, self.serve
-        deciding = [config.get(key) for key in _DECIDING], config.get("release", {}).get("verifier")
+        deciding = (
+            [config.get(key) for key in _DECIDING],
+            [config.get("release", {}).get(key) for key in ("verifier", "stages")],
+        )
         requests = serve.efforts, serve.max_budget, serve.keep_temperature
         return short_digest(json.dumps([self.generator, self.verifier, deciding, requests], sort_keys=True).encode())
 

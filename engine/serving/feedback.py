@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from branchwise.engine.data.columns.targets import base_task, interprets_gold
+from branchwise.engine.data.columns.targets import base_task, interprets_gold, read_target
+from branchwise.engine.data.readers import make_row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.tree import Tree
+from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.grading import grade
 from branchwise.engine.tasks.task import Task
@@ -30,7 +32,11 @@ async def verdicts_from(
     if answer is not None:
         if isinstance(base_task(task), Code):
             raise InputError("The answer to a program is its tests, and the gateway runs none. Send `correct`.")
-        problem = Problem("feedback", question, answer, row={"question": question, "answer": answer})
+        if isinstance(base_task(task), Choice) and chosen_letters(answer) is None:
+            raise InputError("The answer to a multiple-choice question is its option's letter.")
+        row = {"question": question, "answer": answer}
+        gold = read_target(make_row("The feedback", row), "answer", task).answer  # as in a data file
+        problem = Problem("feedback", question, gold, row=row)
         graded = await grade(task, problem, replies)
         return [graded[reply] for reply in replies]
     if served is None:

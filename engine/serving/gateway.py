@@ -1,7 +1,6 @@
 """Blue-green deployment: starts a release beside the current one, and switches traffic with no request lost."""
 
 import asyncio
-from collections.abc import Mapping
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
@@ -24,15 +23,16 @@ class Gateway:
         """Starts a release that takes no traffic yet. It shares the current generators, if they are the same."""
         same = self.current.replicas if self.current and _same_generators(self.current.release, release) else ()
         kept = {number: replica for number, replica in enumerate(same) if replica.worker.up}
-        try:
-            return await self._start(release, kept)
-        except WorkerError:
-            if not kept:
-                raise
-        return await self._start(release, {})  # a shared one may have hung, and not yet been found out
-
-    async def _start(self, release: Release, kept: Mapping[int, Replica]) -> RunningRelease:
         running = RunningRelease(release, [kept.get(n) or Replica(release.launch, n) for n in range(release.replicas)])
+        try:
+            return await self._start(running)
+        except WorkerError:
+            if not (kept and running.has_workers):
+                raise
+        # A shared generator had hung, and was found out only now.
+        return await self._start(RunningRelease(release, [Replica(release.launch, n) for n in range(release.replicas)]))
+
+    async def _start(self, running: RunningRelease) -> RunningRelease:
         self._releases.add(running)
         try:
             await running.start()

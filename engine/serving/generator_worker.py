@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from branchwise.engine.cascade import is_final
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
-from branchwise.engine.search.result import Result
+from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
@@ -64,7 +65,26 @@ class GeneratorWorker(Service):
         self, profile: str, request: str, seconds: float, progress: bool, query: Mapping[str, Any]
     ) -> dict[str, Any]:
         asked, ends = Query(**query), asyncio.get_running_loop().time() + seconds
-        name, tree = await self._tree(profile, request, asked)
+        (made, traits), spent = self._profiles[profile], Usage()
+        if made.earlier_stages and asked.tokens is not None:
+            raise InputError("A cascade's stages may have different tokenizers. Send the prompt as text.")
+        for stage in made.earlier_stages:
+            # The request's strategy and budget are for the last stage, and no text is certain before it.
+            own, cheap = made.of_stage(stage), replace(asked, strategy=None, budget=None, streams_text=False)
+            name, tree = await _tree(own, stage.engine.generator, None, cheap)
+            result, found = await self._run(request, name, tree, cheap, progress, ends, spent)
+            assert stage.threshold is not None
+            if found["search"]["deadline_reached"] or is_final(result.answer, result.score, stage.threshold):
+                return _from_stage(found, stage.name, stage.engine.generator)
+            spent = result.usage
+        name, tree = await _tree(made, self._generator, self._remote(traits, request), asked)
+        _, found = await self._run(request, name, tree, asked, progress, ends, spent)
+        return _from_stage(found, made.stage, self._generator) if made.stage else found
+
+    async def _run(
+        self, request: str, name: str, tree: Tree, asked: Query, progress: bool, ends: float, spent: Usage
+    ) -> tuple[Result, dict[str, Any]]:
+        """`spent` is the usage of the stages before."""
         async with AsyncExitStack() as stack:
             if asked.streams_text and asked.n == 1 and writes_one_solution(tree.strategy):
                 send = partial(self._send_text, request, tree)
@@ -77,14 +97,15 @@ class GeneratorWorker(Service):
                     await stack.enter_async_context(tree)
                     cached = tree.policy.cost().cached_tokens or 0
                     await tree.strategy.search(tree)
-                    if asked.n > 1 and name != "greedy":
+                    if asked.n > 1 and not isinstance(tree.strategy.search, Greedy):
                         await sample_up_to(tree, asked.n)
             await tree.halt()
             result = await conclude(tree)
             chosen = next(node for node in tree.root.walk() if node.path == result.path)
             first, *others = choices(tree, chosen, asked.n, asked.raw)
+        result = replace(result, usage=result.usage + spent)
         settings = {"strategy": name, "budget": tree.strategy.budget, "seed": tree.strategy.seed}
-        return first | {
+        return result, first | {
             "others": others,
             "cached_prompt_tokens": cached,
             "search": settings | {"deadline_reached": deadline.expired()} | _described(result, asked.include),
@@ -104,17 +125,6 @@ class GeneratorWorker(Service):
     async def grade(self, profile: str, request: str, **feedback: Any) -> list[bool | None]:
         return await verdicts_from(self._profiles[profile][0].default.task, **feedback)
 
-    async def _tree(self, profile: str, request: str, query: Query) -> tuple[str, Tree]:
-        made, traits = self._profiles[profile]
-        name, strategy = made.strategy_for(query)
-        strategy = replace(strategy, verifier=self._remote(traits, request) or strategy.verifier)
-        engine = Engine(self._generator, made.prompt_for(query, self._generator.tokenizer))
-        if query.json_schema is not None:  # compiled now, on a thread, so that the tree finds it ready
-            await asyncio.to_thread(compile_schema, query.json_schema, self._generator.tokenizer)
-        size = len(query.text) + len(str(query.template_args))
-        question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
-        return name, engine.tree(question, strategy, tokens)
-
     def _remote(self, traits: Mapping[str, Any] | None, request: str) -> Verifier | None:
         """A request has one tree, which takes its name: by that the gateway finds the release's workers."""
         score, free = partial(self._channel.call, "score"), partial(self._channel.notify, "free")
@@ -128,6 +138,21 @@ class GeneratorWorker(Service):
 
     def _send_text(self, request: str, tree: Tree, field: str, start: int, text: str) -> None:
         self._channel.notify("progress", request=request, figures=_figures(tree) | {"delta": [field, start, text]})
+
+
+async def _tree(made: Profile, generator: Generator, remote: Verifier | None, query: Query) -> tuple[str, Tree]:
+    name, strategy = made.strategy_for(query)
+    engine = Engine(generator, made.prompt_for(query, generator.tokenizer))
+    if query.json_schema is not None:  # compiled now, on a thread, so that the tree finds it ready
+        await asyncio.to_thread(compile_schema, query.json_schema, generator.tokenizer)
+    size = len(query.text) + len(str(query.template_args))
+    question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
+    return name, engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
+
+
+def _from_stage(found: dict[str, Any], stage: str, generator: Generator) -> dict[str, Any]:
+    record = found["record"] and found["record"] | {"generator": generator.name}
+    return found | {"search": found["search"] | {"stage": stage}, "record": record}
 
 
 def _figures(tree: Tree) -> dict[str, Any]:

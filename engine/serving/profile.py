@@ -1,16 +1,20 @@
 """What a release searches with, and how a request changes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from branchwise.engine.cascade import Stage
 from branchwise.engine.errors import InputError
 from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.algorithms import BestOfN, Greedy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
 from branchwise.engine.serving.query import Query
+
+Settings = TypeVar("Settings", Prompt, Sampling, Strategy)
 
 _OURS = Greedy.__module__.rpartition(".")[0]
 
@@ -23,13 +27,18 @@ class Profile:
     strategies: Mapping[str, Strategy]  # the first is the default
     options: Mapping[str, Mapping[str, Any]]  # of each one's algorithm, for clients to see
     max_budget: int
+    earlier_stages: Sequence[Stage] = ()  # of a cascade, whose last stage this is
+    stage: str | None = None
 
     @property
     def default(self) -> Strategy:
         return next(iter(self.strategies.values()))
 
+    def of_stage(self, stage: Stage) -> "Profile":
+        return Profile(stage.engine.prompt, {stage.name: stage.strategy}, {}, self.max_budget, stage=stage.name)
+
     def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
-        prompt: Prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
+        prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
         prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
         template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
         for name, value in arguments.items():
@@ -55,5 +64,5 @@ def writes_one_solution(strategy: SearchSettings) -> bool:
     return strategy.search in (Greedy(), BestOfN(1))
 
 
-def _with(settings: Any, **changes: Any) -> Any:
+def _with(settings: Settings, **changes: Any) -> Settings:
     return replace(settings, **{name: value for name, value in changes.items() if value is not None})

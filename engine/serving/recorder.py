@@ -77,9 +77,10 @@ class Recorder:
     def _find(self, key: str) -> dict[str, Any] | None:
         for path, offsets in self._places.items():
             if key in offsets:
-                with suppress(FileNotFoundError), path.open("rb") as file:
+                with suppress(FileNotFoundError, ValueError), path.open("rb") as file:
                     file.seek(offsets[key])
-                    return dict(json.loads(file.readline()))
+                    row: dict[str, Any] = json.loads(file.readline())
+                    return row if key.startswith(f"{row['id']}/") else None  # someone may have emptied the file
         return None
 
     def _index(self) -> None:
@@ -114,7 +115,7 @@ class _Series:
             oldest.unlink(missing_ok=True)
             del self.sizes[oldest]
         path, self._current = self._current, None  # after a failure, nothing follows the part of a line
-        if path is None or path not in self.sizes or self.sizes[path] + len(line) > self.most / _FILES:
+        if path is None or not path.exists() or self.sizes[path] + len(line) > self.most / _FILES:
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             path = self._folder / f"{self._name}-{time.time_ns()}.jsonl"
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

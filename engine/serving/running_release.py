@@ -33,6 +33,7 @@ class RunningRelease:
         self.release, self.replicas, self.scorers = release, replicas, VerifierPool(release.scorers, release.launch)
         self.facts: dict[str, Any] = {}  # about the loaded model, with its `strategies`
         self.running = self.waiting = 0
+        self.has_workers = False  # whether all its own have started
         self.idle = asyncio.Event()
         self.idle.set()
         self._profile, self._router = uuid.uuid4().hex, Router[Replica]()
@@ -56,6 +57,7 @@ class RunningRelease:
         await asyncio.gather(
             self.scorers.start(), *(each.worker.start() for each in self.replicas if not each.worker.pid)
         )
+        self.has_workers = True
         config, traits = self.release.launch.config, self.scorers.traits or None
         facts = await asyncio.gather(
             *(each.install(self._profile, config=config, traits=traits) for each in self.replicas)

@@ -1,35 +1,42 @@
 """A worker's heartbeat, which also stops if its event loop does."""
 
 import asyncio
+import math
+import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from branchwise.engine.heartbeat import TICK_SECONDS, start_beating
+from branchwise.engine.heartbeat import BEAT, LOADING_BEAT, TICK_SECONDS, start_beating
 
 
 class Pulse:
+    """Until it is given limits, the loop may be held for any time."""
+
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self._turned, self._excuses = descriptor, time.monotonic(), 0
+        self.hang_seconds = self.load_seconds = math.inf
+        self._descriptor, self._turned, self._loads = descriptor, time.monotonic(), 0
 
-    async def start(self, hang_seconds: float | None) -> None:
-        """With no `hang_seconds`, the loop may be held for any time."""
-
-        def is_well() -> bool:
-            return not hang_seconds or self._excuses > 0 or time.monotonic() - self._turned < hang_seconds
-
+    async def start(self) -> None:
         self._turn()
-        start_beating(self._descriptor, is_well)
+        start_beating(self._descriptor, self.beat)
+
+    def beat(self) -> bytes:
+        if time.monotonic() - self._turned > (self.load_seconds if self._loads else self.hang_seconds):
+            return b""
+        return LOADING_BEAT if self._loads else BEAT
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        """Encloses work that may hold the loop for long."""
-        self._excuses += 1
+        """Encloses work that may hold the loop, and even the GIL, for long."""
+        self._loads += 1
+        with suppress(OSError):
+            os.write(self._descriptor, LOADING_BEAT)
         try:
             yield
         finally:
             self._turned = time.monotonic()
-            self._excuses -= 1
+            self._loads -= 1
 
     def _turn(self) -> None:
         self._turned = time.monotonic()

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
-from branchwise.engine.heartbeat import BEAT
+from branchwise.engine.heartbeat import BEAT, LOADING_BEAT
 from branchwise.engine.runtime.runtime import PrunedError
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class RpcChannel:
     ) -> None:
         self.handlers, self.closed = handlers, asyncio.Event()
         self.heard = False  # set when any byte arrives
+        self.loading = False  # as the last heartbeat has it
         self._name, self._writer, self._ids = name, writer, itertools.count()
         self._hung = False
         self._waiting: dict[int, asyncio.Future[Any]] = {}
@@ -92,7 +93,9 @@ class RpcChannel:
                 line = bytearray()
                 while len(line) < MAX_LINE and (data := await reader.read(MAX_LINE)):
                     self.heard = True
-                    *ends, rest = data.replace(BEAT, b"").split(b"\n")
+                    if (plain := data.rfind(BEAT)) != (loading := data.rfind(LOADING_BEAT)):
+                        self.loading = loading > plain
+                    *ends, rest = data.translate(None, BEAT + LOADING_BEAT).split(b"\n")
                     for end in ends:
                         self._receive(json.loads(line + end))
                         line.clear()

@@ -39,7 +39,6 @@ class Worker:
     ) -> None:
         self.name, self._launch, self._prepare, self._handlers, self._changed = name, launch, prepare, handlers, changed
         self._host, self._gpus = host, gpus
-        self._hang_seconds = launch.config.get("release", {}).get("hang_seconds")  # only a gateway's have a limit
         self.pid: int | None = None
         self.node: str | None = None  # its Ray node, as HOST/ID
         self.restarts = 0
@@ -102,13 +101,13 @@ class Worker:
     async def _watched(self, channel: RpcChannel) -> AsyncIterator[None]:
         async def watch() -> None:
             silence = Silence()
-            while not silence.is_too_long(channel.heard, ready=channel is self._channel):
+            while not silence.is_too_long(channel.heard, ready=channel is self._channel and not channel.loading):
                 channel.heard = False
                 await asyncio.sleep(TICK_SECONDS)
             log.warning("The %s process has stopped answering, and is killed.", self.name)
             channel.abandon()
 
-        channel.notify("heartbeat", hang_seconds=self._hang_seconds)
+        channel.notify("heartbeat")
         watching = asyncio.create_task(watch())
         try:
             yield

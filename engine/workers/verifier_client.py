@@ -35,6 +35,7 @@ class RemoteVerifier(Verifier):
     ) -> None:
         self.aggregation, self.scores_steps = traits["aggregation"], traits["scores_steps"]
         self._score, self._free, self._name = score, free, name
+        self._admits = traits.get("admits", False)
         self._trees: dict[Node, _Tree] = {}
 
     async def score(self, node: Node) -> float | None:
@@ -50,6 +51,8 @@ class RemoteVerifier(Verifier):
         return None if score is None else float(score)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
+        if not self._admits:
+            return
         name = self._name()
         try:
             await self._score(tree=name, question=question, path=(), steps=steps, stop=None)

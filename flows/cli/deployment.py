@@ -1,7 +1,7 @@
 """`deploy status | stop | rollback`."""
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.serving.config import ServeConfig
+from branchwise.engine.serving.config import DeployConfig, ServeConfig
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.validation import validate
 from branchwise.flows.process.console import plain
@@ -12,7 +12,8 @@ def manage(invocation: Invocation) -> None:
     action, *overrides = (arguments := invocation.arguments).overrides
     if arguments.multirun or arguments.cfg or action not in ("status", "stop", "rollback"):
         raise InputError("Write `deploy [OVERRIDES]`, or `deploy status|stop|rollback [serve.port=N]`.")
-    config = validate(ServeConfig, invocation.compose(overrides)[0].get("serve", {}), "serve")
+    composed = invocation.compose(overrides)[0]
+    config = validate(ServeConfig, composed.get("serve", {}), "serve")
     deployment = Deployment(config)
     if action == "stop":
         running = deployment.running
@@ -22,7 +23,9 @@ def manage(invocation: Invocation) -> None:
         return
     if action == "rollback":
         with deployment.changing():
-            deployment.call("rollback")
+            deployment.call(
+                "rollback", validate(DeployConfig, composed["deploy"], "deploy").start_seconds + config.deadline
+            )
     if (status := deployment.call("status")) is None:
         raise WorkerError("The deployment is still starting.")
     processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())

@@ -42,6 +42,8 @@ class Invocation:
         jobs, command = [Settings.parse(config) for config in configs], self.arguments.command
         if command != "evaluate" and any(settings.url for settings in jobs):
             raise InputError(f"url is for evaluate, and {command} would not use it. Leave it out.")
+        if command not in ("solve", "evaluate", "serve", "deploy") and any(each.cascade.stages for each in jobs):
+            raise InputError(f"cascade is for solve, evaluate, serve and deploy, and {command} would not use it.")
         return jobs
 
     @property

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from branchwise.engine.evaluation.comparison import Evaluation
 from branchwise.engine.evaluation.summary import RunSummary
-from branchwise.flows import deploy, evaluate, pipeline, quantize, sweep
+from branchwise.flows import cascade, deploy, evaluate, pipeline, quantize, sweep
 from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.train_prm import flow as train_prm
@@ -15,7 +17,10 @@ _FP8 = ("size_ratio", "spearman", "mean_drift", "max_drift", "weighted_accuracy_
 
 
 def run_evaluate(invocation: Invocation) -> None:
-    for settings in (jobs := invocation.jobs):
+    if len(jobs := invocation.jobs) == 1 and jobs[0].cascade.stages and not jobs[0].url:
+        _run_cascade(jobs[0])
+        return
+    for settings in jobs:
         evaluate.prepare(settings)
     connect()
     if len(jobs) == 1:
@@ -25,6 +30,19 @@ def run_evaluate(invocation: Invocation) -> None:
         run = sweep.sweep_flow(lambda: jobs)
         rows = [[*_cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
         print_table([*_EVALUATION, "budget", "seed"], rows)
+    run.print_whereabouts()
+
+
+def _run_cascade(settings: Settings) -> None:
+    cascade.prepare(settings)
+    connect()
+    summary = (run := cascade.cascade_flow(settings)).summary
+    parts = [Evaluation.read(run.folder / part, part).summary for part in summary["parts"]]
+    rows = [
+        [*_cells(part | {"strategy": f"{name} alone"}), str(count)]
+        for part, (name, count) in zip(parts, summary["answered_by"].items(), strict=True)
+    ]
+    print_table([*_EVALUATION, "answers in the cascade"], [*rows, [*_cells(summary), ""]])
     run.print_whereabouts()
 
 

@@ -2,12 +2,15 @@
 
 import logging
 
+from branchwise.engine.cascade import Stage, search_stages
+from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.code.suite import Suite
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import plain
 from branchwise.flows.resources.models import load_engine, locate_verifier
+from branchwise.flows.resources.stages import check_stages, earlier_stages
 from branchwise.flows.resources.verifiers import open_verifier
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,8 @@ def main(invocation: Invocation) -> None:
 
 
 def _solve(settings: Settings, question: str) -> None:
+    settings.cascade.require_thresholds()
+    check_stages(settings)
     strategy = settings.strategy(open_verifier(settings, locate_verifier(settings)))
     tests = [line.strip() for line in question.splitlines() if line.strip().startswith("assert ")]
     if strategy.verifier and strategy.verifier.needs_public and not tests:
@@ -27,7 +32,9 @@ def _solve(settings: Settings, question: str) -> None:
         )
     for advice in settings.advice:
         log.warning("%s", advice)
-    result = load_engine(settings).solve(question, strategy, Suite(tests).dumps() if tests else None)
+    last = Stage(next(reversed(settings.cascade.stages), ""), engine := load_engine(settings), strategy)
+    stages = [*earlier_stages(settings, engine.generator), last]
+    stage, result = run_sync(search_stages(stages, question, Suite(tests).dumps() if tests else None))
     for step in result.steps:
         score = "" if step.score is None else f"{step.score:.2f}"
         print(f"{score:>4}  " + plain(step.text.strip()).replace("\n", "\n      "))
@@ -35,6 +42,8 @@ def _solve(settings: Settings, question: str) -> None:
         print(f"\nAnswer: {plain(result.answer)}")
     else:
         print(f"\nNo answer. The best path is {'finished' if result.finished else 'unfinished'}: {result.stop}.")
+    if stage:
+        print(f"Stage: {stage}")
     if result.unscored_steps:
         print(f"{result.unscored_steps} steps lay beyond the verifier's context, and have no score.")
     usage = result.usage

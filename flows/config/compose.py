@@ -17,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from branchwise.engine.credentials import BUS_VARIABLE, split_credentials
 from branchwise.engine.errors import InputError, first_line
+from branchwise.flows.config.cascade import STAGE_SECTIONS
 
 Config = dict[str, Any]
 
@@ -37,7 +38,7 @@ def compose_all(
         jobs = list(itertools.islice(itertools.product(*choices), MAX_JOBS + 1))
         if len(jobs) > MAX_JOBS:
             raise InputError(f"A multirun can have at most {MAX_JOBS} jobs. Sweep fewer values.")
-        configs = [upgraded(_compose(job, folder, name)) for job in jobs]
+        configs = [_with_stages(job, folder, name) for job in jobs]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         raise InputError(_explain(error)) from None
     configs = _without_credentials(configs)
@@ -137,6 +138,21 @@ def _compose(overrides: Sequence[str], folder: Path | None, name: str | None) ->
     resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     assert isinstance(resolved, dict)
     return {str(key): value for key, value in resolved.items()}
+
+
+def _with_stages(overrides: Sequence[str], folder: Path | None, name: str | None) -> Config:
+    """Composes a job, and each stage of its cascade: the job's overrides, and then the stage's."""
+    config = upgraded(_compose(overrides, folder, name))
+    for label, stage in ((config.get("cascade") or {}).get("stages") or {}).items():
+        if isinstance(stage, dict) and not stage.get("sections"):  # a stored config has them
+            given = [choice for text in stage.get("overrides") or () for choice in _choices(_parse(str(text)), False)]
+            own = upgraded(_compose([*overrides, *given], folder, name))
+            if shared := [
+                key for key in own if key not in (*STAGE_SECTIONS, "cascade", "pipeline") and own[key] != config[key]
+            ]:
+                raise InputError(f"The cascade's stage {label} changes {shared[0]}, which all stages share.")
+            stage["sections"] = {key: own[key] for key in STAGE_SECTIONS}
+    return config
 
 
 def _quoted(text: str) -> str:

@@ -32,6 +32,7 @@ from branchwise.engine.verifiers.labels.sampling import Labelling
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import require_ray
+from branchwise.flows.config.cascade import CascadeSettings
 from branchwise.flows.config.plugins import digest, instantiate, locate
 from branchwise.flows.config.schedule import ScheduleConfig
 from branchwise.flows.config.task import make_task
@@ -102,9 +103,13 @@ class Settings:
     bench: BenchConfig
     plan: PlanConfig
     task: dict[str, Any] = field(default_factory=dict)
+    cascade: CascadeSettings = field(default_factory=CascadeSettings)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
+        """With a cascade, the sections of a stage are those of its last one."""
+        if stages := validate(CascadeSettings, config.get("cascade") or {}, "cascade").stages:
+            config = {**config, **(list(stages.values())[-1].sections or {})}
         if isinstance(section := config.get("verifier"), Mapping):
             config = {**config, "verifier": with_options(section)}
         config = _with_recommended_sampling(config)
@@ -123,7 +128,7 @@ class Settings:
         for own in verifier.own_sections:
             locate("verifier", own["_target_"])
         separator = verifier.step_separator and _unescape(verifier.step_separator)
-        if verifier.format == "skywork":  # it reads the response as it was written
+        if verifier.format == "skywork" and "\n\n" in _unescape(prompt.step_separator):  # it reads blank lines
             separator = separator or _unescape(prompt.step_separator)
         return replace(
             settings,
@@ -141,6 +146,12 @@ class Settings:
             for name, devices in {"model": self.model.devices, "verifier": self.verifier.devices}.items():
                 if devices.startswith("cuda:"):
                     raise InputError(f"Ray chooses the GPUs, so {name}.devices cannot be {devices}. Set it to cuda.")
+
+    @property
+    def stages(self) -> "dict[str, Settings]":
+        """Each stage of the cascade, as it would run alone."""
+        shared: dict[str, Any] = asdict(self) | {"cascade": {}}
+        return {name: Settings.parse(shared | (stage.sections or {})) for name, stage in self.cascade.stages.items()}
 
     @property
     def pooled(self) -> bool:
@@ -186,6 +197,9 @@ class Settings:
 
     def check_servable(self) -> None:
         self.serve.admit(self.budget)
+        self.cascade.require_thresholds()
+        for stage in self.stages.values():
+            stage.check_servable()
         if self.verifier.runs_tests:
             raise InputError("The gateway runs no test that a request brings, so it cannot use verifier=tests.")
 

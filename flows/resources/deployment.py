@@ -1,5 +1,6 @@
 """A gateway that outlives the command which starts it."""
 
+import asyncio
 import subprocess
 import threading
 import time
@@ -83,12 +84,15 @@ class Deployment:
             raise InputError(f"Nothing is deployed on port {self.config.port} from {home()}. Check serve.port.")
         return connected(**read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION))
 
-    def call(self, method: str) -> Any:
+    def call(self, method: str, seconds: float | None = None) -> Any:
         async def once() -> Any:
-            async with self.connected() as channel:
+            async with asyncio.timeout(seconds), self.connected() as channel:
                 return await channel.call(method)
 
-        return run_sync(once())
+        try:
+            return run_sync(once())
+        except TimeoutError:
+            raise WorkerError(f"The {method} has not ended in {seconds:g} seconds. See `deploy status`.") from None
 
     def stop(self) -> None:
         """Returns when the requests in flight are answered, and the workers have ended."""

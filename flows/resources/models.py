@@ -61,6 +61,11 @@ class VerifierRef:
         return self.version.uri if self.version else self.source
 
     @property
+    def location(self) -> str:
+        """`source`, for a process in another folder."""
+        return str(Path(self.source).absolute()) if Path(self.source).exists() else self.source
+
+    @property
     def identity(self) -> str:
         return self.card.id if self.card else self.uri
 
@@ -93,8 +98,13 @@ def _generator(model: ModelConfig, kv: KVConfig, ranks: int, identity: str) -> G
     return generator
 
 
+def _files_of(model: ModelConfig) -> str:
+    """Tells a loaded model from one whose files have changed. A server, which may be restarting, is not asked."""
+    return "" if model.url else identify(model)
+
+
 def load_engine(settings: Settings) -> Engine:
-    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, identify(settings.model))
+    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, _files_of(settings.model))
     return Engine(generator, settings.prompt)
 
 
@@ -111,7 +121,7 @@ def load_pool(settings: Settings) -> BatchPool:
 
 def _identity_here(settings: Settings) -> str | None:
     """With Ray, this machine need not have the model."""
-    return identify(settings.model) if settings.cluster.kind == "local" else None
+    return _files_of(settings.model) if settings.cluster.kind == "local" else None
 
 
 def _close_pool() -> None:
@@ -160,7 +170,7 @@ def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
 
 
 def load_judge(options: VerifierSettings) -> Generator:
-    return _judge(model := judge_model(options), options.kv, identify(model))
+    return _judge(model := judge_model(options), options.kv, _files_of(model))
 
 
 @lru_cache(maxsize=1)

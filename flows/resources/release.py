@@ -13,6 +13,7 @@ from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
 from branchwise.flows.resources.launch import launch
 from branchwise.flows.resources.models import VerifierRef, other_steps
+from branchwise.flows.resources.stages import check_stages, pin_stages, stages_digest
 from branchwise.flows.resources.verifiers import verifier_digest
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,8 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     settings.check_servable()
     for warning in other_steps(settings, stored) + settings.advice:
         log.warning("%s", warning)
+    check_stages(settings)
+    settings = pin_stages(settings)
     if settings.serve.record:
         folder = Path(settings.serve.record_path or home() / "traffic" / str(settings.serve.port)).expanduser()
         try:
@@ -33,14 +36,14 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     # What each worker must find whenever it starts. It travels in the config, which a gateway of any version passes on.
     pinned = {"model": identify(settings.model), "verifier": verifier_digest(settings, stored)}
     pinned |= {"plugins": settings.plugin_digest("search"), "reward_model": stored.digest if stored else None}
-    own = {"release": pinned | {"hang_seconds": settings.serve.hang_seconds}}
+    pinned |= {"stages": stages_digest(settings)}
     loaded = [asdict(settings.model), asdict(settings.kv), settings.tensor_parallel, settings.plugin_digest("search")]
     replicas, workers, source = settings.replicas or 1, 0, settings.verifier.uri
     if stored:
         workers = (stored.separate and not settings.verifier.times) * (
             1 if settings.verifier.workers is None else settings.verifier.workers
         )
-        source = str(Path(stored.source).absolute()) if Path(stored.source).exists() else stored.source
+        source = stored.location
     return Release(
         model=settings.model.name,
         generator=short_digest(json.dumps([pinned["model"], *loaded, asdict(settings.cluster)]).encode()),
@@ -50,5 +53,5 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
         budget=settings.budget,
         concurrency=settings.concurrency,
         serve=settings.serve,
-        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)) | own, workers + replicas),
+        launch=launch(asdict(settings.with_verifier(uri=source, workers=0)) | {"release": pinned}, workers + replicas),
     )

@@ -8,12 +8,13 @@ from typing import Any
 import yaml
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import identify
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.serving.generator_worker import GeneratorWorker
 from branchwise.engine.serving.profile import Profile
 from branchwise.engine.verifiers.reward_model import RewardModel
-from branchwise.engine.workers.batch_worker import BatchWorker
+from branchwise.engine.workers.batch_worker import BatchJob, BatchWorker
 from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
@@ -24,11 +25,13 @@ from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier
 from branchwise.flows.resources.replicas import read_job
+from branchwise.flows.resources.stages import earlier_stages, stages_digest
 from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
 
 
 def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
     async def load_generator(config: Any, replica: int) -> None:
+        _set_limits(pulse, config)
         with pulse.loading():
             settings = _settings(config)
             _require_pinned(config, "plugins", settings.plugin_digest("search"), "your own code")
@@ -36,14 +39,24 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
                 _require_pinned(config, "model", identify(settings.model), settings.model.name)
             generator = load_replica(settings, replica)
         _require_pinned(config, "model", generator.identity, generator.name)
-        channel.handlers = GeneratorWorker(generator, channel, pulse, _profile).handlers
+
+        def read(config: Any, remote: Verifier | None) -> Profile:
+            _set_limits(pulse, config)
+            return _profile(generator, config, remote)
+
+        channel.handlers = GeneratorWorker(generator, channel, pulse, read).handlers
 
     async def load_contractor(config: Any, replica: int) -> dict[str, Any]:
-        batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read_job)
+        def read(generator: Generator, job: Any, remote: Verifier | None) -> BatchJob:
+            with pulse.loading():
+                return read_job(generator, job, remote)
+
+        batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read)
         channel.handlers = batch_worker.handlers
         return batch_worker.facts
 
     async def load_verifier(config: Any) -> dict[str, Any]:
+        _set_limits(pulse, config)
         with pulse.loading():
             options = validate(VerifierSettings, config["verifier"], "verifier")
             verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options)
@@ -53,6 +66,12 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
             return await scorer.warm_up()
 
     return {"load_generator": load_generator, "load_contractor": load_contractor, "load_verifier": load_verifier}
+
+
+def _set_limits(pulse: Pulse, config: Any) -> None:
+    """Only a gateway's workers have any. The newest release's hold."""
+    if "release" in config:
+        pulse.hang_seconds, pulse.load_seconds = config["serve"]["hang_seconds"], config["deploy"]["start_seconds"]
 
 
 def _settings(config: Any) -> Settings:
@@ -67,7 +86,7 @@ def _require_pinned(config: Any, key: str, found: str | None, name: str) -> None
         )
 
 
-def _profile(config: Any, remote: Verifier | None) -> Profile:
+def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Profile:
     """The configured search, and each built-in one that suits the verifier. A request can only name one of these."""
     settings, verifier = _settings(config), remote
     if remote is None:
@@ -81,7 +100,10 @@ def _profile(config: Any, remote: Verifier | None) -> Profile:
             with suppress(InputError):
                 strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
     options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
-    return Profile(settings.prompt, strategies, options, settings.serve.max_budget)
+    stages = earlier_stages(settings, generator)
+    _require_pinned(config, "stages", stages_digest(settings), "a stage of the cascade")
+    last = next(reversed(settings.cascade.stages), None)
+    return Profile(settings.prompt, strategies, options, settings.serve.max_budget, stages, last)
 
 
 def main() -> None:

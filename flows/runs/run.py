@@ -150,7 +150,8 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
         if run.finished and PENDING.fullmatch(run.summary["mlflow_run_id"]) and not tracker.known:
             (folder / _SUMMARY).unlink()  # pending for another store, perhaps a mistyped one: publish it here
         # The key is saved before MLflow sees it, so that a kill never leads to a duplicate run.
-        state = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
+        state: dict[str, Any] = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
+        state["code_digest"] = earlier.get("code_digest") if earlier else _code_digest()
         write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": earlier_id, **state})
         with watched(folder, tracker, flow_run_id):
             tracker.start(
@@ -224,7 +225,13 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     if changed := next(
         (key for key in _changes(state["identity"], identity) if not key.startswith(_FREE_WITHIN)), None
     ):
-        raise InputError(f"{folder} holds a run with another {changed}. Repeat its settings, or choose another output.")
+        saved = shlex.join(["--config-dir", str(folder), "--config-name", "config"])
+        raise InputError(
+            f"{folder} holds a run with another {changed}. Repeat its settings and files, or choose another output. "
+            f"Its own settings are in {saved}."
+        )
+    if state.get("code_digest") != _code_digest() and not (folder / _SUMMARY).exists():
+        log.warning("Another version of Branchwise began this run. Its results so far are kept as they are.")
     return state
 
 

@@ -98,6 +98,8 @@ def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
     """Validates a job before it is scheduled, and returns its pinned baseline. An alias need not resolve yet."""
     with _naming(name):
         settings = Settings.parse(config)
+        if settings.cascade.stages:
+            raise InputError("A cascade cannot be scheduled. Schedule the jobs of each stage.")
         if job.flow == "retrain":
             train_prm.prepare(settings)
             return None

@@ -47,7 +47,8 @@ def check_labels(settings: Settings) -> dict[str, str | None]:
 def collect_labels(run: Run, settings: Settings) -> LabelSource:
     if settings.labels.path:
         if (path := Path(settings.labels.path).expanduser()).is_dir():
-            if not (run.folder / LABELS).exists():  # not sent to MLflow, since it has clients' text
+            if not (run.folder / LABELS).exists():  # clients' text: for its owner only, and not sent to MLflow
+                run.folder.chmod(0o700)
                 write_labels(run.folder / LABELS, read_labels(path))
             path = run.folder / LABELS
         return partial(read_labels, path)

@@ -93,7 +93,7 @@ class ByteCodec:
     def encode(self, text):
         return list(text.encode())
 
-    encode_own = encode
+    encode_own = encode_more = encode
 
     def thinks(self, system):
         return True

@@ -17,6 +17,11 @@ def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
     for label, scales in setups(runs).items():
         if points := [point for seeds in scales if (point := _point(seeds, unit))["cost"] > 0]:
             found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["cost"])})
+    for run in runs:
+        if points := [
+            point for each in run.summary.get("curve", ()) if (point := _threshold_point(run, each, unit))["cost"]
+        ]:
+            found.append({"label": visible(f"{run.summary['strategy']}, by threshold"), "points": points})
     return found
 
 
@@ -39,6 +44,14 @@ def save_picture(runs: Sequence[Evaluation], path: Path) -> None:
         text.set_parse_math(False)  # a setting may hold dollar signs
     with atomic_write(path) as scratch:
         figure.savefig(scratch, dpi=150)
+
+
+def _threshold_point(cascade: Evaluation, point: dict[str, Any], unit: Unit) -> dict[str, Any]:
+    cost, setting = (
+        point[unit.field] / len(cascade.correct) / unit.size,
+        f"{cascade.scale}, threshold {point['threshold']:.3f}",
+    )
+    return {"cost": cost, "budget": setting, "runs": 1, **{key: point[key] for key in ("value", "low", "high")}}
 
 
 def _point(seeds: Sequence[Evaluation], unit: Unit) -> dict[str, Any]:

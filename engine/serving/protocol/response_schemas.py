@@ -31,6 +31,7 @@ class SearchReport(BaseModel):
     unscored_steps: int
     discarded_tokens: int
     usage: dict[str, int | None]
+    stage: str | None = None
     steps: list[Step] | None = None
     tree: list[Step] | None = None
     path: list[int] | None = None

@@ -4,9 +4,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import transformers
 
 from branchwise.engine import BestOfN, DeepConf, Engine, Greedy, InputError, Judge, ModelConfig, Prompt, Strategy
 from branchwise.engine.errors import WorkerError
+from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.remote.replies import Reply
 from branchwise.engine.search import algorithms
 from branchwise.engine.verifiers.head import Tap
 from branchwise.flows.cli import main
@@ -148,3 +151,18 @@ def test_a_judge_can_be_on_a_server(hf, name, dialect, tiny, capsys):
     output = capsys.readouterr().out
     assert output.startswith("0.67")
     assert "GFLOP" not in output
+
+
+def test_text_without_ids_gets_no_space_from_sentencepiece():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "1", "2", "5", "\n"]
+    hf = transformers.LlamaTokenizer(vocab={piece: number for number, piece in enumerate(pieces)}, merges=[])
+    tokenizer, listed = Tokenizer(hf, 8, frozenset({2})), [{"id": token, "logprob": 0} for token in (4, 5)]
+    assert tokenizer.encode("5") == [3, 6]
+    reply = Reply.of({"choices": [{"text": "125", "finish_reason": "stop", "logprobs": {"content": listed}}]})
+    assert [token for token, _ in reply.tokens("\n", tokenizer, scored=True)] == [4, 5, 6, 7]
+
+
+def test_a_busy_moment_at_the_start_is_not_taken_for_a_missing_feature(hf, name):
+    with mock_server(hf, name, ["1"], "vllm") as mock:
+        mock.failures = 1
+        assert connect(name, mock).solve("?", Strategy(Greedy())).score == pytest.approx(0.607, abs=0.001)

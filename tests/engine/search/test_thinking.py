@@ -1,6 +1,9 @@
 import asyncio
+import gc
 import json
+import os
 from dataclasses import replace
+from datetime import date
 from itertools import product
 from pathlib import Path
 
@@ -164,3 +167,28 @@ def test_a_json_schema_binds_the_reply_and_not_the_thought(tmp_path, template):
     prompt = replace(THINKING, thinking_budget=9, json_schema={"enum": ["yes", "no"]})
     result = tiny_engine(save_thinker(tmp_path, template), prompt=prompt).solve("?", Strategy(BestOfN(8), budget=999))
     assert (set(result.responses), bool(result.reasoning)) == ({'"yes"', '"no"'}, True)
+
+
+@pytest.mark.model
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif(not os.environ.get("BRANCHWISE_TEST_LARGE"), reason="it needs 6 GB of weights and 20 of memory")
+def test_smollm3_writes_the_greedy_text_of_transformers_with_and_without_a_thought():
+    name, question = "HuggingFaceTB/SmolLM3-3B", "Ann has 3 bags of 4 pears and eats 5. How many are left?"
+    generator, ours = Engine.load(name).generator, {}
+    for thinking in (True, False):
+        prompt = replace(
+            Prompt.preset("thinking"), thinking=thinking, max_tokens=96, template_args={"today": date.today()}
+        )
+        (ours[thinking],) = paths(Engine(generator, prompt), Strategy(Greedy()), question)
+    del generator
+    gc.collect()
+    hf = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    for thinking, tokens in ours.items():
+        turns = [{"role": "user", "content": question}]
+        prompt = hf.apply_chat_template(
+            turns, add_generation_prompt=True, enable_thinking=thinking, return_tensors="pt"
+        )
+        theirs = model.generate(**prompt, do_sample=False, max_new_tokens=96)[0, prompt["input_ids"].shape[1] :]
+        assert hf.decode(tokens) == hf.decode(theirs)
+        assert hf.decode(tokens).startswith("<think>") == thinking

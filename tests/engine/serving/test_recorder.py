@@ -49,6 +49,7 @@ def test_a_full_disk_stops_the_recording_with_one_warning(tmp_path, monkeypatch,
     ("task", "feedback", "expected"),
     [
         (Math(), {"answer": "7"}, [False, False, True]),
+        (Math(), {"answer": "3 + 4 = 7\n#### 7"}, [False, False, True]),
         (Math(), {"correct": True}, [True, True, False]),
         (Math(), {"correct": False}, [False, False, None]),
         (Text(), {"correct": True}, [True, None, None]),

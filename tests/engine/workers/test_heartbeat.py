@@ -5,25 +5,21 @@ from contextlib import nullcontext
 
 import pytest
 
-from branchwise.engine.heartbeat import BEAT, Silence
+from branchwise.engine.heartbeat import BEAT, LOADING_BEAT, Silence
 from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import RpcChannel
 
 
 @pytest.mark.parametrize(
-    ("hang_seconds", "loading", "beats"), [(60, False, True), (0.1, False, False), (0.1, True, True)]
+    ("limits", "loading", "beat"),
+    [((60, 60), False, BEAT), ((0.1, 60), False, b""), ((0.1, 60), True, LOADING_BEAT), ((60, 0.1), True, b"")],
 )
-def test_a_long_pass_is_no_hang_until_it_outlasts_the_limit(monkeypatch, hang_seconds, loading, beats):
-    checks = []
-    monkeypatch.setattr("branchwise.engine.workers.pulse.start_beating", lambda _, is_well: checks.append(is_well))
-
-    async def hold_the_loop():
-        await (pulse := Pulse(0)).start(hang_seconds)
-        with pulse.loading() if loading else nullcontext():
-            time.sleep(0.2)  # noqa: ASYNC251
-            return checks[0]()
-
-    assert asyncio.run(hold_the_loop()) == beats
+def test_a_long_pass_or_load_is_no_hang_until_it_outlasts_its_limit(limits, loading, beat):
+    pulse = Pulse(-1)
+    pulse.hang_seconds, pulse.load_seconds = limits
+    with pulse.loading() if loading else nullcontext():
+        time.sleep(0.2)
+        assert pulse.beat() == beat
 
 
 def test_silence_counts_from_the_last_sound_and_loading_may_be_quiet_for_longer():

@@ -1,0 +1,85 @@
+"""`evaluate cascade=NAME`: each stage alone as a nested run, and from those the cascade at every threshold."""
+
+import logging
+from dataclasses import asdict, replace
+
+from prefect import flow
+
+from branchwise.engine.cascade import require_calibrated
+from branchwise.engine.evaluation.cascade import StageResults
+from branchwise.engine.evaluation.report import REPORT, Source, write_report
+from branchwise.engine.evaluation.run import PREDICTIONS, TREES
+from branchwise.engine.evaluation.summary import Description, RunSummary
+from branchwise.flows import evaluate
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources.models import locate_verifier
+from branchwise.flows.resources.stages import check_stages
+from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.run import Run, open_run
+
+log = logging.getLogger(__name__)
+
+
+@flow(name="cascade", validate_parameters=False)
+def cascade_flow(settings: Settings) -> Run:
+    name = f"cascade {' > '.join(settings.cascade.stages)} on {settings.data.name}"
+    with open_run("evaluate", name, settings) as run:
+        parts = {  # even when finished, so that each checks that its data and its models are the same
+            label: evaluate.evaluate_flow(replace(own, output=str(run.folder / f"stage-{label}"), run_name=None))
+            for label, own in settings.stages.items()
+        }
+        if not run.finished:
+            publish(run, settings, parts)
+    return run
+
+
+def prepare(settings: Settings) -> None:
+    """The first stage is checked last, so that it stays loaded."""
+    check_stages(settings)
+    for position, (name, own) in enumerate(reversed(settings.stages.items())):
+        evaluate.prepare(own)
+        if position:
+            require_calibrated(name, open_verifier(own, locate_verifier(own)))
+
+
+@stage
+def publish(run: Run, settings: Settings, parts: dict[str, Run]) -> None:
+    given, alone = settings.cascade.thresholds, [RunSummary.of(part.summary) for part in parts.values()]
+    results = StageResults({name: part.folder for name, part in parts.items()}, given)
+    suggested = results.choose(settings.cascade.max_loss)
+    thresholds = [suggested if threshold is None else threshold for threshold in given]
+    if None in given:
+        log.warning(
+            "The threshold %r was chosen on these very problems, so the cascade's accuracy here is too hopeful. "
+            "Set cascade.stages.%s.threshold to it, and evaluate on others.",
+            *(suggested, list(parts)[given.index(None)]),
+        )
+    summary, answered = results.write(
+        run.folder,
+        thresholds,
+        resumed_problems=0,
+        problems_seen_in_training=max(each.problems_seen_in_training or 0 for each in alone),
+        page_size=None,
+        kv_heads_per_rank=[],
+        data_digest=alone[0].data_digest,
+    )
+    setup = {f"{name}.{key}": x for name, each in zip(parts, alone, strict=True) for key, x in each.setup.items()}
+    setup |= {f"{name}.threshold": repr(threshold) for name, threshold in zip(parts, thresholds, strict=False)}
+    budget = sum(each.budget for each in alone)
+    description = Description(f"cascade {' > '.join(parts)}", None, setup, budget, settings.seed)
+    document = asdict(RunSummary(**vars(description), **vars(summary))) | {
+        "seconds": sum(each.seconds for each in alone)
+    }
+    document |= {"thresholds": thresholds, "suggested_threshold": suggested, "answered_by": answered}
+    document |= {"curve": results.curve(), "parts": [run.place_of(part) for part in parts.values()]}
+    stages = [_named(Source.read(part.folder, part.name), name) for name, part in reversed(parts.items())]
+    write_report(run.folder / REPORT, run.name, [*stages, Source.unpublished(run.folder, run.name, document)])
+    run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES, run.folder / REPORT)
+    run.tracker.log_metrics(answered, prefix="answered_by/")
+    run.finish(document)
+
+
+def _named(source: Source, name: str) -> Source:
+    summary = source.evaluation.summary | {"strategy": f"{name} alone"}
+    return source._replace(evaluation=replace(source.evaluation, summary=summary))
