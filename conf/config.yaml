@@ -118,7 +118,8 @@ cascade:
 labels:
   path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems
   test: [] # label files to measure the trained verifier on
-  method: outcome # outcome, monte_carlo or first_error
+  method: outcome # outcome, monte_carlo, first_error, corruption or judge
+  judge: null # the verifier section of that judge, as in {uri: MODEL, url: http://HOST:PORT/v1}
   solutions: 6 # for each problem
   rollouts: 4 # from each step that monte_carlo or first_error probes
 

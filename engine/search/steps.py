@@ -28,6 +28,13 @@ def noise_key(stream: bytes, index: int) -> int:
     return int.from_bytes(blake2b(stream + index.to_bytes(8), digest_size=8).digest(), signed=True)
 
 
+@dataclass(frozen=True)
+class Prefilled(Sampling):
+    """A step that starts with given text, and is sampled from there."""
+
+    text: str = ""
+
+
 @dataclass(slots=True)
 class StepBuilder:
     """Collects one child of `parent`. The cut falls after the whole token that completes the separator."""
@@ -55,6 +62,8 @@ class StepBuilder:
         self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
         self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
         self.thought, self.constraints = self.parent.thought, self.parent.constraints and self.parent.constraints.copy()
+        if isinstance(self.sampling, Prefilled):
+            self.thought = replace(self.thought, forced=tuple(self.tokenizer.encode_more(self.sampling.text)))
         self.steering = self._has_more_to_follow()
         if self.steering:
             self.thought = replace(self.thought)
@@ -87,7 +96,8 @@ class StepBuilder:
         if not matcher or self.thought.phase or self.thought.forced:
             return self.sampling
         allowed = matcher.compute_bitmask()
-        return self.sampling if matcher.is_error() else MaskedSampling(**vars(self.sampling), allowed=allowed)
+        own = self.sampling
+        return own if matcher.is_error() else MaskedSampling(own.temperature, own.top_k, own.top_p, allowed)
 
     def steer(self, token: int, logprob: float) -> tuple[int, float]:
         """A forced token is certain."""

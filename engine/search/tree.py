@@ -15,7 +15,7 @@ from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.steps import seed_of
+from branchwise.engine.search.steps import Prefilled, seed_of
 from branchwise.engine.search.verifier import AGGREGATIONS, Verifier
 from branchwise.engine.search.voting import Ballot, certainty, consensus, lead
 from branchwise.engine.tasks.task import Task
@@ -102,6 +102,10 @@ class Tree:
         """Samples one way from `node` to a terminal node, and returns that. None if nothing could be sampled."""
         return await self._start(node, temperature, to_end=True)
 
+    async def expand_from(self, node: Node, text: str) -> Node | None:
+        """Samples one next step that starts with `text`."""
+        return await self._start(node, None, to_end=False, text=text)
+
     def score(self, node: Node) -> float:
         """The score of the path to `node`, from 0 to 1."""
         verifier = self.strategy.verifier
@@ -154,11 +158,15 @@ class Tree:
         if self.strategy.verifier:
             self.strategy.verifier.release(node)
 
-    def _start(self, parent: Node, temperature: float | None, to_end: bool) -> "asyncio.Task[Node | None]":
+    def _start(
+        self, parent: Node, temperature: float | None, to_end: bool, text: str = ""
+    ) -> "asyncio.Task[Node | None]":
         """Takes the child's index and its place in the budget's queue now, before timing can have a say."""
         sampling = self.strategy.sampling
         if temperature is not None:
             sampling = replace(sampling, temperature=temperature)
+        if text:
+            sampling = Prefilled(**vars(sampling), text=text)
         room = 0 if parent.terminal else self.room(parent)
         # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
         claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1))

@@ -47,6 +47,16 @@ MAX_REPLICAS = 256
 class LabelSettings(Labelling):
     path: str | None = None
     test: tuple[str, ...] = ()
+    judge: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.method == "judge") != bool(self.judge and self.judge.get("uri")):
+            raise InputError("labels.method=judge goes with labels.judge={uri:MODEL}, a stronger model. Set both.")
+
+    @property
+    def judge_section(self) -> VerifierSettings | None:
+        return validate(VerifierSettings, {**self.judge, "kind": "judge"}, "labels.judge") if self.judge else None
 
 
 @dataclass(frozen=True)

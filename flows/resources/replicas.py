@@ -14,11 +14,12 @@ from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.head import choose_layers
+from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.labels.sampling import label_as_entry, labelling_strategy
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.batch_worker import BatchJob
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import VerifierRef, load_pool, locate_verifier, open_verifier_workers
+from branchwise.flows.resources.models import VerifierRef, load_judge, load_pool, locate_verifier, open_verifier_workers
 from branchwise.flows.resources.verifiers import open_verifier
 
 Kind = Literal["evaluate", "label"]
@@ -60,7 +61,9 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJo
 
 def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
     layers = choose_layers(generator, settings.train.layers) if settings.verifier.kind == "head" else ()
-    return labelling_strategy(settings.sampling, settings.seed, settings.active_task, layers)
+    section = settings.labels.judge_section
+    judge = Judge(load_judge(section), section.criteria) if section else None
+    return labelling_strategy(settings.sampling, settings.seed, settings.active_task, layers, judge)
 
 
 def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str | None]:

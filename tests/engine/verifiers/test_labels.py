@@ -12,7 +12,7 @@ from branchwise.engine.verifiers.labels.reading import parse_labels, read_labels
 from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy, sample_labels
 from branchwise.engine.verifiers.labels.survey import survey
 from support.evaluation import evaluate, graded_by
-from support.fakes import scripted_engine
+from support.fakes import Rule, scripted_engine
 from support.labels import learnable, write_rows
 
 PROBLEM = Problem("0", "?", "7")
@@ -161,3 +161,40 @@ def test_public_label_files_load_as_they_are(public_data, name):
     rows = list(read_rows(public_data / name))
     assert sum(bool(parse_labels(row)) for row in rows) >= 0.95 * len(rows)  # a labeller may give up before step 1
     assert survey(read_labels(public_data / name)).kind == "step"
+
+
+def labels_of(engine, method, judge=None, solutions=12):
+    problem, strategy = (
+        Problem("1", "Ann has 3 and gets 4, twice.", "11"),
+        labelling_strategy(Sampling(), 0, Math(), (), judge),
+    )
+    return asyncio.run(label_problem(engine, problem, Labelling(method, solutions), strategy))
+
+
+def test_corruption_breaks_one_equation_of_a_right_solution_and_labels_up_to_it():
+    right = "Start.", "So 3 + 4 = 7.", "Then 7 + 4 = 11.", "The answer is 11."
+    rows = labels_of(scripted_engine(["\n".join(right)]), "corruption")
+    assert [row.labels for row in rows if row.correct] == [(True,) * 4] * 12
+    broken = [row for row in rows if not row.correct]
+    assert {row.labels for row in broken} == {(True, False), (True, True, False)}  # the script ends where it is left
+    for row in broken:
+        *before, wrong = row.steps
+        assert tuple(before) == right[: len(before)]
+        assert not right[len(before)].startswith(wrong)
+        assert wrong.rpartition(" ")[2] not in ("3", "4", "7", "11", "+")
+
+
+def test_a_judge_labels_steps_up_to_the_first_that_it_doubts():
+    judge = Rule(lambda node: 0.2 if "slip" in node.text else 0.9)
+    (row,) = labels_of(scripted_engine(["a\nslip\nSo 11"]), "judge", judge, solutions=1)
+    assert (row.kind, row.labels, row.values, row.correct) == ("step", (True, False, None), (0.9, 0.2, None), True)
+
+
+@pytest.mark.model
+def test_a_real_model_goes_on_from_a_broken_step_in_its_own_words(smol):
+    problem = Problem("1", "A box holds 5 pens. Tom puts 3 more pens in it. How many pens are in the box now?", "8")
+    strategy = labelling_strategy(Sampling(), 0, Math(), (20,))
+    rows = asyncio.run(label_problem(smol, problem, Labelling("corruption", 8), strategy))
+    broken = [row for row in rows if False in row.labels]
+    assert any(row.finished and row.labels[-1] is None for row in broken)
+    assert all(len(row.encodings) == len(row.steps) and not row.correct for row in broken)
