@@ -15,6 +15,7 @@ from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
+from support.reward_models import save_trl
 from support.servers import Server, under_load
 from support.waiting import free_port, until
 
@@ -103,6 +104,14 @@ def test_bench_measures_the_gateway_beside_the_engine(run):
     engine, gateway = run("bench", "out", "workload=gateway", "bench.repeats=1")["rows"]
     assert (engine["case"], gateway["case"], gateway["branches"]) == ("engine", "gateway", 4)
     assert gateway["share_of_engine"] == pytest.approx(gateway["tokens_per_second"] / engine["tokens_per_second"])
+
+
+def test_bench_times_a_small_request_beside_each_huge_one(run, tmp_path):
+    prm = ["verifier=prm", f"verifier.uri={save_trl(tmp_path / 'prm')}"]
+    rows = run("bench", "out", "workload=interference", "bench.repeats=1", "bench.long_prompt_tokens=600", *prm)["rows"]
+    assert [row["case"] for row in rows] == ["long prompt", "1 MiB prompt", "1,000 steps to score"]
+    for row in rows:
+        assert row["slowdown"] == pytest.approx(row["beside_seconds"] / row["alone_seconds"])
 
 
 def test_a_pipeline_can_end_with_an_evaluation_through_a_deployment_of_its_own(run):
