@@ -14,7 +14,7 @@ def test_the_score_is_the_models_own_odds_of_yes_and_its_tokens_are_counted(tiny
     tokenizer, judge = engine.generator.tokenizer, Judge(criteria="polite")
     plain = engine.solve("Why?", Strategy(Beam(1, 2), budget=30))
     encode = tokenizer.encode_chat
-    tokenizer.encode_chat = lambda messages: asked.append(messages) or encode(messages)
+    tokenizer.encode_chat = lambda messages, *rest: asked.append(messages) or encode(messages, *rest)
     result = engine.solve("Why?", Strategy(Beam(1, 2), judge, 30))
     assert "so far polite?" in asked[1][0]["content"]
     logits = tiny_model()(torch.tensor([encode(asked[1])])).logits[0, -1]

@@ -40,8 +40,9 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 def test_a_sweep_can_be_resumed_on_other_workers_but_not_with_other_jobs():
     first = fingerprint(parse(), parse("budget=9"))
-    elsewhere = ["cluster=ray", "replicas=3", "verifier.workers=2", "verifier.kv.pages=64"]
+    elsewhere = ["cluster=ray", "replicas=3", "verifier.workers=2", "kv.pages=64"]
     assert fingerprint(parse(), parse("budget=9", *elsewhere)) == first
+    assert fingerprint(parse(), parse("budget=9", "verifier.kv.pages=64")) != first  # longer paths get no score
     assert fingerprint(parse(), parse("budget=10")) != first != fingerprint(parse(), parse("budget=9"), parse())
     # What all jobs share is the run's own config, which may gain settings in a later release.
     assert fingerprint(parse("seed=1"), parse("seed=1", "budget=9")) == first
