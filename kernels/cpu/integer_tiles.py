@@ -95,8 +95,8 @@ def _tile(
     def body(builder: Any, *operands: Any) -> None:
         c, a, b, upcoming, bias, left, right, rows, turns = operands
         sums = zeros(builder, WORDS, rows, TILE_COLUMNS)
-        for (_row, vector), total in sums.items():
-            builder.store(bias.load(I64(0), vector), total)
+        for (row, vector), total in sums.items():
+            builder.store(bias.load(I64(row), vector), total)
         _multiply(builder, sums, a, b, upcoming, turns)
         for (row, vector), total in sums.items():
             scale = builder.fmul(left.splat(row, I64(0)), right.load(I64(0), vector))

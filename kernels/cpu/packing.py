@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from branchwise.kernels import int8
+from branchwise.kernels.cpu import amx
 from branchwise.kernels.cpu.arrays import Data, as_array, like
 from branchwise.kernels.cpu.integer_tiles import INTEGER_ROWS, PATH
 from branchwise.kernels.cpu.matmul import ZERO_POINT, Packed, product
@@ -22,10 +23,12 @@ log = logging.getLogger(__name__)
 
 
 class PackedLinear:
-    def __init__(self, weight: Tensor, panels: Tensor, bias: Tensor | None, *rounding: Tensor) -> None:
+    def __init__(
+        self, weight: Tensor, panels: Tensor, bias: Tensor | None, *rounding: Tensor, on_amx: bool = False
+    ) -> None:
         follow_torch_threads()
         parts: Any = tuple(part.numpy() for part in (panels, *rounding))
-        floats, integers = (None, parts) if rounding else (parts[0], None)
+        floats, integers = (None, (*parts, on_amx)) if rounding else (parts[0], None)
         self.packed = Packed(floats, integers, None if bias is None else bias.numpy(), len(weight))
         self.nbytes, self._depth = sum(part.nbytes for part in parts), weight.shape[1]
 
@@ -65,15 +68,15 @@ def fp8_linear(weight: Tensor, scale: Tensor, bias: Tensor | None) -> _FP8Linear
 
 def int8_linear(weight: Tensor, bias: Tensor | None) -> PackedLinear | _ReferenceInt8Linear:
     if _integer_tile_agrees():
-        return _pack_int8(weight, bias)
+        return _pack_int8(weight, bias, amx.available() and _amx_agrees())
     return _ReferenceInt8Linear(int8.quantize_weight(weight), bias)
 
 
-def _pack_int8(weight: Tensor, bias: Tensor | None) -> PackedLinear:
+def _pack_int8(weight: Tensor, bias: Tensor | None, on_amx: bool = False) -> PackedLinear:
     values, scale = int8.quantize_weight(weight)
     parts = scale, -ZERO_POINT * values.sum(1, dtype=torch.int32)
     scales, corrections = (_padded(part[:, None]).flatten() for part in parts)
-    return PackedLinear(weight, _panels(values.view(torch.int32)), bias, scales, corrections)
+    return PackedLinear(weight, _panels(values.view(torch.int32)), bias, scales, corrections, on_amx=on_amx)
 
 
 @cache
@@ -87,6 +90,19 @@ def _integer_tile_agrees() -> bool:
     if all(torch.allclose(ours(x[:rows]), expected[:rows], atol=1e-3) for rows in range(1, INTEGER_ROWS + 1)):
         return True
     log.warning("The 8-bit kernel (%s) failed its check, so slower PyTorch code runs in its place.", PATH)
+    return False
+
+
+@cache
+def _amx_agrees() -> bool:
+    """To the bit, since the size of a batch chooses between the two."""
+    generator = torch.Generator().manual_seed(0)
+    weight, x = (
+        torch.randn(rows, 3 * int8.BLOCK, generator=generator) for rows in (2 * TILE_COLUMNS, 2 * amx.SIDE + 1)
+    )
+    if torch.equal(_pack_int8(weight, None, on_amx=True)(x), _pack_int8(weight, None)(x)):
+        return True
+    log.warning("The 8-bit kernel on AMX failed its check, so the slower one (%s) runs in its place.", PATH)
     return False
 
 
