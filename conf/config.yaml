@@ -115,13 +115,18 @@ cascade:
   stages: {} # by name, from cheap to dear. Each has `overrides`, and all but the last a `threshold` for a final answer
   max_loss: 0.01 # of the last stage's accuracy, when `evaluate` chooses a threshold
 
+choose: # a sweep names its most accurate run within these limits
+  max_gflop: null # a problem
+  max_latency: null # p90, in seconds, at `concurrency`. It turns `reuse` off
+
 labels:
   path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems
   test: [] # label files to measure the trained verifier on
-  method: outcome # outcome, monte_carlo, first_error, corruption or judge
+  method: outcome # outcome, monte_carlo, first_error, reference, corruption or judge
   judge: null # the verifier section of that judge, as in {uri: MODEL, url: http://HOST:PORT/v1}
   solutions: 6 # for each problem
   rollouts: 4 # from each step that monte_carlo or first_error probes
+  corruptions: null # right solutions of each problem that also get a broken copy. null: all for that method, else none
 
 train:
   problems: null # to sample labels for. null: data.limit

@@ -1,5 +1,6 @@
 """Writes that are whole or absent, and versioned JSON documents."""
 
+import errno
 import json
 import os
 import shutil
@@ -29,6 +30,10 @@ def atomic_write(path: Path) -> Iterator[Path]:
             scratch = old
             return
         scratch.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # from a write, which does not know its path
+            error.filename = str(path)
+        raise
     finally:
         shutil.rmtree(scratch) if scratch.is_dir() else scratch.unlink(missing_ok=True)
 

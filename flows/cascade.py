@@ -3,8 +3,6 @@
 import logging
 from dataclasses import asdict, replace
 
-from prefect import flow
-
 from branchwise.engine.cascade import require_calibrated
 from branchwise.engine.evaluation.cascade import StageResults
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
@@ -15,13 +13,13 @@ from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import locate_verifier
 from branchwise.flows.resources.stages import check_stages
 from branchwise.flows.resources.verifiers import open_verifier
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 
 log = logging.getLogger(__name__)
 
 
-@flow(name="cascade", validate_parameters=False)
+@run_flow("cascade")
 def cascade_flow(settings: Settings) -> Run:
     name = f"cascade {' > '.join(settings.cascade.stages)} on {settings.data.name}"
     with open_run("evaluate", name, settings) as run:
@@ -72,7 +70,7 @@ def publish(run: Run, settings: Settings, parts: dict[str, Run]) -> None:
         "seconds": sum(each.seconds for each in alone)
     }
     document |= {"thresholds": thresholds, "suggested_threshold": suggested, "answered_by": answered}
-    document |= {"curve": results.curve(), "parts": [run.place_of(part) for part in parts.values()]}
+    document |= {"curve": results.curve(), "parts": [run.place_of(part.folder) for part in parts.values()]}
     stages = [_named(Source.read(part.folder, part.name), name) for name, part in reversed(parts.items())]
     write_report(run.folder / REPORT, run.name, [*stages, Source.unpublished(run.folder, run.name, document)])
     run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES, run.folder / REPORT)

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from prefect import flow
-
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, WorkerError, first_line
 from branchwise.engine.problem import Problem
@@ -17,13 +15,13 @@ from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.deployment import Deployment
 from branchwise.flows.resources.models import locate_verifier, unload
 from branchwise.flows.resources.release import make_release
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 
 log = logging.getLogger(__name__)
 
 
-@flow(name="deploy", validate_parameters=False)
+@run_flow("deploy")
 def deploy_flow(settings: Settings) -> Run:
     """Fails if the release is refused."""
     release, problems = stage(prepare)(settings)

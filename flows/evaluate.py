@@ -2,38 +2,42 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-
-from prefect import flow
 
 from branchwise.engine.data.dataset import digest
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
-from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate
+from branchwise.engine.evaluation.run import PREDICTIONS, TRACES, TREES, evaluate, read_predictions
 from branchwise.engine.evaluation.summary import Description, RunSummary
 from branchwise.engine.problem import Problem
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources.solvers import Subject, open_subject
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 
 log = logging.getLogger(__name__)
 
+_TABLE = "id", "question", "answer", "predicted", "correct", "score", "response", "generated_tokens", "flops"
 
-@flow(name="evaluate", validate_parameters=False)
-def evaluate_flow(settings: Settings, earlier: Sequence[Run] = ()) -> Run:
-    """Replays what steps it can from the `earlier` evaluations."""
+
+@run_flow("evaluate")
+def evaluate_flow(settings: Settings, earlier: Sequence[Run] = (), label: str = "") -> Run:
+    """Replays what steps it can from the `earlier` evaluations. `label` tells it from the others of a sweep."""
     problems, subject = stage(prepare)(settings)
     if subject.stored:  # the logged config names the version, since an alias moves on
         settings = settings.with_verifier(uri=subject.stored.uri)
     name = f"{subject.description.strategy}, budget {settings.budget}, {subject.model} on {settings.data.name}"
+    name = f"{label}: {name}" if label else name
     digests = {"data_digest": digest(problems), "rows_digest": settings.rows_digest(problems)}
     with open_run("evaluate", name, settings, **digests, **subject.contents) as run:
         if not run.finished:
             reuse = _replayable(earlier, subject, digest(problems)) if settings.reuse and _can_replay(settings) else []
-            publish(run, search(run.folder, subject, problems, reuse))
+            if subject.stored and subject.stored.version and subject.stored.version.model_id:
+                run.tracker.log_model_used(subject.stored.version.model_id)
+            summary = search(run.folder, subject, problems, reuse)
+            publish(run, replace(summary, concurrency=min(settings.concurrency, len(problems))))
     return run
 
 
@@ -67,10 +71,13 @@ def search(folder: Path, subject: Subject, problems: Sequence[Problem], reuse: S
 def publish(run: Run, summary: RunSummary) -> None:
     write_report(run.folder / REPORT, run.name, [Source.unpublished(run.folder, run.name, asdict(summary))])
     run.tracker.log_files(run.folder / PREDICTIONS, run.folder / TREES, run.folder / REPORT)
+    run.tracker.log_table("predictions_table.json", _TABLE, read_predictions(run.folder))
     run.tracker.log_traces(run.folder / TRACES)
     run.tracker.log_metrics({f"pass_at_{k}": value for k, value in summary.pass_at.items()})
     for level, figures in summary.by_difficulty.items():
         run.tracker.log_metrics(figures, prefix=f"difficulty/{level}/")
+    if summary.verifier:
+        run.tracker.set_tags(verifier=summary.verifier)
     run.finish(asdict(summary))
 
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
-from prefect import flow
-
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.report import REPORT, Source, write_report
@@ -13,13 +11,13 @@ from branchwise.flows import deploy, evaluate, quantize
 from branchwise.flows.config.settings import RegistrySettings, Settings
 from branchwise.flows.config.verifier import VerifierKind, VerifierSettings
 from branchwise.flows.resources import deployment
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.train_prm import flow as train_prm
 from branchwise.flows.train_prm.labels import LABELS
 
 
-@flow(name="pipeline", validate_parameters=False)
+@run_flow("pipeline")
 def pipeline_flow(settings: Settings) -> Run:
     settings = replace(settings, experiment=settings.experiment or "branchwise-pipeline")
     with open_run("pipeline", f"pipeline, {settings.model_name} on {settings.data.name}", settings) as run:
@@ -91,7 +89,7 @@ def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None
         run.tracker.log_metrics(headline, prefix=f"{name}/")
     write_report(run.folder / REPORT, run.name, [majority, *(each for each in sources.values() if each != majority)])
     run.tracker.log_files(run.folder / REPORT)
-    parts = [run.place_of(evaluation) for evaluation in evaluations.values()]
+    parts = [run.place_of(evaluation.folder) for evaluation in evaluations.values()]
     run.finish(
         {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}
     )

@@ -4,8 +4,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from prefect import flow
-
 from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.gate import Verdict, agreement, judge_quantized
 from branchwise.engine.verifiers.holdout import GATE_FILE, unseen
@@ -14,18 +12,19 @@ from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.quantization import check_quantizable, quantize
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import VerifierRef, locate_verifier
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
-from branchwise.flows.tracking.registry import Registry, find
+from branchwise.flows.tracking.registry import Registry, check_can_register, find
 from branchwise.flows.train_prm.scoring import score_labels
 
 
-@flow(name="quantize", validate_parameters=False)
+@run_flow("quantize")
 def quantize_flow(settings: Settings) -> Run:
     parent, gate = stage(prepare)(settings)
     settings = settings.with_verifier(uri=parent.uri)
     with open_run("quantize", f"quantize {parent.uri}", settings, parent_id=parent.identity) as run:
         if not run.finished:
+            stage(check_can_register)(run.tracker)
             child, sizes = write_fp8(run, parent)
             found = compare(run, settings, parent, child, gate)
             outcome = register(run, settings, parent, judge_quantized(found, settings.gate))

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from prefect import flow
-
+from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import FLOPS, curves, labels, unit_of
+from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.evaluation.report import REPORT, Source, chart, write_report
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, fingerprint, open_run
+from branchwise.flows.tracking.tracker import flatten
+
+_NAMED = "output", "budget", "search._target_", "verifier.kind", "model.name"
 
 
-@flow(name="sweep", validate_parameters=False)
+@run_flow("sweep")
 def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
     """Jobs that were given no folders of their own go into numbered ones, inside the sweep's."""
     jobs = settings()  # not a parameter themselves: Prefect stores those, and refuses as few as 150 jobs for their size
@@ -26,13 +29,34 @@ def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
     name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
     with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
         parts: dict[int, Run] = {}
+        names = _labels(jobs)
         # Even when finished, so that each checks that its data is the same.
         for number, job in sorted(enumerate(jobs), key=lambda entry: _reach(entry[1]), reverse=True):
             folder = str(run.folder / str(number)) if numbered else job.output
-            parts[number] = evaluate.evaluate_flow(replace(job, output=folder, run_name=None), list(parts.values()))
+            earlier = [] if first.choose.max_latency else list(parts.values())  # a replay has no latency
+            parts[number] = evaluate.evaluate_flow(replace(job, output=folder, run_name=None), earlier, names[number])
         if not run.finished:
-            publish(run, [parts[number] for number in range(len(jobs))])
+            publish(run, [parts[number].folder for number in range(len(jobs))], first.choose)
     return run
+
+
+@run_flow("sweep")
+def driven_sweep_flow(settings: Settings, drive: Callable[[Run], Sequence[Path]]) -> Run:
+    """`drive` has one of Hydra's sweepers run the evaluations, and returns their folders."""
+    own = replace(settings, experiment=settings.experiment or "branchwise-evaluate")
+    with open_run("sweep", f"sweep, {own.model_name} on {own.data.name}", own) as run:
+        if run.finished:
+            raise InputError(f"{run.folder} holds a sweep that has ended. Choose another output.")
+        publish(run, drive(run), own.choose)
+    return run
+
+
+def _labels(jobs: Sequence[Settings]) -> list[str]:
+    """Each job's number, with the first few settings that differ among the jobs and that a run's name lacks."""
+    configs = [dict(flatten(asdict(job))) for job in jobs]
+    shared = (key for key in configs[0] if key not in _NAMED and all(key in config for config in configs))
+    swept = [key for key in shared if len({config[key] for config in configs}) > 1][:3]
+    return [" ".join([f"#{n}", *(f"{key}={own[key]:.30}" for key in swept)]) for n, own in enumerate(configs)]
 
 
 def _reach(job: Settings) -> tuple[float, ...]:
@@ -41,8 +65,8 @@ def _reach(job: Settings) -> tuple[float, ...]:
 
 
 @stage
-def publish(run: Run, parts: Sequence[Run]) -> None:
-    sources = [Source.read(part.folder, part.name) for part in parts]
+def publish(run: Run, parts: Sequence[Path], limits: Limits) -> None:
+    sources = [Source.read(part, run.place_of(part)) for part in parts]
     evaluations = [source.evaluation for source in sources]
     metric, scale = ("accuracy_by_mflop", 1e6) if unit_of(evaluations) is FLOPS else ("accuracy_by_tokens", 1)
     for label, curve in curves(evaluations).items():
@@ -55,4 +79,8 @@ def publish(run: Run, parts: Sequence[Run]) -> None:
         each.summary | {"strategy": label, "scale": each.scale}
         for each, label in zip(evaluations, labels(evaluations), strict=True)
     ]
-    run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts]})
+    paired = len({each.summary["data_digest"] for each in evaluations}) == 1
+    if (best := best_within(evaluations, limits) if paired else None) is not None:
+        run.tracker.log_metrics({"best_accuracy": evaluations[best].accuracy})
+        run.tracker.set_tags(best_run_id=rows[best]["mlflow_run_id"])
+    run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts], "best": best})

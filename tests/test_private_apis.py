@@ -32,3 +32,11 @@ def test_mlflow_still_takes_whole_spans():
 def test_deepspeed_still_reads_the_switch_for_its_shared_memory_op():
     comm = pytest.importorskip("deepspeed.comm.torch")
     assert "__compatible_ops__" in inspect.getsource(comm.build_shm_op)
+
+
+def test_mlflows_system_monitor_still_gives_a_sample_on_request():
+    from branchwise.flows.tracking.context import SystemMetricsMonitor
+
+    monitor = SystemMetricsMonitor("run", tracking_uri="http://127.0.0.1:1")
+    monitor.collect_metrics()
+    assert monitor.aggregate_metrics()["system_memory_usage_megabytes"] > 0 < monitor.sampling_interval

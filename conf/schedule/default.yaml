@@ -1,4 +1,5 @@
 port: 4200 # for the Prefect server that `branchwise schedule` starts if PREFECT_API_URL is not set
+work_pool: null # of your Prefect server, whose workers then run the jobs. null: `branchwise schedule` runs them
 # A job's overrides apply after the command's. Set a job to null to disable it.
 jobs:
   nightly-evaluation:

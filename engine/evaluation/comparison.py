@@ -49,6 +49,11 @@ class Evaluation:
     def accuracy(self) -> float:
         return statistics.fmean(self.correct.values())
 
+    @property
+    def latency(self) -> float | None:
+        """The p90, in seconds. An earlier release gave one for a run that was partly replayed."""
+        return None if self.summary.get("reused_problems") else self.summary.get("latency_p90")
+
     def cost(self, unit: "Unit") -> float:
         """Per problem."""
         return float(self.summary[unit.field] / len(self.correct))

@@ -65,9 +65,11 @@ class Description:
 class RunSummary(Summary, Description):
     """An evaluation's `summary.json`."""
 
+    concurrency: int | None = None  # at which the latency was measured
+
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "RunSummary":
-        known = {"discarded_tokens": 0, **document}  # which earlier runs lack
+        known = {"discarded_tokens": 0, "concurrency": None, **document}  # which earlier runs lack
         return cls(**{field.name: known[field.name] for field in fields(cls)})
 
 
@@ -97,7 +99,8 @@ class Tally:
         problems, counts = self._counts["problems"], self._counts
         usual = median_low(attempts for attempts, _ in self._solutions.elements())
         levels = sorted(self._levels.items()) if len(self._levels) <= MAX_DIFFICULTIES else []
-        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist() if self._latencies else [None] * 3
+        timed = self._latencies and not counts["reused"]  # the problems that a replay leaves over are the slow ones
+        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist() if timed else [None] * 3
         return Summary(
             problems=problems,
             **_accuracy(counts["correct"], problems),

@@ -58,6 +58,7 @@ class Node:
     features: Features | None = None  # a sum over its tokens
     pooled: int = 0  # how many: a terminal node's last token is never fed
     score: float | None = None  # the verifier's, if it gave this node one
+    soundness: float | None = None  # its second output, if it has one
     children: "list[Node]" = field(default_factory=list)  # in path order
     public: str | None = None  # on the root: `Problem.public`
     thought: Thought = field(default_factory=Thought)  # where the solution stands after it
@@ -84,6 +85,11 @@ class Node:
     @property
     def text(self) -> str:
         return self.data.decode(errors="replace")
+
+    @property
+    def step_score(self) -> float | None:
+        """The score that is shown for this step."""
+        return self.score if self.soundness is None else self.soundness
 
     @property
     def depth(self) -> int:

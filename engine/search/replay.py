@@ -31,11 +31,12 @@ class Recorded(NamedTuple):
     tokens: Sequence[int]
     logprob: float
     score: float | None
+    soundness: float | None = None
 
 
 def record(tree: Tree) -> list[Recorded]:
     nodes = (node for node in tree.root.walk() if node.parent)
-    return [Recorded(node.path, node.temperature, node.tokens, node.logprob, node.score) for node in nodes]
+    return [Recorded(n.path, n.temperature, n.tokens, n.logprob, n.score, n.soundness) for n in nodes]
 
 
 def shadow(generator: Generator) -> Generator:
@@ -68,7 +69,7 @@ class Replay(Tree):
     async def _verify(self, node: Node) -> None:
         if not (self.strategy.verifier and self.strategy.verifier.taps):
             return await super()._verify(node)
-        node.score = self._steps[node.path].score
+        node.score, node.soundness = self._steps[node.path].score, self._steps[node.path].soundness
         if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token
             raise NotRecordedError
         return None

@@ -40,7 +40,7 @@ class Step:
 
     @classmethod
     def of(cls, node: Node) -> "Step":
-        return cls(node.path, node.text, len(node.tokens), node.score, node.stop, node.pruned)
+        return cls(node.path, node.text, len(node.tokens), node.step_score, node.stop, node.pruned)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.steps import Prefilled, seed_of
-from branchwise.engine.search.verifier import AGGREGATIONS, Verifier
+from branchwise.engine.search.verifier import Verifier, path_score
 from branchwise.engine.search.voting import Ballot, certainty, consensus, lead
 from branchwise.engine.tasks.task import Task
 
@@ -111,8 +111,12 @@ class Tree:
         verifier = self.strategy.verifier
         if verifier is None:
             raise InputError("This search ranks by score, and there is no verifier. Set verifier=confidence.")
-        scores = [step.score for step in node.lineage() if step.score is not None]
-        return AGGREGATIONS[self.strategy.aggregation or verifier.aggregation](scores) if scores else 0.0
+        return path_score(node, verifier, self.strategy.aggregation) or 0.0
+
+    def soundness(self, node: Node) -> float:
+        """That of the weakest step on the path to `node`, or the path's score if the verifier has one output."""
+        known = [step.soundness for step in node.lineage() if step.soundness is not None]
+        return min(known) if known else self.score(node)
 
     def ballots(self) -> dict[Node, Ballot]:
         """Of the finished solutions that give an answer and are not pruned, in path order."""
@@ -214,7 +218,7 @@ class Tree:
     async def _verify(self, node: Node) -> None:
         if verifier := self.strategy.verifier:
             try:
-                node.score = await verifier.score(node)
+                node.score, node.soundness = await verifier.score(node), verifier.soundness(node)
             except TooLongError:
                 self.unscored += 1
 

@@ -34,6 +34,10 @@ class Verifier(ABC):
         Raising `TooLongError` leaves the node without a score, and flags the result.
         """
 
+    def soundness(self, node: Node) -> float | None:
+        """A second output, where `score` is the chance of a right end: the chance that this step itself is right."""
+        return None
+
     def check(self, generator: Generator) -> None:  # noqa: B027
         """Raises `InputError` if it cannot score this generator's steps."""
 
@@ -52,6 +56,13 @@ class Verifier(ABC):
     def cost(self, root: Node) -> tuple[int, int | None]:
         """The tokens that it has read for this tree, and their FLOPs if those are known."""
         return 0, 0
+
+
+def path_score(node: Node, verifier: Verifier, aggregation: str | None = None) -> float | None:
+    """The score of the path to `node`: by the verifier's own rule, or else the `aggregation` of its step scores."""
+    scores = [step.step_score if aggregation else step.score for step in node.lineage()]
+    given = [score for score in scores if score is not None]
+    return AGGREGATIONS[aggregation or verifier.aggregation](given) if given else None
 
 
 class Confidence(Verifier):

@@ -18,7 +18,7 @@ from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
-from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
+from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.choices import choices, sample_up_to
 from branchwise.engine.serving.feedback import record_of, verdicts_from
 from branchwise.engine.serving.profile import Profile, writes_one_solution
@@ -117,10 +117,8 @@ class GeneratorWorker(Service):
         verifier = self._remote(traits, request) or made.default.verifier
         if verifier is None or isinstance(verifier, Confidence):
             raise InputError("This server has no trained verifier to score with. Start it with verifier=head or prm.")
-        scores = await score_steps(verifier, Engine(self._generator, made.prompt), question, steps)
-        given = [score for score in scores if score is not None]
-        aggregate = AGGREGATIONS[made.default.aggregation or verifier.aggregation]
-        return {"score": aggregate(given) if given else None, "step_scores": scores}
+        engine = Engine(self._generator, made.prompt)
+        return (await score_steps(verifier, engine, question, steps, made.default.aggregation))._asdict()
 
     async def grade(self, profile: str, request: str, **feedback: Any) -> list[bool | None]:
         return await verdicts_from(self._profiles[profile][0].default.task, **feedback)

@@ -25,6 +25,12 @@ def encode(node: Node) -> NDArray[np.float32]:
     return np.ravel(total / np.float32(max(1, node.path_pooled)))
 
 
+def encode_step(node: Node) -> NDArray[np.float32]:
+    """The input of a head with two outputs: that mean, and the mean over this step alone."""
+    path = encode(node)
+    return np.stack([path, np.ravel(node.features) / np.float32(node.pooled) if node.pooled else path])
+
+
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
     """By default the layer 70% of the way up, where right and wrong solutions differ most."""
     if generator.server:

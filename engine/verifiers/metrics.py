@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from branchwise.engine.problem import family
-from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.search.voting import Ballot, leaders
 from branchwise.engine.statistics import mean
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.labels.labelled import Labelled
+from branchwise.engine.verifiers.offline import Scored
 
 Scores = Sequence[Sequence[float | None]]  # for each solution, for each step
 
@@ -27,13 +27,13 @@ class Report:
     reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
 
 
-def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str, task: Task) -> Report:
+def measure(rows: Sequence[Labelled], scored: Sequence[Scored], task: Task) -> Report:
+    scores = [each.step_scores for each in scored]
     reliability, metrics = _step_metrics(rows, scores)
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
-    for row, step_scores in zip(rows, scores, strict=True):
-        known = [score for score in step_scores if score is not None]
-        if row.rankable and (row.finished or known):
-            problems[row.question].append((row, AGGREGATIONS[aggregation](known) if known else 0.0))
+    for row, (_, score) in zip(rows, scored, strict=True):
+        if row.rankable and (row.finished or score is not None):
+            problems[row.question].append((row, score or 0.0))
     variants: dict[str, list[float]] = defaultdict(list)  # of one question: together they are one piece of evidence
     for question, solutions in problems.items():
         if len(set(verdicts := [row.correct for row, _ in solutions])) == 2:
@@ -43,6 +43,8 @@ def measure(rows: Sequence[Labelled], scores: Scores, aggregation: str, task: Ta
     if auroc:
         metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
         metrics |= _voting_metrics(list(problems.values()), task)
+    if len(auroc) == 1:  # resampling one family gives an interval of no width
+        metrics = {key: value for key, value in metrics.items() if not key.endswith(("_low", "_high"))}
     return Report(metrics | _first_error_metrics(rows, scores), auroc, reliability)
 
 

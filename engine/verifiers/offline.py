@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from branchwise.engine.concurrency import Progress, for_each, no_progress, off_loop_if_long
 from branchwise.engine.engine import Engine
@@ -14,7 +14,7 @@ from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.runtime_policy import RuntimeHandle, handle_of
-from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.search.verifier import Verifier, path_score
 from branchwise.engine.verifiers.labels.labelled import Labelled
 
 T = TypeVar("T")
@@ -22,17 +22,32 @@ T = TypeVar("T")
 _CONCURRENCY = 16  # problems; their steps are known, so a few fill a batch
 
 
+class Scored(NamedTuple):
+    """One solution's scores."""
+
+    step_scores: Sequence[float | None]
+    score: float | None
+
+
 def score_solutions(
-    verifier: Verifier, engine: Engine | None, rows: Sequence[Labelled], progress: Progress = no_progress
-) -> list[list[float | None]]:
-    """The score of each step. A verifier that reads the generator needs `engine`."""
-    return replay(verifier, engine, rows, lambda node: node.score, progress)
+    verifier: Verifier,
+    engine: Engine | None,
+    rows: Sequence[Labelled],
+    progress: Progress = no_progress,
+    aggregation: str | None = None,
+) -> list[Scored]:
+    """A verifier that reads the generator needs `engine`."""
+    read = replay(verifier, engine, rows, lambda n: (n.step_score, path_score(n, verifier, aggregation)), progress)
+    return [
+        Scored([step[0] if step else None for step in steps], next((step[1] for step in reversed(steps) if step), None))
+        for steps in read
+    ]
 
 
 async def score_steps(
-    verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str]
-) -> list[float | None]:
-    """The scores of one finished solution, from an event loop. Raises `TooLongError` if any lies beyond a context."""
+    verifier: Verifier, engine: Engine | None, question: str, steps: Sequence[str], aggregation: str | None = None
+) -> Scored:
+    """Scores one finished solution, from an event loop. Raises `TooLongError` if any step lies beyond a context."""
     await verifier.admit(question, steps)
     if verifier.taps and engine:
         await off_loop_if_long(len(question) + sum(map(len, steps)), partial(_admit, engine, question, steps))
@@ -40,7 +55,7 @@ async def score_steps(
         node = tree.root
         for number, text in enumerate(steps, 1):
             node = await tree.step(node, text, last=number == len(steps))
-        return [step.score for step in node.lineage()]
+        return Scored([step.step_score for step in node.lineage()], path_score(node, verifier, aggregation))
 
 
 def _admit(engine: Engine, question: str, steps: Sequence[str]) -> None:
@@ -125,7 +140,7 @@ class _Replay:
         data = (text if last else text + (engine.prompt.step_separator if engine else "\n")).encode()
         node = Node(parent, path, data, RuntimeHandle(branch), stop=stop, features=features, pooled=len(tokens))
         parent.children.append(node)
-        node.score = await self._verifier.score(node)
+        node.score, node.soundness = await self._verifier.score(node), self._verifier.soundness(node)
         return node
 
 

@@ -35,6 +35,15 @@ class Product(Verifier):
         pairs = zip(self.factors, columns, strict=True)
         return math.prod(AGGREGATIONS[factor.aggregation](scores) for factor, scores in pairs if scores)
 
+    def soundness(self, node: Node) -> float | None:
+        """If any factor has a second output. One that has none gives its score of the step."""
+        own = [factor.soundness(node) for factor in self.factors]
+        if all(each is None for each in own):
+            return None
+        scores = self._scores[node.root][node]
+        either = (score if each is None else each for each, score in zip(own, scores, strict=True))
+        return math.prod(each for each in either if each is not None)
+
     def check(self, generator: Generator) -> None:
         for factor in self.factors:
             factor.check(generator)
@@ -71,10 +80,18 @@ class OwnVerifier(Product):
     async def score(self, node: Node) -> float | None:
         with blaming("verifier"):
             score = await self.factors[0].score(node)
-        if score is not None and not (isinstance(score, Real) and 0 <= score <= 1):
-            raise PluginError("verifier", f"It gave {score!r:.80}. Make it return a number from 0 to 1, or None.")
-        return None if score is None else float(score)
+        return _checked(score)
+
+    def soundness(self, node: Node) -> float | None:
+        with blaming("verifier"):
+            return _checked(self.factors[0].soundness(node))
 
     def check(self, generator: Generator) -> None:
         with blaming("verifier"):
             super().check(generator)
+
+
+def _checked(score: float | None) -> float | None:
+    if score is not None and not (isinstance(score, Real) and 0 <= score <= 1):
+        raise PluginError("verifier", f"It gave {score!r:.80}. Make it return a number from 0 to 1, or None.")
+    return None if score is None else float(score)

@@ -15,9 +15,10 @@ class Pulse:
 
     def __init__(self, descriptor: int) -> None:
         self.hang_seconds = self.load_seconds = math.inf
-        self._descriptor, self._turned, self._loads = descriptor, time.monotonic(), 0
+        self._descriptor, self._turned, self._loads, self._started = descriptor, time.monotonic(), 0, False
 
     async def start(self) -> None:
+        self._started = True
         self._turn()
         start_beating(self._descriptor, self.beat)
 
@@ -30,8 +31,9 @@ class Pulse:
     def loading(self) -> Iterator[None]:
         """Encloses work that may hold the loop, and even the GIL, for long."""
         self._loads += 1
-        with suppress(OSError):
-            os.write(self._descriptor, LOADING_BEAT)
+        if self._started:  # a gateway of the first release asks for no beats, and cannot read them
+            with suppress(OSError):
+                os.write(self._descriptor, LOADING_BEAT)
         try:
             yield
         finally:

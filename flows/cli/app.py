@@ -40,6 +40,8 @@ def _labels(parser: argparse.ArgumentParser) -> None:
 def _runs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="an output folder, or an MLflow run's id or name")
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a report of the runs")
+    parser.add_argument("--max-gflop", type=float, help="name the best run within this compute for a problem")
+    parser.add_argument("--max-latency", type=float, help="name the best run within this p90 latency, in seconds")
 
 
 def _socket(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels, unit_of
+from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.evaluation.report import write_report
+from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.console import plain, print_table
 from branchwise.flows.tracking.lookup import find_sources
@@ -21,17 +23,20 @@ def main(invocation: Invocation) -> None:
     references, report = invocation.arguments.runs, invocation.arguments.report
     if report and report.suffix.lower() not in (".html", ".htm"):  # a run or a data file may have landed in its place
         raise InputError(f"--report takes the name of the file to write, ending in .html, and not {report}.")
+    limits = Limits(invocation.arguments.max_gflop, invocation.arguments.max_latency)
     with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
         sources = [each for name in references for each in find_sources(name, Path(downloads), trees=bool(report))]
         runs = [source.evaluation for source in sources]
         differences = [difference(run, runs[0]) for run in runs[1:]]
-        if not differences and not report:
+        if not (differences or report or str(limits)):
             raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
         if report:
             write_report(report.expanduser(), f"Against {labels(runs)[0]}" if differences else runs[0].name, sources)
             log.info("The report is in %s", report)
     if differences:
         _print(runs, differences)
+    if str(limits):
+        print_decision(runs, limits)
 
 
 def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> None:
@@ -41,12 +46,13 @@ def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> Non
         [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost(unit) / unit.size:.1f}"]
         for run, label in zip(runs, labels(runs), strict=True)
     )
-    rows = [[*first, "baseline", "", ""]]
-    for cells, found in zip(rest, differences, strict=True):
+    rows = [[*first, "baseline", "", "", latency_cell(baseline)]]
+    for run, cells, found in zip(others, rest, differences, strict=True):
         gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
-        rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict])
+        rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict, latency_cell(run)])
     print_table(
-        ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict"], rows
+        ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict", "p90"],
+        rows,
     )
 
     print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")

@@ -23,15 +23,16 @@ class Invocation:
         """The words that precede the Hydra overrides, such as `status`."""
         return list(takewhile(lambda word: "=" not in word and not word.startswith("~"), self.arguments.overrides))
 
+    def with_defaults(self, overrides: Sequence[str]) -> list[str]:
+        from branchwise.flows.config.compose import with_defaults
+
+        return with_defaults(() if self.arguments.config_name else self.defaults, overrides)
+
     def compose(self, overrides: Sequence[str]) -> list[dict[str, Any]]:
-        """The command's own overrides come first. They would outrank a recipe or a whole config, and so give way."""
         from branchwise.flows.config.compose import compose_all
 
         given = self.arguments
-        whole = given.config_name or any(word.startswith("recipe=") for word in given.overrides)
-        return compose_all(
-            [*(() if whole else self.defaults), *overrides], given.multirun, given.config_dir, given.config_name
-        )
+        return compose_all(self.with_defaults(overrides), given.multirun, given.config_dir, given.config_name)
 
     @cached_property
     def jobs(self) -> "list[Settings]":
@@ -40,10 +41,10 @@ class Invocation:
         from branchwise.flows.config.settings import Settings
 
         jobs, command = [Settings.parse(config) for config in configs], self.arguments.command
-        if command != "evaluate" and any(settings.url for settings in jobs):
-            raise InputError(f"url is for evaluate, and {command} would not use it. Leave it out.")
-        if command not in ("solve", "evaluate", "serve", "deploy") and any(each.cascade.stages for each in jobs):
-            raise InputError(f"cascade is for solve, evaluate, serve and deploy, and {command} would not use it.")
+        for settings in jobs:
+            settings.check_command(command)
+        if command == "evaluate" and len(jobs) == 1 and str(jobs[0].choose) and not self.arguments.config_name:
+            raise InputError("choose picks among the runs of a sweep. Add --multirun and values, or use `compare`.")
         return jobs
 
     @property

@@ -3,12 +3,15 @@
 from typing import Any
 
 from branchwise.engine.evaluation.comparison import Evaluation
+from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.evaluation.summary import RunSummary
 from branchwise.flows import cascade, deploy, evaluate, pipeline, quantize, sweep
+from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
 from branchwise.flows.runs.prefect_api import connect
+from branchwise.flows.runs.run import Run
 from branchwise.flows.train_prm import flow as train_prm
 
 _EVALUATION = ("strategy", "problems", "accuracy", "95% interval", "tokens/problem", "TFLOP", "seconds")
@@ -27,10 +30,21 @@ def run_evaluate(invocation: Invocation) -> None:
         run = evaluate.evaluate_flow(jobs[0])
         print_table(_EVALUATION, [_cells(run.summary)])
     else:
-        run = sweep.sweep_flow(lambda: jobs)
-        rows = [[*_cells(row), row["scale"], str(row["seed"])] for row in run.summary["evaluations"]]
-        print_table([*_EVALUATION, "budget", "seed"], rows)
+        print_sweep(run := sweep.sweep_flow(lambda: jobs), jobs[0].choose)
     run.print_whereabouts()
+
+
+def print_sweep(run: Run, limits: Limits) -> None:
+    parts = [Evaluation.read(run.folder / part, str(run.folder / part)) for part in run.summary["parts"]]
+    rows = [
+        [*_cells(row), row["scale"], str(row["seed"]), latency_cell(part)]
+        for row, part in zip(run.summary["evaluations"], parts, strict=True)
+    ]
+    print_table([*_EVALUATION, "budget", "seed", "p90"], rows)
+    if len({part.summary["data_digest"] for part in parts}) == 1:
+        print_decision(parts, limits)
+    elif str(limits):
+        print("\nThese runs are on different problems, so none is called the best.")
 
 
 def _run_cascade(settings: Settings) -> None:

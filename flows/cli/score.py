@@ -4,7 +4,6 @@ import logging
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import family
-from branchwise.engine.search.verifier import AGGREGATIONS
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.offline import score_solutions
@@ -34,13 +33,10 @@ def main(invocation: Invocation) -> None:
         log.warning("The verifier was trained on the problems of %d of these %d solutions.", seen, len(rows))
 
     with showing_progress("Scoring") as progress:
-        scores = score_solutions(verifier, engine, rows, progress)
-    aggregation = settings.aggregation or verifier.aggregation
-    for row, step_scores in zip(rows, scores, strict=True):
-        given = [score for score in step_scores if score is not None]
-        whole = AGGREGATIONS[aggregation](given) if given else None
-        print_json(row.to_row() | {"step_scores": step_scores, "score": whole})
-    if cut := sum(step_scores[-1] is None for row, step_scores in zip(rows, scores, strict=True) if row.finished):
+        scored = score_solutions(verifier, engine, rows, progress, settings.aggregation)
+    for row, own in zip(rows, scored, strict=True):
+        print_json(row.to_row() | own._asdict())
+    if cut := sum(own.step_scores[-1] is None for row, own in zip(rows, scored, strict=True) if row.finished):
         log.warning("%d solutions have no score for their last step. They may exceed the verifier's context.", cut)
-    for name, value in measure(rows, scores, aggregation, settings.active_task).metrics.items():
+    for name, value in measure(rows, scored, settings.active_task).metrics.items():
         log.info("%s: %.6g", name, value)

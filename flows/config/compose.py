@@ -48,6 +48,11 @@ def compose_all(
     return configs
 
 
+def with_defaults(defaults: Sequence[str], overrides: Sequence[str]) -> list[str]:
+    """A command's own overrides come first. They would outrank a recipe, and so give way to one."""
+    return [*(() if any(word.startswith("recipe=") for word in overrides) else defaults), *overrides]
+
+
 def versioned(config: Mapping[str, Any]) -> Config:
     """For storing."""
     return {"format_version": FORMAT_VERSION, **config}

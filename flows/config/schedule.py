@@ -22,6 +22,7 @@ class ScheduledJob:
 class ScheduleConfig:
     port: int
     jobs: dict[str, ScheduledJob | None]
+    work_pool: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.port < 2**16:

@@ -14,6 +14,7 @@ from branchwise.engine.credentials import KEY_VARIABLE, require_plain_url
 from branchwise.engine.data.dataset import DataConfig, Split
 from branchwise.engine.engine import NO_HIDDEN_STATES
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.files import short_digest
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.checkpoint import read_generation_config
@@ -28,7 +29,7 @@ from branchwise.engine.serving.config import DeployConfig, ServeConfig
 from branchwise.engine.tasks.grading import OwnTask, WithGrader
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.gate import GateConfig
-from branchwise.engine.verifiers.labels.sampling import Labelling
+from branchwise.engine.verifiers.labels.methods import Labelling
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import require_ray
@@ -114,6 +115,7 @@ class Settings:
     plan: PlanConfig
     task: dict[str, Any] = field(default_factory=dict)
     cascade: CascadeSettings = field(default_factory=CascadeSettings)
+    choose: Limits = field(default_factory=Limits)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any]) -> "Settings":
@@ -204,6 +206,13 @@ class Settings:
         if not isinstance(self.active_task, WithGrader | OwnTask):
             return None
         return short_digest(json.dumps([problem.row for problem in problems]).encode())
+
+    def check_command(self, command: str) -> None:
+        """Refuses the settings that a command would ignore."""
+        if command != "evaluate" and self.url:
+            raise InputError(f"url is for evaluate, and {command} would not use it. Leave it out.")
+        if command not in ("solve", "evaluate", "serve", "deploy") and self.cascade.stages:
+            raise InputError(f"cascade is for solve, evaluate, serve and deploy, and {command} would not use it.")
 
     def check_servable(self) -> None:
         self.serve.admit(self.budget)

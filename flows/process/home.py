@@ -1,8 +1,11 @@
 """Where state lives, and the environment that Prefect and MLflow read when they are imported."""
 
 import os
+import shutil
+import tomllib
 from pathlib import Path
 
+_LEAST_FREE_BYTES = 2**20
 _DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -32,7 +35,30 @@ def home() -> Path:
     return Path(os.environ.get("BRANCHWISE_HOME") or ".branchwise").expanduser().absolute()
 
 
-def prepare_environment() -> None:
-    """Sets default environment variables, keeping any that the user has set."""
+def prepare_environment(own_prefect: bool = True) -> None:
+    """Sets default environment variables, keeping any that the user has set, and Prefect's if it is the caller's."""
     for name, value in {**_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}.items():
-        os.environ.setdefault(name, value)
+        if own_prefect or not name.startswith("PREFECT_"):
+            os.environ.setdefault(name, value)
+
+
+def worker_environment() -> dict[str, str]:
+    """For a job on a work pool. The addresses of servers, which may hold credentials, are the worker's own."""
+    return {**_DEFAULTS, "BRANCHWISE_HOME": str(home())}
+
+
+def full_disk() -> str | None:
+    """Returns a message if the home folder's disk is full."""
+    if home().exists() and shutil.disk_usage(home()).free < _LEAST_FREE_BYTES:
+        return f"The disk that holds {home()} is full. Make room, or set BRANCHWISE_HOME."
+    return None
+
+
+def unused_prefect_profile() -> str | None:
+    """Returns the name of the user's active Prefect profile, if it has a server and our own PREFECT_HOME hides it."""
+    try:
+        profiles = tomllib.loads(Path("~/.prefect/profiles.toml").expanduser().read_text(encoding="utf-8"))
+        name = str(profiles["active"])
+        return name if profiles["profiles"][name]["PREFECT_API_URL"] else None
+    except (OSError, ValueError, KeyError):
+        return None

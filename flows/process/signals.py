@@ -11,6 +11,7 @@ from typing import Any
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, WorkerError
+from branchwise.flows.process.home import full_disk
 from branchwise.flows.process.logs import log_to_stderr
 
 _QUIET: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -28,6 +29,10 @@ def as_command() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InputError, WorkerError, OSError) as error:
         sys.exit(f"error: {redact(str(error))}")
+    except Exception:
+        if message := full_disk():  # Prefect's and MLflow's databases each fail in their own ways
+            sys.exit(f"error: {message}")
+        raise
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -1,55 +1,125 @@
 """How flows use Prefect."""
 
-import os
-from collections.abc import Callable
-from functools import wraps
+import logging
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 from filelock import FileLock
-from prefect import get_client, task
+from prefect import flow, get_client, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+from prefect.context import FlowRunContext, TaskRunContext
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_API_URL
+from prefect.states import Completed
 from prefect.utilities.annotations import quote
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
-from branchwise.flows.process.home import home
+from branchwise.flows.process.home import full_disk, home, unused_prefect_profile
 from branchwise.flows.process.signals import exiting_on_sigterm
+from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.tracker import outbox
+
+log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+REFUSED = "Refused"
+_RETRY_SECONDS = [1, 4]
+
+_previous: dict[str, State[Any]] = {}  # by flow run: the last of its stages or subflows to complete
+
 
 def stage(function: Callable[P, T]) -> Callable[P, T]:
-    """Makes a Prefect task that neither traverses nor hashes its arguments, which are models and whole data sets."""
-    tracked: Any = task(name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False)(function)
+    """Makes a Prefect task that neither traverses nor hashes its arguments, which are models and whole data sets.
+
+    Every stage can resume, so one that loses the network is tried again.
+    """
+    tracked: Any = task(
+        name=function.__name__.replace("_", "-"),
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(_RETRY_SECONDS),
+        retry_delay_seconds=list(map(float, _RETRY_SECONDS)),
+        retry_condition_fn=lambda _task, _run, state: isinstance(state.data, MlflowUnavailableError | ConnectionError),
+    )(function)
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with exiting_on_sigterm():
-            result: T = tracked(*map(quote, args), **{name: quote(value) for name, value in kwargs.items()})
+            result: T = _after_previous(tracked, *map(quote, args), **{key: quote(x) for key, x in kwargs.items()})
         return result
 
     return call
 
 
+def run_flow(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Makes a Prefect flow of a function that returns a `Run`. `inspect.unwrap` gives the function back."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @flow(name=name, validate_parameters=False, persist_result=False)
+        @wraps(function)
+        def tracked(*args: Any, **kwargs: Any) -> Any:
+            run: Any = function(*args, **kwargs)
+            return final_state(run.summary, run)
+
+        @wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            result: T = _after_previous(tracked, *args, **kwargs)
+            return result
+
+        return call
+
+    return decorate
+
+
+def final_state(summary: Mapping[str, Any], result: Any) -> Any:
+    """Returns what a flow should return, for its caller to get `result` and Prefect to show a refusal."""
+    _previous.pop(str(flow_run.id), None)
+    refused = summary.get("promoted") is False
+    return Completed(name=REFUSED, message=summary["reason"], data=result) if refused else result
+
+
+def _after_previous(tracked: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gives Prefect's graph the edge from the stage before, which it cannot see through quoted arguments."""
+    if TaskRunContext.get() or not FlowRunContext.get():
+        return tracked(*args, **kwargs)
+    before = _previous.pop(key := str(flow_run.id), None)
+    state = tracked(*args, **kwargs, wait_for=[before] if before else None, return_state=True)
+    result = state.result()
+    _previous[key] = state.model_copy(update={"data": None})
+    return result
+
+
 def connect() -> None:
     """Connects to MLflow, which may be unavailable, and to Prefect, starting its temporary server if none is set."""
+    if message := full_disk():
+        raise InputError(message)
     outbox.reach()
-    if not PREFECT_API_URL.value():
+    if not (url := PREFECT_API_URL.value()):
         from branchwise.flows.runs.prefect_internals import tie_temporary_server  # slow, and of no use with a server
 
+        warn_of_unused_profile()
         tie_temporary_server()
     try:
         with FileLock(home() / "prefect.lock"), get_client(sync_client=True) as prefect:  # first starts race to migrate
             prefect.hello()
     except Exception as error:  # Prefect wraps transport errors in several ways
-        if not (url := os.environ.get("PREFECT_API_URL")):
+        if not url:
             raise
         cause = redact(f"Cannot reach Prefect at {url}: {first_line(error).rstrip('.')}")
         raise InputError(f"{cause}. Check PREFECT_API_URL, or unset it for a temporary server.") from None
+
+
+@cache
+def warn_of_unused_profile() -> None:
+    if name := unused_prefect_profile():
+        log.warning(
+            "Your Prefect profile %s is not used. To send runs to its server, set PREFECT_HOME=~/.prefect.", name
+        )
 
 
 def name_flow_run(name: str) -> str:

@@ -21,11 +21,14 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
 from branchwise.flows.config.compose import to_yaml, versioned
+from branchwise.flows.config.params import used_settings
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
+from branchwise.flows.runs.artifacts import show_in_prefect
 from branchwise.flows.runs.prefect_api import name_flow_run
 from branchwise.flows.runs.recovery import close_flow_run, watched
 from branchwise.flows.tracking.connection import MlflowUnavailableError
+from branchwise.flows.tracking.context import logging_system_metrics, origin_tags
 from branchwise.flows.tracking.outbox import PATIENCE
 from branchwise.flows.tracking.tracker import PENDING, Tracker, flatten, outbox
 
@@ -62,6 +65,7 @@ _FREE = (
     "serve",
     "deploy",
     "plan",
+    "choose",
 )
 _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
@@ -104,10 +108,11 @@ class Run:
         self.tracker.log_summary(pending)
         pending.replace(self.folder / _SUMMARY)
         pending.parent.rmdir()
+        show_in_prefect(summary, self.tracker)
 
-    def place_of(self, part: "Run") -> str:
-        """Returns the folder of `part`, relative if possible, so that the folders can be moved together."""
-        return str(part.folder.relative_to(self.folder) if part.folder.is_relative_to(self.folder) else part.folder)
+    def place_of(self, part: Path) -> str:
+        """Returns the folder of a part, relative if possible, so that the folders can be moved together."""
+        return str(part.relative_to(self.folder) if part.is_relative_to(self.folder) else part)
 
     def print_whereabouts(self) -> None:
         print(f"\nFiles: {self.folder}\nMLflow: {self.tracker.how_to_open}")
@@ -142,7 +147,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
         tracker = Tracker(earlier.get("run_key") or earlier_id or uuid.uuid4().hex)
         run = Run(name, folder, tracker)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
-        tags = {"mlflow.note.content": _GUIDES.get(command), **tags}
+        tags = {"mlflow.note.content": _GUIDES.get(command), **origin_tags(), **tags}
         tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": flow_run_id}
         tags["mlflow.parentRunId"] = parent.run_id if parent else tags.get("mlflow.parentRunId")
         if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
@@ -158,33 +163,54 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
                 settings.experiment or f"branchwise-{command}",
                 name,
                 {key: str(value) for key, value in tags.items() if value is not None},
-                {key: value for key, value in config.items() if key not in ("tags", "schedule")},
+                used_settings(command, settings),
                 earlier_id,
             )
             with _ending(run):
                 write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": tracker.run_id, **state})
                 if run.finished:
                     log.info("%s has finished already, in %s.", name, folder)
-                else:
-                    log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
-                    tracker.set_status("RUNNING")
-                    _save_config(run, config)
-                yield run
+                    yield run
+                    return
+                log.info("%s %s, in %s", "Resuming" if earlier else "Starting", name, folder)
+                tracker.set_status("RUNNING")
+                _save_config(run, config)
+                if data_digest := inputs.get("data_digest"):
+                    _log_data_set(tracker, command, settings, data_digest)
+                with logging_system_metrics(tracker):
+                    yield run
+
+
+@contextmanager
+def nested_in(parent: Tracker) -> Iterator[None]:
+    """Makes `parent` the parent of runs started within the block."""
+    token = _enclosing.set(parent)
+    try:
+        yield
+    finally:
+        _enclosing.reset(token)
+
+
+def _log_data_set(tracker: Tracker, command: str, settings: Settings, digest: str) -> None:
+    training, data = command == "train-prm", settings.data
+    labels = settings.labels.path if training else None
+    name, source = (Path(labels).name, labels) if labels else (data.name, data.path or data.hub.id or data.name)
+    tracker.log_data_set(name, digest, source, "training" if training else "evaluation")
 
 
 @contextmanager
 def _ending(run: Run) -> Iterator[None]:
-    """Makes `run` the parent of runs started within the block, and reports its final status to MLflow."""
-    outermost, token, status = _enclosing.get() is None, _enclosing.set(run.tracker), "FINISHED"
+    """Nests the runs started within the block in `run`, and reports its final status to MLflow."""
+    outermost, status = _enclosing.get() is None, "FINISHED"
     try:
-        yield
+        with nested_in(run.tracker):
+            yield
     except BaseException as error:
         if outermost and (isinstance(error, MlflowUnavailableError) or not isinstance(error, InputError)):
             log.info("To resume, repeat the command with %s", shlex.quote(f"output={run.folder}"))
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
         raise
     finally:
-        _enclosing.reset(token)
         run.tracker.fill_in_ids(run.folder / _STATE, run.folder / _SUMMARY)
         run.tracker.set_status(status)
     if outermost:

@@ -1,13 +1,13 @@
 """The flows that schedules run.
 
-A run gets only its job's name from Prefect, and reads the config from a file on this machine. So nobody who can reach
-the Prefect server can choose a `_target_`.
+A run gets its job's name and `RunOptions` from Prefect, and reads the config from a file in the home folder. So no
+parameter can choose a `_target_`.
 """
 
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,23 +18,25 @@ from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
 from prefect.runtime import flow_run
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Completed
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
 from branchwise.flows import deploy
 from branchwise.flows.config.compose import upgraded, versioned
+from branchwise.flows.config.run_options import Alias, Count, RunOptions
 from branchwise.flows.config.schedule import job_file
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.quantize import quantize_flow
+from branchwise.flows.runs.prefect_api import REFUSED
 from branchwise.flows.runs.recovery import close_flow_run
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.lookup import find_evaluations, search_runs
-from branchwise.flows.tracking.tracker import client
+from branchwise.flows.tracking.tracker import Tracker, client
 from branchwise.flows.train_prm.flow import describe, train_prm_flow
 
 log = logging.getLogger(__name__)
@@ -53,16 +55,26 @@ def save_job(name: str, config: Mapping[str, Any], baseline: str | None) -> None
 
 
 @flow(name="scheduled-evaluation")
-def evaluation(name: str) -> State | None:
-    return _run_alone(name, _evaluate)
+def evaluation(
+    name: str,
+    budget: Count | None = None,
+    seed: int | None = None,
+    limit: Count | None = None,
+    alias: Alias | None = None,
+) -> State | None:
+    """A run with options is only measured: it raises no alarm, and becomes no baseline."""
+    options = RunOptions(budget, seed, limit, alias)
+    return _run_alone(name, options, _evaluate if options == RunOptions() else _measure)
 
 
 @flow(name="scheduled-retraining")
-def retraining(name: str) -> State | None:
-    return _run_alone(name, _retrain)
+def retraining(name: str, seed: int | None = None, limit: Count | None = None) -> State | None:
+    return _run_alone(name, RunOptions(seed=seed, limit=limit), _retrain)
 
 
-def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> State | None:
+def _run_alone(
+    name: str, options: RunOptions, work: Callable[[str, Settings, str | None], State | None]
+) -> State | None:
     """Runs a job under a file lock. A Prefect concurrency slot would stay taken if the machine went down."""
     log_to_stderr()
     try:
@@ -73,21 +85,30 @@ def _run_alone(name: str, work: Callable[[str, Settings, str | None], None]) -> 
     with lock:
         try:
             _close_killed_runs(name)
-            work(name, *_open_job(name))
+            return work(name, *_open_job(name, options))
         except Exception as error:
             log.error("%s failed: %s", name, first_line(error))
             raise
-    return None
 
 
 def _close_killed_runs(name: str) -> None:
     with suppress(MlflowUnavailableError):  # the next run closes them
-        for run in list(search_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
+        for run in list(_own_runs(f"tags.schedule = '{name}' AND attributes.status = 'RUNNING'")):
             client().set_terminated(run.info.run_id, "KILLED")
             close_flow_run(run.data.tags["prefect_flow_run_id"])
     if (last := job_file(name).with_suffix(".last")).exists():
         close_flow_run(read_document(last, _FORMAT_VERSION)["prefect_flow_run_id"])
     write_document(last, _FORMAT_VERSION, {"prefect_flow_run_id": flow_run.id})
+
+
+def _own_runs(condition: str) -> Iterator[Any]:
+    """Those that this home started. Another team may have a job of the same name."""
+    keys = ((run, run.data.tags.get("run_key", "")) for run in search_runs(condition))
+    return (run for run, key in keys if key.isalnum() and Tracker(key).known)
+
+
+def _measure(name: str, settings: Settings, _: str | None) -> None:
+    evaluate_flow(settings)
 
 
 def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
@@ -112,11 +133,11 @@ def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
     log.info("%s is %s: %s.", name, found.verdict, change)
 
 
-def _retrain(name: str, settings: Settings, _: str | None) -> None:
+def _retrain(name: str, settings: Settings, _: str | None) -> State | None:
     best = train_prm_flow(settings).summary
     log.info("%s", describe(best))
     if not best["promoted"]:
-        return
+        return Completed(name=REFUSED, message=best["reason"])
     if settings.verifier.kind != "head":
         quantized = quantize_flow(settings.with_verifier(uri=best["uri"])).summary
         log.info("%s", describe(quantized))
@@ -124,12 +145,13 @@ def _retrain(name: str, settings: Settings, _: str | None) -> None:
     if settings.deploy.on_promotion:
         settings = replace(settings.with_verifier(uri=best["uri"]), data=replace(settings.data, split="test"))
         log.info("%s", deploy.describe(deploy.deploy_flow(settings).summary))
+    return None
 
 
-def _open_job(name: str) -> tuple[Settings, str | None]:
+def _open_job(name: str, options: RunOptions) -> tuple[Settings, str | None]:
     job = read_document(job_file(name), _FORMAT_VERSION)
     os.chdir(job["folder"])  # the base of the job's relative paths
-    settings = Settings.parse(upgraded(job["config"]))
+    settings = options.apply(upgraded(job["config"]))
     run_name = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}"
     return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]
 
@@ -143,5 +165,5 @@ def pinned_baseline(reference: str) -> Evaluation:
 
 def _last_good(name: str, run: Run) -> Evaluation | None:
     tags = {"schedule": name, "good": "true", "data_digest": run.summary["data_digest"]}
-    last = next(search_runs(" AND ".join(f"tags.{key} = '{value}'" for key, value in tags.items())), None)
+    last = next(_own_runs(" AND ".join(f"tags.{key} = '{value}'" for key, value in tags.items())), None)
     return None if last is None else find_evaluations(last.info.run_id)[0]

@@ -9,8 +9,11 @@ from typing import Any
 from zoneinfo import available_timezones
 
 from filelock import FileLock, Timeout
+from prefect import get_client
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.schedules import Cron, Schedule
+from prefect.settings import PREFECT_API_URL
 from prefect.types.entrypoint import EntrypointType
 
 from branchwise.engine.credentials import redact
@@ -19,7 +22,7 @@ from branchwise.engine.errors import InputError
 from branchwise.flows.config.compose import Config
 from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.home import home
+from branchwise.flows.process.home import home, worker_environment
 from branchwise.flows.resources.models import unload
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
@@ -36,6 +39,8 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
     wanted = {name: job for name, job in schedule.jobs.items() if job}
     if not wanted:
         raise InputError("schedule.jobs is empty, so there is nothing to serve.")
+    if schedule.work_pool:
+        _check_pool(schedule.work_pool)
     times = {name: _times(name, job) for name, job in wanted.items()}
     configs = _split_problems(wanted, compose)
     baselines = {name: _check(name, job, configs[name]) for name, job in wanted.items()}
@@ -59,10 +64,28 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
                 tags=[TAG, owner, job.flow],
                 entrypoint_type=EntrypointType.MODULE_PATH,
             )
-            runner.add_deployment(deployment)
+            if schedule.work_pool:
+                deployment.job_variables = {"env": worker_environment()}
+                deployment.apply(work_pool_name=schedule.work_pool)
+            else:
+                runner.add_deployment(deployment)
         print_schedules(wanted)
+        if schedule.work_pool:
+            log.info("The workers of %s run these jobs. They need Branchwise, and %s.", schedule.work_pool, home())
+            return
         log.info("Serving until stopped. Prefect: %s", redact(url).removesuffix("/api"))
         asyncio.run(runner.start())
+
+
+def _check_pool(name: str) -> None:
+    if not PREFECT_API_URL.value():
+        raise InputError("schedule.work_pool names a pool on your Prefect server. Set PREFECT_API_URL.")
+    connect()
+    with get_client(sync_client=True) as prefect:
+        try:
+            prefect.read_work_pool(name)
+        except ObjectNotFound:
+            raise InputError(f"Prefect has no work pool {name}. Make one with `prefect work-pool create`.") from None
 
 
 def _times(name: str, job: ScheduledJob) -> Schedule:

@@ -13,6 +13,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
+from branchwise.flows.runs.prefect_api import warn_of_unused_profile
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 180
@@ -25,6 +26,7 @@ def prefect_server(port: int) -> Iterator[str]:
     if url := PREFECT_API_URL.value():
         yield url
         return
+    warn_of_unused_profile()
     if _is_open(port):
         raise InputError(f"Port {port} is in use. Set schedule.port, or PREFECT_API_URL if Prefect is what runs there.")
     url, log = f"http://{_HOST}:{port}/api", home() / "prefect-server.log"

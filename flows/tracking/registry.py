@@ -1,11 +1,15 @@
 """Verifiers as versions of a registered MLflow model, and the aliases that name the best of them."""
 
 import re
-from collections.abc import Mapping
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -15,7 +19,8 @@ from mlflow.entities import LoggedModelStatus
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.credentials import redact
+from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import atomic_write
 from branchwise.flows.process.home import home
 from branchwise.flows.tracking.connection import (
@@ -25,12 +30,13 @@ from branchwise.flows.tracking.connection import (
     tracking_uri,
     waiting_longer,
 )
-from branchwise.flows.tracking.tracker import Tracker, client
+from branchwise.flows.tracking.tracker import PENDING, Tracker, client
 
 CHAMPION, CHAMPION_FP8 = "champion", "champion-fp8"
 
 _URI = re.compile(r"models:/(?P<name>\w[\w .-]*)(?:@(?P<alias>[\w-]+)|/(?P<number>\d{1,9}))")
 _TRANSFER_SECONDS = 45
+_PROMOTING, _LEASE_SECONDS = "promoting_since", 120  # an older tag was left by a process that was killed
 
 _resolved: dict[tuple[str, str], "Version"] = {}
 
@@ -40,10 +46,12 @@ class Version:
     name: str
     number: int
     tags: Mapping[str, str]
+    model_id: str | None = None
 
     @classmethod
     def of(cls, stored: ModelVersion) -> "Version":
-        return cls(stored.name, int(stored.version), stored.tags)
+        logged = re.fullmatch(r"models:/(m-\w+)", stored.source or "")
+        return cls(stored.name, int(stored.version), stored.tags, logged[1] if logged else None)
 
     @property
     def uri(self) -> str:
@@ -90,6 +98,23 @@ def _look_up(uri: str) -> Version:
     raise InputError(f"{uri} names no version. {remedy}, or choose one such as {versions[0].uri}.")
 
 
+def check_can_register(run: Tracker) -> None:
+    """Raises now what the store would raise when a verifier has been trained."""
+    if mlflow.get_registry_uri().startswith(("databricks-uc", "uc:")):
+        raise InputError("Unity Catalog is not supported. Set MLFLOW_REGISTRY_URI to a server, or to databricks.")
+    if PENDING.fullmatch(run.run_id):
+        return
+    try:
+        client().list_artifacts(run.run_id)
+    except MlflowUnavailableError:
+        pass  # it may be back in time
+    except Exception as error:  # each artifact store fails in its own way
+        cause = redact(first_line(error)).rstrip(".")
+        raise InputError(
+            f"MLflow's artifact store cannot be used: {cause}. Install its client, such as boto3, and set its credentials."
+        ) from None
+
+
 def find(verifier_id: str) -> Version | None:
     """Returns the version that a stored verifier was registered as, under any name."""
     found = verifier_id.isalnum() and client().search_model_versions(f"tags.verifier_id = '{verifier_id}'")
@@ -117,14 +142,25 @@ class Registry:
             return None
         return None if number is None else Version.of(client().get_model_version(self.name, str(number)))
 
-    def add(self, folder: Path, run: Tracker, tags: Mapping[str, str], description: str) -> Version:
-        """Registers a new version, with no alias. `run` holds its config and its metrics."""
+    def add(
+        self,
+        folder: Path,
+        run: Tracker,
+        tags: Mapping[str, str],
+        description: str,
+        config: Mapping[str, Any] | None = None,
+    ) -> Version:
+        """Registers a new version, with no alias. `run` holds its metrics, and `config` is for `write_flavor`."""
+        from branchwise.flows.tracking.pyfunc import write_flavor  # it loads torch, which the gateway must not
+
         if earlier := find(tags["verifier_id"]):  # registered by this same run, before it was interrupted
             return earlier
         experiment_id, run_id = run.ids()
         model = client().create_logged_model(experiment_id, re.sub(r"\W", "-", self.name), run_id)
-        with waiting_longer(_TRANSFER_SECONDS):
-            client().log_model_artifacts(model.model_id, str(folder))
+        with waiting_longer(_TRANSFER_SECONDS), tempfile.TemporaryDirectory(prefix="branchwise-") as flavor:
+            write_flavor(Path(flavor), folder, config or {})
+            for files in (str(folder), flavor):
+                client().log_model_artifacts(model.model_id, files)
         client().finalize_logged_model(model.model_id, LoggedModelStatus.READY)
         try:
             client().create_registered_model(self.name)
@@ -134,15 +170,37 @@ class Registry:
         details: dict[str, Any] = {"tags": dict(tags), "description": description, "model_id": model.model_id}
         return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run_id, **details))
 
+    def record_verdict(self, version: Version, passed: bool, reason: str) -> None:
+        client().set_model_version_tag(self.name, str(version.number), "gate", "passed" if passed else "refused")
+        client().update_model_version(self.name, str(version.number), reason)
+
     def promote(self, version: Version, beaten: Version | None) -> bool:
         """Makes `version` the champion. Returns False if `beaten`, the gate's baseline, has since lost the alias."""
-        current = self.aliased(CHAMPION)
-        if (current and current.number) != (beaten and beaten.number):
-            return False
-        if current and current.number != version.number:
-            client().set_model_version_tag(self.name, str(version.number), "replaces", str(current.number))
-        self._set_champion(version)
-        return True
+        with self._promoting(version):
+            current = self.aliased(CHAMPION)
+            if (current and current.number) not in (beaten and beaten.number, version.number):
+                return False
+            if current and current.number != version.number:
+                client().set_model_version_tag(self.name, str(version.number), "replaces", str(current.number))
+            self._set_champion(version)
+            return True
+
+    @contextmanager
+    def _promoting(self, version: Version) -> Iterator[None]:
+        """A lock across machines, since MLflow cannot compare and set an alias.
+
+        Each contender tags its version and then looks for other tags, so two cannot both miss each other.
+        """
+        while True:
+            client().set_model_version_tag(self.name, str(version.number), _PROMOTING, str(time.time()))
+            try:
+                others = (each.tags.get(_PROMOTING, 0) for each in self.versions() if each.number != version.number)
+                if all(time.time() - float(since) > _LEASE_SECONDS for since in others):
+                    yield
+                    return
+            finally:
+                client().delete_model_version_tag(self.name, str(version.number), _PROMOTING)
+            time.sleep(SystemRandom().uniform(0.1, 2))
 
     def roll_back(self) -> tuple[Version, Version]:
         """Returns the old champion and the new one."""

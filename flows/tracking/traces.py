@@ -1,6 +1,6 @@
 """A sample of an evaluation's searches as MLflow traces: a span for each step, nested as the tree.
 
-This module holds every use of MLflow's private API.
+This module and `context.py` hold every use of MLflow's private API.
 """
 
 import json
@@ -9,7 +9,16 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Span, SpanType, TraceInfo, TraceLocation, TraceState
+from mlflow.entities import (
+    AssessmentSource,
+    AssessmentSourceType,
+    Feedback,
+    Span,
+    SpanType,
+    TraceInfo,
+    TraceLocation,
+    TraceState,
+)
 from mlflow.tracing.client import TracingClient
 from mlflow.tracing.constant import (
     TRACE_SCHEMA_VERSION,
@@ -52,6 +61,7 @@ def log_traces(experiment_id: str, run_id: str, path: Path) -> None:
 
 
 def _info(trace_id: str, experiment_id: str, run_id: str, row: Row) -> TraceInfo:
+    grader = AssessmentSource(AssessmentSourceType.CODE, "branchwise")
     return TraceInfo(
         trace_id,
         TraceLocation.from_experiment_id(experiment_id),
@@ -66,6 +76,7 @@ def _info(trace_id: str, experiment_id: str, run_id: str, row: Row) -> TraceInfo
             "problem": visible(row["id"], 100),
             "correct": json.dumps(row["correct"]),
         },
+        assessments=[Feedback("correct", row["correct"], source=grader, trace_id=trace_id)],
     )
 
 

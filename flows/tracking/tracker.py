@@ -7,18 +7,19 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlflow
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.files import atomic_write, read_document, write_document
+from branchwise.engine.files import atomic_write, read_document, write_document, write_json
 from branchwise.flows.process.home import home
 from branchwise.flows.tracking.connection import connection, store_folder, tracking_uri, waiting_longer
 from branchwise.flows.tracking.outbox import FORMAT_VERSION, PATIENCE, Call, Outbox
@@ -27,7 +28,10 @@ PENDING = re.compile(r"pending-([0-9a-f]{32})")  # a placeholder for the id of a
 
 # Since we log traces, the UI would otherwise open in its GenAI view, which hides the runs and the registry.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
+_DATABASES = "sqlite", "postgresql", "mysql", "mssql"
 _KEY_TAG = "run_key"
+MAX_TABLE_ROWS = 10_000
+_MAX_NAME_LENGTH = 500
 _MAX_PARAM_LENGTH = 6000  # MLflow's limit; config.yaml has the whole value
 _SLOW_BYTES_A_SECOND = 5_000_000
 
@@ -92,6 +96,21 @@ class Tracker:
     def log_files(self, *paths: Path) -> None:
         outbox.send(Call(self.key, "files", files=paths))
 
+    def log_table(self, name: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+        """Logs the run's one table, as MLflow's `log_table` would. That call appends, and so cannot be repeated."""
+        cells = [[row.get(column) for column in columns] for row in islice(rows, MAX_TABLE_ROWS)]
+        with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+            write_json(Path(folder, name), {"columns": columns, "data": cells})
+            self.log_files(Path(folder, name))
+        self.set_tags(**{"mlflow.loggedArtifacts": json.dumps([{"path": name, "type": "table"}])})
+
+    def log_data_set(self, name: str, digest: str, source: str, purpose: str) -> None:
+        fields = {"name": name[:_MAX_NAME_LENGTH], "digest": digest, "source": source, "purpose": purpose}
+        outbox.send(Call(self.key, "data", fields))
+
+    def log_model_used(self, model_id: str) -> None:
+        outbox.send(Call(self.key, "model", {"id": model_id}))
+
     def log_summary(self, path: Path) -> None:
         """Logs a text file, replacing any placeholder run ids in it."""
         outbox.send(Call(self.key, "summary", files=[path]))
@@ -111,16 +130,23 @@ class Tracker:
         outbox.send(Call(self.key, "status", {"status": status, "time": _now()}))
 
     @property
+    def link(self) -> str | None:
+        """The run's page: on the server, or else where `mlflow ui` would serve it."""
+        if not self._ids_file.exists():
+            return None
+        server = uri.rstrip("/") if (uri := redact(tracking_uri())).startswith("http") else "http://127.0.0.1:5000"
+        return "{}/#/experiments/{}/runs/{}?workflowType=machine_learning".format(server, *self.ids())
+
+    @property
     def how_to_open(self) -> str:
         uri = redact(tracking_uri())
-        if outbox.waiting(self.key) or not self._ids_file.exists():
+        if outbox.waiting(self.key) or not self.link:
             return f"not all logged yet. The next command that reaches {uri} sends the rest."
-        page = "#/experiments/{}/runs/{}?workflowType=machine_learning".format(*self.ids())
         if uri.startswith("http"):
-            return f"{uri.rstrip('/')}/{page}"
+            return self.link
         program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
         command = shlex.join([program, "ui", "--backend-store-uri", uri])
-        return f"MLFLOW_DISABLE_TELEMETRY=true {command}\n  then open http://127.0.0.1:5000/{page}"
+        return f"MLFLOW_DISABLE_TELEMETRY=true {command}\n  then open {self.link}"
 
     @property
     def _ids_file(self) -> Path:
@@ -141,6 +167,12 @@ def _make(call: Call) -> None:
             connection().log_batch(run_id, tags=[RunTag(key, _with_ids(value)) for key, value in fields.items()])
         case "files":
             _upload(run_id, call.files)
+        case "data":
+            data_set = Dataset(fields["name"], fields["digest"], "local", json.dumps({"uri": fields["source"]}))
+            purpose = InputTag("mlflow.data.context", fields["purpose"])
+            connection().log_inputs(run_id, [DatasetInput(data_set, [purpose])])
+        case "model":
+            connection().log_inputs(run_id, models=[LoggedModelInput(fields["id"])])
         case "summary":
             with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
                 _upload(run_id, [_fill_in(file, Path(folder, file.name)) for file in call.files])
@@ -196,7 +228,7 @@ def _create(key: str, fields: Mapping[str, Any]) -> Run:
 
 def _experiment_id(name: str) -> str:
     # A store with no server would otherwise put artifacts in whatever folder the command ran in.
-    location = (home() / "artifacts").as_uri() if tracking_uri().startswith("sqlite:") else None
+    location = (home() / "artifacts").as_uri() if tracking_uri().startswith(_DATABASES) else None
     if (found := connection().get_experiment_by_name(name)) is None:
         try:
             return connection().create_experiment(name, location, _EXPERIMENT_TAGS)

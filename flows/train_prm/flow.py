@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, cast, get_args
 
 import torch
-from prefect import flow
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import atomic_write
@@ -23,18 +22,18 @@ from branchwise.engine.verifiers.labels.survey import Survey, survey, within
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import first_device
 from branchwise.engine.verifiers.training.launcher import check_trainable, train_reward_model
+from branchwise.flows.config.params import HEAD_SETTINGS
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources.models import VerifierRef, load_engine, unload
-from branchwise.flows.runs.prefect_api import stage
+from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
-from branchwise.flows.tracking.registry import CHAMPION, Registry
-from branchwise.flows.train_prm.labels import check_labels, collect_labels, count_overlap
+from branchwise.flows.tracking.registry import CHAMPION, Registry, check_can_register
+from branchwise.flows.train_prm.labels import check_labels, collect_labels, count_overlap, warn_of_small_gate
+from branchwise.flows.train_prm.promotion import contend, flavor_config
 from branchwise.flows.train_prm.scoring import plot_calibration, score_labels
 
 log = logging.getLogger(__name__)
-
-_HEAD_SETTINGS = ("problems", "soft", "layers")
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class _Inputs:
     backbone: str
 
 
-@flow(name="train-prm", validate_parameters=False)
+@run_flow("train-prm")
 def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
@@ -53,6 +52,9 @@ def train_prm_flow(settings: Settings) -> Run:
     contents = {**inputs.digests, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
     with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
+            stage(check_can_register)(run.tracker)
+            if not (settings.gate.path or inputs.champion):
+                warn_of_small_gate(settings)
             labels = collect_labels(run, settings)
             gate, trained = set_gate_aside(run, settings, inputs, labels)
             overlap = count_overlap(settings, trained.families)
@@ -108,7 +110,7 @@ def training_device(settings: Settings) -> torch.device:
 def warn_of_unused(config: TrainConfig, kinds: Collection[str]) -> None:
     defaults = asdict(TrainConfig())
     unused = [
-        f"train.{key}" for key, value in asdict(config).items() if value != defaults[key] and key not in _HEAD_SETTINGS
+        f"train.{key}" for key, value in asdict(config).items() if value != defaults[key] and key not in HEAD_SETTINGS
     ]
     if unused and not {"prm", "orm"} & set(kinds):
         log.warning("Only verifier=prm and verifier=orm use %s.", ", ".join(unused))
@@ -193,11 +195,9 @@ def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, ver
         "parent": inputs.parent.uri if inputs.parent else "",
         "gate": "passed" if verdict.passed else "refused",
     }
-    registry, reason = Registry(settings.registered_name), verdict.reason
-    version = registry.add(run.folder / "model", run.tracker, lineage, reason)
-    promoted = verdict.passed and registry.promote(version, inputs.champion.version if inputs.champion else None)
-    if verdict.passed and not promoted:
-        reason = "The champion changed while this version was being trained, so the two were never compared."
+    registry, model = Registry(settings.registered_name), run.folder / "model"
+    version = registry.add(model, run.tracker, lineage, verdict.reason, flavor_config(settings))
+    promoted, reason = contend(settings, version, VerifierRef.at(str(model)), inputs.champion, verdict)
     return {"name": version.name, "version": version.number, "uri": version.uri, "promoted": promoted, "reason": reason}
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from branchwise.engine.data.dataset import digest
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS
+from branchwise.engine.verifiers.holdout import hold_out
 from branchwise.engine.verifiers.labels.labelled import LabelSource, write_labels
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_labels_over
@@ -58,6 +60,19 @@ def collect_labels(run: Run, settings: Settings) -> LabelSource:
     write_labels(run.folder / LABELS, labels())
     run.tracker.log_files(run.folder / LABELS)
     return labels
+
+
+def warn_of_small_gate(settings: Settings) -> None:
+    """Before any sampling. About half of the gate's families get both right and wrong solutions, and only they count."""
+    if settings.labels.path:
+        return
+    families = {family(problem.question) for problem in _problems(settings)}
+    if (held := len(hold_out(families, settings.gate.fraction, "gate"))) < 2 * MIN_MIXED_PROBLEMS:
+        log.warning(
+            "The gate gets %d of these %d families of problems, and needs %d with both right and wrong solutions. "
+            "That is too few problems to count on a promotion: raise train.problems or gate.fraction.",
+            *(held, len(families), MIN_MIXED_PROBLEMS),
+        )
 
 
 def count_overlap(settings: Settings, trained_on: frozenset[str]) -> int:

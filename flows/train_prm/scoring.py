@@ -18,8 +18,9 @@ def score_labels(settings: Settings, stored: VerifierRef, rows: Sequence[Labelle
     """The verifier is loaded from its files, so that what is judged is what would be served."""
     verifier = load_referenced(stored, settings.verifier)
     with showing_progress(f"Scoring {what}") as progress:
-        scores = score_solutions(verifier, load_engine(settings) if verifier.taps else None, rows, progress)
-    return scores, measure(rows, scores, settings.aggregation or verifier.aggregation, settings.active_task)
+        engine = load_engine(settings) if verifier.taps else None
+        scored = score_solutions(verifier, engine, rows, progress, settings.aggregation)
+    return [each.step_scores for each in scored], measure(rows, scored, settings.active_task)
 
 
 def plot_calibration(report: Report, path: Path) -> None:

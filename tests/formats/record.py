@@ -22,8 +22,9 @@ prepare_environment()
 
 from branchwise.engine import Engine, Math, Prompt, Sampling, load_verifier  # noqa: E402
 from branchwise.engine.data.dataset import DataConfig  # noqa: E402
+from branchwise.engine.verifiers.labels.methods import Labelling  # noqa: E402
 from branchwise.engine.verifiers.labels.reading import read_labels  # noqa: E402
-from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels  # noqa: E402
+from branchwise.engine.verifiers.labels.sampling import labelling_strategy, sample_labels  # noqa: E402
 from branchwise.engine.verifiers.offline import score_solutions  # noqa: E402
 from branchwise.flows.cli import main  # noqa: E402
 from branchwise.flows.config.compose import compose_all  # noqa: E402
@@ -48,7 +49,10 @@ main(["quantize", *common, "verifier.uri=prm/model", "output=fp8"])
 main(["evaluate", *common, "verifier.uri=head/model", "output=evaluation"])
 
 engine, rows = Engine.load("./generator", Prompt()), list(read_labels(Path("labels.jsonl")))[:2]
-scores = {name: score_solutions(load_verifier(f"{name}/model"), engine, rows) for name in ("head", "prm", "fp8")}
+scores = {
+    name: [each.step_scores for each in score_solutions(load_verifier(f"{name}/model"), engine, rows)]
+    for name in ("head", "prm", "fp8")
+}
 Path("scores.json").write_text(json.dumps(scores))
 engine, problems = Engine(engine.generator, Prompt(max_tokens=6)), DataConfig("problems.jsonl").load("all")
 sample_labels(

@@ -9,11 +9,13 @@ import pytest
 
 from branchwise.engine import Engine, Math, Prompt, Sampling, load_verifier
 from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.verifiers.labels.methods import Labelling
 from branchwise.engine.verifiers.labels.reading import read_labels
-from branchwise.engine.verifiers.labels.sampling import Labelling, labelling_strategy, sample_labels
+from branchwise.engine.verifiers.labels.sampling import labelling_strategy, sample_labels
 from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.run_options import RunOptions
 from branchwise.flows.config.schedule import job_file
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.schedule import jobs
@@ -34,7 +36,7 @@ def lines(path):
 @pytest.mark.parametrize("name", ["head", "prm", "fp8"])
 def test_a_verifier_gives_the_scores_that_it_gave(name):
     verifier, rows = load_verifier(f"{name}/model"), list(read_labels(Path("labels.jsonl")))
-    scores = score_solutions(verifier, Engine.load("./generator", Prompt()), rows[:2])
+    scores = [each.step_scores for each in score_solutions(verifier, Engine.load("./generator", Prompt()), rows[:2])]
     np.testing.assert_allclose(scores, json.loads(Path("scores.json").read_text())[name], atol=5e-3)
     assert (verifier.aggregation, bool(verifier.trained_on)) == ("min", True)
     assert list(read_labels(Path(name, "model/gate.jsonl")))
@@ -61,7 +63,7 @@ def test_a_config_and_a_scheduled_job_give_their_settings():
         assert Settings.parse(compose_all([], folder=Path(folder), name="config")[0]).budget == 24
     job_file("stored").parent.mkdir(exist_ok=True)
     shutil.copy("nightly.json", job_file("stored"))
-    assert jobs._open_job("stored")[0].prompt.max_tokens == 12
+    assert jobs._open_job("stored", RunOptions())[0].prompt.max_tokens == 12
 
 
 def test_calls_that_waited_for_mlflow_are_delivered():

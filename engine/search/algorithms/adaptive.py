@@ -16,7 +16,7 @@ _ATTEMPTS_PER_WIDENING = 16  # a long search widens, so that its rounds grow onl
 class Adaptive:
     """Decodes the greedy solution, then samples until the leading answer is unlikely to be overtaken.
 
-    A sample is dropped at the first step that scores under `keep` times the best solution. That step is resampled up
+    A sample is dropped at the first step that is under `keep` times as sound as the best solution. It is resampled up
     to `retries` times, reusing the KV of the steps before it. Where samples repeat each other they cost nothing.
     """
 
@@ -47,7 +47,7 @@ class Adaptive:
         self, tree: Tree, samples: int, temperature: float | None = None
     ) -> tuple[list[Node], list[Node]]:
         """Takes `samples` samples down the tree together. Returns the terminal nodes and the dropped ones."""
-        bar = self.keep * max((ballot.score for ballot in tree.ballots().values()), default=0)
+        bar = self.keep * max(map(tree.soundness, tree.ballots()), default=0) if tree.strategy.verifier else 0
         ends, dropped = [], []
         going = [(tree.root, self.retries)] * samples
         while going:
@@ -61,7 +61,7 @@ class Adaptive:
             for node, left, child in steps:
                 if child.terminal:
                     ends.append(child)
-                elif child.score is None or tree.score(child) >= bar:
+                elif child.score is None or tree.soundness(child) >= bar:
                     going.append((child, left))
                 else:
                     dropped.append(child)

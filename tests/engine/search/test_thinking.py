@@ -13,7 +13,8 @@ import transformers
 
 from branchwise.engine import Adaptive, BestOfN, DeepConf, Engine, Greedy, InputError, Math, Prompt, Sampling, Strategy
 from branchwise.engine.problem import Problem
-from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy
+from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
+from branchwise.engine.verifiers.labels.sampling import labelling_strategy
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from support.fakes import Rule, scripted_engine

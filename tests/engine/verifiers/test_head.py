@@ -12,7 +12,8 @@ from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.gate import judge
 from branchwise.engine.verifiers.head import Head, Tap, encode
 from branchwise.engine.verifiers.head_training import train_head
-from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy
+from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
+from branchwise.engine.verifiers.labels.sampling import labelling_strategy
 from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.offline import score_solutions
 from support.labels import learnable, shuffled
@@ -26,7 +27,7 @@ def card_for(engine, rows=(), layers=(1,)):
 
 def judged(engine, rows):
     head, gate = train_head(lambda: iter(rows), card_for(engine, rows), engine), learnable(30, seed=1, start=100)
-    return head, measure(gate, score_solutions(head, engine, gate), "last", Math())
+    return head, measure(gate, score_solutions(head, engine, gate), Math())
 
 
 def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_eviction(tiny):
@@ -85,4 +86,4 @@ def test_training_search_and_the_gate_see_the_same_scores_on_a_real_model(smol):
     in_search = [step.score for step in smol.solve(problem.question, Strategy(Greedy(), head)).steps]
     assert np.ptp(in_training) > 0.01
     assert in_search == pytest.approx(in_training, abs=1e-4)
-    assert score_solutions(head, smol, [row])[0] == pytest.approx(in_training, abs=1e-4)
+    assert score_solutions(head, smol, [row])[0].step_scores == pytest.approx(in_training, abs=1e-4)

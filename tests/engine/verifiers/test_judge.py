@@ -29,7 +29,9 @@ def test_the_score_is_the_models_own_odds_of_yes_and_its_tokens_are_counted(tiny
 def test_a_real_model_judges_without_training(smol):
     judge = Judge(smol.generator)
     replies = ["Paris is the capital of France.", "Bananas are blue, zzz."]
-    good, bad = (asyncio.run(score_steps(judge, None, "What is the capital of France?", [each]))[0] for each in replies)
+    good, bad = (
+        asyncio.run(score_steps(judge, None, "What is the capital of France?", [each])).score for each in replies
+    )
     assert 0 < bad < good < 1
 
 

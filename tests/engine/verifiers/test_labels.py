@@ -8,8 +8,9 @@ from branchwise.engine.data.readers import read_rows
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.verifiers.holdout import choose_gate, training_families
 from branchwise.engine.verifiers.labels.labelled import write_labels
+from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.reading import parse_labels, read_labels
-from branchwise.engine.verifiers.labels.sampling import Labelling, label_problem, labelling_strategy, sample_labels
+from branchwise.engine.verifiers.labels.sampling import labelling_strategy, sample_labels
 from branchwise.engine.verifiers.labels.survey import survey
 from support.evaluation import evaluate, graded_by
 from support.fakes import Rule, scripted_engine

@@ -8,38 +8,42 @@ from branchwise.engine.verifiers.gate import GateConfig, agreement, judge, judge
 from branchwise.engine.verifiers.holdout import mixed_problems
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import measure
+from branchwise.engine.verifiers.offline import Scored
 from support.labels import learnable
+
+
+def measured(rows, scores):
+    return measure(rows, [Scored(steps, steps[-1]) for steps in scores], Math())
 
 
 def report(signal, problems=40):
     rng, rows = Random(0), learnable(problems)
-    return measure(
-        rows, [[(signal * label + rng.random()) / (1 + signal) for label in row.labels] for row in rows], "last", Math()
-    )
+    return measured(rows, [[(signal * label + rng.random()) / (1 + signal) for label in row.labels] for row in rows])
 
 
 def test_auroc_within_a_problem_gives_nothing_for_knowing_which_problems_are_hard():
     verdicts = {"easy": [True, True, True, False], "hard": [True, False, False, False]}
     rows = [Labelled(name, (f"so {int(v)}",), (v,), correct=v) for name, found in verdicts.items() for v in found]
-    metrics = measure(rows, [[0.75]] * 4 + [[0.25]] * 4, "last", Math()).metrics
+    metrics = measured(rows, [[0.75]] * 4 + [[0.25]] * 4).metrics
     assert (metrics["auroc_within"], metrics["step_auroc"], metrics["calibration_error"]) == (0.5, 0.75, 0)
 
 
 def test_an_orm_gets_no_credit_for_the_unfinished_solutions_that_it_cannot_score():
     rows = [Labelled("q", ("so 1",), (right,), correct=right, finished=right) for right in (True, False)]
-    assert "auroc_within" not in measure(rows, [[0.5], [None]], "last", Math()).metrics
+    assert "auroc_within" not in measured(rows, [[0.5], [None]]).metrics
 
 
 def test_variants_of_one_question_are_one_piece_of_evidence():
     rows = [
         Labelled(f"add {n} and 1", ("so 1",), (right,), correct=right) for n in range(20) for right in (True, False)
     ]
-    assert measure(rows, [[0.9], [0.1]] * 20, "last", Math()).metrics["mixed_problems"] == 1
+    metrics = measured(rows, [[0.9], [0.1]] * 20).metrics
+    assert (metrics["mixed_problems"], metrics["auroc_within"], "auroc_within_low" in metrics) == (1, 1, False)
 
 
 def test_lift_is_weighted_voting_minus_majority_voting():
     rows = [Labelled("q", (f"so {answer}",), (answer == 7,), correct=answer == 7) for answer in (1, 1, 7)]
-    metrics = measure(rows, [[0.2], [0.2], [0.9]], "last", Math()).metrics
+    metrics = measured(rows, [[0.2], [0.2], [0.9]]).metrics
     assert (metrics["majority_accuracy"], metrics["weighted_accuracy"], metrics["lift"]) == (0, 1, 1)
 
 
@@ -47,9 +51,7 @@ def test_lift_is_weighted_voting_minus_majority_voting():
 @pytest.mark.parametrize("order", [1, -1], ids=["right first", "wrong first"])
 def test_a_tied_vote_is_worth_the_same_in_any_order_of_the_rows(answers, order):
     rows = [Labelled("q", (f"so {n}",), (v,), correct=v) for n, v in zip(answers, (True, False), strict=True)][::order]
-    blind, seeing = (
-        measure(rows, scores[::order], "last", Math()).metrics for scores in ([[0.5], [0.5]], [[0.9], [0.1]])
-    )
+    blind, seeing = (measured(rows, scores[::order]).metrics for scores in ([[0.5], [0.5]], [[0.9], [0.1]]))
     assert (blind["majority_accuracy"], blind["weighted_accuracy"], blind["lift"]) == (0.5, 0.5, 0)
     assert seeing["lift"] == 0.5
 
@@ -57,20 +59,18 @@ def test_a_tied_vote_is_worth_the_same_in_any_order_of_the_rows(answers, order):
 @pytest.mark.parametrize(("kind", "mixed"), [("value", 0), ("step", 1)])
 def test_the_count_of_mixed_problems_before_training_is_that_of_the_gate(kind, mixed):
     rows = [Labelled("q", ("so 1",), (right,), kind, correct=right, finished=right) for right in (True, False)]
-    assert mixed_problems(rows) == measure(rows, [[0.9], [0.1]], "last", Math()).metrics["mixed_problems"] == mixed
+    assert mixed_problems(rows) == measured(rows, [[0.9], [0.1]]).metrics["mixed_problems"] == mixed
 
 
 def test_first_error_f1_is_the_harmonic_mean_over_faulty_and_clean_solutions():
     faulty, clean = Labelled("q", ("a", "b", "c"), (True, False, None)), Labelled("q", ("a",), (True,))
     scores = [[0.9, 0.1, 0.9], [0.1, 0.1, 0.1], [0.9, 0.9, 0.1], [0.9, 0.9, 0.9], [0.9]]
-    assert measure([faulty] * 4 + [clean], scores, "min", Math()).metrics["first_error_f1"] == pytest.approx(
-        2 * 0.25 / 1.25
-    )
+    assert measured([faulty] * 4 + [clean], scores).metrics["first_error_f1"] == pytest.approx(2 * 0.25 / 1.25)
 
 
 def test_a_position_with_no_label_counts_in_no_step_metric():
     rows = [replace(row, labels=(None, *row.labels[1:])) for row in learnable(3)]
-    low, high = (measure(rows, [[first, 0.4, 0.6]] * len(rows), "last", Math()) for first in (0.0, 1.0))
+    low, high = (measured(rows, [[first, 0.4, 0.6]] * len(rows)) for first in (0.0, 1.0))
     assert (low, low.metrics["steps"]) == (high, 2 * len(rows))
 
 

@@ -33,7 +33,9 @@ def test_projections_are_e4m3_on_disk_and_in_memory_and_the_head_is_untouched(pa
 
 def test_scores_follow_the_originals_and_transformers_loads_the_checkpoint(pair):
     rows = learnable(6)
-    before, after = (score_solutions(load_verifier(folder, CONFIG), None, rows) for folder in pair[:2])
+    before, after = (
+        [each.step_scores for each in score_solutions(load_verifier(folder, CONFIG), None, rows)] for folder in pair[:2]
+    )
     found = agreement(before, after)
     assert found["spearman"] > 0.9  # random weights; a trained model does better
     assert 0 < found["mean_drift"] < 0.05

@@ -55,7 +55,9 @@ def killing(work, at):
 
 def held_out_auroc(folder):
     rows = learnable(20, seed=1, start=100)
-    return measure(rows, score_solutions(load_verifier(folder), None, rows), "last", Math()).metrics["auroc_within"]
+    return measure(rows, score_solutions(load_verifier(folder), None, rows, aggregation="last"), Math()).metrics[
+        "auroc_within"
+    ]
 
 
 def packer(encode=None, **options):
@@ -92,7 +94,7 @@ def test_only_labelled_positions_have_targets_and_an_orm_has_the_last():
 def test_a_pack_scores_each_step_as_serving_does(tmp_path):
     verifier = load_verifier(save_trl(tmp_path))
     (pack,) = packer(verifier.encode).pack(ROWS[:12])
-    served = [score for row in score_solutions(verifier, None, ROWS[:12]) for score in row]
+    served = [score for row in score_solutions(verifier, None, ROWS[:12]) for score in row.step_scores]
     assert TrainableRewardModel(str(tmp_path), None, False)(pack).sigmoid().tolist() == pytest.approx(served, abs=1e-4)
     assert len(pack.tokens) < sum(len(verifier.encode(row.question, row.steps)) for row in ROWS[:12]) * 0.7
 
@@ -142,7 +144,7 @@ def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, 
 def test_the_trained_model_learns_and_scores_the_same_in_plain_transformers(one_rank):
     folder, row = one_rank[0], ROWS[1]
     assert held_out_auroc(folder) > 0.95
-    served = score_solutions(load_verifier(folder), None, [row])[0]
+    served = score_solutions(load_verifier(folder), None, [row])[0].step_scores
     assert served == pytest.approx(trl_scores(folder, row.question, row.steps), abs=1e-4)
 
 

@@ -22,6 +22,12 @@ def test_a_long_pass_or_load_is_no_hang_until_it_outlasts_its_limit(limits, load
         assert pulse.beat() == beat
 
 
+def test_a_worker_sends_no_beat_to_a_gateway_that_has_not_asked_for_any():
+    ours, theirs = socket.socketpair()
+    with ours, theirs, Pulse(ours.fileno()).loading(), pytest.raises(BlockingIOError):
+        theirs.recv(1, socket.MSG_DONTWAIT)
+
+
 def test_silence_counts_from_the_last_sound_and_loading_may_be_quiet_for_longer():
     ready, loading = Silence(), Silence()
     heard = [True, *[False] * 16, True, *[False] * 17]

@@ -1,0 +1,36 @@
+"""Picks the most accurate evaluation within limits on compute and latency."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.evaluation.comparison import FLOPS, Evaluation, unit_of
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_gflop: float | None = None  # a problem, on average
+    max_latency: float | None = None  # the p90, in seconds
+
+    def __post_init__(self) -> None:
+        require_positive("choose", max_gflop=self.max_gflop, max_latency=self.max_latency)
+
+    def __str__(self) -> str:
+        compute = self.max_gflop and f"{self.max_gflop:g} GFLOP a problem"
+        return " and ".join(filter(None, [compute, self.max_latency and f"a p90 latency of {self.max_latency:g} s"]))
+
+    def unmeasured(self, run: Evaluation) -> bool:
+        return bool((self.max_gflop and run.summary["flops"] is None) or (self.max_latency and run.latency is None))
+
+    def admit(self, run: Evaluation) -> bool:
+        if self.unmeasured(run) or (self.max_gflop and run.cost(FLOPS) / FLOPS.size > self.max_gflop):
+            return False
+        return not (self.max_latency and run.latency and run.latency > self.max_latency)
+
+
+def best_within(runs: Sequence[Evaluation], limits: Limits) -> int | None:
+    """Returns its index. The cheaper run wins a tie."""
+    if len({run.summary["data_digest"] for run in runs}) > 1:
+        raise InputError("These runs are on different problems, so none can be called the best.")
+    unit, admitted = unit_of(runs), (index for index, run in enumerate(runs) if limits.admit(run))
+    return max(admitted, key=lambda index: (runs[index].accuracy, -runs[index].cost(unit)), default=None)
