@@ -9,10 +9,11 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import FLOPS, curves, labels, unit_of
 from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.evaluation.report import REPORT, Source, chart, write_report
+from branchwise.engine.evaluation.run import PREDICTIONS
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.runs.prefect_api import run_flow, stage
-from branchwise.flows.runs.run import Run, fingerprint, open_run
+from branchwise.flows.runs.run import Run, fingerprint, nested_in, open_run
 from branchwise.flows.tracking.tracker import flatten
 
 _NAMED = "output", "budget", "search._target_", "verifier.kind", "model.name"
@@ -41,14 +42,31 @@ def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
 
 
 @run_flow("sweep")
-def driven_sweep_flow(settings: Settings, drive: Callable[[Run], Sequence[Path]]) -> Run:
-    """`drive` has one of Hydra's sweepers run the evaluations, and returns their folders."""
+def driven_sweep_flow(settings: Settings, drive: Callable[[Run], None]) -> Run:
+    """`drive` has one of Hydra's sweepers call `trial`. What it will try is not known, so it cannot be resumed."""
+    if settings.output and _trials(Path(settings.output).expanduser()):
+        raise InputError(f"{settings.output} holds another sweep, and a sweeper starts afresh. Choose another output.")
     own = replace(settings, experiment=settings.experiment or "branchwise-evaluate")
     with open_run("sweep", f"sweep, {own.model_name} on {own.data.name}", own) as run:
-        if run.finished:
-            raise InputError(f"{run.folder} holds a sweep that has ended. Choose another output.")
-        publish(run, drive(run), own.choose)
+        drive(run)
+        publish(run, [each.folder for each in _trials(run.folder)], own.choose)
     return run
+
+
+def trial(sweep: Path, job: Settings, label: str) -> Run:
+    """It finds the rest of the sweep in its folder, since a launcher may run it in another process."""
+    with nested_in(Run.at(sweep).tracker):
+        return evaluate.evaluate_flow(
+            replace(job, run_name=None), [] if job.choose.max_latency else _trials(sweep), label
+        )
+
+
+def _trials(sweep: Path) -> list[Run]:
+    """The finished ones, in the order of their numbers."""
+    folders = {path.parent for path in sweep.glob(f"*/**/{PREDICTIONS}")}
+    return [
+        run for folder in sorted(folders, key=lambda path: (len(str(path)), path)) if (run := Run.at(folder)).finished
+    ]
 
 
 def _labels(jobs: Sequence[Settings]) -> list[str]:

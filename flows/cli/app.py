@@ -8,6 +8,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from branchwise.engine.errors import InputError
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.home import home, prepare_environment
 from branchwise.flows.process.signals import as_command
@@ -16,7 +17,11 @@ from branchwise.flows.process.signals import as_command
 def _overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     parser.add_argument("-m", "--multirun", action="store_true", help="run each combination of KEY=A,B in turn")
-    parser.add_argument("-c", "--cfg", choices=["job"], help="print the config, and run nothing")
+    parser.add_argument("-c", "--cfg", choices=["job", "hydra", "all"], help="print the config, and run nothing")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg: resolve Hydra's own interpolations too")
+    parser.add_argument("-p", "--package", help="with --cfg: print only this section")
+    topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
+    parser.add_argument("-i", "--info", nargs="?", const="all", choices=topics, help="print how Hydra composes it")
     parser.add_argument("-cd", "--config-dir", type=Path, help="a folder of your own configs")
     parser.add_argument("-cn", "--config-name", help="a whole config in that folder, such as a run's `config`")
 
@@ -159,18 +164,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     prepare_environment()
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     with as_command():
-        _run(_COMMANDS[arguments.command], arguments)
+        if arguments.command:
+            _run(_COMMANDS[arguments.command], arguments)
+        else:
+            resolve_name(f"{__package__}.show_config:complete")(arguments.shell_completion, _COMMANDS)
 
 
 def _run(command: _Command, arguments: argparse.Namespace) -> None:
     invocation, entry = Invocation(arguments, command.defaults), command.entry
     if command.actions and invocation.actions:
         entry = command.actions
-    elif getattr(arguments, "cfg", None):
-        entry = "show_config:main"
     elif "cfg" in arguments:
-        _ = invocation.jobs  # finds a mistake before the slow imports
-    if command.uses_prefect and entry == command.entry:
+        if not arguments.cfg and (arguments.resolve or arguments.package):
+            raise InputError("--resolve and --package go with --cfg.")
+        if arguments.cfg or arguments.info:
+            entry = "show_config:main"
+        elif invocation.hydra.settings:
+            entry = "hydra_run:main"
+        else:
+            _ = invocation.jobs  # finds a mistake before the slow imports
+    if command.uses_prefect and entry in (command.entry, "hydra_run:main"):
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
     resolve_name(f"{__package__}.{entry}")(invocation)
 
@@ -178,7 +191,8 @@ def _run(command: _Command, arguments: argparse.Namespace) -> None:
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="branchwise", description="Verifier-guided tree search for language models.")
     parser.add_argument("--version", action="version", version=version("branchwise"))
-    parsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    parser.add_argument("-sc", "--shell-completion", metavar="ACTION", help='eval "$(branchwise -sc install=bash)"')
+    parsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in _COMMANDS.items():
         own = parsers.add_parser(name, help=command.purpose, description=command.purpose)
         own.epilog = f"example: branchwise {name} {command.example}"
@@ -186,4 +200,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command.arguments(own)
     if argv and argv[0] in parsers.choices:  # only a parser with no subcommands lets flags stand between overrides
         return parsers.choices[argv[0]].parse_intermixed_args(argv[1:])
-    return parser.parse_args(argv)
+    if not ((arguments := parser.parse_args(argv)).command or arguments.shell_completion):
+        parser.error("the following arguments are required: COMMAND")
+    return arguments

@@ -50,10 +50,8 @@ def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> Non
     for run, cells, found in zip(others, rest, differences, strict=True):
         gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
         rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict, latency_cell(run)])
-    print_table(
-        ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict", "p90"],
-        rows,
-    )
+    header = ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict"]
+    print_table([*header, "p90"], rows)
 
     print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
     for label, curve in curves(runs).items():

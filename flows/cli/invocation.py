@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from branchwise.engine.errors import InputError
 
 if TYPE_CHECKING:
+    from branchwise.flows.config.hydra_runner import HydraRunner
     from branchwise.flows.config.settings import Settings
 
 
@@ -33,6 +34,14 @@ class Invocation:
 
         given = self.arguments
         return compose_all(self.with_defaults(overrides), given.multirun, given.config_dir, given.config_name)
+
+    @cached_property
+    def hydra(self) -> "HydraRunner":
+        from branchwise.flows.config.compose import Source
+        from branchwise.flows.config.hydra_runner import HydraRunner
+
+        given = self.arguments
+        return HydraRunner(Source(given.config_dir, given.config_name), self.with_defaults(given.overrides))
 
     @cached_property
     def jobs(self) -> "list[Settings]":

@@ -27,11 +27,14 @@ def run_evaluate(invocation: Invocation) -> None:
         evaluate.prepare(settings)
     connect()
     if len(jobs) == 1:
-        run = evaluate.evaluate_flow(jobs[0])
-        print_table(_EVALUATION, [_cells(run.summary)])
+        print_evaluation(run := evaluate.evaluate_flow(jobs[0]))
     else:
         print_sweep(run := sweep.sweep_flow(lambda: jobs), jobs[0].choose)
     run.print_whereabouts()
+
+
+def print_evaluation(run: Run) -> None:
+    print_table(_EVALUATION, [_cells(run.summary)])
 
 
 def print_sweep(run: Run, limits: Limits) -> None:

@@ -3,16 +3,18 @@
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from hydra import compose, initialize_config_dir, initialize_config_module
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from branchwise.engine.credentials import BUS_VARIABLE, split_credentials
@@ -23,24 +25,86 @@ Config = dict[str, Any]
 
 MAX_JOBS = 1000
 FORMAT_VERSION = 1  # of a stored config
-_PACKAGE = "branchwise.conf"
+PACKAGE = "branchwise.conf"
 _OWN_KEYS = ("search", "prompt", "task", "grader", "tags")  # sections whose keys depend on the choice
+_EXPERIMENT = "_experiment_"  # stands in for the setting, which Hydra would take for a user's group of that name
+
+
+class Source(NamedTuple):
+    """Where configs come from. `folder` holds the user's own config groups, and the primary config `name`."""
+
+    folder: Path | None = None
+    name: str | None = None
+
+    @property
+    def place(self) -> str:
+        return str((self.folder or Path()).absolute())
+
+    def options(self, group: str) -> list[str]:
+        folders = Path(str(files(PACKAGE))), *([self.folder] if self.folder else [])
+        return sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
+
+    def for_hydra(self, overrides: Sequence[str]) -> list[str]:
+        """The overrides as Hydra must get them, with one search path for the user's configs and ours."""
+        parsed, primary = list(map(parse_override, overrides)), Path(self.place, f"{self.name}.yaml")
+        paths = [f"pkg://{PACKAGE}"] if self.name else [f"file://{self.place}"] if self.folder else []
+        if given := [each.value() for each in parsed if each.key_or_group == "hydra.searchpath"]:
+            paths += OmegaConf.create({"paths": given[-1]}).paths
+        elif self.name and primary.is_file():
+            paths += OmegaConf.select(OmegaConf.load(primary), "hydra.searchpath", default=[])
+        rest = [self._spelled(each) for each in parsed if each.key_or_group != "hydra.searchpath"]
+        return [f"hydra.searchpath=[{','.join(map(quoted, paths))}]", *rest]
+
+    def _spelled(self, override: Override) -> str:
+        line = str(override.input_line)
+        if not (line.startswith("experiment=") and (presets := self.options("experiment"))):
+            return line
+        if override.is_sweep_override() or override.value() in presets:
+            return line if self.name else f"+{line}"
+        return f"+{_EXPERIMENT}{line.removeprefix('experiment')}"
+
+    def compose(self, overrides: Sequence[str], with_hydra: bool = False) -> DictConfig:
+        if self.folder and not self.folder.is_dir():
+            raise InputError(f"The config folder {self.folder} does not exist. Check --config-dir.")
+        start: Any = initialize_config_dir if self.name else initialize_config_module
+        with start(self.place if self.name else PACKAGE, version_base="1.3"):
+            return compose(self.name or "config", self.for_hydra(overrides), return_hydra_config=with_hydra)
+
+    def hydra_settings(self, overrides: Sequence[str]) -> set[str]:
+        """The keys under `hydra` that the user has set, on the command line or in a file."""
+        if not (self.folder or self.name or any("hydra" in each for each in overrides)):
+            return set()
+        own, usual = _hydra_section(self.compose(overrides, True)), _hydra_section(Source().compose([], True))
+        return {key for key in own if own[key] != usual.get(key)}
+
+
+def _hydra_section(config: DictConfig) -> dict[str, Any]:
+    """Without what Hydra fills in for each composition."""
+    section: Any = OmegaConf.to_container(config.hydra)
+    for key in ("name", "config_name", "override_dirname"):
+        del section["job"][key]
+    return {key: value for key, value in section.items() if key not in ("overrides", "runtime", "searchpath")}
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
+        raise InputError(_explain(error)) from None
 
 
 def compose_all(
     overrides: Sequence[str], multirun: bool = False, folder: Path | None = None, name: str | None = None
 ) -> list[Config]:
-    """One config for each job. `folder` holds the user's own config groups, and the primary config `name`."""
-    if folder and not folder.is_dir():
-        raise InputError(f"The config folder {folder} does not exist. Check --config-dir.")
-    try:
-        choices = [_choices(_parse(override), multirun) for override in overrides]
+    """One config for each job."""
+    source = Source(folder, name)
+    with explaining():
+        choices = [_choices(parse_override(override), multirun, source) for override in overrides]
         jobs = list(itertools.islice(itertools.product(*choices), MAX_JOBS + 1))
         if len(jobs) > MAX_JOBS:
             raise InputError(f"A multirun can have at most {MAX_JOBS} jobs. Sweep fewer values.")
-        configs = [_with_stages(job, folder, name) for job in jobs]
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
-        raise InputError(_explain(error)) from None
+        configs = [_with_stages(job, source) for job in jobs]
     configs = _without_credentials(configs)
     for number, config in enumerate(configs):
         if multirun and config.get("output") and not any("output=" in options[0] for options in choices if options[1:]):
@@ -64,7 +128,7 @@ def upgraded(config: Config) -> Config:
         return config
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"The config has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade.")
-    for key, default in _compose([], None, None).items():
+    for key, default in plain(Source().compose([])).items():
         if isinstance(own := config.setdefault(key, default), dict) and key not in _OWN_KEYS:
             config[key] = default | own
     return config
@@ -109,7 +173,7 @@ def _without_credentials(configs: list[Config]) -> list[Config]:
     return configs
 
 
-def _parse(text: str) -> Override:
+def parse_override(text: str) -> Override:
     """A value that Hydra's grammar refuses, such as a path with brackets or accents, is taken as plain text."""
     key, equals, value = text.partition("=")
     parser = OverridesParser.create()
@@ -118,40 +182,43 @@ def _parse(text: str) -> Override:
     except OverrideParseException:
         if not equals or (value.startswith(("[", "{", "'", '"')) and not (key == "data.template" and value[0] == "{")):
             raise InputError(f"Cannot read the override {text!r}. Write KEY=VALUE, and close any bracket.") from None
-        return parser.parse_overrides([f"{key}={_quoted(value)}"])[0]
+        return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
 
 
-def _choices(override: Override, multirun: bool) -> list[str]:
+def _choices(override: Override, multirun: bool, source: Source) -> list[str]:
     if not override.is_sweep_override():
         return [str(override.input_line)]
-    key = override.get_key_element()
+    key, swept = override.get_key_element(), override.value()
     if not multirun:
         raise InputError(f"{override.input_line} has several values. Add --multirun, or write \"{key}='A, B'\".")
-    return [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)]
+    if override.is_interval_sweep():
+        raise InputError(f"{override.input_line} needs a sweeper that draws from it, such as hydra/sweeper=optuna.")
+    values = (
+        swept.filter(source.options(override.key_or_group))
+        if isinstance(swept, Glob)
+        else override.sweep_string_iterator()
+    )
+    if not (choices := [f"{key}={value}" for value in itertools.islice(values, MAX_JOBS + 1)]):
+        raise InputError(f"{override.input_line} has no values.")
+    return choices
 
 
-def _compose(overrides: Sequence[str], folder: Path | None, name: str | None) -> Config:
-    place = str((folder or Path()).absolute())
-    if name:
-        context: Any = initialize_config_dir(place, version_base="1.3")
-        also = [f"pkg://{_PACKAGE}"]
-    else:
-        context = initialize_config_module(_PACKAGE, version_base="1.3")
-        also = [f"file://{place}"] if folder else []
-    with context:
-        config = compose(name or "config", [f"hydra.searchpath=[{','.join(map(_quoted, also))}]", *overrides])
+def plain(config: DictConfig) -> Config:
     resolved = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     assert isinstance(resolved, dict)
-    return {str(key): value for key, value in resolved.items()}
+    return {"experiment" if key == _EXPERIMENT else str(key): value for key, value in resolved.items()}
 
 
-def _with_stages(overrides: Sequence[str], folder: Path | None, name: str | None) -> Config:
+def _with_stages(overrides: Sequence[str], source: Source) -> Config:
     """Composes a job, and each stage of its cascade: the job's overrides, and then the stage's."""
-    config = upgraded(_compose(overrides, folder, name))
+    if ignored := source.hydra_settings(overrides):
+        raise InputError(f"hydra.{min(ignored)} would be ignored. Only `evaluate` takes it, and for all jobs alike.")
+    config = upgraded(plain(source.compose(overrides)))
     for label, stage in ((config.get("cascade") or {}).get("stages") or {}).items():
         if isinstance(stage, dict) and not stage.get("sections"):  # a stored config has them
-            given = [choice for text in stage.get("overrides") or () for choice in _choices(_parse(str(text)), False)]
-            own = upgraded(_compose([*overrides, *given], folder, name))
+            texts = stage.get("overrides") or ()
+            given = [choice for text in texts for choice in _choices(parse_override(str(text)), False, source)]
+            own = upgraded(plain(source.compose([*overrides, *given])))
             if shared := [
                 key for key in own if key not in (*STAGE_SECTIONS, "cascade", "pipeline") and own[key] != config[key]
             ]:
@@ -160,7 +227,7 @@ def _with_stages(overrides: Sequence[str], folder: Path | None, name: str | None
     return config
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 

@@ -92,6 +92,11 @@ class Run:
     folder: Path
     tracker: Tracker
 
+    @classmethod
+    def at(cls, folder: Path) -> "Run":
+        """One that this release has opened."""
+        return cls(folder.name, folder, Tracker(read_document(folder / _STATE, FORMAT_VERSION)["run_key"]))
+
     @property
     def finished(self) -> bool:
         return (self.folder / _SUMMARY).exists()
@@ -134,12 +139,16 @@ def _code_digest() -> str:
     return short_digest(b"".join(file.read_bytes() for file in files))
 
 
+def folder_for(command: str, settings: Settings) -> Path:
+    new = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
+    return Path(settings.output or new).expanduser().absolute()
+
+
 @contextmanager
 def open_run(command: str, name: str, settings: Settings, **inputs: str | None) -> Iterator[Run]:
     """Starts a run, or resumes the one in `settings.output`. `inputs` identify what the config only points to."""
     name, config = settings.run_name or name, json.loads(json.dumps(asdict(settings)))
-    new_folder = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
-    folder = Path(settings.output or new_folder).expanduser().absolute()
+    folder = folder_for(command, settings)
     identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
     with _exclusive(folder):
         earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()

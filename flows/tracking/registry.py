@@ -111,7 +111,7 @@ def check_can_register(run: Tracker) -> None:
     except Exception as error:  # each artifact store fails in its own way
         cause = redact(first_line(error)).rstrip(".")
         raise InputError(
-            f"MLflow's artifact store cannot be used: {cause}. Install its client, such as boto3, and set its credentials."
+            f"MLflow's artifact store cannot be used: {cause}. Check its client, such as boto3, and credentials."
         ) from None
 
 

@@ -63,7 +63,7 @@ def collect_labels(run: Run, settings: Settings) -> LabelSource:
 
 
 def warn_of_small_gate(settings: Settings) -> None:
-    """Before any sampling. About half of the gate's families get both right and wrong solutions, and only they count."""
+    """Before any sampling. Only families with both right and wrong solutions count, which is about half."""
     if settings.labels.path:
         return
     families = {family(problem.question) for problem in _problems(settings)}

@@ -1,4 +1,4 @@
-// Accuracy against compute. It is drawn again at each width, so that its text keeps its size.
+// Accuracy against compute or latency. It is drawn again at each width, so that its text keeps its size.
 {
   const HEIGHT = 420, LEFT = 62, RIGHT = 18, TOP = 12, BOTTOM = 50, COLOURS = 8;
   // Their number has no factor in common with that of the colours, so 40 series differ in one or the other.
@@ -10,6 +10,7 @@
     "M0 6.5l6.3-11h-12.6z",
   ];
   const chart = byId("chart"), tip = html("div", { id: "tip", hidden: "" }), hidden = new Set();
+  const against = () => (byId("cost")?.value === "latency" ? data.latency : data);
   const colour = (index) => `series-${index % COLOURS}`;
   const marker = (index) => svg("path", { class: "marker", d: SHAPES[index % SHAPES.length] });
   const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -56,7 +57,7 @@
         svg("path", { d: `M${LEFT} ${y.at(tick)}H${width - RIGHT}` }),
         svg("text", { x: LEFT - 20, y: y.at(tick) + 4 }, `${Math.round(100 * tick)}%`),
       ]),
-      svg("text", { class: "title", x: middle, y: HEIGHT - 6 }, `${data.axis.title} (log)`),
+      svg("text", { class: "title", x: middle, y: HEIGHT - 6 }, `${against().axis.title} (log)`),
       svg("text", { class: "title", transform: `translate(12 ${(TOP + floor) / 2}) rotate(-90)` }, "Accuracy"),
     );
   }
@@ -64,7 +65,7 @@
   function dot(series, index, point, left, top) {
     const lines = [
       `${percent(point.value)} (${percent(point.low)} to ${percent(point.high)})`,
-      `${figure(point.cost)} ${data.axis.unit} a problem`,
+      `${figure(point.cost)} ${against().axis.unit} a problem`,
       `budget ${point.budget}${point.runs > 1 ? `, mean of ${point.runs} runs` : ""}`,
     ];
     const label = [series.label, ...lines].join("; ");
@@ -86,7 +87,9 @@
   let drawnAt = 0;
   function draw() {
     drawnAt = chart.clientWidth;
-    const shown = [...data.series.entries()].filter(([index]) => !hidden.has(index));
+    const place = ({ label }) => data.series.findIndex((series) => series.label === label); // which sets its colour
+    const shown = against().series.map((series) => [place(series), series])
+      .filter(([index]) => index >= 0 && !hidden.has(index));
     const all = shown.flatMap(([, series]) => series.points), width = Math.max(drawnAt, 280);
     if (!all.length) return chart.replaceChildren(html("p", { class: "empty" }, "There is nothing to plot."));
     const x = logAxis(all, width), y = percentAxis(all);
@@ -119,6 +122,7 @@
     if (index >= 0) heading.prepend(symbol(index, false));
   }
   draw();
+  byId("cost")?.addEventListener("change", draw);
   new ResizeObserver(() => chart.clientWidth !== drawnAt && draw()).observe(chart);
   addEventListener("keydown", (event) => event.key === "Escape" && (tip.hidden = true));
 }

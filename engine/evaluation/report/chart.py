@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from branchwise.engine.evaluation.comparison import Evaluation, Unit, setups, unit_of
+from branchwise.engine.evaluation.comparison import TOKENS, Evaluation, Unit, setups, unit_of
 from branchwise.engine.evaluation.report.text import visible
 from branchwise.engine.files import atomic_write
 from branchwise.engine.statistics import mean, proportion
@@ -23,6 +23,22 @@ def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
         ]:
             found.append({"label": visible(f"{run.summary['strategy']}, by threshold"), "points": points})
     return found
+
+
+def latency_series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
+    """Returns the same curves against p90 latency, of the runs that have one."""
+    found = []
+    for label, scales in setups(runs).items():
+        timed = [seeds for each in scales if (seeds := [run for run in each if run.latency])]
+        points = [_point(seeds, TOKENS) | {"cost": fmean(run.latency or 0 for run in seeds)} for seeds in timed]
+        if points:
+            found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["cost"])})
+    return found
+
+
+def latency_axis(runs: Sequence[Evaluation]) -> dict[str, str]:
+    loads = dict.fromkeys(str(run.summary.get("concurrency") or "unknown") for run in runs if run.latency)
+    return {"unit": "seconds", "title": f"Seconds a problem, p90, at concurrency {' or '.join(loads)}"}
 
 
 def axis(runs: Sequence[Evaluation]) -> dict[str, str]:

@@ -31,6 +31,7 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
         }
         for run, label, trees in zip(runs, labels(runs), sample.sample(sources), strict=True)
     ]
+    latency = {"series": chart.latency_series(runs) if len(runs) > 1 else [], "axis": chart.latency_axis(runs)}
     style = _asset("report.css")
     script = "\n".join(map(_asset, ("dom.js", "chart.js", "tree.js", "explorer.js")))
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -46,7 +47,10 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
             "bytes": sample.MAX_BYTES,
             "characters": MAX_CHARACTERS,
         },
-        data=sample.embedded({"series": chart.series(runs), "axis": chart.axis(runs), "runs": shown}),
+        has_latency=bool(latency["series"]),
+        data=sample.embedded(
+            {"series": chart.series(runs), "axis": chart.axis(runs), "latency": latency, "runs": shown}
+        ),
         style=style,
         script=script,
         style_hash=_hash(style),

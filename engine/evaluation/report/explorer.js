@@ -3,6 +3,7 @@
   const runs = byId("run"), verdicts = byId("verdict"), problems = byId("problem");
   const chip = (text, kind = "") => html("span", { class: `chip ${kind}` }, text);
   const short = (text) => (text.length > 110 ? `${[...text].slice(0, 110).join("")}…` : text);
+  const branches = (tree) => tree.nodes[0].paths > 1;
   let wanted = null; // the id of the problem to stay on when the run changes
 
   function listProblems() {
@@ -10,7 +11,8 @@
     const trees = [...run.trees.entries()].filter(([, tree]) => ["", String(tree.correct)].includes(verdicts.value));
     problems.replaceChildren(...trees.map(([index, tree]) =>
       html("option", { value: index }, short(`${tree.correct ? "✓" : "✗"} ${tree.id}: ${tree.question}`))));
-    problems.selectedIndex = Math.max(0, trees.findIndex(([, tree]) => tree.id === wanted));
+    const same = trees.findIndex(([, tree]) => tree.id === wanted);
+    problems.selectedIndex = same >= 0 ? same : Math.max(0, trees.findIndex(([, tree]) => branches(tree)));
     problems.disabled = byId("search").hidden = !trees.length;
     byId("sampled").textContent =
       `This report has the trees of ${run.trees.length} of this run's ${count(run.problems, "problem")}.` +
@@ -65,7 +67,8 @@
   }
 
   runs.append(...data.runs.map((run, index) => html("option", { value: index }, `${run.label} (${run.settings})`)));
-  runs.selectedIndex = data.runs.length - 1; // baselines come first, and have the dullest trees
+  const branching = data.runs.findLastIndex((run) => run.trees.some(branches)); // baselines come first
+  runs.selectedIndex = branching >= 0 ? branching : data.runs.length - 1;
   runs.addEventListener("change", listProblems);
   verdicts.addEventListener("change", listProblems);
   problems.addEventListener("change", showProblem);

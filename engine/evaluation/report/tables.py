@@ -81,10 +81,12 @@ def _pass_at(rates: Mapping[str, float]) -> Cell:
 
 
 def _latency(summary: Mapping[str, Any]) -> Cell:
+    if summary.get("reused_problems"):
+        return Cell("replayed", tone="quiet")
     if summary.get("latency_p50") is None:
         return Cell()
     median, *tail = (_figure(summary[f"latency_p{percentile}"]) for percentile in (50, 90, 99))
-    return Cell(f"{median} s", ", ".join(tail))
+    return Cell(f"{median} s", ", ".join(tail) + (f"; {load} at once" if (load := summary.get("concurrency")) else ""))
 
 
 def _pages(summary: Mapping[str, Any]) -> Cell:

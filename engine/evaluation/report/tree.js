@@ -61,6 +61,7 @@ function drawTree(container, nodes, pageSize, onSelect) {
       html("span", { class: "facts" },
         index > 0 && node.score !== null && scoreMark(node.score),
         pageSize && pageMarks(node, pagesOf(node, nodes, pageSize), 4),
+        "correct" in node && html("b", { class: node.correct ? "better" : "worse" }, node.correct ? "✓ right" : "✗ wrong"),
         html("span", { class: "tag" }, tag.filter(Boolean).join(", "))));
     const own = index ? width : ROOT;
     const box = { left: right(places[index]) - own, top: places[index].row * ROW, width: own, height: HEIGHT };

@@ -8,6 +8,7 @@ from typing import Any
 from branchwise.engine.evaluation.report.text import visible
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.search.node import Stop
+from branchwise.engine.tasks.math import is_correct
 
 Row = Mapping[str, Any]
 NodePath = tuple[int, ...]
@@ -27,6 +28,8 @@ def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int
 
     def shape(path: NodePath) -> dict[str, Any]:
         found = {"chosen": path == chosen[: len(path)], "end": ends[path], "paths": through[path], "cut": cut[path]}
+        if path and Stop(steps[path]["stop"]).finished:
+            found["correct"] = _correct(prediction["answer"], steps, path)
         return found | ({"thought": True} if path in thoughts else {})
 
     thoughts = _thoughts(steps) if "reasoning" in prediction else set()
@@ -45,6 +48,13 @@ def view(prediction: Row, nodes: Sequence[Row], page_size: int | None, most: int
 def foremost(paths: Iterable[NodePath], chosen: NodePath, most: int) -> list[NodePath]:
     """Returns up to `most` paths, sorted: the chosen path's, then the shallowest, so that none lacks its parent."""
     return sorted(sorted(paths, key=lambda path: (path != chosen[: len(path)], len(path), path))[:most])
+
+
+def _correct(answer: str, steps: Mapping[NodePath, Row], end: NodePath) -> bool:
+    """A tree holds its verdicts, unless the default grading gives them."""
+    if "correct" in steps[end]:
+        return bool(steps[end]["correct"])
+    return is_correct(answer, "".join(steps[end[:depth]]["text"] for depth in range(1, len(end) + 1)))
 
 
 def _text(value: str | None) -> str | None:

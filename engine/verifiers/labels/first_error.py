@@ -10,7 +10,7 @@ _RECOVERY = 0.1  # a rollout from a wrong step ends right this often, as a share
 
 
 def by_rollouts(steps: int, solve_rate: float, probes: Mapping[int, Sequence[bool]]) -> list[float | None]:
-    """Returns soft labels up to the likeliest first error, by Bayes' rule from the outcomes of rollouts from some steps.
+    """Returns soft labels up to the likeliest first error, by Bayes' rule from the rollouts of some steps.
 
     Rollouts from a sound step can all fail, above all where `solve_rate` is low, and those from a wrong one can
     recover. A label is the chance that its step is sound, given that the steps before it are.
