@@ -51,7 +51,7 @@ def _public(command: str, purpose: str, work: Callable[[Settings], Run], *defaul
         return final_state(summary, summary)
 
     run.__name__ = run.__qualname__ = command.replace("-", "_")  # a deployment imports the flow by this name
-    return flow(run, name=f"branchwise-{command}", description=purpose)
+    return flow(name=f"branchwise-{command}", description=purpose)(run)
 
 
 def _evaluate(settings: Settings) -> Run:

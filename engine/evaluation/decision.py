@@ -16,8 +16,8 @@ class Limits:
         require_positive("choose", max_gflop=self.max_gflop, max_latency=self.max_latency)
 
     def __str__(self) -> str:
-        compute = self.max_gflop and f"{self.max_gflop:g} GFLOP a problem"
-        return " and ".join(filter(None, [compute, self.max_latency and f"a p90 latency of {self.max_latency:g} s"]))
+        limits = ("{:g} GFLOP a problem", self.max_gflop), ("a p90 latency of {:g} s", self.max_latency)
+        return " and ".join(text.format(limit) for text, limit in limits if limit)
 
     def unmeasured(self, run: Evaluation) -> bool:
         return bool((self.max_gflop and run.summary["flops"] is None) or (self.max_latency and run.latency is None))

@@ -28,7 +28,8 @@ def encode(node: Node) -> NDArray[np.float32]:
 def encode_step(node: Node) -> NDArray[np.float32]:
     """The input of a head with two outputs: that mean, and the mean over this step alone."""
     path = encode(node)
-    return np.stack([path, np.ravel(node.features) / np.float32(node.pooled) if node.pooled else path])
+    own = path if node.features is None or not node.pooled else np.ravel(node.features) / np.float32(node.pooled)
+    return np.stack([path, own])
 
 
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:

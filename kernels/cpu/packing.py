@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,9 +26,11 @@ class PackedLinear:
         self, weight: Tensor, panels: Tensor, bias: Tensor | None, *rounding: Tensor, on_amx: bool = False
     ) -> None:
         follow_torch_threads()
-        parts: Any = tuple(part.numpy() for part in (panels, *rounding))
-        floats, integers = (None, (*parts, on_amx)) if rounding else (parts[0], None)
-        self.packed = Packed(floats, integers, None if bias is None else bias.numpy(), len(weight))
+        parts = [part.numpy() for part in (panels, *rounding)]
+        integers = (parts[0], parts[1], parts[2], on_amx) if rounding else None
+        self.packed = Packed(
+            None if rounding else parts[0], integers, None if bias is None else bias.numpy(), len(weight)
+        )
         self.nbytes, self._depth = sum(part.nbytes for part in parts), weight.shape[1]
 
     def __call__(self, x: Data) -> Data:

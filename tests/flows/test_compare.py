@@ -1,10 +1,13 @@
+import json
+
 import pytest
 
 from branchwise.engine import Greedy
 from branchwise.flows.cli import main
 from branchwise.flows.tracking.lookup import find_evaluations
 from branchwise.flows.tracking.tracker import client
-from support.reports import searched
+from support.labels import write_rows
+from support.reports import read_rows, searched
 
 
 @pytest.fixture
@@ -50,3 +53,28 @@ def test_no_report_is_written_over_a_run_or_of_different_problems(folders, tmp_p
     with pytest.raises(SystemExit, match="different problems"):
         main(["compare", *folders, str(fewer), "--report", str(tmp_path / "no.html")])
     assert not (tmp_path / "no.html").exists()
+
+
+def test_the_best_run_within_a_limit_is_named_and_a_replay_has_no_latency(tmp_path, capsys):
+    def run(name, right, gflop, latency, reused=0):
+        folder = searched(tmp_path / name).folder
+        rows = read_rows(folder / "predictions.jsonl")
+        write_rows(folder / "predictions.jsonl", [row | {"correct": n < right} for n, row in enumerate(rows)])
+        figures = {
+            "flops": gflop * 1e9 * len(rows),
+            "latency_p90": latency,
+            "reused_problems": reused,
+            "concurrency": 8,
+        }
+        (folder / "summary.json").write_text(json.dumps(json.loads((folder / "summary.json").read_text()) | figures))
+        return str(folder)
+
+    runs = [run("cheap", 1, 10, 1.0), run("replayed", 2, 20, 0.1, reused=1), run("dear", 3, 90, 5.0)]
+    for limit, best in {"--max-gflop=20": 1, "--max-gflop=99": 2, "--max-latency=2": 0}.items():
+        main(["compare", *runs, limit])
+        assert f"branchwise deploy --config-dir {runs[best]} --config-name config" in (
+            printed := capsys.readouterr().out
+        )
+    assert ("1 s at concurrency 8" in printed, "Left out: 1 of 3" in printed) == (True, True)
+    main(["compare", *runs, "--max-gflop=5"])
+    assert "No run is within 5 GFLOP" in capsys.readouterr().out

@@ -1,64 +1,22 @@
 """Flows against a real MLflow server that is stopped, frozen and started again."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 import time
-from contextlib import suppress
 
-import httpx
-import mlflow
 import pytest
 
 from branchwise.flows import evaluate
 from branchwise.flows import sweep as sweeping
 from branchwise.flows.cli import main
 from branchwise.flows.process.home import home
-from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.tracking.tracker import client, outbox
 from branchwise.flows.train_prm import flow as train_prm
 from support.labels import learnable, write_rows
-from support.waiting import free_port, until
+from support.mlflow_server import Server
 
 pytestmark = pytest.mark.process
-
-
-class Server:
-    def __init__(self, folder):
-        self.folder, self.port, self.process = folder, free_port(), None
-        self.url = f"http://127.0.0.1:{self.port}"
-
-    def start(self):
-        if self.process:
-            return
-        command = [sys.executable, "-m", "mlflow", "server", "--port", str(self.port), "--workers", "1"]
-        command += ["--host", "127.0.0.1", "--backend-store-uri", f"sqlite:///{self.folder}/mlflow.db"]
-        environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        self.process = subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True)
-        end_with_this_process(self.process)
-        until(self.is_up, pause=0.2)
-
-    def is_up(self):
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{self.url}/health").is_success
-
-    def signal(self, number):
-        os.killpg(self.process.pid, number)
-
-    def stop(self):
-        if self.process:
-            self.signal(signal.SIGKILL)
-            self.process.wait()
-            self.process = None
-
-    def runs(self, experiment):
-        """Read past our own client, which would deliver what is waiting."""
-        store = mlflow.MlflowClient(self.url)
-        found = store.search_runs([store.get_experiment_by_name(experiment).experiment_id])
-        return store, {run.info.run_id: run for run in found}
 
 
 @pytest.fixture(scope="module")

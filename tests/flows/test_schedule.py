@@ -5,7 +5,6 @@ import signal
 import uuid
 from contextlib import contextmanager
 
-import httpx
 import mlflow
 import psutil
 import pytest
@@ -22,6 +21,8 @@ from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
 from support.coin import save_coin, save_coin_head
 from support.labels import learnable, write_rows
+from support.mlflow_server import Server
+from support.prefect_server import Prefect
 from support.processes import processes_using, start
 from support.waiting import free_port, until
 
@@ -78,7 +79,8 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
 
     # As a run that went down with its machine leaves it.
     tags = {"schedule": "nightly-evaluation", "prefect_flow_run_id": str(uuid.uuid4())}
-    abandoned = store.create_run(baseline.info.experiment_id, tags=tags).info.run_id
+    own = {"run_key": baseline.data.tags["run_key"]}
+    abandoned = store.create_run(baseline.info.experiment_id, tags=tags | own).info.run_id
 
     with serving(home, [*settings, "seed=1"], signal.SIGKILL) as prefect:
         assert prefect.deployment("scheduled-evaluation/nightly-evaluation")["paused"]
@@ -102,6 +104,29 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
         left = start(home, "schedule", "remove", "weekly-retraining", PREFECT_API_URL=prefect.url).communicate()[0]
         assert ("nightly-evaluation" in left, "weekly-retraining" in left) == (True, False)
     assert "error: nightly-evaluation failed: Accuracy is significantly worse" in prefect.printed
+
+
+@pytest.mark.process
+def test_two_homes_with_one_job_name_leave_each_others_runs_alone(small, tmp_path, monkeypatch):
+    connect()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (server := Server(tmp_path)).url)
+
+    def nightly(team):
+        monkeypatch.setenv("BRANCHWISE_HOME", str(tmp_path / team))
+        jobs.save_job("nightly", compose_all(small)[0], None)
+        jobs.evaluation("nightly")
+        return next(iter(search_runs("tags.schedule = 'nightly'")))
+
+    server.start()
+    try:
+        theirs = nightly("theirs").info.run_id
+        client().update_run(theirs, "RUNNING")
+        assert nightly("ours").data.tags["verdict"] == "first"
+        assert client().get_run(theirs).info.status == "RUNNING"
+        assert nightly("theirs").data.tags["baseline_run_id"] == theirs
+        assert client().get_run(theirs).info.status == "KILLED"
+    finally:
+        server.stop()
 
 
 @pytest.mark.process
@@ -136,37 +161,6 @@ def test_what_is_retrained_on_is_not_evaluated_on():
     for given in ("null", "test"):
         configs = _split_problems(wanted, lambda more, given=given: compose_all([f"data.split={given}", *more])[0])
         assert [config["data"]["split"] or "null" for config in configs.values()] == ["test", "train", given]
-
-
-class Prefect:
-    def __init__(self, url):
-        self.url = url
-
-    def call(self, route, body=None):
-        def answered():
-            response = httpx.request("GET" if body is None else "POST", self.url + route, json=body, timeout=60)
-            return response.status_code != 503 and response  # while SQLite is busy
-
-        return until(answered).raise_for_status().json()
-
-    def deployment(self, name):
-        return self.call(f"/deployments/name/{name}")
-
-    def runs(self):
-        return [run for run in self.call("/flow_runs/filter", {}) if run["deployment_id"]]
-
-    def trigger(self, name):
-        """The state that the run ends in."""
-        run = self.call(f"/deployments/{self.deployment(name)['id']}/create_flow_run", {})
-        return until(
-            lambda: {self.call(f"/flow_runs/{run['id']}")["state_type"]} - {"SCHEDULED", "PENDING", "RUNNING"}
-        ).pop()
-
-    def alarms(self):
-        events = self.call("/events/filter", {"filter": {"event": {"name": ["branchwise.evaluation.regressed"]}}})[
-            "events"
-        ]
-        return [event["payload"] for event in events]
 
 
 @contextmanager

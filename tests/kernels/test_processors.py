@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from branchwise.kernels.cpu import amx, packing
 from branchwise.kernels.cpu.simd import FEATURES
 
 _SCRIPT = """
@@ -49,3 +51,32 @@ def test_the_tile_uses_the_processors_instruction_and_gives_exact_sums(features,
     done = subprocess.run([sys.executable, "-P", "-c", _SCRIPT, str(runs)], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert any(instruction in line and register in line for line in done.stdout.decode().splitlines())
+
+
+_AMX_SCRIPT = """
+import numba, numpy as np
+from branchwise.kernels.cpu.amx import amx_tile
+
+@numba.njit
+def multiply(a):
+    amx_tile((a, 0, 32), (a, 0, 16), (a, 0, 32), (a, 0, 0), (a, 0, 0), len(a))
+
+multiply.compile((numba.int32[::1],))
+print(*multiply.inspect_asm().values())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="llvmlite has only its own architecture's code generator")
+def test_the_amx_tile_compiles():
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": f"{_AVX512},+amx-tile,+amx-int8"}
+    done = subprocess.run([sys.executable, "-P", "-c", _AMX_SCRIPT], env=environment, capture_output=True)
+    assert b"tdpbusd" in done.stdout, done.stderr.decode()
+
+
+@pytest.mark.skipif(not amx.available(), reason="this processor has no AMX")
+@pytest.mark.parametrize("rows", [33, 64, 96, 97, 200])
+def test_amx_gives_the_same_bits_as_the_register_tile(rows):
+    torch.manual_seed(rows)
+    weight, bias, x = torch.randn(130, 320), torch.randn(130), torch.randn(rows, 320)
+    on_amx, plain = (packing._pack_int8(weight, bias, each)(x) for each in (True, False))
+    assert torch.equal(on_amx, plain)

@@ -184,3 +184,20 @@ def test_a_run_whose_problems_were_all_too_long_still_has_a_report(show, beam):
     page = show([Source.unpublished(beam.folder, "none", beam.evaluation.summary | {"flops": 0})])
     assert page.inner_text("#chart") == "There is nothing to plot."
     assert "Too long." in page.inner_text("#outcome")
+
+
+def test_latency_is_charted_for_the_runs_that_were_not_replayed(show, tmp_path):
+    timed = {"latency_p50": 1, "latency_p90": 2, "latency_p99": 3, "concurrency": 8}
+    page = show([searched(tmp_path / str(n), budget=100 + n, **timed, reused_problems=n) for n in (0, 1)])
+    page.select_option("#cost", "latency")
+    assert (page.locator("#chart .point").count(), "p90, at concurrency 8" in page.text_content("#chart")) == (1, True)
+    assert page.inner_text("#results table").count("replayed") == 1
+
+
+def test_it_opens_on_a_tree_that_branches_and_marks_its_leaves(show, runs):
+    page = show(runs[::-1])
+    assert page.input_value("#run") == "2"
+    marks = page.locator("#tree .facts b").all_inner_texts()
+    assert (len(marks) > 1, set(marks) <= {"✓ right", "✗ wrong"}) == (True, True)
+    right = "✓ right" in page.inner_text("#outcome")
+    assert page.inner_text("#tree .chosen .facts b") == ("✓ right" if right else "✗ wrong")
