@@ -93,7 +93,7 @@ grader:
 
 verifier:
   kind: ???
-  uri: null # a folder, a Hugging Face id or models:/NAME@ALIAS. null: the champion, or for a judge the generator
+  uri: null # builtin, a folder, a Hugging Face id or models:/NAME@ALIAS. null: the champion, or for a judge the generator
   _target_: null # your own: FILE_STEM.CLASS of a Verifier
   times: [] # further verifiers, whose scores multiply this one's: kinds, classes or whole sections
   criteria: null # completes a judge's question, "Is the response ...?" null: correct

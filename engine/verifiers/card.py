@@ -8,7 +8,7 @@ from typing import Literal
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds `outputs`
 FILE = "branchwise.json"
 
 # "step" says whether a step is right. "value" says whether it leads to the right answer.
@@ -28,14 +28,19 @@ class Card:
     layers: tuple[int, ...] = ()  # that a head pools
     parent: str | None = None  # the id of the verifier that this one was warm-started or quantized from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    outputs: int = 1  # 2 for a head that scores each step's soundness beside its value
 
     @property
     def aggregation(self) -> str:
         """A value already speaks for the whole path. A path with a wrong step is as good as that step."""
-        return "min" if self.label_kind == "step" and self.kind != "orm" else "last"
+        return "min" if self.label_kind == "step" and self.kind != "orm" and self.outputs == 1 else "last"
 
     def save(self, folder: Path) -> None:
-        write_document(folder / FILE, FORMAT_VERSION, asdict(self))
+        """In the oldest format that holds it, since a registry may be shared with an earlier release."""
+        fields = asdict(self)
+        if self.outputs == 1:
+            del fields["outputs"]
+        write_document(folder / FILE, FORMAT_VERSION if "outputs" in fields else 1, fields)
 
     @classmethod
     def find(cls, folder: Path) -> "Card | None":

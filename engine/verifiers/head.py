@@ -1,6 +1,9 @@
 """A linear head on the generator's own hidden states: no second model, and no second cache."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,15 +55,33 @@ class Tap(Verifier):
         return None
 
 
+class Linear(NamedTuple):
+    weight: NDArray[np.float32]
+    bias: float
+
+    def chance(self, encoding: NDArray[np.float32]) -> float:
+        return float(expit(float((encoding.ravel() * self.weight).sum()) + self.bias))
+
+    def tensors(self, prefix: str = "") -> dict[str, NDArray[np.float32]]:
+        return {f"{prefix}weight": self.weight, f"{prefix}bias": np.array([self.bias], np.float32)}
+
+    @classmethod
+    def among(cls, tensors: Mapping[str, NDArray[np.float32]], prefix: str = "") -> "Linear":
+        return cls(tensors[f"{prefix}weight"], float(tensors[f"{prefix}bias"][0]))
+
+
 class Head(Verifier):
-    def __init__(self, card: Card, weight: NDArray[np.float32], bias: float) -> None:
-        self.card, self.weight, self.bias = card, weight, bias
-        self.taps, self.aggregation, self.trained_on = card.layers, card.aggregation, frozenset(card.trained_on)
+    """`path` reads `encode`. `step` is the second output, and reads `encode_step`."""
+
+    def __init__(self, card: Card, path: Linear, step: Linear | None = None) -> None:
+        self.card, self.path, self.step = replace(card, outputs=2 if step else 1), path, step
+        self.taps, self.aggregation, self.trained_on = card.layers, self.card.aggregation, frozenset(card.trained_on)
 
     async def score(self, node: Node) -> float | None:
-        if not node.is_step or not node.path_pooled:
-            return None
-        return float(expit(float((encode(node) * self.weight).sum()) + self.bias))
+        return self.path.chance(encode(node)) if node.is_step and node.path_pooled else None
+
+    def soundness(self, node: Node) -> float | None:
+        return self.step.chance(encode_step(node)) if self.step and node.is_step and node.path_pooled else None
 
     def check(self, generator: Generator) -> None:
         if generator.fingerprint != self.card.generator_fingerprint:
@@ -72,12 +93,12 @@ class Head(Verifier):
     def save(self, folder: Path) -> None:
         with atomic_write(folder) as scratch:
             self.card.save(scratch)
-            save_file({"weight": self.weight, "bias": np.array([self.bias], np.float32)}, scratch / HEAD_FILE)
+            save_file(self.path.tensors() | (self.step.tensors("step_") if self.step else {}), scratch / HEAD_FILE)
 
     @classmethod
     def load(cls, folder: Path, card: Card) -> "Head":
         try:
             tensors = load_file(folder / HEAD_FILE)
-            return cls(card, tensors["weight"], float(tensors["bias"][0]))
+            return cls(card, Linear.among(tensors), Linear.among(tensors, "step_") if card.outputs == 2 else None)
         except (OSError, SafetensorError, KeyError) as error:
             raise InputError(f"{folder / HEAD_FILE} is damaged or missing: {first_line(error)}.") from None

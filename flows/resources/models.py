@@ -18,6 +18,7 @@ from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
 from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.verifiers.builtin import BUILTIN, builtin_head
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier, verifier_identity
 from branchwise.engine.workers.batch_pool import BatchPool
@@ -147,7 +148,11 @@ def load_replica(settings: Settings, replica: int) -> Generator:
 def locate_verifier(settings: Settings) -> VerifierRef | None:
     if not settings.verifier.stored:
         return None
-    return VerifierRef.at(settings.verifier.uri or f"models:/{settings.registered_name}@champion")
+    return locate(settings.verifier.uri or f"models:/{settings.registered_name}@champion", settings.model)
+
+
+def locate(uri: str, generator: ModelConfig) -> VerifierRef:
+    return VerifierRef.at(str(builtin_head(generator.name)) if uri == BUILTIN else uri)
 
 
 def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> VerifierWorkers | None:

@@ -16,6 +16,7 @@ from branchwise.flows.resources.models import (
     judge_model,
     load_judge,
     load_referenced,
+    locate,
     open_verifier_workers,
 )
 
@@ -24,12 +25,12 @@ def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | 
     if settings.verifier.kind == "none":
         return None
     first = open_verifier_workers(settings, stored) or _open(settings.verifier, stored, settings)
-    factors = [_open(each, _reference(each), settings) for each in settings.verifier.factors]
+    factors = [_open(each, _reference(each, settings), settings) for each in settings.verifier.factors]
     return Product(first, *factors) if factors else first
 
 
 def trained_factors(settings: Settings) -> list[VerifierRef]:
-    return [stored for each in settings.verifier.factors if (stored := _reference(each))]
+    return [stored for each in settings.verifier.factors if (stored := _reference(each, settings))]
 
 
 def verifier_digest(settings: Settings, stored: VerifierRef | None) -> str | None:
@@ -40,8 +41,8 @@ def verifier_digest(settings: Settings, stored: VerifierRef | None) -> str | Non
     return ", ".join(digests) or None
 
 
-def _reference(factor: VerifierSettings) -> VerifierRef | None:
-    return VerifierRef.at(str(factor.uri)) if factor.stored else None
+def _reference(factor: VerifierSettings, settings: Settings) -> VerifierRef | None:
+    return locate(str(factor.uri), settings.model) if factor.stored else None
 
 
 def _open(options: VerifierSettings, stored: VerifierRef | None, settings: Settings) -> Verifier:

@@ -5,7 +5,7 @@ import torch
 
 from branchwise.engine.models.checkpoint import Weights
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.head import Head, Linear
 from support.models import save_tiny, tiny_model, tiny_tokenizer
 
 
@@ -29,5 +29,5 @@ def save_coin_head(folder, coin, favourite):
     card = Card(
         "head", "value", "\n", (), generator=coin, generator_fingerprint=Weights(coin).fingerprint(), layers=(1,)
     )
-    Head(card, weight, 0.0).save(folder)
+    Head(card, Linear(weight, 0.0)).save(folder)
     return folder

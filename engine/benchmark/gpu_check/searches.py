@@ -27,7 +27,7 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head, choose_layers
+from branchwise.engine.verifiers.head import Head, Linear, choose_layers
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
 from branchwise.engine.verifiers.quantization import quantize
 
@@ -94,7 +94,7 @@ def _with_head(model: ModelConfig, budget: int) -> str:
     generator, width = engine.generator, _executor(engine).decoder.width
     layers = choose_layers(generator, None)
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=layers)
-    head = Head(card, np.random.default_rng(0).normal(0, 1 / width, width).astype(np.float32), 0.0)
+    head = Head(card, Linear(np.random.default_rng(0).normal(0, 1 / width, width).astype(np.float32), 0.0))
     return _search(engine, [Beam(), Adaptive()], head, budget)
 
 

@@ -14,7 +14,7 @@ from branchwise.engine.runtime.batch import Planner
 from branchwise.engine.runtime.pools import balance_pools
 from branchwise.engine.runtime.requests import ScheduledChunk
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.head import Head, Linear
 from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
 
 
@@ -23,7 +23,7 @@ def solve(folder, search, overlaps, fill_rows):
     executor, generator = engine.generator.runtime.executor, engine.generator
     executor.overlaps = overlaps
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=(1, 2))
-    head = Head(card, np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0)
+    head = Head(card, Linear(np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0))
     result = engine.solve("What is 2 + 3?", Strategy(search, head, budget=300))
     assert generator.runtime.idle
     return result, executor

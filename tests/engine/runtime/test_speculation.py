@@ -4,7 +4,7 @@ import pytest
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, Engine, Greedy, InputError, ModelConfig, Sampling, Strategy
 from branchwise.engine.runtime.speculation import Drafter
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.head import Head, Linear
 from support.fakes import scripted_engine
 from support.models import SMOL, tiny_engine
 
@@ -40,7 +40,7 @@ def test_a_head_scores_drafted_tokens_as_any_others_and_every_row_is_accounted_f
     for speculate in (False, True):
         engine = tiny_engine(tiny, speculate=speculate, quantize=quantize)
         card = Card("head", "step", "\n", (), generator_fingerprint=engine.generator.fingerprint, layers=(1, 2))
-        head = Head(card, np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0)
+        head = Head(card, Linear(np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0))
         results.append(engine.solve("Why?", Strategy(Adaptive(margin=9), head, 300, sampling=Sampling(top_k=2))))
         executors.append(engine.generator.runtime.executor)
     expected, found = results

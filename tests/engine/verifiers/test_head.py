@@ -1,5 +1,7 @@
 import asyncio
+import json
 from dataclasses import replace
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,8 +12,9 @@ from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.gate import judge
-from branchwise.engine.verifiers.head import Head, Tap, encode
+from branchwise.engine.verifiers.head import Head, Linear, Tap, encode
 from branchwise.engine.verifiers.head_training import train_head
+from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.sampling import labelling_strategy
 from branchwise.engine.verifiers.metrics import measure
@@ -60,7 +63,30 @@ def test_unlabelled_steps_do_not_count_in_the_fit(tiny):
     padded = [replace(row, steps=(*row.steps, "zz"), labels=(*row.labels, None)) for row in rows]
     other = [replace(row, steps=(*row.steps[:-1], "aaaa")) for row in padded]
     first, second = (train_head(side.__iter__, card_for(engine, rows), engine) for side in (padded, other))
-    np.testing.assert_allclose(first.weight, second.weight, atol=1e-5)
+    np.testing.assert_allclose(first.step.weight, second.step.weight, atol=1e-5)
+
+
+def test_step_labels_give_a_head_that_blames_the_step_and_votes_by_the_outcome(tiny, tmp_path):
+    engine, random = tiny_engine(tiny), Random(0)
+
+    def solution(number):
+        """A slip is a wrong step wherever it stands, and only the last step decides the outcome."""
+        slip, right = random.random() < 0.5, random.random() < 0.5
+        steps = "start", "zzzz" if slip else "aaaa", "mmmm" if right else "kkkk"
+        return Labelled(f"Why {'ab' * number}?", steps, (True, not slip, None if slip else True), correct=right)
+
+    rows = [solution(number) for number in range(12) for _ in range(8)]
+    train_head(rows.__iter__, card_for(engine, rows), engine).save(tmp_path / "head")
+    for row, scored in zip(rows, score_solutions(load_verifier(tmp_path / "head"), engine, rows), strict=True):
+        assert [score > 0.5 for score in scored.step_scores[:2]] == list(row.labels[:2])
+        assert (scored.score > 0.5) == row.correct
+
+
+def test_value_labels_give_one_output_in_the_first_format(tiny, tmp_path):
+    engine, rows = tiny_engine(tiny), [replace(row, kind="value") for row in learnable(12)]
+    train_head(rows.__iter__, replace(card_for(engine, rows), label_kind="value"), engine).save(tmp_path / "head")
+    card = json.loads((tmp_path / "head/branchwise.json").read_text())
+    assert (card["format_version"], "outputs" in card, load_verifier(tmp_path / "head").step) == (1, False, None)
 
 
 def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):
@@ -69,7 +95,7 @@ def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):
 
 
 def test_a_head_refuses_another_generator(tiny, tmp_path):
-    head = Head(card_for(tiny_engine(tiny)), np.zeros(64, np.float32), 0.0)
+    head = Head(card_for(tiny_engine(tiny)), Linear(np.zeros(64, np.float32), 0.0))
     with pytest.raises(InputError, match="trained on the generator"):
         tiny_engine(save_tiny(tmp_path, seed=1)).solve("Why?", Strategy(Greedy(), head))
 
@@ -78,7 +104,7 @@ def test_a_head_refuses_another_generator(tiny, tmp_path):
 def test_training_search_and_the_gate_see_the_same_scores_on_a_real_model(smol):
     problem = Problem("0", "Ann has 3 pears and buys 4 more. How many pears has she?", "7")
     weight = np.random.default_rng(0).normal(size=576).astype(np.float32) / 300
-    head, sampling = Head(card_for(smol, layers=(21,)), weight, 0.0), Sampling(temperature=0)
+    head, sampling = Head(card_for(smol, layers=(21,)), Linear(weight, 0.0)), Sampling(temperature=0)
     (row,) = asyncio.run(
         label_problem(smol, problem, Labelling(solutions=1), labelling_strategy(sampling, 0, Math(), (21,)))
     )

@@ -7,6 +7,7 @@ from branchwise.engine import BestOfN, InputError, Math, Sampling, Strategy
 from branchwise.engine.data.readers import read_rows
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.verifiers.holdout import choose_gate, training_families
+from branchwise.engine.verifiers.labels.first_error import by_reference
 from branchwise.engine.verifiers.labels.labelled import write_labels
 from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.reading import parse_labels, read_labels
@@ -183,6 +184,26 @@ def test_corruption_breaks_one_equation_of_a_right_solution_and_labels_up_to_it(
         assert tuple(before) == right[: len(before)]
         assert not right[len(before)].startswith(wrong)
         assert wrong.rpartition(" ")[2] not in ("3", "4", "7", "11", "+")
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        (["3 + 4 = 7", "7 + 4 = 12", "So 12"], [1, 0, None]),
+        (["3 + 4 = 7", "It is 7"], [1, 0]),
+        (["x = 2 * 4 + 3 = 11", "1,000 + 4 = $1,004.00", "So 9"], [1, 1, 0]),
+    ],
+)
+def test_a_reference_blames_the_first_step_with_a_result_that_it_lacks(steps, expected):
+    assert by_reference(steps, ["3 + 4 = 7, 7 + 4 = 11", "1004"]) == expected
+
+
+def test_right_samples_are_the_reference_for_wrong_ones_and_a_few_get_a_broken_copy():
+    right, wrong = "So 3 + 4 = 7.\nThen 7 + 4 = 11.\nIt is 11.", "So 3 + 4 = 7.\nAnd 7 * 4 = 28.\nIt is 28."
+    problem, labelling = Problem("1", "Ann has 3 and gets 4, twice.", "11"), Labelling("reference", 12, corruptions=2)
+    rows = asyncio.run(label_problem(scripted_engine([right, wrong]), problem, labelling, STRATEGY))
+    assert {(row.correct, row.labels) for row in rows[:12]} == {(True, (True,) * 3), (False, (True, False, None))}
+    assert [(row.correct, False in row.labels) for row in rows[12:]] == [(None, True)] * 2
 
 
 def test_a_judge_labels_steps_up_to_the_first_that_it_doubts():

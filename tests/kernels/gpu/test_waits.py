@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, Engine, KVConfig, ModelConfig, Sampling, Strategy
 from branchwise.engine.runtime.download import Download
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head
+from branchwise.engine.verifiers.head import Head, Linear
 from branchwise.kernels.gpu.checked import CheckedBackend
 from support.models import PROMPT, save_tiny
 
@@ -56,7 +56,7 @@ def test_a_tick_waits_for_the_device_once(tmp_path, monkeypatch, searches, sampl
     engine = Engine.load(ModelConfig(folder, batch_tokens=2048, fill_rows=32, speculate=False), PROMPT, KVConfig(8192))
     runtime = engine.generator.runtime
     card = Card("head", "step", "\n", (), generator_fingerprint=engine.generator.fingerprint, layers=(1,))
-    head = Head(card, np.ones(64, np.float32), 0.0)
+    head = Head(card, Linear(np.ones(64, np.float32), 0.0))
 
     def tick(run=runtime._tick):
         counts.clear()

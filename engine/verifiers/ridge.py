@@ -1,0 +1,61 @@
+"""Calibrated ridge regression. It keeps sums, not rows, so memory does not grow with the hidden states read."""
+
+from typing import IO
+
+import numpy as np
+import scipy
+
+from branchwise.engine.errors import InputError
+from branchwise.engine.verifiers.calibration import Array, calibrate
+from branchwise.engine.verifiers.head import Linear
+
+_PENALTIES = (0.05, 0.15, 0.5, 1.5, 5.0)
+
+
+class Ridge:
+    """Cross-validation picks the penalty and calibrates. `centering` is the share of a table's mean to take out."""
+
+    def __init__(self, spool: IO[bytes], centering: float) -> None:
+        self._spool, self._centering = spool, centering
+        self._moments: dict[int, Array] = {}  # by fold: the weighted sums of products of (1, encoding..., target)
+        self._folds: list[int] = []
+
+    def add(self, table: Array, fold: int) -> None:
+        """`table` has one problem's steps, as rows of (weight, encoding..., target)."""
+        weights, values = table[:, 0].astype(float), table[:, 1:].astype(float)
+        values -= self._centering * np.average(values, axis=0, weights=weights)
+        rows = np.column_stack([np.ones(len(table)), values]) * np.sqrt(weights)[:, None]
+        self._moments[fold] = self._moments.get(fold, 0) + rows.T @ rows
+        self._folds.append(fold)
+        np.save(self._spool, table)
+
+    def fit(self) -> Linear:
+        if len(self._moments) < 2:
+            raise InputError("A head needs labelled steps of at least two kinds of problem, besides the gate's.")
+        total = np.asarray(sum(self._moments.values()))
+        log_odds, targets = self._predict({fold: self._fits(total - own) for fold, own in self._moments.items()})
+        calibrations = [calibrate(column, targets) for column in log_odds.T]
+        best = min(range(len(_PENALTIES)), key=lambda index: calibrations[index].loss)
+        slope, shift, _ = calibrations[best]
+        fit = self._fits(total)[:, best] * slope
+        return Linear(fit[1:].astype(np.float32), float(np.float32(fit[0] + shift)))
+
+    def _fits(self, moments: Array) -> Array:
+        """A column of (bias, weights...) for each penalty, fitted on standardized features."""
+        mean = moments[0, 1:] / moments[0, 0]
+        covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
+        scale = np.sqrt(np.maximum(covariance.diagonal()[:-1], 1e-12))
+        spectrum, basis = scipy.linalg.eigh(covariance[:-1, :-1] / np.outer(scale, scale))
+        projected = basis.T @ (covariance[:-1, -1] / scale)
+        weights = basis @ (projected[:, None] / np.add.outer(spectrum, _PENALTIES)) / scale[:, None]
+        return np.vstack([(mean[-1] - mean[:-1] @ weights) / (1 - self._centering), weights])
+
+    def _predict(self, fits: dict[int, Array]) -> tuple[Array, Array]:
+        """Each step's prediction by the fits that never saw its problem, and its target."""
+        self._spool.seek(0)
+        predictions, targets = [], []
+        for fold in self._folds:
+            table = np.load(self._spool)
+            predictions.append(fits[fold][0] + table[:, 1:-1] @ fits[fold][1:])
+            targets.append(table[:, -1].copy())
+        return np.concatenate(predictions), np.concatenate(targets)
