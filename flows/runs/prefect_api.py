@@ -90,7 +90,7 @@ def _after_previous(tracked: Any, *args: Any, **kwargs: Any) -> Any:
     before = _previous.pop(key := str(flow_run.id), None)
     state = tracked(*args, **kwargs, wait_for=[before] if before else None, return_state=True)
     result = state.result()
-    _previous[key] = state.model_copy(update={"data": None})
+    _previous[key] = state.model_copy(update={"data": True})  # any result but the large one
     return result
 
 

@@ -1,7 +1,9 @@
 """Hydra's own features: its flags, its plug-ins and its settings."""
 
 import json
+import logging
 
+import optuna
 import pytest
 import yaml
 
@@ -59,8 +61,12 @@ def test_a_setting_of_hydras_in_one_job_of_a_sweep_is_refused(own):
         compose_all(["experiment=cheap,verbose"], True, own)
 
 
-def test_hydra_describes_the_config(capsys):
-    main(["evaluate", "search=beam", "--info", "defaults-tree"])
+def test_hydra_describes_the_config(capsys, monkeypatch):
+    with monkeypatch.context() as patch:  # Hydra prints through the root logger
+        patch.setattr(logging.root, "handlers", [])
+        level = logging.root.level
+        main(["evaluate", "search=beam", "--info", "defaults-tree"])
+        logging.root.setLevel(level)
     assert "search: beam" in capsys.readouterr().out
     main(["evaluate", "budget=5", "seed=${budget}", "--cfg", "all", "--resolve"])
     shown = yaml.safe_load(capsys.readouterr().out)
@@ -86,14 +92,16 @@ def children(summary):
 
 
 @pytest.mark.process
-def test_optuna_maximizes_accuracy_over_nested_runs(run, tmp_path, capsys):
+def test_optuna_maximizes_accuracy_over_nested_runs(run, tmp_path, capsys, monkeypatch):
+    studies, create = [], optuna.create_study
+    monkeypatch.setattr(optuna, "create_study", lambda **how: studies.append(create(**how)) or studies[-1])
     sweeper = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=1"
     summary = run("evaluate", "out", "-m", *sweeper, "search.margin=interval(0.1,0.3)")
     trials, found = children(summary), yaml.safe_load((tmp_path / "out/optimization_results.yaml").read_text())
     assert len({each.info.run_name for each in trials}) == 3
     assert found["best_params"]["search.margin"] in {float(each.data.params["search.margin"]) for each in trials}
     assert found["best_value"] == summary["evaluations"][summary["best"]]["accuracy"]
-    assert yaml.safe_load((tmp_path / "out/multirun.yaml").read_text())["hydra"]["sweeper"]["direction"] == "maximize"
+    assert [study.direction.name for study in studies] == ["MAXIMIZE"]
     assert f"branchwise deploy --config-dir {tmp_path / 'out' / str(summary['best'])} " in capsys.readouterr().out
     with pytest.raises(SystemExit, match="holds another sweep"):
         run("evaluate", "out", "-m", *sweeper, "search.margin=interval(0.1,0.3)")

@@ -37,7 +37,7 @@ def test_monte_carlo_values_are_the_share_of_right_rollouts():
 
 def test_bisection_finds_the_first_wrong_step_for_fewer_tokens():
     rows, tokens = labelled("first_error")
-    assert (rows[False].labels, rows[True].labels) == ((True, True, False, False, False), (True,) * 4)
+    assert (rows[False].labels, rows[True].labels) == ((True, True, False, None, None), (True,) * 4)
     assert tokens < labelled("monte_carlo")[1] / 2
 
 
