@@ -47,7 +47,9 @@ def store_folder() -> Path:
 
 def connection() -> mlflow.MlflowClient:
     """Returns a client whose calls raise `MlflowUnavailableError` in an outage."""
-    return _connect(tracking_uri())
+    client = _connect(uri := tracking_uri())
+    mlflow.set_tracking_uri(uri)  # some of the client's calls read this global, and not the client's own
+    return client
 
 
 def is_unavailable() -> bool:
@@ -93,14 +95,13 @@ class _Guarded:
         return reaching()(found) if callable(found) else found
 
 
-@lru_cache(maxsize=1)  # one entry, since MLflow's own setting is global
+@lru_cache(maxsize=1)
 def _connect(uri: str) -> mlflow.MlflowClient:
     store_folder().mkdir(parents=True, exist_ok=True)
     # Two processes that create a database at once can corrupt it.
     lock = nullcontext() if uri.startswith("http") else FileLock(home() / "mlflow.lock")
     try:
         with lock, reaching():
-            mlflow.set_tracking_uri(uri)
             connected = mlflow.MlflowClient(uri)
             connected.search_experiments(max_results=1)
             connected.search_registered_models(max_results=1)

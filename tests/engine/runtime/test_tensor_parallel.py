@@ -41,7 +41,8 @@ def assert_alike(sharded, whole, tolerance):
     assert [(step.path, step.text, step.pruned) for step in ours.tree] == [
         (step.path, step.text, step.pruned) for step in theirs.tree
     ]
-    assert ours.usage == theirs.usage
+    # How much is drafted depends on the acceptance rate in an engine's earlier searches.
+    assert replace(ours.usage, discarded_tokens=0) == replace(theirs.usage, discarded_tokens=0)
 
 
 def test_a_plan_survives_the_wire():

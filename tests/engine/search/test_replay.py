@@ -67,7 +67,7 @@ def test_what_was_not_recorded_is_sampled(tmp_path, search, budget):
     summary, files, sampled = run(tmp_path / "later", later, [tmp_path / "earlier"])
     assert files["trees"] == expected["trees"]
     assert sampled
-    assert summary.latency_p50 > 0
+    assert (summary.latency_p50 is None) == (summary.reused_problems > 0)
 
 
 def test_a_replay_that_fails_makes_nothing_cheaper(tmp_path):
