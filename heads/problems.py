@@ -1,7 +1,7 @@
 """Prints the problems that a built-in head is trained on, as JSONL: `problems.py GSM8K_TRAIN MAX_EQUATIONS SHARE`.
 
 Models have seen GSM8K's training problems, so each gets other numbers, and its answer is worked out again from the
-equations in its solution. SHARE of the lines are Branchwise's own problems.
+equations in its solution. Up to SHARE of the lines are Branchwise's own problems, from their training side.
 """
 
 import itertools
@@ -18,6 +18,8 @@ from random import Random
 from sympy import sympify
 
 from branchwise.engine.data.builtin import builtin_problems
+from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.data.splits import is_held_out
 
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+")
 _EQUATION = re.compile(r"<<([\d.+\-*/() ]+)=([\d.]+)>>")
@@ -78,7 +80,8 @@ def problems(path: Path, max_equations: int, share: float) -> Iterator[Row]:
             if short and (changed := renumber(row["question"], row["answer"], random)):
                 yield changed
                 for problem in itertools.takewhile(lambda _: random.random() < share, own):
-                    yield {"question": problem.question, "answer": problem.answer, "equations": ""}
+                    if not is_held_out(problem.question, DataConfig.test_fraction):
+                        yield {"question": problem.question, "answer": problem.answer, "equations": ""}
 
 
 if __name__ == "__main__":

@@ -71,14 +71,15 @@ class Linear(NamedTuple):
 
 
 class Head(Verifier):
-    """`path` reads `encode`. `step` is the second output, and reads `encode_step`."""
+    """With one output it reads `encode`. With `step`, the second output, both read `encode_step`."""
 
     def __init__(self, card: Card, path: Linear, step: Linear | None = None) -> None:
         self.card, self.path, self.step = replace(card, outputs=2 if step else 1), path, step
         self.taps, self.aggregation, self.trained_on = card.layers, self.card.aggregation, frozenset(card.trained_on)
 
     async def score(self, node: Node) -> float | None:
-        return self.path.chance(encode(node)) if node.is_step and node.path_pooled else None
+        read = encode_step if self.step else encode
+        return self.path.chance(read(node)) if node.is_step and node.path_pooled else None
 
     def soundness(self, node: Node) -> float | None:
         return self.step.chance(encode_step(node)) if self.step and node.is_step and node.path_pooled else None

@@ -36,11 +36,8 @@ def train_head(
             values: list[Array] = []
             steps: list[Array] = []
             for row, encodings in solutions:
-                if stepwise:
-                    values += _examples(encodings[:, 0], _outcomes(row), _LAST_STEP_WEIGHT)
-                    steps += _examples(encodings, row.targets(soft))
-                else:
-                    values += _examples(encodings, row.targets(soft), _LAST_STEP_WEIGHT)
+                values += _examples(encodings, _outcomes(row) if stepwise else row.targets(soft), _LAST_STEP_WEIGHT)
+                steps += _examples(encodings, row.targets(soft)) if stepwise else []
             for ridge, table in (value, values), (soundness, steps):
                 if table:
                     ridge.add(np.stack(table), fold_of[family(question)])

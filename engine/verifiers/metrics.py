@@ -27,7 +27,8 @@ class Report:
     reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
 
 
-def measure(rows: Sequence[Labelled], scored: Sequence[Scored], task: Task) -> Report:
+def measure(rows: Sequence[Labelled], scored: Sequence[Scored], task: Task, threshold: float = 0.5) -> Report:
+    """The first step that scores under `threshold` is the predicted error."""
     scores = [each.step_scores for each in scored]
     reliability, metrics = _step_metrics(rows, scores)
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
@@ -45,7 +46,7 @@ def measure(rows: Sequence[Labelled], scored: Sequence[Scored], task: Task) -> R
         metrics |= _voting_metrics(list(problems.values()), task)
     if len(auroc) == 1:  # resampling one family gives an interval of no width
         metrics = {key: value for key, value in metrics.items() if not key.endswith(("_low", "_high"))}
-    return Report(metrics | _first_error_metrics(rows, scores), auroc, reliability)
+    return Report(metrics | _first_error_metrics(rows, scores, threshold), auroc, reliability)
 
 
 def _auroc(labels: ArrayLike, scores: ArrayLike) -> float:
@@ -99,12 +100,9 @@ def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str, task: Ta
     return fmean(fmean(bool(voters[index][0].correct) for index in best) for best in tied) if tied else 0.0
 
 
-def _first_error_metrics(rows: Sequence[Labelled], scores: Scores) -> dict[str, float]:
-    """ProcessBench's F1: the harmonic mean of the accuracy on faulty solutions and on clean ones.
-
-    The first step that scores under the threshold is the predicted error.
-    """
-    thresholds = np.arange(1, 100) / 100
+def _first_error_metrics(rows: Sequence[Labelled], scores: Scores, threshold: float) -> dict[str, float]:
+    """ProcessBench's F1: the harmonic mean of the accuracy on faulty solutions and on clean ones."""
+    thresholds = np.array([threshold, *np.arange(1, 100) / 100])
     hits: dict[bool, list[np.ndarray]] = {True: [], False: []}
     for row, step_scores in zip(rows, scores, strict=True):
         faulty = False in row.labels
@@ -117,4 +115,8 @@ def _first_error_metrics(rows: Sequence[Labelled], scores: Scores) -> dict[str, 
         return {}
     on_faulty, on_clean = np.mean(hits[True], 0), np.mean(hits[False], 0)
     f1 = 2 * on_faulty * on_clean / np.maximum(on_faulty + on_clean, 1e-12)
-    return {"first_error_f1": float(f1[thresholds == 0.5][0]), "first_error_f1_best_threshold": float(f1.max())}
+    return {
+        "first_error_f1": float(f1[0]),
+        "first_error_f1_best_threshold": float(f1.max()),
+        "best_threshold": float(thresholds[f1.argmax()]),
+    }

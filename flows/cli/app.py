@@ -39,6 +39,7 @@ def _file(parser: argparse.ArgumentParser) -> None:
 
 def _labels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
+    parser.add_argument("--threshold", type=float, default=0.5, help="the score under which a step counts as wrong")
     _overrides(parser)
 
 

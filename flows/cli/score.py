@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 
 
 def main(invocation: Invocation) -> None:
-    settings = invocation.only_job
+    settings, threshold = invocation.only_job, invocation.arguments.threshold
+    if not 0 < threshold < 1:
+        raise InputError(f"--threshold must lie between 0 and 1, not {threshold}.")
     sections = settings.verifier, *settings.verifier.factors
     for each in sections:
         if each.kind in ("none", "confidence", "tests") and not (each.stored or each._target_):
@@ -38,5 +40,5 @@ def main(invocation: Invocation) -> None:
         print_json(row.to_row() | own._asdict())
     if cut := sum(own.step_scores[-1] is None for row, own in zip(rows, scored, strict=True) if row.finished):
         log.warning("%d solutions have no score for their last step. They may exceed the verifier's context.", cut)
-    for name, value in measure(rows, scored, settings.active_task).metrics.items():
+    for name, value in measure(rows, scored, settings.active_task, threshold).metrics.items():
         log.info("%s: %.6g", name, value)

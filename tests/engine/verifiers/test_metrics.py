@@ -95,3 +95,10 @@ def test_the_gate(candidate, champion, passed, reason):
 )
 def test_fp8_passes_only_with_the_same_ranks_and_little_drift(quantized, passed):
     assert judge_quantized(agreement([[0.49, 0.5, 0.51]], [quantized]), GateConfig()).passed == passed
+
+
+def test_the_first_error_is_found_under_a_given_threshold():
+    rows = [Labelled("q", ("a", "b"), labels) for labels in [(True, False), (True, True)]]
+    scored = [Scored(scores, None) for scores in [(0.9, 0.695), (0.9, 0.9)]]
+    usual, given = (measure(rows, scored, Math(), threshold).metrics for threshold in (0.5, 0.8))
+    assert (usual["first_error_f1"], usual["best_threshold"], given["first_error_f1"]) == (0, 0.7, 1)

@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from branchwise.engine import InputError, load_verifier
+from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.problem import family
+from branchwise.engine.verifiers import builtin
+from branchwise.flows.cli import main
+from branchwise.flows.config.compose import compose_all
+from support.coin import save_coin, save_coin_head
+from support.labels import write_rows
+
+SHIPPED = ["smollm2-360m", "smollm2-1.7b"]
+
+
+@pytest.mark.parametrize("model", SHIPPED)
+def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(model):
+    head = load_verifier(builtin.builtin_head(compose_all([f"model={model}"])[0]["model"]["name"]))
+    assert head.card.outputs == 2
+    assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
+
+
+def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(builtin, "FOLDER", tmp_path / "heads")
+    head = save_coin_head(tmp_path / "heads/coin", save_coin(tmp_path / "coin"), "1")
+    assert builtin.builtin_head(str(Path(tmp_path / "coin").rename(tmp_path / "copy"))) == head
+    with pytest.raises(InputError, match="only for model=coin"):
+        builtin.builtin_head(str(tiny))
+
+
+def test_another_model_is_told_which_have_a_head():
+    with pytest.raises(SystemExit, match=r"only for model=smollm2-1\.7b, smollm2-360m\. .*train-prm"):
+        main(["solve", "Why?", "model=smollm2-135m", "verifier.uri=builtin"])
+
+
+@pytest.mark.model
+def test_the_shipped_head_finds_a_wrong_step(tmp_path, capsys):
+    question, first = "Ann has 3 bags of 4 pears and eats 5. How many are left?", "Ann has 3 * 4 = 12 pears."
+    rows = [
+        {"prompt": question, "completions": [first, f"She has 12 {sign} 5 = {left} pears left."], "labels": [True, ok]}
+        for sign, left, ok in [("-", 7, True), ("*", 60, False)]
+    ]
+    main(["score", str(write_rows(tmp_path / "rows.jsonl", rows)), "verifier.uri=builtin", "model.quantize=int8"])
+    right, wrong = map(json.loads, capsys.readouterr().out.splitlines())
+    assert right["step_scores"][0] == wrong["step_scores"][0]
+    assert wrong["step_scores"][1] < min(right["step_scores"])
+    assert wrong["score"] < right["score"]
