@@ -63,11 +63,11 @@ def collect_labels(run: Run, settings: Settings) -> LabelSource:
 
 
 def warn_of_small_gate(settings: Settings) -> None:
-    """Before any sampling. Only families with both right and wrong solutions count, which is about half."""
+    """Before any sampling. Only families with both right and wrong solutions count, and not all will have both."""
     if settings.labels.path:
         return
     families = {family(problem.question) for problem in _problems(settings)}
-    if (held := len(hold_out(families, settings.gate.fraction, "gate"))) < 2 * MIN_MIXED_PROBLEMS:
+    if (held := len(hold_out(families, settings.gate.fraction, "gate"))) < 1.5 * MIN_MIXED_PROBLEMS:
         log.warning(
             "The gate gets %d of these %d families of problems, and needs %d with both right and wrong solutions. "
             "That is too few problems to count on a promotion: raise train.problems or gate.fraction.",
