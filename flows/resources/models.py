@@ -18,7 +18,7 @@ from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.verifiers.builtin import BUILTIN, builtin_head
+from branchwise.engine.verifiers.builtin import BUILTIN, FOLDER, builtin_head
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier, verifier_identity
 from branchwise.engine.workers.batch_pool import BatchPool
@@ -59,7 +59,9 @@ class VerifierRef:
 
     @property
     def uri(self) -> str:
-        return self.version.uri if self.version else self.source
+        if self.version:
+            return self.version.uri
+        return BUILTIN if Path(self.source).parent == FOLDER else self.source
 
     @property
     def location(self) -> str:

@@ -9,6 +9,8 @@ from branchwise.engine.problem import family
 from branchwise.engine.verifiers import builtin
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.resources.models import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.labels import write_rows
 
@@ -20,6 +22,10 @@ def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(mod
     head = load_verifier(builtin.builtin_head(compose_all([f"model={model}"])[0]["model"]["name"]))
     assert head.card.outputs == 2
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
+
+
+def test_a_run_records_the_head_by_a_name_that_holds_on_another_machine():
+    assert locate_verifier(Settings.parse(compose_all(["verifier.uri=builtin"])[0])).uri == "builtin"
 
 
 def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):
