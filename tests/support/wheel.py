@@ -19,7 +19,8 @@ def install_wheel(folder):
         shutil.copytree(ROOT / name, source / name, True, shutil.ignore_patterns("__pycache__", "*.egg-info"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    wanted = {f"branchwise/{file.relative_to(source)}" for name in FOLDERS for file in (source / name).rglob("*.*")}
+    files = [path for name in FOLDERS for path in (source / name).rglob("*") if path.is_file()]
+    wanted = {f"branchwise/{file.relative_to(source)}" for file in files}
     subprocess.run([*pip, "wheel", "--no-deps", "-w", folder, source], check=True)
     (wheel,) = folder.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
