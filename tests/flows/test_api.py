@@ -85,7 +85,7 @@ def test_on_a_work_pool_a_run_takes_a_budget_and_no_code(small, tmp_path):
             )
             assert rest.trigger("scheduled-evaluation/nightly-evaluation", budget=16) == "COMPLETED"
         finally:
-            worker.terminate()
+            worker.kill()  # Prefect's worker does not always end on SIGTERM
             worker.wait(60)
     for tag, budget in {"api": "24", "schedule": "16"}.items():
         assert [run.data.params["budget"] for run in search_runs(f"tags.pool = '{tag}'")] == [budget]
