@@ -24,8 +24,9 @@ def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(mod
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
 
 
-def test_a_run_records_the_head_by_a_name_that_holds_on_another_machine():
-    assert locate_verifier(Settings.parse(compose_all(["verifier.uri=builtin"])[0])).uri == "builtin"
+@pytest.mark.parametrize("override", ["verifier.uri=builtin", "verifier=builtin"])
+def test_a_run_records_the_head_by_a_name_that_holds_on_another_machine(override):
+    assert locate_verifier(Settings.parse(compose_all([override])[0])).uri == "builtin"
 
 
 def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):

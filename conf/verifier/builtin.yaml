@@ -1,0 +1,3 @@
+# The head that ships for the generator.
+kind: head
+uri: builtin
