@@ -15,7 +15,7 @@ from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_p
 from branchwise.engine.files import read_document
 from branchwise.engine.statistics import Estimate, mean
 
-_COUNT = "search.n"
+_COUNT, _MODEL = "search.n", "model.name"
 
 
 @dataclass(frozen=True)
@@ -109,8 +109,11 @@ class Point(NamedTuple):
 
 
 def labels(runs: Sequence[Evaluation]) -> list[str]:
-    """Each run's strategy, with whatever settings and data tell it from the other runs, but scale and seed."""
-    found = []
+    """Each run's strategy, with whatever settings and data tell it from the other runs, but scale and seed.
+
+    Where the runs have several models, every label names its own.
+    """
+    found, models = [], {run.setup.get(_MODEL) for run in runs}
     for run in runs:
         strategy, setup = run.summary["strategy"], run.setup
         rivals = [other.setup for other in runs if other.summary["strategy"] == strategy]
@@ -119,6 +122,8 @@ def labels(runs: Sequence[Evaluation]) -> list[str]:
         # The digests are needed only where the settings alone leave two setups alike.
         if any(rival != setup and all(rival.get(key) == setup[key] for key in named) for rival in rivals):
             named = telling
+        if len(models) > 1 and _MODEL in setup and _MODEL not in named:
+            named = [_MODEL, *named]
         parts = [strategy, *(f"{key}={setup[key]}" for key in named)]
         if any(other.summary["data_digest"] != run.summary["data_digest"] for other in runs):
             parts.append(f"data {run.summary['data_digest'][:8]}")

@@ -71,3 +71,12 @@ def test_the_cost_of_an_accuracy_is_interpolated_and_never_extrapolated():
         (pytest.approx(2), "about"),
         (16, "over"),
     ]
+
+
+def test_with_several_models_every_curve_names_its_own():
+    runs = [
+        evaluation([], strategy=strategy, setup={"model.name": model})
+        for strategy, model in [("beam", "small"), ("greedy", "small"), ("greedy", "large")]
+    ]
+    assert list(curves(runs)) == ["beam, model.name=small", "greedy, model.name=small", "greedy, model.name=large"]
+    assert list(curves(runs[:2])) == ["beam", "greedy"]
