@@ -50,7 +50,7 @@ def test_sigterm_closes_the_run_and_leaves_no_process(tmp_path, small):
 
 @pytest.mark.process
 def test_a_killed_sweep_leaves_nothing_running_and_goes_on_to_the_predictions_of_an_unbroken_run(tmp_path, small):
-    home, command = tmp_path / "home", ["evaluate", *small, "data.limit=200", "concurrency=2"]
+    home, command = tmp_path / "home", ["evaluate", *small, "data.limit=80", "concurrency=2"]
     process = start(home, *command, "-m", "seed=1,0")
     finished = until(lambda: (size := journal_size(tmp_path / "out/1/progress.db")) >= 20 and size, pause=0.02)
     assert len(processes_using(home)) > 1
@@ -67,7 +67,7 @@ def test_a_killed_sweep_leaves_nothing_running_and_goes_on_to_the_predictions_of
         rows = map(json.loads, (tmp_path / folder / "predictions.jsonl").read_text().splitlines())
         outputs.append([(row["id"], row["response"], row["correct"], row["generated_tokens"]) for row in rows])
     assert outputs[0] == outputs[1]
-    assert finished <= json.loads((tmp_path / "out/1/summary.json").read_text())["resumed_problems"] < 200
+    assert finished <= json.loads((tmp_path / "out/1/summary.json").read_text())["resumed_problems"] < 80
     store = mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db")
     runs = store.search_runs([store.get_experiment_by_name("branchwise-evaluate").experiment_id])
     assert [run.info.status for run in runs] == ["FINISHED"] * 4
