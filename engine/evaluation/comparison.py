@@ -113,17 +113,16 @@ def labels(runs: Sequence[Evaluation]) -> list[str]:
 
     Where the runs have several models, every label names its own.
     """
-    found, models = [], {run.setup.get(_MODEL) for run in runs}
+    found, everyone = [], [run.setup for run in runs]
     for run in runs:
         strategy, setup = run.summary["strategy"], run.setup
         rivals = [other.setup for other in runs if other.summary["strategy"] == strategy]
-        telling = [key for key, value in setup.items() if any(rival.get(key) != value for rival in rivals)]
+        against = {key: everyone if key == _MODEL else rivals for key in setup}
+        telling = [key for key, value in setup.items() if any(other.get(key) != value for other in against[key])]
         named = [key for key in telling if "." in key]
         # The digests are needed only where the settings alone leave two setups alike.
         if any(rival != setup and all(rival.get(key) == setup[key] for key in named) for rival in rivals):
             named = telling
-        if len(models) > 1 and _MODEL in setup and _MODEL not in named:
-            named = [_MODEL, *named]
         parts = [strategy, *(f"{key}={setup[key]}" for key in named)]
         if any(other.summary["data_digest"] != run.summary["data_digest"] for other in runs):
             parts.append(f"data {run.summary['data_digest'][:8]}")
