@@ -1,5 +1,6 @@
 """Moves pages between a pool and its offload tiers. Anything that can block or fail runs on other threads."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -95,6 +96,7 @@ class _Tier:
         self.unsent: dict[bytes, Future[None]] = {}
         self._writing = ThreadPoolExecutor(1, "kv-save")
         self._paused_until: dict[str, float] = {}
+        self._pausing = threading.Lock()  # a read and a write can fail at once, each on its own thread
 
     def save(self, pages: Mapping[bytes, int], pool: PageTensors) -> None:
         if self._paused("written") or len(self.unsent) * pool.page_bytes > _BACKLOG_BYTES:
@@ -119,13 +121,19 @@ class _Tier:
         try:
             yield
         except Exception as error:  # whatever the error, the pages can be recomputed
-            # Warn once per outage. Failures count as one outage for as long as attempts keep coming.
-            if all(time.monotonic() > until + PAUSE_SECONDS for until in self._paused_until.copy().values()):
+            if self._pause(action):
                 self._warn(
                     redact(f"{self.store.name} cannot be {action}: {first_line(error).rstrip('.')}. ")
                     + "Pages are computed instead, until it is mended or has room, or you unset it."
                 )
-            self._paused_until[action] = time.monotonic() + PAUSE_SECONDS
+
+    def _pause(self, action: str) -> bool:
+        """Returns whether this starts an outage. Failures count as one outage for as long as attempts keep coming."""
+        with self._pausing:
+            now = time.monotonic()
+            first = all(now > until + PAUSE_SECONDS for until in self._paused_until.values())
+            self._paused_until[action] = now + PAUSE_SECONDS
+        return first
 
     def _paused(self, action: str) -> bool:
         return time.monotonic() < self._paused_until.get(action, 0.0)

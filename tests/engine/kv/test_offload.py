@@ -133,6 +133,25 @@ def test_a_bus_that_is_lost_midway_changes_no_answer(tiny, roomy, bus, blow, war
     assert f"redis://127.0.0.1:{bus.port}" in warning
 
 
+def test_a_read_that_fails_while_a_write_is_warning_is_the_same_outage():
+    class Lost(HostStore):
+        def get(self, keys):
+            raise TimeoutError
+
+        put = get
+
+    def warn(message):
+        warned.append(message)
+        if len(warned) == 1:
+            assert tiers.fetch(0, [b"other"]).result() == 0
+
+    warned, pool = [], KVStore(KVShape(1, 1, 8, torch.float32), pages=1, page_size=4)
+    tiers = transfers.Transfers(pool, [Lost(limit=2**20)], warn)
+    tiers.save({b"page": 0}, share=True)
+    tiers.clear()
+    assert ["cannot be written" in message for message in warned] == [True]
+
+
 def test_a_full_bus_is_still_read_and_is_written_again_once_it_has_room(tiny, bus, warnings, monkeypatch):
     monkeypatch.setattr(transfers, "PAUSE_SECONDS", 0)
     engine = load(tiny, bus=bus.url)
