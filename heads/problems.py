@@ -1,7 +1,8 @@
-"""Prints the problems that a built-in head is trained on, as JSONL: `problems.py GSM8K_TRAIN MAX_EQUATIONS SHARE`.
+"""Prints the problems that a built-in head is trained on, as JSONL: `problems.py GSM8K_TRAIN MIN MAX SHARE`.
 
-Models have seen GSM8K's training problems, so each gets other numbers, and its answer is worked out again from the
-equations in its solution. Up to SHARE of the lines are Branchwise's own problems, from their training side.
+They are GSM8K's training problems whose solutions have MIN to MAX equations. Models have seen those, so each gets other
+numbers, and its answer is worked out again from its equations. Up to SHARE of the lines are Branchwise's own problems,
+from their training side.
 """
 
 import itertools
@@ -72,12 +73,12 @@ def _near(number: int, random: Random) -> Fraction:
     return Fraction(unit * random.randint(math.ceil(0.6 * number / unit), math.floor(1.4 * number / unit)))
 
 
-def problems(path: Path, max_equations: int, share: float) -> Iterator[Row]:
+def problems(path: Path, min_equations: int, max_equations: int, share: float) -> Iterator[Row]:
     random, own = Random(0), builtin_problems(seed=1)
     with path.open(encoding="utf-8") as lines:
         for row in map(json.loads, lines):
-            short = 2 <= row["answer"].count("<<") <= max_equations
-            if short and (changed := renumber(row["question"], row["answer"], random)):
+            wanted = min_equations <= row["answer"].count("<<") <= max_equations
+            if wanted and (changed := renumber(row["question"], row["answer"], random)):
                 yield changed
                 for problem in itertools.takewhile(lambda _: random.random() < share, own):
                     if not is_held_out(problem.question, DataConfig.test_fraction):
@@ -85,5 +86,5 @@ def problems(path: Path, max_equations: int, share: float) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    for problem in problems(Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])):
+    for problem in problems(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])):
         print(json.dumps(problem))
