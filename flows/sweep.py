@@ -16,7 +16,7 @@ from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, fingerprint, nested_in, open_run
 from branchwise.flows.tracking.tracker import flatten
 
-_NAMED = "output", "budget", "search._target_", "verifier.kind", "model.name"
+_NAMED = "output", "budget", "search._target_", "verifier.kind", "pipeline.verifiers", "model.name"
 
 
 @run_flow("sweep")

@@ -5,6 +5,7 @@ from importlib import resources
 import pytest
 
 from branchwise.engine import Adaptive, InputError, ModelConfig, Problem, Prompt, Strategy
+from branchwise.flows import sweep
 from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.plugins import digest
 from branchwise.flows.config.settings import Settings
@@ -160,3 +161,8 @@ def test_a_saved_config_composes_to_itself_and_its_text_stays_text(tmp_path):
     config["prompt"]["system"] = r"Pay ${oc.env:HOME} or \${5}."
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert asdict(settings(folder=tmp_path, name="config")) == config
+
+
+def test_a_sweep_adds_to_a_runs_name_only_the_settings_that_it_lacks():
+    jobs = [settings("verifier=none"), settings("verifier=confidence", "seed=1")]
+    assert sweep._labels(jobs) == ["#0 seed=0", "#1 seed=1"]
