@@ -1,7 +1,7 @@
-# One thinking model, which first answers with no thought. It needs a head for that model, trained with prompt=boxed.
+# One thinking model, which first answers with no thought, under the command's prompt and verifier.
 stages:
   direct:
-    overrides: [prompt=boxed, search=greedy, verifier=head, budget=2048]
+    overrides: [prompt.thinking=false, search=greedy, budget=2048]
     threshold: null
   thinking:
-    overrides: [prompt=thinking, search=best_of_n, search.n=1, verifier=none]
+    overrides: [prompt=thinking, search=best_of_n, search.n=1, verifier=none, verifier.uri=null]

@@ -53,12 +53,20 @@ def test_stages_with_the_same_model_share_it(models):
     assert earlier_stages(settings, generator)[0].engine.generator is generator
 
 
-def test_the_presets_compose(tiny):
-    direct, thinking = Settings.parse(
-        compose_all([f"model.name={tiny}", "cascade=think-when-unsure"])[0]
-    ).stages.values()
+def stages(*overrides):
+    return Settings.parse(compose_all(overrides)[0]).stages.values()
+
+
+@pytest.mark.parametrize("verifier", ["verifier=builtin", "verifier.uri=builtin"])
+@pytest.mark.parametrize("prompt", ["prompt=small", "prompt=thinking"])
+def test_think_when_unsure_scores_a_reply_with_no_thought_by_the_commands_verifier(tiny, prompt, verifier):
+    direct, thinking = stages(f"model.name={tiny}", "cascade=think-when-unsure", prompt, verifier)
     assert (direct.prompt.thinking, thinking.prompt.thinking, direct.model) == (False, True, thinking.model)
-    small, large = Settings.parse(compose_all(["cascade=small-first", "model=smollm2-1.7b"])[0]).stages.values()
+    assert (direct.verifier.uri, thinking.verifier.stored) == ("builtin", False)
+
+
+def test_small_first_gives_each_model_its_own_head():
+    small, large = stages("cascade=small-first", "model=smollm2-1.7b")
     assert (small.registered_name, large.model_name) == ("smollm2-360m-head", "smollm2-1.7b")
 
 
