@@ -14,7 +14,7 @@ from branchwise.flows.resources.models import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.labels import write_rows
 
-SHIPPED = ["smollm2-360m", "smollm2-1.7b"]
+SHIPPED = ["smollm2-360m", "smollm2-1.7b", "smollm3-3b"]
 
 
 @pytest.mark.parametrize("model", SHIPPED)
@@ -38,7 +38,7 @@ def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):
 
 
 def test_another_model_is_told_which_have_a_head():
-    with pytest.raises(SystemExit, match=r"only for model=smollm2-1\.7b, smollm2-360m\. .*train-prm"):
+    with pytest.raises(SystemExit, match=r"only for model=smollm2-1\.7b, smollm2-360m, smollm3-3b\. .*train-prm"):
         main(["solve", "Why?", "model=smollm2-135m", "verifier.uri=builtin"])
 
 
