@@ -15,7 +15,7 @@ from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_p
 from branchwise.engine.files import read_document
 from branchwise.engine.statistics import Estimate, mean
 
-_COUNT, _MODEL = "search.n", "model.name"
+_COUNT, _MODEL, _THINKING = "search.n", "model.name", "prompt.thinking"
 
 
 @dataclass(frozen=True)
@@ -111,13 +111,16 @@ class Point(NamedTuple):
 def labels(runs: Sequence[Evaluation]) -> list[str]:
     """Each run's strategy, with whatever settings and data tell it from the other runs, but scale and seed.
 
-    Where the runs have several models, every label names its own.
+    Where the runs have several models, every label names its own, and where only some think, those say so. Other
+    settings are named only among the runs of one strategy and model.
     """
     found, everyone = [], [run.setup for run in runs]
     for run in runs:
         strategy, setup = run.summary["strategy"], run.setup
-        rivals = [other.setup for other in runs if other.summary["strategy"] == strategy]
-        against = {key: everyone if key == _MODEL else rivals for key in setup}
+        alike = [other.setup for other in runs if other.summary["strategy"] == strategy]
+        rivals = [other for other in alike if other.get(_MODEL) == setup.get(_MODEL)]
+        prominent = {_MODEL, _THINKING} if setup.get(_THINKING) == "true" else {_MODEL}
+        against = {key: everyone if key in prominent else rivals for key in setup}
         telling = [key for key, value in setup.items() if any(other.get(key) != value for other in against[key])]
         named = [key for key in telling if "." in key]
         # The digests are needed only where the settings alone leave two setups alike.

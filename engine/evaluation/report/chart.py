@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from branchwise.engine.evaluation.comparison import TOKENS, Evaluation, Unit, setups, unit_of
+from branchwise.engine.evaluation.comparison import TOKENS, Evaluation, Unit, labels, setups, unit_of
 from branchwise.engine.evaluation.report.text import visible
 from branchwise.engine.files import atomic_write
 from branchwise.engine.statistics import mean, proportion
@@ -17,11 +17,11 @@ def series(runs: Sequence[Evaluation]) -> list[dict[str, Any]]:
     for label, scales in setups(runs).items():
         if points := [point for seeds in scales if (point := _point(seeds, unit))["cost"] > 0]:
             found.append({"label": visible(label), "points": sorted(points, key=lambda point: point["cost"])})
-    for run in runs:
+    for label, run in zip(labels(runs), runs, strict=True):
         if points := [
             point for each in run.summary.get("curve", ()) if (point := _threshold_point(run, each, unit))["cost"]
         ]:
-            found.append({"label": visible(f"{run.summary['strategy']}, by threshold"), "points": points})
+            found.append({"label": visible(f"{label}, by threshold"), "points": points})
     return found
 
 

@@ -80,3 +80,13 @@ def test_with_several_models_every_curve_names_its_own():
     ]
     assert list(curves(runs)) == ["beam, model.name=small", "greedy, model.name=small", "greedy, model.name=large"]
     assert list(curves(runs[:2])) == ["beam", "greedy"]
+
+
+def test_a_curve_says_that_it_thinks_and_lists_no_settings_against_another_model():
+    runs = [
+        evaluation(
+            [], strategy="majority", setup={"model.name": model, "prompt.thinking": thinks, "prompt.system": text}
+        )
+        for model, thinks, text in [("small", "false", "Solve it."), ("large", "true", "null")]
+    ]
+    assert list(curves(runs)) == ["majority, model.name=small", "majority, model.name=large, prompt.thinking=true"]
