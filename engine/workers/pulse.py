@@ -30,15 +30,19 @@ class Pulse:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Encloses work that may hold the loop, and even the GIL, for long."""
-        self._loads += 1
-        if self._started:  # a gateway of the first release asks for no beats, and cannot read them
-            with suppress(OSError):
-                os.write(self._descriptor, LOADING_BEAT)
+        self._count_loads(1)
         try:
             yield
         finally:
-            self._turned = time.monotonic()
-            self._loads -= 1
+            self._count_loads(-1)
+
+    def _count_loads(self, change: int) -> None:
+        """Beats at once, since the last beat decides how long a silence the parent allows."""
+        self._turned = time.monotonic()
+        self._loads += change
+        if self._started:  # a gateway of the first release asks for no beats, and cannot read them
+            with suppress(OSError):
+                os.write(self._descriptor, self.beat())
 
     def _turn(self) -> None:
         self._turned = time.monotonic()

@@ -28,6 +28,16 @@ def test_a_worker_sends_no_beat_to_a_gateway_that_has_not_asked_for_any():
         theirs.recv(1, socket.MSG_DONTWAIT)
 
 
+def test_the_end_of_a_load_is_said_at_once_so_that_a_hang_just_after_it_gets_no_extra_time(monkeypatch):
+    monkeypatch.setattr("branchwise.engine.workers.pulse.start_beating", lambda *_: None)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        asyncio.run((pulse := Pulse(ours.fileno())).start())
+        with pulse.loading(), pulse.loading():
+            pass
+        assert theirs.recv(8) == 3 * LOADING_BEAT + BEAT
+
+
 def test_silence_counts_from_the_last_sound_and_loading_may_be_quiet_for_longer():
     ready, loading = Silence(), Silence()
     heard = [True, *[False] * 16, True, *[False] * 17]
