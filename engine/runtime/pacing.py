@@ -2,6 +2,9 @@
 
 A pass that is full of prompt tokens takes many times as long as a decode step. Were one in every tick, a short search
 would pay for it at every token. So while others want the model, each such pass is followed by as long without one.
+
+A search also waits for the pass in progress each time it comes back from another process, such as its verifier's. So
+the passes stay small for a while after a short request.
 """
 
 import time
@@ -9,6 +12,9 @@ from collections.abc import Callable, Sequence
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Request
+
+_SPLIT = 4  # small passes to a full one. With 8, a CPU's prefill takes a fifth longer
+_SMALL_PASSES = 32  # after the last short request
 
 
 class Pacer:
@@ -18,20 +24,25 @@ class Pacer:
         self._clock = clock
         self._began = self._resumes = 0.0
         self._wanted = False  # by a short request, since the last long pass
+        self._small_passes = 0  # still to come
 
-    def admit(self, cache: TreeCache, requests: Sequence[Request], rows: int) -> Sequence[Request]:
-        """Returns the requests that may be scheduled now. One that lacks pages keeps its claim to them."""
-        short = [
-            request
-            for request in requests
-            if request.branch.pending <= rows or not cache.fits(request.branch, request.branch.pending)
-        ]
-        self._wanted |= bool(short)
+    def admit(self, cache: TreeCache, requests: Sequence[Request], rows: int) -> tuple[Sequence[Request], int]:
+        """Returns the requests that may be scheduled now, and their rows. One that lacks pages keeps its claim."""
+        small, short = -(-rows // _SPLIT), []
+        for request in requests:
+            request.paced = request.branch.pending > (small if request.paced else rows)
+            if not (request.paced and cache.fits(request.branch, request.branch.pending)):
+                short.append(request)
+        if short:
+            self._wanted, self._small_passes = True, _SMALL_PASSES
+        if self._small_passes:
+            rows = min(rows, sum(request.branch.pending for request in short) + small)
         self._began = self._clock()
-        return short if self._wanted and self._began < self._resumes else requests
+        return short if self._wanted and self._began < self._resumes else requests, rows
 
     def ran_long_pass(self) -> float:
         """Returns the seconds that it took."""
         now = self._clock()
         self._resumes, self._wanted = 2 * now - self._began, False
+        self._small_passes = max(0, self._small_passes - 1)
         return now - self._began

@@ -183,3 +183,4 @@ class Request:
     known: Known | None = None  # the state cache's entry for the prefix that it last sampled from
     fetch: Fetch | None = None
     looked: bool = False  # whether it has tried the offload tiers since its last eviction
+    paced: bool = False  # it is a long prefill, or what is left of one

@@ -171,8 +171,9 @@ class Runtime:
         else:
             self._accept(drawing, *drawn())
         pending = [request for request in requests if not (request.ready or request.ended)]
-        admitted = self.pacer.admit(self.cache, pending, self.batch_tokens) if self.pacer else pending
-        batch = schedule(self.cache, admitted, self.batch_tokens, self._evict, self.offloader)
+        rows = self.batch_tokens
+        admitted, rows = self.pacer.admit(self.cache, pending, rows) if self.pacer else (pending, rows)
+        batch = schedule(self.cache, admitted, rows, self._evict, self.offloader)
         drafts = self.drafter.draft(batch, self.batch_tokens) if self.drafter else {}
         states = self.executor.forward([*(chunk for _, chunk in batch), *chain(*drafts.values())]) if batch else ()
         if overlaps:

@@ -34,3 +34,19 @@ def test_a_short_search_beside_a_long_prefill_pays_for_few_of_its_passes(paced):
     alone, now = asyncio.run(short()), 0
     taken, result = asyncio.run(beside())
     assert (taken <= 3 * alone + 72, result.finished) == (paced, True)
+
+
+@pytest.mark.parametrize(("length", "largest"), [(300, 16), (1800, 64)])
+def test_passes_are_small_for_a_while_after_a_short_request_even_at_the_end_of_the_prompt(length, largest):
+    engine = scripted_engine(["a"], batch_tokens=64)
+    runtime, sizes = engine.generator.runtime, []
+
+    def forward(chunks, forward=runtime.executor.forward):
+        sizes.append(sum(len(chunk.tokens) for chunk in chunks))
+        return forward(chunks)
+
+    runtime.pacer = Pacer(lambda: 0)
+    asyncio.run(engine.search("?", Strategy(Greedy())))
+    runtime.executor.forward = forward
+    asyncio.run(engine.search("x" * length, Strategy(Greedy())))
+    assert (max(sizes[:32]), max(sizes)) == (16, largest)
