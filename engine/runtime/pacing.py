@@ -14,7 +14,7 @@ from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Request
 
 _SPLIT = 4  # small passes to a full one. With 8, a CPU's prefill takes a fifth longer
-_SMALL_PASSES = 32  # after the last short request
+_RESTED, _SMALL = 2, 32  # after a short request, so many long passes wait for the rest before them, and are small
 
 
 class Pacer:
@@ -23,8 +23,7 @@ class Pacer:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._began = self._resumes = 0.0
-        self._wanted = False  # by a short request, since the last long pass
-        self._small_passes = 0  # still to come
+        self._long_passes = _SMALL  # since the last short request
 
     def admit(self, cache: TreeCache, requests: Sequence[Request], rows: int) -> tuple[Sequence[Request], int]:
         """Returns the requests that may be scheduled now, and their rows. One that lacks pages keeps its claim."""
@@ -34,15 +33,15 @@ class Pacer:
             if not (request.paced and cache.fits(request.branch, request.branch.pending)):
                 short.append(request)
         if short:
-            self._wanted, self._small_passes = True, _SMALL_PASSES
-        if self._small_passes:
-            rows = min(rows, sum(request.branch.pending for request in short) + small)
+            self._long_passes = 0
         self._began = self._clock()
-        return short if self._wanted and self._began < self._resumes else requests, rows
+        if len(short) == len(requests) or (self._long_passes < _RESTED and self._began < self._resumes):
+            return short, rows
+        return requests, min(rows, small + len(short)) if self._long_passes < _SMALL else rows
 
     def ran_long_pass(self) -> float:
         """Returns the seconds that it took."""
         now = self._clock()
-        self._resumes, self._wanted = 2 * now - self._began, False
-        self._small_passes = max(0, self._small_passes - 1)
+        self._resumes = 2 * now - self._began
+        self._long_passes += 1
         return now - self._began
