@@ -14,7 +14,9 @@ from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Request
 
 _SPLIT = 4  # small passes to a full one. With 8, a CPU's prefill takes a fifth longer
-_RESTED, _SMALL = 2, 32  # after a short request, so many long passes wait for the rest before them, and are small
+# Counts of long passes after a short request:
+_RESTED = 2  # that are held back until the previous one's rest is over
+_SMALL = 32  # that are small
 
 
 class Pacer:

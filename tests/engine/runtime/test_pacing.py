@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,3 +51,36 @@ def test_passes_are_small_for_a_while_after_a_short_request_even_at_the_end_of_t
     runtime.executor.forward = forward
     asyncio.run(engine.search("x" * length, Strategy(Greedy())))
     assert (max(sizes[:32]), max(sizes)) == (16, largest)
+
+
+def request(pending):
+    return SimpleNamespace(branch=SimpleNamespace(pending=pending), paced=False)
+
+
+def cache(has_room=True):
+    return SimpleNamespace(fits=lambda branch, tokens: has_room)
+
+
+def test_a_long_prefill_rests_while_a_short_search_may_come_back_and_then_runs_freely():
+    now, long, short = 0, request(1000), request(1)
+    pacer = Pacer(lambda: now)
+    assert pacer.admit(cache(), [long, short], 64) == ([long, short], 16 + 1)
+    now = 10
+    assert pacer.ran_long_pass() == 10
+    now = 19  # the short search is at its verifier
+    assert pacer.admit(cache(), [long], 64)[0] == []
+    now = 20
+    assert pacer.admit(cache(), [long], 64) == ([long], 16)
+    now = 30
+    pacer.ran_long_pass()
+    assert pacer.admit(cache(), [long], 64) == ([long], 16)
+    assert pacer.admit(cache(), [long, short], 64) == ([short], 64)
+
+
+def test_a_long_prefill_that_lacks_pages_keeps_its_claim_during_a_rest():
+    now, requests = 0, [request(1000), request(1)]
+    pacer = Pacer(lambda: now)
+    pacer.admit(cache(), requests, 64)
+    now = 10
+    pacer.ran_long_pass()
+    assert pacer.admit(cache(has_room=False), requests, 64) == (requests, 64)
