@@ -1,8 +1,8 @@
 """A question with its gold answer, and which questions count as variants of one another."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import InitVar, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, asdict, dataclass
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
@@ -26,9 +26,19 @@ class Problem:
     # Attributes and not fields, so that a problem prints and compares as the four above.
     public: InitVar[str | None] = None  # what a verifier may see beside the question, such as public tests
     row: InitVar[Mapping[str, Any] | None] = None  # as JSON holds it, for a grader
+    aliases: InitVar[Sequence[str]] = ()  # other answers that are as right as `answer`
 
-    def __post_init__(self, public: str | None, row: Mapping[str, Any] | None) -> None:
-        vars(self).update(public=public, row=row or {})
+    def __post_init__(self, public: str | None, row: Mapping[str, Any] | None, aliases: Sequence[str]) -> None:
+        vars(self).update(public=public, row=row or {}, aliases=tuple(aliases))
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """Returns the gold answers, any of which is right."""
+        return self.answer, *self.aliases
+
+    def to_row(self) -> dict[str, Any]:
+        """Returns the fields that are stored and printed, with `answers` only where there are several."""
+        return asdict(self) | ({"answers": list(self.answers)} if self.aliases else {})
 
     if TYPE_CHECKING:
 

@@ -126,7 +126,7 @@ def digest(problems: Sequence[Problem]) -> str:
     """Equal for the same problems in the same order, whatever file they came from and however hard it calls them."""
     hashed = sha256()
     for problem in problems:
-        hashed.update(json.dumps([problem.id, problem.question, problem.answer]).encode())
+        hashed.update(json.dumps([problem.id, problem.question, *problem.answers]).encode())
     return hashed.hexdigest()[:16]
 
 
