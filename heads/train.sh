@@ -7,7 +7,8 @@ model=$1 gsm8k=$2 here=$(dirname "$0")
 # The last three arguments of problems.py, and overrides
 train() {
     python -P "$here/problems.py" "$gsm8k" "$1" "$2" "$3" >"$model.jsonl"
-    branchwise train-prm "model=$model" model.quantize=int8 "data.path=$model.jsonl" data.split=all \
+    branchwise train-prm "model=$model" model.quantize=int8 task=math prompt=small \
+        "data.path=$model.jsonl" data.split=all \
         labels.method=reference labels.corruptions=1 gate.fraction=0.15 "output=$model" "${@:4}"
     install -D -m 644 -t "$here/../engine/verifiers/heads/$model" "$model"/model/{branchwise.json,head.safetensors}
 }

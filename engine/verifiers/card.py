@@ -3,12 +3,12 @@
 import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
 
-FORMAT_VERSION = 2  # adds `outputs`
+FORMAT_VERSION = 3  # 2 adds `outputs`, and 3 `task`, `prompt` and `threshold`
 FILE = "branchwise.json"
 
 # "step" says whether a step is right. "value" says whether it leads to the right answer.
@@ -29,6 +29,10 @@ class Card:
     parent: str | None = None  # the id of the verifier that this one was warm-started or quantized from
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     outputs: int = 1  # 2 for a head that scores each step's soundness beside its value
+    # The sections of the settings that it was trained under. A card of an earlier format has none of these three.
+    task: dict[str, Any] | None = field(default=None, hash=False)
+    prompt: dict[str, Any] | None = field(default=None, hash=False)
+    threshold: float | None = None  # a step that scores under this is taken to be wrong
 
     @property
     def aggregation(self) -> str:
@@ -36,11 +40,7 @@ class Card:
         return "min" if self.label_kind == "step" and self.kind != "orm" and self.outputs == 1 else "last"
 
     def save(self, folder: Path) -> None:
-        """In the oldest format that holds it, since a registry may be shared with an earlier release."""
-        fields = asdict(self)
-        if self.outputs == 1:
-            del fields["outputs"]
-        write_document(folder / FILE, FORMAT_VERSION if "outputs" in fields else 1, fields)
+        write_document(folder / FILE, FORMAT_VERSION, asdict(self))
 
     @classmethod
     def find(cls, folder: Path) -> "Card | None":

@@ -139,6 +139,7 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
     separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
     # The run's key, so that a resumed run finds the version that it may have registered already.
     card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.key)
+    card = replace(card, task=settings.task, prompt=asdict(settings.prompt))
     with showing_progress(f"Training the {kind}") as progress:
         if kind == "head":
             engine = load_engine(settings)

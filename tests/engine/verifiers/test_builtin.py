@@ -6,10 +6,12 @@ import pytest
 from branchwise.engine import InputError, load_verifier
 from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.problem import family
+from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.verifiers import builtin
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.validation import validate
 from branchwise.flows.resources.models import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.labels import write_rows
@@ -21,6 +23,8 @@ SHIPPED = ["smollm2-360m", "smollm2-1.7b", "smollm3-3b"]
 def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(model):
     head = load_verifier(builtin.builtin_head(compose_all([f"model={model}"])[0]["model"]["name"]))
     assert head.card.outputs == 2
+    assert head.card.task == {"_target_": "branchwise.engine.Math"}
+    assert validate(Prompt, head.card.prompt, "prompt") == Prompt.preset("small")
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
 
 

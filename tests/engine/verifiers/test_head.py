@@ -1,5 +1,4 @@
 import asyncio
-import json
 from dataclasses import replace
 from random import Random
 
@@ -82,11 +81,11 @@ def test_step_labels_give_a_head_that_blames_the_step_and_votes_by_the_outcome(t
         assert (scored.score > 0.5) == row.correct
 
 
-def test_value_labels_give_one_output_in_the_first_format(tiny, tmp_path):
+def test_value_labels_give_one_output(tiny, tmp_path):
     engine, rows = tiny_engine(tiny), [replace(row, kind="value") for row in learnable(12)]
     train_head(rows.__iter__, replace(card_for(engine, rows), label_kind="value"), engine).save(tmp_path / "head")
-    card = json.loads((tmp_path / "head/branchwise.json").read_text())
-    assert (card["format_version"], "outputs" in card, load_verifier(tmp_path / "head").step) == (1, False, None)
+    head = load_verifier(tmp_path / "head")
+    assert (head.card.outputs, head.step) == (1, None)
 
 
 def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):
