@@ -1,10 +1,13 @@
-"""95% intervals. The problem is always the unit that is resampled."""
+"""95% intervals, and tests at the 5% level. The problem is always the unit of evidence."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import scipy
+
+SIGNIFICANCE = 0.05
+_Z = 1.959963984540054  # the normal distribution's 97.5th percentile
 
 
 class Estimate(NamedTuple):
@@ -14,16 +17,34 @@ class Estimate(NamedTuple):
 
 
 def proportion(successes: int, trials: int) -> Estimate:
-    """With Wilson's interval, which holds up for few trials and near 0 or 1."""
+    """Returns the share with Wilson's interval, which holds up for few trials and near 0 or 1."""
     low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
     return Estimate(successes / trials, float(low), float(high))
 
 
-def mean(values: Sequence[float]) -> Estimate:
-    """With a seeded percentile bootstrap. For a paired comparison, pass the difference on each problem."""
-    sample = np.asarray(values, float)
-    if np.ptp(sample) == 0:
-        return Estimate(*[float(sample[0])] * 3)
-    options = {"n_resamples": 4000, "batch": max(1, 2**22 // len(sample)), "method": "percentile"}
-    low, high = scipy.stats.bootstrap((sample,), np.mean, rng=np.random.default_rng(0), **options).confidence_interval
-    return Estimate(float(sample.mean()), float(low), float(high))
+def mean(values: Sequence[float], lowest: float = 0.0, highest: float = 1.0) -> Estimate:
+    """Returns the mean of values that must lie between two bounds.
+
+    The interval is the normal one after one observation is added at each bound, so values that happen to be all
+    alike still leave doubt, where a bootstrap would leave none.
+    """
+    padded = np.array([*values, lowest, highest], float)
+    value, margin = float(padded[:-2].mean()), _Z * padded.std() / np.sqrt(len(padded))
+    low, high = np.clip([padded.mean() - margin, padded.mean() + margin], lowest, highest).tolist()
+    return Estimate(value, min(low, value), max(high, value))
+
+
+def paired_difference(changes: Sequence[float]) -> Estimate:
+    """Returns the mean of changes from -1 to 1. For right and wrong, this is Bonett and Price's interval."""
+    return mean(changes, lowest=-1.0)
+
+
+def against_constant(right: int, problems: int, constant: float) -> Literal["better", "doubtful", "no better"]:
+    """Judges a score against the accuracy of a constant answer, by the exact one-sided binomial test.
+
+    No way of answering that ignores the question can expect more than `constant`. A score above it that luck could
+    explain is "doubtful", which more problems would settle.
+    """
+    if right / problems <= constant:
+        return "no better"
+    return "better" if scipy.stats.binom.sf(right - 1, problems, constant) < SIGNIFICANCE else "doubtful"

@@ -13,7 +13,7 @@ import scipy
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_predictions
 from branchwise.engine.files import read_document
-from branchwise.engine.statistics import Estimate, mean
+from branchwise.engine.statistics import SIGNIFICANCE, Estimate, paired_difference
 
 _COUNT, _MODEL, _THINKING = "search.n", "model.name", "prompt.thinking"
 
@@ -86,7 +86,7 @@ class Difference:
     @property
     def verdict(self) -> Literal["better", "worse", "within noise"]:
         """The interval alone is too narrow when only a few problems flip, so the exact test must agree with it."""
-        if self.p_value >= 0.05 or self.gain.low <= 0 <= self.gain.high:
+        if self.p_value >= SIGNIFICANCE or self.gain.low <= 0 <= self.gain.high:
             return "within noise"
         return "better" if self.gain.value > 0 else "worse"
 
@@ -100,7 +100,7 @@ def difference(run: Evaluation, baseline: Evaluation) -> Difference:
     changes = {key: run.correct[key] - before for key, before in baseline.correct.items()}
     gained, lost = ([key for key, change in changes.items() if change == sign] for sign in (1, -1))
     p_value = float(scipy.stats.binomtest(len(gained), len(gained) + len(lost)).pvalue) if gained or lost else 1.0
-    return Difference(mean(list(changes.values())), p_value, gained, lost)
+    return Difference(paired_difference(list(changes.values())), p_value, gained, lost)
 
 
 class Point(NamedTuple):
