@@ -2,13 +2,36 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.thought import without_thought
 
 
+class Cue(NamedTuple):
+    """Words that make the generator state its answer, when they are appended to its reply."""
+
+    text: str = "The answer is"
+    choices: tuple[str, ...] = ()  # all that may follow, if any are given
+
+
 class Task(ABC):
     """`same` and `is_correct` are called on worker threads, several at a time, so they may block."""
+
+    preset: ClassVar[str] = "chat"  # the prompt that suits it, where none is set
+
+    def given(self, question: str) -> "Task":
+        """Returns the task that reads and compares the answers to one question."""
+        return self
+
+    def cue(self, response: str) -> Cue | None:
+        """Returns what to append to a finished response that does not state its answer, or None to leave it."""
+        return None
+
+    def is_open(self, answers: Sequence[str | None]) -> bool:
+        """Says whether the answers so far show that the question has no short answer, so that no vote can settle it."""
+        return False
 
     def extract(self, response: str) -> str | None:
         """Returns the answer that a finished response gives, or None if it gives none and so has no vote."""
