@@ -10,6 +10,16 @@ from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.code.suite import Suite
 
+_CASES = (
+    "public_test_cases",
+    "private_test_cases",
+    "public_tests",
+    "private_tests",
+    "input_output",
+    "test_cases",
+    "tests",
+)
+
 
 class Tests(NamedTuple):
     columns: list[str]
@@ -21,6 +31,28 @@ class Tests(NamedTuple):
         if self.hidden.preamble:
             question = f"Complete this Python function.\n\n```python\n{question}\n```"
         return "\n".join([question, "It must pass:", *self.public.tests]) if self.public else question
+
+
+def has_tests(row: Row) -> bool:
+    """Says whether the row is a programming problem, by what its columns hold and not by their names alone."""
+    fields = row.fields
+    if {"base_input", "canonical_solution", "entry_point"} <= fields.keys():
+        return True
+    values = [structure(fields.get(name)) for name in (*_CASES, "test_list", "test")]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    return any(map(_is_case, items)) or any(isinstance(item, str) and _asserts(item) for item in items)
+
+
+def _is_case(item: object) -> bool:
+    return isinstance(item, dict) and ({"input", "output"} <= item.keys() or {"inputs", "outputs"} <= item.keys())
+
+
+def _asserts(test: str) -> bool:
+    try:
+        nodes = list(ast.walk(ast.parse(test.strip()))) if "assert" in test else []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return any(isinstance(node, ast.Call) for node in nodes)
 
 
 def read_tests(row: Row, column: str | None, public_count: int) -> Tests:
