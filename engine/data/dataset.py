@@ -4,14 +4,21 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
 from branchwise.engine.data.builtin import builtin_problems
 from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, Schema, header_names, parse_problems
+from branchwise.engine.data.columns.answers import AnswerLists
+from branchwise.engine.data.columns.choices import OptionsBy
+from branchwise.engine.data.columns.notation import DecimalMark
+from branchwise.engine.data.columns.problems import limited
+from branchwise.engine.data.columns.roles import HINTS
 from branchwise.engine.data.columns.targets import base_task
+from branchwise.engine.data.inference import Inferred, find_labels, infer_task
 from branchwise.engine.data.readers import Row, make_row, read_rows
 from branchwise.engine.data.splits import is_held_out, side
 from branchwise.engine.errors import InputError, first_line, require_positive
@@ -49,6 +56,10 @@ class DataConfig:
     encoding: str | None = None
     template: str | None = None
     header: tuple[str, ...] | None = None
+    sheet: str | None = None
+    answer_lists: AnswerLists | None = None
+    decimal_mark: DecimalMark | None = None
+    options_by: OptionsBy | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", limit=self.limit)
@@ -76,11 +87,44 @@ class DataConfig:
         return self.split or ("test" if self.has_own_split else "all")
 
     def schema(self, task: Task) -> Schema:
-        return Schema(self.columns, self.template, task, self.seed)
+        return Schema(
+            self.columns, self.template, task, self.seed, self.answer_lists, self.decimal_mark, self.options_by
+        )
 
     def rows(self, path: Path, more_names: Iterable[str | None] = ()) -> Iterator[Row]:
         names = header_names(*self.columns.names, *re.findall(r"\{([^{}]+)\}", self.template or ""), *more_names)
-        return read_rows(path.expanduser(), names, self.encoding, self.header)
+        return read_rows(
+            path.expanduser(), names, encoding=self.encoding, header=self.header, sheet=self.sheet, hints=HINTS
+        )
+
+    def infer_task(
+        self, rows: Sequence[Row] | None = None, *, response: str | None = None, own_grader: bool = False
+    ) -> Inferred:
+        """Says what task the problems are of, whatever the split and the limit. Given `rows`, it judges those.
+
+        For rows of saved responses, `response` is the name of their column, or empty if that is a usual one.
+        """
+        if rows is not None:
+            return infer_task([rows], self.schema(Math()), response, own_grader)
+        if not (self.path or self.hub.id):
+            return Inferred("math", "the built-in problems are arithmetic")
+        return _inferred(*self._version(), own_grader)
+
+    def labels(self, rows: Sequence[Row] | None = None, *, response: str | None = None) -> tuple[str, ...]:
+        """Returns the distinct gold answers, for `task=label`, of what `infer_task` would judge."""
+        if rows is not None:
+            return find_labels([rows], self.schema(Math()), response)
+        return _labels(*self._version()) if self.path or self.hub.id else ()
+
+    def files(self) -> list[list[Row]]:
+        """Returns the rows of the test problems, and those of the training problems if they are kept apart."""
+        return [limited(self._rows_of(training)) for training in (False, True) if self.has_own_split or not training]
+
+    def _version(self) -> tuple["DataConfig", tuple[object, ...]]:
+        """Returns a key for a cache, which changes when a file does."""
+        paths = [Path(path).expanduser() for path in (self.path, self.train_path) if path]
+        states = [(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()]
+        return replace(self, split=None, limit=None), tuple(states)
 
     def load(
         self, split: Split, limit: int | None = None, *, allow_none: bool = False, task: Task | None = None
@@ -117,9 +161,22 @@ class DataConfig:
         return list(itertools.islice(filter(wanted, builtin_problems(self.seed)), count))
 
     def _read(self, schema: Schema, training: bool) -> list[Problem]:
+        return parse_problems(self._rows_of(training), schema)
+
+    def _rows_of(self, training: bool) -> Iterator[Row]:
         if path := self.train_path if training else self.path:
-            return parse_problems(self.rows(Path(path)), schema)
-        return parse_problems(_hub_rows(self.hub, self.hub.train if training else self.hub.test), schema)
+            return self.rows(Path(path))
+        return _hub_rows(self.hub, self.hub.train if training else self.hub.test)
+
+
+@lru_cache(maxsize=16)  # a run asks many times
+def _inferred(data: DataConfig, _files: tuple[object, ...], own_grader: bool) -> Inferred:
+    return infer_task(data.files(), data.schema(Math()), own_grader=own_grader)
+
+
+@lru_cache(maxsize=16)
+def _labels(data: DataConfig, _files: tuple[object, ...]) -> tuple[str, ...]:
+    return find_labels(data.files(), data.schema(Math()))
 
 
 def digest(problems: Sequence[Problem]) -> str:

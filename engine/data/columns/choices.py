@@ -1,18 +1,17 @@
 """Multiple-choice rows: the options become part of the question, and the answer becomes a letter."""
 
-import logging
 import re
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from branchwise.engine.data.columns.columns import Cell, find, text
+from branchwise.engine.data.columns.columns import Cell, find, has_column, text
 from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
 
-log = logging.getLogger(__name__)
+OptionsBy = Literal["text", "from_0", "from_1"]
 
 _LABELLED = re.compile(r"\(?([A-Za-z])(?:\)|[.:](?=\s|$))\s*(.*)", re.DOTALL)
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_(?:answer|option|choice)|distractor)s?_?\d*")
@@ -37,6 +36,8 @@ class Options(NamedTuple):
 
 def read_options(row: Row) -> Options | None:
     cell = find(row, "choices", read=_listed) or _own_columns(row)
+    if not cell and isinstance(structure(row.fields.get("answers")), list) and has_column(row, "choice"):
+        cell = find(row, "choices", "answers", _listed)  # another column says which of these answers is right
     if not (cell and cell.value):
         return None
     labels, texts = ([text(row, Cell(cell.name, part)) for part in parts] for parts in zip(*cell.value, strict=True))
@@ -75,9 +76,10 @@ def shuffled_options(row: Row, column: str | None, seed: str) -> Options | None:
     return Options(", ".join(names), texts, list(ascii_uppercase[: len(texts)]), ascii_uppercase[texts.index(best[0])])
 
 
-def choose_letters(cases: Sequence[tuple[str, str, Options]], typed: bool) -> list[str]:
+def choose_letters(cases: Sequence[tuple[str, str, Options]], by: OptionsBy | None) -> list[str]:
     """Each case is a place, an answer and its options. A way of reading the answers has to fit all of them."""
     readings = {name: [read(answer, options) for _, answer, options in cases] for name, read in _READINGS.items()}
+    readings = {by: readings[by]} if by else readings
     fitting = {name: [*filter(None, letters)] for name, letters in readings.items() if all(letters)}
     if not fitting:
         where, answer, options = cases[max(letters.index(None) for letters in readings.values())]
@@ -87,17 +89,12 @@ def choose_letters(cases: Sequence[tuple[str, str, Options]], typed: bool) -> li
         )
     (name, letters), *others = fitting.items()
     for rival, theirs in [] if name == "labels" else others:
-        if theirs == letters:
-            continue
-        where, answer, _ = next(case for case, a, b in zip(cases, letters, theirs, strict=True) if a != b)
-        if not (typed and name == "positions from 0"):  # programs count from 0, and people either way
+        if theirs != letters:
+            where, answer, _ = next(case for case, a, b in zip(cases, letters, theirs, strict=True) if a != b)
             raise InputError(
-                f"{where}: the answer {answer!r:.60} is ambiguous, since the answers fit both as {name} and as "
-                f"{rival}. Give the options' letters."
+                f"{where}: the answer {answer!r:.60} is ambiguous, since the answers fit both as {_MEANINGS[name]} and "
+                f"as {_MEANINGS[rival]}. Set data.options_by={name} or data.options_by={rival}, or give letters."
             )
-        log.warning(
-            "%s: the answer %s and the others are read as %s. If that is wrong, give letters.", where, answer, name
-        )
     return letters
 
 
@@ -161,7 +158,8 @@ def _by_position(first: int) -> Callable[[str, Options], str | None]:
 
 _READINGS: dict[str, Callable[[str, Options], str | None]] = {
     "labels": _by_label,
-    "the options' own text": lambda answer, options: _among(answer, options.texts) or _by_label(answer, options),
-    "positions from 0": _by_position(0),
-    "positions from 1": _by_position(1),
+    "text": lambda answer, options: _among(answer, options.texts) or _by_label(answer, options),
+    "from_0": _by_position(0),
+    "from_1": _by_position(1),
 }
+_MEANINGS = {"text": "the options' own text", "from_0": "positions from 0", "from_1": "positions from 1"}

@@ -20,14 +20,22 @@ _USUAL_NAMES = {
         "instruction",
         "messages",
     ),
-    "code_question": ("text question problem description", "input prompt query", "instruction", "messages"),
+    "code_question": (
+        "text question problem description question_content",
+        "input prompt query",
+        "instruction",
+        "messages",
+    ),
     "answer": (
         "answer final_answer correct_answer gold_answer expected_answer target ground_truth gold answer_key answerkey",
         "reward_model.ground_truth.target",
         "reward_model.ground_truth",
         "expected reference",
         "solution",
+        "answers.text",
+        "answers gold_answers golden_answers possible_answers accepted_answers",
     ),
+    "aliases": ("answer_aliases",),
     "choice": (
         "label",
         "correct",
@@ -72,11 +80,23 @@ class Cell(NamedTuple):
     value: Any
 
 
+def usual_names(*roles: str) -> set[str]:
+    return {name for role in roles for group in _GROUPS[role] for name in group}
+
+
 def header_names(*chosen: str | None) -> set[str]:
     """The names that mark a line as a table's header."""
-    usual = [name for role in ("question", "answer", "response", "tests") for group in _GROUPS[role] for name in group]
-    names = [*usual, *(field_name(name) for name in chosen if name)]
+    names = [
+        *usual_names("question", "answer", "response", "tests"),
+        "question_content",
+        *(field_name(name) for name in chosen if name),
+    ]
     return {*names, *(_path(name)[0] for name in names)}
+
+
+def has_column(row: Row, role: str) -> bool:
+    """Says whether the row has one of a role's usual columns, filled or not."""
+    return any(_value(row, name) is not _ABSENT for name in usual_names(role))
 
 
 def find(row: Row, role: str, chosen: str | None = None, read: Callable[[Row, Cell], Any] | None = None) -> Cell | None:

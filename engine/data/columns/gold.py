@@ -1,22 +1,20 @@
 """The gold answers of a file. How one is meant can depend on the others, so they are settled together."""
 
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from branchwise.engine.data.columns.choices import Options, choose_letters, read_options, shuffled_options
-from branchwise.engine.data.columns.columns import Cell, find, require, text
-from branchwise.engine.data.columns.notation import require_intact, with_decimal_points
+from branchwise.engine.data.columns.answers import AnswerLists, read_answers
+from branchwise.engine.data.columns.choices import Options, OptionsBy, choose_letters, read_options, shuffled_options
+from branchwise.engine.data.columns.columns import Cell, require, text
+from branchwise.engine.data.columns.notation import DecimalMark, with_point
 from branchwise.engine.data.columns.programs import Tests
 from branchwise.engine.data.readers import Row
 from branchwise.engine.tasks.math.extraction import marked_answer
 from branchwise.engine.tasks.math.numbers import plain_digits
 
-log = logging.getLogger(__name__)
-
-_MISSING = re.compile(r"(?i)nan|null|n/a|#n/a|<na>")
+MISSING = re.compile(r"(?i)nan|null|n/a|#n/a|<na>")
 _EXPONENT = re.compile(r"-?\d(?:\.\d+)?E[-+]\d\d")  # as spreadsheets show long numbers
 _MOST_WORDS = 25
 
@@ -25,48 +23,49 @@ _MOST_WORDS = 25
 class Gold:
     where: str
     column: str
-    answer: str  # empty if the row has none
+    answers: tuple[str, ...]  # any of which is right
     options: Options | None
     tests: Tests | None = None
 
+    @property
+    def answer(self) -> str:
+        """Returns the first answer, which is empty if the row has none."""
+        return self.answers[0] if self.answers else ""
 
-def read_gold(row: Row, column: str | None, seed: str | None = None) -> Gold:
+
+def read_gold(row: Row, column: str | None, seed: str | None = None, lists: AnswerLists | None = None) -> Gold:
     options = read_options(row)
-    cell = find(row, "answer", column, _final)
+    cell = read_answers(row, "answer", column, final, lists)
     if not options and seed is not None and (options := shuffled_options(row, column, seed)):
-        return Gold(row.where, cell.name if cell else options.column, str(options.right), options)
-    if options and not (column or (cell and cell.value)):
-        cell = find(row, "choice", None, _final) or cell
-    name, answer = cell or require(row, "answer", column)
-    if row.layout.delimiter and not options:
-        require_intact(row.where, answer)
-    return Gold(row.where, name, answer, options)
+        return Gold(row.where, cell.name if cell else options.column, (str(options.right),), options)
+    if options and not (column or (cell and cell.value and cell.name != options.column)):
+        cell = read_answers(row, "choice", None, final, lists) or cell
+    name, answers = cell or require(row, "answer", column)
+    return Gold(row.where, name, answers, options)
 
 
-def settle(golds: Sequence[Gold], delimiter: str | None) -> None:
+def settle(golds: Sequence[Gold], mark: DecimalMark | None, options_by: OptionsBy | None) -> None:
     """Gives numbers a decimal point, and turns the answers of multiple-choice rows into letters."""
-    chosen = [gold for gold in golds if gold.answer and gold.options and not gold.options.right]
-    cases = [(gold.where, gold.answer, gold.options) for gold in chosen if gold.options]
-    for gold, letter in zip(chosen, choose_letters(cases, typed=delimiter is None), strict=True):
-        gold.answer = letter
-    if delimiter:
-        answers = with_decimal_points([(gold.where, gold.answer) for gold in golds], delimiter)
-        for gold, answer in zip(golds, answers, strict=True):
-            gold.answer = answer
-    if prose := [gold for gold in golds if len(re.findall(r"(?<!\S)[^\W\d]{2,}", gold.answer)) > _MOST_WORDS]:
-        log.warning(
-            "%s: %s is a long text with no final answer marked by ####, \\boxed{} or 'The answer is', so hardly any "
-            "response will match it. Rows like it: %d.",
-            *(prose[0].where, prose[0].column, len(prose)),
-        )
+    chosen = [(gold, gold.options) for gold in golds if gold.options and not gold.options.right]
+    cases = [(gold.where, answer, options) for gold, options in chosen for answer in gold.answers]
+    letters = iter(choose_letters(cases, options_by))
+    for gold, _ in chosen:
+        gold.answers = tuple(next(letters) for _ in gold.answers)
+    for gold in golds if mark == "comma" else ():
+        gold.answers = tuple(map(with_point, gold.answers))
 
 
-def _final(row: Row, cell: Cell) -> str:
-    """Only the final answer, where the column holds a worked solution."""
+def is_prose(answer: str) -> bool:
+    """Says whether this is so long a text that no reply will match it."""
+    return len(re.findall(r"(?<!\S)[^\W\d]{2,}", answer)) > _MOST_WORDS
+
+
+def final(row: Row, cell: Cell) -> str:
+    """Returns only the final answer, where the column holds a worked solution."""
     whole = text(row, cell)
     if re.search(r"(?:####|\\boxed\{\s*\}\W*)$", whole) and whole.strip("#"):
         return ""
     answer = plain_digits(marked_answer(whole) or whole)
     if _EXPONENT.fullmatch(answer):
         return f"{Decimal(answer).normalize():f}"
-    return "" if _MISSING.fullmatch(answer) else answer
+    return "" if MISSING.fullmatch(answer) else answer

@@ -1,24 +1,25 @@
 """Rows as problems."""
 
+import itertools
 import json
 import logging
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from branchwise.engine.data.columns.columns import Columns, find, require
-from branchwise.engine.data.columns.gold import Gold, settle
+from branchwise.engine.data.columns.columns import find, require
+from branchwise.engine.data.columns.gold import Gold, is_prose, settle
+from branchwise.engine.data.columns.notation import DecimalMark, decimal_mark, require_intact
 from branchwise.engine.data.columns.question import read_question
-from branchwise.engine.data.columns.targets import base_task, interprets_gold, needs_gold, read_target
-from branchwise.engine.data.readers import Row, field_name
+from branchwise.engine.data.columns.schema import Schema
+from branchwise.engine.data.columns.targets import base_task, interprets_gold, is_users_own, needs_gold, read_target
+from branchwise.engine.data.columns.unused import Unused
+from branchwise.engine.data.readers import Row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.math import Math
-from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.label import Label
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +27,7 @@ MAX_PROBLEMS = 2_000_000
 # Published sets have a few rows with no answer, which users cannot be asked to mend. Any more is a fault.
 ROWS_PER_UNANSWERED = 1000
 
-_BLANK: tuple[Any, ...] = (None, "", [], {})
 _TYPED = ("Parquet", "objects")
-
-
-@dataclass(frozen=True)
-class Schema:
-    """How rows become problems."""
-
-    columns: Columns = field(default_factory=Columns)
-    template: str | None = None
-    task: Task = field(default_factory=Math)
-    seed: int = 0  # for shuffling options
 
 
 class _Parsed(NamedTuple):
@@ -47,48 +37,71 @@ class _Parsed(NamedTuple):
 
 
 def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
+    read, unused = limited(rows), Unused()
     found: dict[str, tuple[Problem, Gold]] = {}
-    delimiter, source, unused = None, "", dict[str, None]()
-    for number, row in enumerate(limited(rows)):
-        problem, gold, columns = _parse(row, schema)
-        key, delimiter, source = problem.id or str(number), row.layout.delimiter, row.where.rpartition(", ")[0]
+    fitted = schema.fitted(read)
+    for number, row in enumerate(read):
+        problem, gold, columns = _parse(row, fitted)
+        key = problem.id or str(number)
         if key in found:
             raise InputError(
                 f"{row.where}: the id {key!r:.60} is used twice, first at {found[key][1].where.rpartition(', ')[2]}. "
                 "Give each problem its own, or name another column with data.columns.id=NAME."
             )
         found[key] = problem, gold
-        used = {re.split(r"[.\[]", name)[0] for names in columns.values() for name in names.split(", ")}
-        used |= {name for names in columns.values() for name in (names, *names.split(", "))}
-        unused |= {
-            name: None for name, value in row.original.items() if field_name(name) not in used and value not in _BLANK
-        }
-    if unused:
-        _name_unused(source, ", ".join(map(repr, unused)))
-    settle_for(schema.task, [gold for _, gold in found.values()], delimiter, len(found) // ROWS_PER_UNANSWERED)
-    kept = (
-        (key, problem, gold) for key, (problem, gold) in found.items() if gold.answer or not needs_gold(schema.task)
-    )
-    return [replace(problem, id=key, answer=gold.answer) for key, problem, gold in kept]
+        unused.add(row, columns.values(), problem.question)
+    # A program's long columns hold its solution, and the user's own code may read any.
+    if read and not (
+        schema.template or schema.columns.question or is_users_own(schema.task) or isinstance(schema.task, Code)
+    ):
+        unused.require_no_context(columns["question"].replace(", ", ","))
+    unused.report()
+    delimiter = read[0].layout.delimiter if read else None
+    settle_for(fitted, [gold for _, gold in found.values()], delimiter, len(found) // ROWS_PER_UNANSWERED)
+    return [
+        replace(problem, id=key, answer=gold.answer, aliases=gold.answers[1:])
+        for key, (problem, gold) in found.items()
+        if gold.answers or not needs_gold(schema.task)
+    ]
 
 
 def columns_used(row: Row, schema: Schema) -> dict[str, str]:
-    """Returns the columns that `parse_problems` takes for each role."""
+    """Returns the columns that `parse_problems` takes for each role, given a schema that is fitted to the file."""
     return {"id": "the row's number"} | _parse(row, schema).columns
 
 
-def settle_for(task: Task, golds: list[Gold], delimiter: str | None, unanswered: int = 0) -> None:
+def settle_for(schema: Schema, golds: list[Gold], delimiter: str | None, unanswered: int = 0) -> None:
     """Reads the gold answers of a file together. So many may be `unanswered`."""
-    if needs_gold(task):
-        require_answers(golds, unanswered)
+    task = base_task(schema.task)
+    if needs_gold(schema.task):
+        _require_answers(golds, unanswered)
+        for where, answer in _cells([gold for gold in golds if delimiter and not gold.options]):
+            require_intact(where, answer, number=interprets_gold(task))
     if interprets_gold(task):
-        settle(golds, delimiter)
-    if isinstance(base_task(task), Choice):
-        for gold in golds:
-            if gold.answer and not chosen_letters(gold.answer):
-                raise InputError(
-                    f"{gold.where}: task=choice needs options, or a letter as the answer, not {gold.answer!r:.60}."
-                )
+        settle(golds, mark_of(schema, golds, delimiter), schema.options_by)
+        prose = [gold for gold in golds if is_prose(gold.answer)]
+        if len(prose) > unanswered and not is_users_own(schema.task):
+            raise InputError(
+                f"{prose[0].where}: {prose[0].column} is a long text with no final answer marked by ####, \\boxed{{}} "
+                "or 'The answer is'. Mark it, name another column with data.columns.answer=NAME, or set task=text."
+            )
+    for where, answer in _cells(golds):
+        if isinstance(task, Choice) and not chosen_letters(answer):
+            raise InputError(f"{where}: task=choice needs options, or a letter as the answer, not {answer!r:.60}.")
+        if isinstance(task, Label) and needs_gold(schema.task) and not task.named(answer):
+            raise InputError(
+                f"{where}: the answer {answer!r:.60} is not one of task.labels: {', '.join(task.labels):.300}."
+            )
+    for gold in golds if isinstance(task, Label) else ():
+        gold.answers = tuple(task.named(answer) or answer for answer in gold.answers)
+
+
+def mark_of(
+    schema: Schema, golds: Sequence[Gold], delimiter: str | None, more: Iterable[tuple[str, str]] = ()
+) -> DecimalMark | None:
+    """Returns the decimal mark of the gold answers, and of `more` cells. Only a table's can be a comma unasked."""
+    cells = [*_cells([gold for gold in golds if not gold.options]), *more]
+    return schema.decimal_mark or (decimal_mark(cells, delimiter) if delimiter else None)
 
 
 def as_json(row: Row) -> dict[str, Any]:
@@ -100,7 +113,7 @@ def _parse(row: Row, schema: Schema) -> _Parsed:
     columns, task = schema.columns, schema.task
     role = "code_question" if isinstance(base_task(task), Code) else "question"
     names, question = read_question(row, columns, schema.template, role)
-    gold = read_target(row, columns.answer, task, f"{schema.seed}:{question}")
+    gold = read_target(row, columns.answer, task, f"{schema.seed}:{question}", schema.answer_lists)
     key = require(row, "id", columns.id) if columns.id else find(row, "id")
     if key and not key.value:
         raise InputError(f"{row.where} has nothing under {key.name}. Give each problem an id, or remove the column.")
@@ -121,20 +134,18 @@ def _parse(row: Row, schema: Schema) -> _Parsed:
     return _Parsed(problem, gold, {role: name for role, name in used.items() if name})
 
 
-@cache  # a run reads its file more than once
-def _name_unused(source: str, names: str) -> None:
-    remedy = "To show one to the model, set data.columns.question=[A,B] or data.template."
-    log.warning("%s: these columns are not used: %.1000s. %s", source, names, remedy)
+def limited(rows: Iterable[Row]) -> list[Row]:
+    read = list(itertools.islice(rows, MAX_PROBLEMS + 1))
+    if len(read) > MAX_PROBLEMS:
+        raise InputError(f"{read[-1].where}: a file can hold at most {MAX_PROBLEMS} rows. Split it.")
+    return read
 
 
-def limited(rows: Iterable[Row]) -> Iterator[Row]:
-    for number, row in enumerate(rows):
-        if number == MAX_PROBLEMS:
-            raise InputError(f"{row.where}: a file can hold at most {MAX_PROBLEMS} rows. Split it.")
-        yield row
+def _cells(golds: Sequence[Gold]) -> list[tuple[str, str]]:
+    return [(gold.where, answer) for gold in golds for answer in gold.answers]
 
 
-def require_answers(golds: list[Gold], allowed: int) -> None:
+def _require_answers(golds: list[Gold], allowed: int) -> None:
     unanswered = [gold for gold in golds if not gold.answer]
     if len(unanswered) > allowed:
         first, more = unanswered[0], len(unanswered) - 1

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from string import ascii_uppercase
 
 from branchwise.engine.concurrency import for_each
 from branchwise.engine.data.columns.columns import require, text, verbatim
 from branchwise.engine.data.columns.gold import Gold
-from branchwise.engine.data.columns.notation import with_decimal_points
-from branchwise.engine.data.columns.problems import Schema, as_json, limited, settle_for
+from branchwise.engine.data.columns.notation import with_point
+from branchwise.engine.data.columns.problems import as_json, limited, mark_of, settle_for
 from branchwise.engine.data.columns.question import read_question
+from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.columns.targets import interprets_gold, read_target
 from branchwise.engine.data.readers import Row
 from branchwise.engine.errors import InputError
@@ -24,18 +26,17 @@ def regrade(
     rows: Iterable[Row], schema: Schema | None = None, response: str | None = None
 ) -> Iterator[tuple[Row, bool]]:
     """Returns each row with its verdict. `response` names that column. A fault is raised before any verdict."""
-    schema = schema or Schema()
-    task, read = schema.task, list(limited(rows))
+    read = limited(rows)
+    schema = (schema or Schema()).fitted(read, response or "")
+    task = schema.task
     responses = [require(row, "response", response, text if interprets_gold(task) else verbatim).value for row in read]
-    golds = [read_target(row, schema.columns.answer, task) for row in read]
+    golds = [read_target(row, schema.columns.answer, task, lists=schema.answer_lists) for row in read]
     delimiter = read[0].layout.delimiter if read else None
-    if delimiter == ";" and interprets_gold(
-        task
-    ):  # a response that is a bare number was written by the spreadsheet too
-        cells = [(gold.where, gold.answer) for gold in golds]
-        cells += [(row.where, each) for row, each in zip(read, responses, strict=True)]
-        responses = with_decimal_points(cells, delimiter)[len(golds) :]
-    settle_for(task, golds, delimiter)
+    if delimiter == ";" and interprets_gold(task):  # the spreadsheet also wrote any response that is a bare number
+        cells = [(row.where, each) for row, each in zip(read, responses, strict=True)]
+        schema = replace(schema, decimal_mark=mark_of(schema, golds, delimiter, cells))
+        responses = list(map(with_point, responses)) if schema.decimal_mark == "comma" else responses
+    settle_for(schema, golds, delimiter)
     if task == Math():
         return zip(read, map(_by_letter_or_text, golds, responses), strict=True)
     verdicts = [False] * len(read)
@@ -49,8 +50,8 @@ def regrade(
 
 
 def _by_letter_or_text(gold: Gold, response: str) -> bool:
-    spellings = [gold.answer, *([gold.options.texts[ascii_uppercase.index(gold.answer)]] if gold.options else [])]
-    return any(is_correct(spelling, response) for spelling in spellings)
+    texts = [gold.options.texts[ascii_uppercase.index(letter)] for letter in gold.answers] if gold.options else []
+    return any(is_correct(spelling, response) for spelling in (*gold.answers, *texts))
 
 
 def _problem(row: Row, gold: Gold, schema: Schema) -> Problem:
@@ -58,4 +59,4 @@ def _problem(row: Row, gold: Gold, schema: Schema) -> Problem:
     with suppress(*[] if schema.template or schema.columns.question else [InputError]):  # grading can do without one
         question = read_question(row, schema.columns, schema.template)[1]
     asked = gold.options.after(question) if gold.options else question
-    return Problem(f"at {row.where}", asked, gold.answer, row=as_json(row))
+    return Problem(f"at {row.where}", asked, gold.answer, row=as_json(row), aliases=gold.answers[1:])

@@ -1,8 +1,9 @@
 """Streams the rows of a user's file. Its content says what kind of file it is, and its name counts for nothing."""
 
 import io
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from branchwise.engine.data.readers.cells import clean_text, structure
 from branchwise.engine.data.readers.decoding import text_encoding
@@ -19,13 +20,11 @@ __all__ = ["Layout", "Row", "clean_text", "field_name", "make_row", "read_rows",
 _CHUNK = 2**18  # characters that are read at a time
 
 
-def read_rows(
-    path: Path, names: Collection[str] = (), encoding: str | None = None, header: Sequence[str] | None = None
-) -> Iterator[Row]:
+def read_rows(path: Path, names: Collection[str] = (), **reading: Any) -> Iterator[Row]:
     """Takes the fields of a `Reading`."""
     empty = True
     try:
-        for row in _rows(path, Reading(names, encoding, header)):
+        for row in _rows(path, Reading(names, **reading)):
             yield row
             empty = False
     except FileNotFoundError:

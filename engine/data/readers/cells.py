@@ -12,6 +12,13 @@ _MAX_LITERAL_CHARACTERS = 2**20  # Python's parser takes a hundred times its inp
 _ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'?|"(?:\\.|[^"\\])*+"?|[\w.+-]++|\})(\s++(?=['"\w{-]))?""")
 
 
+class _Arrays(ast.NodeTransformer):
+    """Makes a list of `array([1, 2], dtype=int32)`, as pandas saves one that is inside an object."""
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        return node.args[0] if isinstance(node.func, ast.Name) and node.func.id == "array" and node.args else node
+
+
 def clean_text(text: str) -> str:
     """Trimmed, with plain line ends and composed accents, and without the half surrogates that tokenizers refuse."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").strip().encode(errors="replace").decode())
@@ -28,6 +35,6 @@ def structure(value: Any) -> Any:
         literal = _ITEM.sub(lambda item: item[1] + "," * bool(item[2]), value.strip())
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):  # of the backslashes in LaTeX
-                parsed = ast.literal_eval(literal)
+                parsed = ast.literal_eval(_Arrays().visit(ast.parse(literal, mode="eval")))
             return parsed if isinstance(parsed, list | dict) else value
     return value

@@ -10,7 +10,7 @@ import chardet
 log = logging.getLogger(__name__)
 
 # What editors and spreadsheets save. A short table fits rarer ones by chance.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp932 gb18030 cp949 big5".split()  # noqa: SIM905
+_ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp932 gb18030 cp949 big5".split()  # noqa: SIM905
 _ENCODINGS += [f"cp{number}" for number in (874, *range(1250, 1258))]
 _FIRST_LINES, _SAMPLE_LINES, _LINE_BYTES = 3, 256, 4096
 
@@ -23,6 +23,6 @@ def text_encoding(path: Path, file: IO[bytes]) -> str:
     )
     file.seek(0)
     encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
-    if not (encoding.startswith("utf") or sample.isascii()):
+    if not encoding.startswith(("ascii", "utf")):
         log.warning("%s is not UTF-8, and is read as %s. If its text is garbled, set data.encoding.", path, encoding)
     return encoding

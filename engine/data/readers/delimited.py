@@ -4,7 +4,7 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -41,12 +41,13 @@ def delimited_rows(
     start, delimiter, header = (
         _given_header(head, reading.header, delimiters)
         if reading.header
-        else _find_header(path, head, reading.names, delimiters)
+        else _find_header(path, head, reading, delimiters)
     )
     if not header:
         if not all(_NO_VALUE.fullmatch(line) for line in lines):
             raise InputError(f"{path} has no header in its first {MAX_HEADER_LINE} lines. Remove the blank ones.")
         return
+    _require_no_rows_above(path, head[: max(0, start - 1)], delimiter, header)
     if title := [line.strip(delimiter + " \n") for line in head[: max(0, start - 1)] if not _NO_VALUE.fullmatch(line)]:
         log.warning("%s: the header is on line %d, and what is above it is not read: %.200s", path, start, title)
     columns = [name or f"column {number}" for number, name in enumerate(header, 1)]
@@ -64,6 +65,16 @@ def delimited_rows(
             yield make_row(where, dict(zip(columns, cells, strict=False)), layout)
     if _TOTAL.fullmatch(next(filter(None, cells), "")):
         raise InputError(f"{where} is a line of totals. Remove it.")
+
+
+def _require_no_rows_above(path: Path, above: list[str], delimiter: str, header: list[str]) -> None:
+    """Sorting a sheet can move its header down among the rows. One full line above it may only group the columns."""
+    records = csv.reader((line[:_MAX_HEADER_CHARACTERS] for line in above[-2:]), delimiter=delimiter)
+    if sum(sum(bool(cell.strip()) for cell in record) == sum(map(bool, header)) for record in records) == 2:
+        raise InputError(
+            f"{path}, line {len(above) + 1} is the header, and the lines above it look like rows, which would be lost. "
+            "Move the header to the top, or put a blank line between it and a title."
+        )
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -88,7 +99,7 @@ def _given_header(head: list[str], header: Sequence[str], delimiters: str) -> tu
     return 0, max(delimiters, key=fitting), list(header)
 
 
-def _find_header(path: Path, head: list[str], names: Collection[str], delimiters: str) -> tuple[int, str, list[str]]:
+def _find_header(path: Path, head: list[str], reading: Reading, delimiters: str) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give the most known names. Prose has too many commas for `csv.Sniffer`."""
     best, found = (0, 0, 0, 0), (0, ",", list[str]())
     for (number, line), delimiter in itertools.product(enumerate(head, 1), delimiters):
@@ -96,9 +107,7 @@ def _find_header(path: Path, head: list[str], names: Collection[str], delimiters
             continue
         record = next(csv.reader([line[:_MAX_HEADER_CHARACTERS]], delimiter=delimiter, skipinitialspace=True))
         cells = [cell.strip() for cell in record[: MAX_COLUMNS + 1]]
-        known = sum(
-            field_name(cell[:200]).partition(".")[0] in names or field_name(cell[:200]) in names for cell in cells
-        )
+        known = reading.known(cells)
         filled = sum(map(bool, cells))
         # Of two lines that both have known names, the fuller is the header, and the other names groups of columns.
         rank = (min(known, 2) if filled > 1 else 0, filled if known else min(filled, 2), -number, filled)

@@ -46,10 +46,10 @@ def _unwrap(path: Path, document: Any, names: Collection[str]) -> list[Any] | No
         return None
     parts = list(document.values())
     try:
+        if all(isinstance(part, dict) and all(map(str.isdigit, part)) for part in parts):  # as pandas writes
+            indices = dict.fromkeys(itertools.chain(*parts))
+            return [{name: part.get(index) for name, part in document.items()} for index in indices]
         if names and any(field_name(key) in names for key in document):
-            if all(isinstance(part, dict) and all(map(str.isdigit, part)) for part in parts):  # as pandas writes
-                indices = dict.fromkeys(itertools.chain(*parts))
-                return [{name: part.get(index) for name, part in document.items()} for index in indices]
             if all(isinstance(part, list) and not any(isinstance(cell, dict) for cell in part) for part in parts):
                 return [dict(zip(document, cells, strict=True)) for cells in zip(*parts, strict=True)]
             return None

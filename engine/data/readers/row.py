@@ -23,6 +23,15 @@ class Reading(NamedTuple):
     names: Collection[str] = ()  # of the fields that it wants: they tell a header from a title, a row from a wrapper
     encoding: str | None = None
     header: Sequence[str] | None = None  # of a table that has none
+    sheet: str | None = None  # of a workbook
+    hints: Collection[str] = ()  # everyday words, of which it takes two names in a line to mark it as the header
+
+    def known(self, cells: Sequence[str]) -> int:
+        """Counts the cells of a line that are names of wanted fields."""
+        names = [field_name(cell[:200]) for cell in cells]
+        wanted = [name in self.names or name.partition(".")[0] in self.names for name in names]
+        hinted = sum(is_wanted or name in self.hints for name, is_wanted in zip(names, wanted, strict=True))
+        return hinted if hinted > 1 else sum(wanted)
 
 
 _IN_MEMORY = Layout("objects")

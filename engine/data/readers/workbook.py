@@ -1,8 +1,8 @@
-"""The rows of an Excel workbook. Its first sheet is read as the CSV that it would be saved as."""
+"""The rows of an Excel workbook. One sheet is read as the CSV that it would be saved as."""
 
 import csv
 import datetime
-import logging
+import itertools
 import os
 import warnings
 import zipfile
@@ -12,12 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Any, TextIO
 
-from branchwise.engine.data.readers.delimited import delimited_rows
+from branchwise.engine.data.readers.delimited import MAX_HEADER_LINE, delimited_rows
 from branchwise.engine.data.readers.row import Layout, Reading, Row, make_row
 from branchwise.engine.data.readers.unpacking import require_size
 from branchwise.engine.errors import InputError, first_line
-
-log = logging.getLogger(__name__)
 
 _LINE_BREAK = "\u2028"  # stands in for those inside cells, so that a line's number is its row's
 
@@ -25,7 +23,7 @@ _LINE_BREAK = "\u2028"  # stands in for those inside cells, so that a line's num
 def workbook_rows(path: Path, file: IO[bytes], layout: Layout, reading: Reading) -> Iterator[Row]:
     with TemporaryFile("w+", encoding="utf-8", newline="") as table:
         try:
-            _export(path, file, table)
+            _export(path, file, table, reading)
         except InputError:
             raise
         except Exception as error:  # the archive, its XML and the workbook each fail in their own ways
@@ -37,22 +35,36 @@ def workbook_rows(path: Path, file: IO[bytes], layout: Layout, reading: Reading)
             yield make_row(row.where, cells, row.layout._replace(container="Excel"))
 
 
-def _export(path: Path, file: IO[bytes], table: TextIO) -> None:
+def _export(path: Path, file: IO[bytes], table: TextIO, reading: Reading) -> None:
     import openpyxl
 
     packed = os.fstat(file.fileno()).st_size
     require_size(path, sum(part.file_size for part in zipfile.ZipFile(file).infolist()), packed)
     with warnings.catch_warnings(action="ignore"), closing(openpyxl.load_workbook(file, True, data_only=True)) as book:
-        first, *others = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-        if others:
-            log.warning("%s: only the sheet %r is read, and not %.200s.", path, first.title, [s.title for s in others])
-        first.reset_dimensions()  # some programs state them wrongly
+        sheet = _sheet(path, book.worksheets, reading)
         writer, width, size = csv.writer(table, lineterminator="\n"), 0, 0
-        for row in first.iter_rows():
+        for row in sheet.iter_rows():
             cells = [_text(cell).replace("\r\n", "\n").replace("\n", _LINE_BREAK) for cell in row]
             width = max(width, len(cells))
             size += writer.writerow(cells + [""] * (width - len(cells)))
             require_size(path, size, packed)
+
+
+def _sheet(path: Path, sheets: list[Any], reading: Reading) -> Any:
+    """Returns the sheet that is named, else the only visible one with a header, else the only one that is not empty."""
+    heads = {}
+    for sheet in sheets:
+        sheet.reset_dimensions()  # some programs state them wrongly
+        if sheet.title.casefold() == reading.sheet.casefold() if reading.sheet else sheet.sheet_state == "visible":
+            lines = itertools.islice(sheet.iter_rows(), MAX_HEADER_LINE)
+            heads[sheet] = [reading.known(cells) for line in lines if any(cells := list(map(_text, line)))]
+    found = [sheet for sheet, known in heads.items() if max(known, default=0) > 1]
+    found = found or [sheet for sheet, known in heads.items() if known] or list(heads)[:1]
+    if len(found) != 1:
+        fault = "has several sheets of rows" if found else f"has no sheet {reading.sheet!r:.60}"
+        titles = ", ".join(repr(sheet.title) for sheet in found or sheets)
+        raise InputError(f"{path} {fault}. Choose among {titles:.300} with data.sheet=NAME, or save one by itself.")
+    return found[0]
 
 
 def _text(cell: Any) -> str:

@@ -74,22 +74,20 @@ def test_latex_that_was_typed_into_json_keeps_its_backslashes(load):
         (",", ["1,200", "1.5", "1.200E+03", "\u22122", "(3,4)"], ["1,200", "1.5", "1200", "-2", "(3,4)"]),
         (";", ["1,5", "1.200", "12\u00a0345,67", "1,200", "(3,4)"], ["1.5", "1200", "12345.67", "1.200", "(3,4)"]),
         (";", ["1.5", "1.200", "1,200"], ["1.5", "1.200", "1,200"]),
+        (",", ["1,5", "0,05", "1.200"], ["1.5", "0.05", "1200"]),
+        (",", ["1,5", "2.5"], ["1,5", "2.5"]),
+        (",", ["1,5", "1,2,3"], ["1,5", "1,2,3"]),
     ],
 )
 def test_a_column_has_one_decimal_mark(load, delimiter, cells, expected):
     assert answers(load, cells, delimiter) == expected
 
 
-def test_a_comma_that_may_be_a_decimal_mark_is_kept_with_a_warning(load, warnings):
-    assert answers(load, ["7", "2,3"]) == ["7", "2,3"]
-    assert "line 3: '2,3' is read as a list" in warnings.text
-
-
 @pytest.mark.parametrize(
     "content",
     [
         [{"question": "Which?", "choices": COLOURS, "answer": "b"}],
-        [{"question": "Which?", "choices": COLOURS, "answer": 1}],
+        [{"question": "Which?", "answers": COLOURS, "correct": "B"}],
         [{"question": "Which?", "options": COLOURS, "label": "Pale blue"}],
         [{"question": "Which?", "options": dict(zip("ABC", COLOURS, strict=True)), "answer": "(B) pale blue"}],
         [{"question": "Which?", "choices": {"text": COLOURS, "label": ["1", "2", "3"]}, "answerKey": "2"}],
@@ -124,16 +122,35 @@ def test_a_title_is_not_skipped_silently(load, warnings):
     assert "Week 3" in warnings.text
 
 
-def test_a_worked_solution_with_no_marked_answer_gets_a_warning(load, warnings):
-    load([{"question": "q", "solution": "Add them all up. " * 9}])
-    assert "line 1: solution is a long text with no final answer" in warnings.text
+@pytest.mark.parametrize(
+    ("content", "setting", "readings"),
+    [
+        ('question,answer\nq,"1,5"', "decimal_mark", {"comma": "1.5", "point": "1,5"}),
+        ("question;answer\nq;1,5\nq;2.5", "decimal_mark", {"comma": "1.5", "point": "1,5"}),
+        ("question;answer\nq;1.200", "decimal_mark", {"comma": "1200", "point": "1.200"}),
+        ('{"question": "q", "choices": ["x", "y", "z"], "answer": 1}', "options_by", {"from_0": "B", "from_1": "A"}),
+        ("question,choices,answer\nq,9|2|0,0", "options_by", {"from_0": "A", "text": "C"}),
+        ('question,answer\nq,"[2, 5]"', "answer_lists", {"any": "2", "whole": "[2, 5]"}),
+    ],
+)
+def test_what_a_column_leaves_open_is_refused_with_the_setting_that_settles_it(tmp_path, content, setting, readings):
+    (path := tmp_path / "problems").write_text(content)
+    for value, answer in readings.items():
+        with pytest.raises(InputError, match=f"problems, line .*data.{setting}={value}"):
+            DataConfig(str(path)).load("all")
+        assert DataConfig(str(path), **{setting: value}).load("all")[0].answer == answer
 
 
 FAULTS = [
     ([{"question": "a", "answer": 1}, {"question": "a"}], "line 2 has no answer column.*data.columns.answer"),
     ([{"question": "a", "answer": None}], "line 1 has no answer under answer"),
     ([{"question": "a", "answer": "So\n####"}], "line 1 has no answer"),
-    ([{"question": "a", "answer": [1, 2]}], "line 1: answer must be text or a number"),
+    ([{"question": "a", "answer": [[1, 2], [3]]}], "line 1: answer must be text or a number"),
+    ([{"question": "q", "solution": "Add them all up. " * 9}], "line 1: solution is a long text with no final answer"),
+    ("a,1\nb,2\nquestion,answer\nr,3", "line 3 is the header, and the lines above it look like rows"),
+    ("Refund please,billing\nI was charged twice for it,billing", "no question column.*add a header line"),
+    ("Capital of France,Paris\nCapital of Spain,Madrid", "no question column.*add a header line"),
+    ("text,category,priority\nRefund please,billing,low", "each of category, priority could be the answer"),
     ([{"question": "a", "problem": "b", "answer": 1}], "both question and problem could be the question"),
     ([{"question": "a", "answer": 1, "target": 2}], "both answer and target.*data.columns.answer"),
     ([{"problem": "a", "steps": ["b"], "label": 0}], "has no answer column"),

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import openpyxl
@@ -50,10 +51,38 @@ def test_a_list_or_a_template_builds_the_question_and_cells_stay_text(tmp_path):
 
 
 def test_unused_columns_are_named_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("branchwise.engine.data.columns.problems.log", log := Mock())
+    monkeypatch.setattr("branchwise.engine.data.columns.unused.log", log := Mock())
     rows = [{"question": "a", "answer": 1, "blank": None}, {"question": "b", "answer": 1, "Hint": "x"}]
     assert load(tmp_path, rows) == load(tmp_path, rows)
     assert [call.args[2] for call in log.warning.call_args_list] == ["'Hint'"]
+
+
+def test_an_unused_column_of_long_text_is_refused_until_the_question_is_named(tmp_path):
+    scenario = "Ann has three pears, and her brother gives her four more."
+    row = {"Scenario": scenario, "question": "How many?", "answer": 7}
+    with pytest.raises(
+        InputError, match=r"'Scenario' holds long text.*question=\[scenario,question\].*question=question"
+    ):
+        load(tmp_path, [row])
+    assert load(tmp_path, [row], columns=Columns(("scenario", "question")))[0].question == f"{scenario}\n\nHow many?"
+    assert load(tmp_path, [row], columns=Columns("question"))[0].question == "How many?"
+    harmless = {
+        "rationale": scenario,
+        "extra": {"copy": f"Solve this, and show all of your work. {scenario}"},
+        "by": "Bo",
+    }
+    assert load(tmp_path, [{"question": scenario, "answer": 7, **harmless}])[0].question == scenario
+
+
+def test_the_one_sheet_with_problems_is_read_and_several_are_refused(tmp_path):
+    (book := openpyxl.Workbook()).active.append(["Read me", "first"])
+    for title, error in {"Easy": None, "Hard": r"several sheets.*'Easy', 'Hard' with data\.sheet"}.items():
+        book.create_sheet(title).append(["question", "answer"])
+        book[title].append([title, 1])
+        book.save(path := tmp_path / "book.xlsx")
+        with pytest.raises(InputError, match=error) if error else nullcontext():
+            assert DataConfig(str(path)).load("all")[0].question == "Easy"
+    assert DataConfig(str(path), sheet="hard").load("all")[0].question == "Hard"
 
 
 def test_right_and_wrong_columns_are_shuffled_by_the_seed(tmp_path):

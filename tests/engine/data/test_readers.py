@@ -138,6 +138,10 @@ def test_a_windows_encoding_is_found_however_late_it_shows(tmp_path, encoding, t
     assert read(tmp_path, content)[-1].fields["question"] == text
 
 
+def test_an_ascii_file_is_announced_as_that(tmp_path):
+    assert read(tmp_path, "question,answer\nplain,1\n")[0].layout.encoding == "ascii"
+
+
 def test_an_encoding_can_be_given_outright(tmp_path):
     (path := tmp_path / "file").write_bytes("question,answer\nСколько?,2".encode("koi8-r"))  # noqa: RUF001
     assert DataConfig(str(path), encoding="koi8-r").load("all")[0].question == "Сколько?"
