@@ -28,6 +28,7 @@ class ServeConfig:
     record: bool = False
     record_path: str | None = None
     record_mb: float = 1024
+    allowed_hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_positive("serve", deadline=self.deadline, max_budget=self.max_budget)

@@ -18,6 +18,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
+from branchwise.engine.serving.origins import OriginGuard
 from branchwise.engine.serving.routes import make_app
 from branchwise.engine.serving.running_release import GRACE_SECONDS
 
@@ -49,9 +50,15 @@ async def serve(config: ServeConfig, manage: Callable[[Gateway, Metrics], Corout
     """`manage` gives the gateway its releases. If it returns or fails, the server drains as after a signal."""
     gateway = Gateway()
     metrics = Metrics(gateway)
+
+    def current() -> ServeConfig:
+        return gateway.current.release.serve if gateway.current else config
+
+    listener, key = listen(config), os.environ.get(KEY_VARIABLE)
+    app, is_public = make_app(gateway, metrics, key), not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     server = _Server(
         uvicorn.Config(
-            make_app(gateway, metrics, os.environ.get(KEY_VARIABLE)),
+            app if key else OriginGuard(app, current, is_public),
             lifespan="off",
             ws="none",
             log_level="error",
@@ -62,8 +69,7 @@ async def serve(config: ServeConfig, manage: Callable[[Gateway, Metrics], Corout
     )
 
     def drain() -> None:
-        deadline = (gateway.current.release.serve if gateway.current else config).deadline
-        server.config.timeout_graceful_shutdown = math.ceil(deadline) + GRACE_SECONDS
+        server.config.timeout_graceful_shutdown = math.ceil(current().deadline) + GRACE_SECONDS
         server.should_exit = True
 
     def on_signal() -> None:
@@ -71,7 +77,7 @@ async def serve(config: ServeConfig, manage: Callable[[Gateway, Metrics], Corout
         log.info("Stopping." if server.force_exit else "Finishing the requests in flight. Signal again to drop them.")
         drain()
 
-    with listen(config) as listener:
+    with listener:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, on_signal)
         managing = asyncio.create_task(manage(gateway, metrics))

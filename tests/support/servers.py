@@ -65,17 +65,19 @@ class Server:
         """A request on a connection of its own, which the caller reads or hangs up."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         data = json.dumps(body).encode()
-        headers = f"Host: test\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\nConnection: close"
+        headers = (
+            f"Host: localhost\r\nAuthorization: Bearer {KEY}\r\nContent-Type: application/json\r\nConnection: close"
+        )
         writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{headers}\r\nContent-Length: {len(data)}\r\n\r\n".encode())
         writer.write(data)
         return reader, writer
 
 
 @contextmanager
-def serving(folder, model, *overrides):
+def serving(folder, model, *overrides, **variables):
     home, port = folder / "home", free_port()
     settings = [f"model.name={model}", *TINY_PROMPT, "budget=48", f"serve.port={port}", f"serve.max_budget={10**7}"]
-    variables = {"BRANCHWISE_API_KEY": KEY, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    variables = {"BRANCHWISE_API_KEY": KEY, "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")} | variables
     with start(home, "serve", *settings, *overrides, **variables) as process:
         try:
             until((server := Server(home, port, process)).ready, pause=0.3)
