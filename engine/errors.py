@@ -16,6 +16,18 @@ class WorkerError(RuntimeError):
     """A process that we started has died. The command line prints it with no traceback."""
 
 
+class UpstreamError(Exception):
+    """An outside server has failed us. The message is for the operator, and a gateway's client never sees it."""
+
+
+class RefusedError(UpstreamError, InputError):
+    """The server's answer is one that a retry would not mend."""
+
+
+class UnavailableError(UpstreamError, WorkerError):
+    """The server does not answer, or is busy."""
+
+
 def require_positive(section: str, **values: float | None) -> None:
     """Refuses settings that are zero, negative or NaN. None stands for "not set"."""
     for name, value in values.items():
@@ -41,7 +53,7 @@ def blaming(culprit: str) -> Iterator[None]:
     """Encloses the user's code, which can raise anything."""
     try:
         yield
-    except (PluginError, TooLongError):
+    except (PluginError, TooLongError, UpstreamError):
         raise
     except Exception as error:
         raise PluginError(culprit, first_line(error)) from error

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import Any
 
@@ -10,6 +10,12 @@ from branchwise.engine.models.tokenizer import THOUGHT_TAGS, Tokenizer
 
 _TAGS = [tag.encode() for tag in THOUGHT_TAGS]
 _STOP_FIELDS = "stop_reason", "matched_stop"  # vLLM's and SGLang's: the stop string, a token's id, or null
+_NEGLIGIBLE = 1e-6  # a probability that is lost in a server's rounding
+
+
+def continues_character(data: bytes) -> bool:
+    """Says whether the bytes start in the middle of a UTF-8 character."""
+    return bool(data) and data[0] & 0xC0 == 0x80
 
 
 @dataclass(frozen=True)
@@ -18,11 +24,13 @@ class Reply:
     stopped: bool  # by a stop string or the end of the text, and not by its length
     matched: bool | None  # whether it was the stop string. None if the reply has no field for that
     ids: list[int]  # as far as it gives them
+    has_all_ids: bool
     logprobs: list[float]
-    top: dict[str, float]  # the likeliest first tokens, by their text
+    tops: list[dict[str, float]]  # the likeliest tokens at each position, by their text
+    prompt_ids: list[int] | None
     prompt_tokens: int | None
     completion_tokens: int | None
-    model: str | None
+    model: str  # with SGLang's version of its weights
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "Reply":
@@ -32,30 +40,57 @@ class Reply:
         given = choice.get("logprobs") or {}
         if entries := given.get("content"):  # llama.cpp uses the chat API's form
             ids, logprobs = [entry["id"] for entry in entries if "id" in entry], [each["logprob"] for each in entries]
-            top = {each["token"]: each["logprob"] for each in entries[0].get("top_logprobs") or ()}
+            tops = [{each["token"]: each["logprob"] for each in entry.get("top_logprobs") or ()} for entry in entries]
         else:
             ids, logprobs = choice.get("token_ids") or [], given.get("token_logprobs") or []
-            top = (given.get("top_logprobs") or [None])[0] or {}
+            tops = [dict(top or {}) for top in given.get("top_logprobs") or ()]
+        if not all(isinstance(token, int) and 0 <= token < 2**31 for token in ids):
+            raise ValueError("its token ids are no token ids")
+        version = (document.get("metadata") or {}).get("weight_version")
         return cls(
             text=choice["text"] + "",  # which raises unless it is text
             stopped=choice["finish_reason"] == "stop",
             matched=next((isinstance(choice[name], str) for name in _STOP_FIELDS if name in choice), None),
             ids=ids,
+            has_all_ids=bool(ids) and (not entries or len(ids) == usage.get("completion_tokens")),
             logprobs=[float(logprob or 0) for logprob in logprobs],
-            top=top,
+            tops=tops,
+            prompt_ids=choice.get("prompt_token_ids"),
             prompt_tokens=usage.get("prompt_tokens"),
             completion_tokens=usage.get("completion_tokens"),
-            model=document.get("model"),
+            model=f"{document.get('model')}{f' (version {version})' if version else ''}",
         )
+
+    @property
+    def top(self) -> dict[str, float]:
+        """The likeliest first tokens."""
+        return self.tops[0] if self.tops else {}
+
+    def before_temperature(self, temperature: float) -> "Reply":
+        """Undoes a temperature in the log-probabilities. Unlisted tokens are each taken to be as likely as the last."""
+        logprobs = []
+        for logprob, top in zip(self.logprobs, self.tops, strict=False):
+            listed = [math.exp(each) for each in top.values()] or [math.exp(logprob)]
+            unlisted = max(0, 1 - sum(listed)) * max(min(listed), _NEGLIGIBLE) ** (temperature - 1)
+            total = sum(each**temperature for each in listed) + unlisted
+            logprobs.append(min(0, temperature * logprob - math.log(total)))
+        return replace(self, logprobs=logprobs)
 
     def tokens(self, stop: str | None, tokenizer: Tokenizer, scored: bool) -> list[tuple[int, float]]:
         """Returns each token with its log-probability, through the stop string or the end token.
 
-        The server's own ids are kept while they spell its text, and the rest is encoded again. Unless the server has
-        `scored` its tokens, their log-probabilities are NaN.
+        The ids are trusted over the text: after a prompt that ends inside a character, vLLM's text has that whole
+        prompt. Unless the server has `scored` its tokens, their log-probabilities are NaN.
         """
         at_stop = stop is not None and self.stopped and self._is_at_stop_string(tokenizer)
-        rest, tokens = (self.text + stop if at_stop and stop else self.text).encode(errors="replace"), []
+        tokens = list(self.ids) if self.has_all_ids else self._spelled((stop or "") * at_stop, tokenizer)
+        if self.stopped and not at_stop and tokenizer.end_tokens.isdisjoint(tokens[-1:]):
+            tokens.append(min(tokenizer.end_tokens))
+        return list(zip(tokens, chain(self.logprobs, repeat(0.0 if scored else math.nan)), strict=False))
+
+    def _spelled(self, stop: str, tokenizer: Tokenizer) -> list[int]:
+        """Keeps the server's ids while they spell its text, and encodes the rest again."""
+        rest, tokens = (self.text + stop).encode(errors="replace"), []
         if not self.stopped:
             rest = rest.removesuffix("\ufffd".encode())  # part of a character
         for token in self.ids:
@@ -71,14 +106,12 @@ class Reply:
                 break
             tokens.append(token)
             rest = rest[len(spelling) :]
-        while tokens and rest[:1] and rest[0] & 0xC0 == 0x80:  # back to the start of a character
+        while tokens and continues_character(rest):
             rest = tokenizer.token_bytes(tokens.pop()) + rest
-        tokens += tokenizer.encode_more(rest.decode(errors="replace")) if rest else []
-        tokens += [min(tokenizer.end_tokens)] if self.stopped and not at_stop else []
-        return list(zip(tokens, chain(self.logprobs, repeat(0.0 if scored else math.nan)), strict=False))
+        return tokens + (tokenizer.encode_more(rest.decode(errors="replace")) if rest else [])
 
     def _is_at_stop_string(self, tokenizer: Tokenizer) -> bool:
         if self.matched is not None:
             return self.matched
         # llama.cpp lists an end token among the log-probabilities, and leaves out a stop string's tokens.
-        return not self.ids or not (self.ids[-1] in tokenizer.end_tokens or len(self.ids) == self.completion_tokens)
+        return not self.ids or not (self.ids[-1] in tokenizer.end_tokens or self.has_all_ids)

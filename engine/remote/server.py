@@ -1,20 +1,17 @@
-"""A model behind `/v1/completions`. A few one-token requests find out what its server can do, before any work."""
+"""A model behind `/v1/completions`. A few short requests find out what its server can do, before any work."""
 
-import json
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.files import short_digest
+from branchwise.engine.errors import InputError, RefusedError, UnavailableError, first_line
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.remote.connection import Connection, FaultError, RefusedError, UnavailableError
+from branchwise.engine.remote.cards import ModelCard, find_card
+from branchwise.engine.remote.connection import Connection, FaultError
 from branchwise.engine.remote.replies import Reply
 
-log = logging.getLogger(__name__)
-
 _PROBE = "Tokenizers split 12345 + 67.89 differently,\n\nand so they do naïve words: 1, 2, 3"
+_PROBE_TOKENS = 3
 _SGLANG_RESERVE = 16  # tokens at the end of its context that it refuses to fill
 _TOP = 20  # vLLM's default limit
 # Servers have defaults of their own for these, or take them from generation_config.json.
@@ -25,39 +22,33 @@ class Server:
     def __init__(self, connection: Connection, name: str, tokenizer: Tokenizer) -> None:
         """`name` is what the server calls the model."""
         self._connection, self._tokenizer, self.url = connection, tokenizer, connection.url
-        self._fixed: dict[str, Any] = {"model": name, **_NEUTRAL, "return_token_ids": True}
+        self._checkpoint, section = str(tokenizer.hf.name_or_path), connection.endpoint.section
         try:
-            card = self._find(name)
+            cards = self._cards(connection.probe("models"))
+            card = find_card(cards, name, self._checkpoint, self.url, section)
+            self._fixed: dict[str, Any] = {"model": card.id, **_NEUTRAL, "return_token_ids": True}
             probe = self._probe()
+            self._adds_start = self._check_vocabulary(probe)
+            self._takes_ids, self._tempers = self._reads_our_ids(probe), self._tempers_logprobs()
         except UnavailableError as error:
-            raise InputError(f"{error} Check {connection.endpoint.section}.url, and that the server is up.") from None
-        meta = card.get("meta") or {}
-        self.context: int | None = card.get("max_model_len") or meta.get("n_ctx")
-        if self.context and card.get("owned_by") == "sglang":
-            self.context -= _SGLANG_RESERVE
-        self.fingerprint = short_digest(json.dumps([card["id"], card.get("root"), meta.get("size")]).encode())
-        self.has_logprobs, self._model = bool(probe.logprobs), probe.model
+            raise InputError(f"{error} Check {section}.url, and that the server is up.") from None
+        self.context = card.context and card.context - _SGLANG_RESERVE * (card.owner == "sglang")
+        self.fingerprint, self.has_logprobs, self._model = card.fingerprint, bool(probe.logprobs), probe.model
+        # A server with one model may answer to any name, and SGLang repeats ours. Only its list shows a change.
+        self._listing = "models" if len(cards) == 1 or card.owner == "sglang" else None
         # Any other server writes each step to its limit, and the step is cut here.
         self._tells_stops = probe.matched is not None or bool(probe.ids)
-        if card.get("owned_by") == "llamacpp":
+        if card.owner == "llamacpp":
             self._fixed["samplers"] = ["temperature", "top_k", "top_p"]  # its own order has the temperature last
-        tokens = tokenizer.encode(_PROBE)
-        added = 0 if probe.prompt_tokens is None else probe.prompt_tokens - len(tokens)
-        self._adds_start, agrees = added == 1, added in (0, 1)
-        if card["id"] != name and not agrees:
-            raise self._wrong_name(name, [card["id"]])
-        if card["id"] != name:
-            log.warning("%s calls its model %s. It is taken to be %s.", self.url, card["id"], name)
-        if not agrees:
-            log.warning("%s counts tokens differently from the tokenizer of %s. Is it that model?", self.url, name)
-        self._takes_ids = False
-        with suppress(RefusedError, FaultError):
-            self._takes_ids = agrees and self._ask(prompt=tokens).prompt_tokens == len(tokens)
 
-    async def complete(self, prompt: Sequence[int], stop: str, **sampling: Any) -> tuple[list[tuple[int, float]], int]:
+    async def complete(
+        self, prompt: Sequence[int], stop: str, temperature: float, **sampling: Any
+    ) -> tuple[list[tuple[int, float]], int]:
         """Returns tokens with their log-probabilities, and how many the server says that it has sampled."""
-        until = stop if self._tells_stops else None
-        reply = await self._post(prompt, **sampling, **({"stop": [until]} if until else {}))
+        until, tempered = stop if self._tells_stops else None, self._tempers and temperature not in (0, 1)
+        sampling |= ({"stop": [until]} if until else {}) | ({"logprobs": _TOP} if tempered else {})
+        reply = await self._post(prompt, temperature=temperature, **sampling)
+        reply = reply.before_temperature(temperature) if tempered else reply
         tokens = reply.tokens(until, self._tokenizer, self.has_logprobs)
         return tokens, reply.completion_tokens or len(tokens)
 
@@ -68,7 +59,7 @@ class Server:
 
     def require_logprobs(self, what: str, remedy: str) -> None:
         if not self.has_logprobs:
-            raise InputError(f"{what} needs log-probabilities, and {self.url} gives none. {remedy}.")
+            raise InputError(f"{what} needs log-probabilities, and the model's server gives none. {remedy}.")
 
     def check_prompt(self, prompt: Sequence[int]) -> None:
         """Refuses text that the server would read as a control token."""
@@ -77,33 +68,54 @@ class Server:
         tokenizer = self._tokenizer
         added, again = tokenizer.hf.added_tokens_decoder, tokenizer.encode_own(tokenizer.decode(prompt))
         if sum(token in added for token in again) > sum(token in added for token in prompt):
-            raise InputError(
-                f"The question spells a control token, which {self.url} would obey: it takes no token ids."
-            )
+            raise InputError("The question spells a control token, which the model would obey. Leave that out.")
 
     async def _post(self, prompt: Sequence[int], **fields: Any) -> Reply:
         starts = self._adds_start and prompt[0] == self._tokenizer.hf.bos_token_id
         given = list(prompt) if self._takes_ids else self._tokenizer.decode(prompt[starts:])
-        reply = self._read(await self._connection.post("completions", self._fixed | {"prompt": given} | fields))
-        if reply.model != self._model:
-            raise InputError(f"{self.url} has changed from the model {self._model} to {reply.model}. Change it back.")
+        body = self._fixed | {"prompt": given} | fields
+        document, listing = await self._connection.post("completions", body, self._listing)
+        if self._listing and self.fingerprint not in (card.fingerprint for card in self._cards(listing)):
+            names = ", ".join(card.id for card in self._cards(listing))
+            raise self._changed(self._fixed["model"], "other weights" if names == self._fixed["model"] else names)
+        if (reply := self._read(document)).model != self._model:
+            raise self._changed(self._model, reply.model)
         return reply
 
-    def _find(self, name: str) -> dict[str, Any]:
-        """Returns the model's card. llama.cpp and SGLang answer to any name, so a lone model may have another."""
-        listing = self._connection.probe("models")
-        try:
-            cards: dict[str, dict[str, Any]] = {card["id"]: card for card in listing["data"]}
-        except (LookupError, TypeError):
-            raise InputError(f"{self.url} does not list models as OpenAI's API does. Check the url.") from None
-        if name in cards:
-            return cards[name]
-        if len(cards) == 1:
-            with suppress(RefusedError):
-                self._ask(prompt=_PROBE)
-                return next(iter(cards.values()))
-            self._connection.probe("completions", {"model": next(iter(cards)), "prompt": "1", "max_tokens": 1})
-        raise self._wrong_name(name, list(cards))
+    def _check_vocabulary(self, probe: Reply) -> bool:
+        """Refuses a server whose tokens are not ours. Returns whether it adds a start token to a text."""
+        tokenizer = self._tokenizer
+        control = "1" + tokenizer.decode([min(tokenizer.end_tokens)])  # families may share their words, and not these
+        spelled = b"".join(map(tokenizer.token_bytes, probe.ids)).decode(errors="ignore").strip()
+        agrees, added = not probe.has_all_ids or spelled == probe.text.replace("\ufffd", "").strip(), set()
+        for text, reply in {_PROBE: probe, control: self._ask(prompt=control, max_tokens=1)}.items():
+            ours = tokenizer.encode_own(text)
+            added.add((reply.prompt_tokens or len(ours)) - len(ours))
+            agrees &= (reply.prompt_ids or ours)[-len(ours) :] == ours
+        if not (agrees and added in ({0}, {1})):
+            raise InputError(
+                f"{self.url} does not use the tokenizer of {self._checkpoint}. Name the model that it serves."
+            )
+        return added == {1}
+
+    def _reads_our_ids(self, probe: Reply) -> bool:
+        """Says whether the probe's ids mean to the server what its text does. If in doubt, it gets text."""
+        start = self._tokenizer.hf.bos_token_id
+        tokens = probe.prompt_ids or [start] * self._adds_start + self._tokenizer.encode_own(_PROBE)
+        with suppress(RefusedError, FaultError):
+            reply = self._ask(prompt=tokens)
+            return reply.prompt_tokens == len(tokens) and (bool(probe.prompt_ids) or reply.text == probe.text)
+        return False
+
+    def _tempers_logprobs(self) -> bool:
+        """Says whether log-probabilities come after the temperature, as SGLang's do. Then 2 halves their spread."""
+        spreads = []
+        with suppress(RefusedError, FaultError):
+            for temperature in (1, 2) if "logprobs" in self._fixed else ():
+                top = self._ask(prompt=_PROBE, max_tokens=1, logprobs=5, temperature=temperature, top_k=2).top
+                likeliest = sorted(top.values(), reverse=True)[:5] or [0]
+                spreads.append(likeliest[0] - likeliest[-1])
+        return len(spreads) == 2 and spreads[1] < 0.75 * spreads[0]
 
     def _probe(self) -> Reply:
         with suppress(RefusedError, FaultError):
@@ -113,7 +125,7 @@ class Server:
         return self._ask(prompt=_PROBE)
 
     def _ask(self, **fields: Any) -> Reply:
-        body = self._fixed | {"max_tokens": 1, "temperature": 0} | fields
+        body = self._fixed | {"max_tokens": _PROBE_TOKENS, "temperature": 0} | fields
         return self._read(self._connection.probe("completions", body))
 
     def _read(self, document: Any) -> Reply:
@@ -122,9 +134,11 @@ class Server:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise RefusedError(f"{self.url} has sent a reply that is no completion: {first_line(error)}.") from None
 
-    def _wrong_name(self, name: str, served: Sequence[str]) -> InputError:
-        section = self._connection.endpoint.section
-        return InputError(
-            f"{self.url} does not serve {name}, but {', '.join(served)[:300] or 'no model'}. Name the model that it "
-            f"serves. If that is the same one, set {section}.served_name."
-        )
+    def _cards(self, listing: Any) -> list[ModelCard]:
+        try:
+            return ModelCard.all_in(listing)
+        except (LookupError, TypeError, AttributeError):
+            raise RefusedError(f"{self.url} does not list models as OpenAI's API does. Check the url.") from None
+
+    def _changed(self, before: str, now: str) -> RefusedError:
+        return RefusedError(f"{self.url} has changed from the model {before} to {now or 'none':.300}. Change it back.")

@@ -3,15 +3,17 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.remote.replies import continues_character
 from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.constraints import Constraints
-from branchwise.engine.search.node import Node
+from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Usage
@@ -22,11 +24,15 @@ from branchwise.engine.search.thinking import Thought
 _SEEDS = 2**31 - 1  # llama.cpp's have 32 bits, and its last one means a random seed
 _CHARACTER_TOKENS = 4  # the most that one character takes
 
+Scored = list[tuple[int, float]]  # tokens with their log-probabilities
+
 
 @dataclass(eq=False, slots=True)
 class _Handle:
     pruned: bool = False
     children: "list[_Handle]" = field(default_factory=list)  # with the steps that are still being written
+    # The rest of a character that its step ends in. Children start with it, since llama.cpp fails on such a prompt.
+    rest: Scored = field(default_factory=list)
 
 
 def _handle_of(node: Node) -> _Handle:
@@ -44,7 +50,7 @@ class ServerPolicy(Policy):
         self._server, self._tokenizer, self._prompt = generator.backend, generator.tokenizer, prompt
         self._server.check_prompt(tokens)
         if prompt.json_schema is not None:
-            raise InputError("A JSON schema needs each token's logits, which the server at model.url does not give.")
+            raise InputError("A JSON schema needs each token's logits, which the model's server does not give.")
         self.constraints = Constraints.of(prompt, generator.tokenizer)
         self.root, self.thought = _Handle(), Thought.after(tokens, generator.tokenizer)
         self._tokens, self._free = tokens, generator.context - len(tokens)
@@ -61,11 +67,12 @@ class ServerPolicy(Policy):
             parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent), self.listener
         )
         before = [*self._tokens, *(token for node in parent.lineage() for token in node.tokens)]
+        handle.rest = self._take(step, _handle_of(parent).rest)
         while not (step.stop or handle.pruned):
             if step.thought.forced:
                 step.accept(step.thought.forced[0], 0.0)
             else:
-                await self._extend(step, before)
+                handle.rest = await self._extend(step, before)
         if handle.pruned:
             raise PrunedError
         return step.node(path, handle, started)
@@ -86,29 +93,40 @@ class ServerPolicy(Policy):
     def cost(self) -> Usage:
         return Usage(len(self._tokens), None, recomputed_tokens=None, flops=None, discarded_tokens=self._discarded)
 
-    async def _extend(self, step: StepBuilder, before: Sequence[int]) -> None:
+    async def _extend(self, step: StepBuilder, before: Sequence[int]) -> Scored:
         """Takes the server's tokens up to the next separator, unless the step ends first or a token is forced."""
         tokens, sampled = await self._complete(step, before, step.left)
         if not tokens:  # it was cut inside a character
             free = self._free - step.parent.path_tokens - len(step.tokens)
             tokens, sampled = await self._complete(step, before, min(step.left + _CHARACTER_TOKENS, free))
+        if not tokens:  # the server has no room for more. A token is still spent, so that the search comes to an end
+            step.accept(min(self._tokenizer.end_tokens), 0.0)
+            step.stop = Stop.LENGTH_LIMIT
+            return []
         start = len(step.tokens)
-        for token, logprob in tokens or [(min(self._tokenizer.end_tokens), 0.0)]:
+        rest = self._take(step, tokens)
+        self._discarded += max(0, sampled - (len(step.tokens) - start) - len(rest))
+        return rest
+
+    def _take(self, step: StepBuilder, tokens: Scored) -> Scored:
+        """Returns those that finish the step's last character, if it ends inside one."""
+        spelling = self._tokenizer.token_bytes
+        for count, (token, logprob) in enumerate(tokens, 1):
             taken, logprob = step.steer(token, logprob) if step.steering else (token, logprob)
             step.accept(taken, logprob)
-            if step.stop or taken != token:
+            if taken != token:
                 break
-        self._discarded += max(0, sampled - (len(step.tokens) - start))
+            if step.stop:
+                return list(takewhile(lambda each: continues_character(spelling(each[0])), tokens[count:]))
+        return []
 
-    async def _complete(
-        self, step: StepBuilder, before: Sequence[int], most: int
-    ) -> tuple[list[tuple[int, float]], int]:
+    async def _complete(self, step: StepBuilder, before: Sequence[int], most: int) -> tuple[Scored, int]:
         return await self._server.complete(
             [*before, *step.tokens],
             self._prompt.step_separator,
             max_tokens=most,
             seed=step.next_key() % _SEEDS,
-            temperature=step.sampling.temperature,
+            temperature=0 if step.sampling.top_k == 1 else step.sampling.temperature,  # SGLang may ignore it then
             top_k=step.sampling.top_k or len(self._tokenizer.hf),  # the servers' values for "all" differ
             top_p=step.sampling.top_p,
         )

@@ -10,6 +10,7 @@ import httpx
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.remote.connection import retry_after
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.serving.config import ANY_MODEL
@@ -66,11 +67,10 @@ class Client:
                 raise InputError(f"{self.url} does not answer as a Branchwise gateway. Check url.") from None
             if code == "context_length_exceeded":
                 raise TooLongError(message)
-            if reply.status_code not in (429, 503):
+            if not (reply.status_code in (429, 503) or retry_after(reply)):
                 remedy = f" Set {KEY_VARIABLE}." * (reply.status_code == 401)
                 raise InputError(f"{self.url} refuses the request: {message}{remedy}")
-            pause = reply.headers.get("Retry-After", "")
-            await asyncio.sleep(min(int(pause), _LONGEST_PAUSE) if pause.isdecimal() else 1)
+            await asyncio.sleep(min(retry_after(reply) or 1, _LONGEST_PAUSE))
         raise WorkerError(f"{self.url} has refused {_ATTEMPTS} attempts: {message}")
 
 

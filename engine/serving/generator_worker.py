@@ -1,7 +1,7 @@
 """The generator in a worker process, where whole searches run."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -10,7 +10,7 @@ from typing import Any
 from branchwise.engine.cascade import is_final
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
-from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.errors import InputError, PluginError, TooLongError
 from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
@@ -31,6 +31,7 @@ from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 
 _PROGRESS_SECONDS = 0.5
+_OF_CLIENTS = "search", "score"
 
 
 class GeneratorWorker(Service):
@@ -46,7 +47,8 @@ class GeneratorWorker(Service):
     @property
     def handlers(self) -> Handlers:
         methods = self.install, self.uninstall, self.search, self.score, self.grade, self.stats
-        return {method.__name__: method for method in methods}
+        handlers: Handlers = {method.__name__: method for method in methods}
+        return {name: partial(_as_own_fault, each) if name in _OF_CLIENTS else each for name, each in handlers.items()}
 
     async def install(self, profile: str, config: Any, traits: Mapping[str, Any] | None) -> dict[str, Any]:
         with self._pulse.loading():
@@ -136,6 +138,14 @@ class GeneratorWorker(Service):
 
     def _send_text(self, request: str, tree: Tree, field: str, start: int, text: str) -> None:
         self._channel.notify("progress", request=request, figures=_figures(tree) | {"delta": [field, start, text]})
+
+
+async def _as_own_fault(method: Callable[..., Awaitable[Any]], /, **arguments: Any) -> Any:
+    """A failure of the operator's own code is no bad request, and its message is not for a client."""
+    try:
+        return await method(**arguments)
+    except PluginError as error:
+        raise RuntimeError(str(error)) from error
 
 
 async def _tree(made: Profile, generator: Generator, remote: Verifier | None, query: Query) -> tuple[str, Tree]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from branchwise.engine.errors import WorkerError
+from branchwise.engine.errors import UpstreamError, WorkerError
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.replica import OnProgress, Replica
@@ -101,8 +101,8 @@ class RunningRelease:
         first = self._choose(text) or self.replicas[0]
         try:
             return await first.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
-        except WorkerError:
-            if (second := self._choose(text, but=first)) is None:
+        except WorkerError as error:
+            if isinstance(error, UpstreamError) or (second := self._choose(text, but=first)) is None:
                 raise
         return await second.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.errors import InputError, RefusedError, TooLongError, UnavailableError, WorkerError, first_line
 from branchwise.engine.heartbeat import BEAT, LOADING_BEAT
 from branchwise.engine.runtime.runtime import PrunedError
 
@@ -18,7 +18,9 @@ Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 
 MAX_LINE = 2**28
 # Errors that keep their type across a channel, subclasses first. Any other is a bug, and is logged where it happens.
-_ERRORS = {kind.__name__: kind for kind in (TooLongError, InputError, WorkerError, PrunedError)}
+_ERRORS = {
+    kind.__name__: kind for kind in (RefusedError, UnavailableError, TooLongError, InputError, WorkerError, PrunedError)
+}
 
 
 class DisconnectedError(WorkerError):

@@ -5,10 +5,12 @@ import threading
 
 import pytest
 
-from branchwise.engine import Engine, Greedy, ModelConfig, Strategy
+from branchwise.engine import Engine, Greedy, InputError, ModelConfig, Prompt, Strategy
+from branchwise.engine.concurrency import run_sync
+from branchwise.engine.search.run import search
 from branchwise.flows.cli import main
 from support.llama_server import KEY, LlamaServer, convert
-from support.models import SMOL
+from support.models import SMOL, tiny_tokenizer
 from support.processes import journal_size
 from support.reward_models import save_trl
 from support.servers import chat, serving
@@ -48,6 +50,24 @@ def test_greedy_steps_are_those_of_our_own_runtime(llama, smol):
         (step.text, step.tokens, step.stop) for step in ours.tree
     ]
     assert theirs.score == pytest.approx(ours.score, abs=0.05)
+
+
+def test_steps_may_end_inside_a_character(llama):
+    served = Engine.load(ModelConfig(SMOL, url=llama.url), Prompt(max_step_tokens=4, max_tokens=14))
+    tokens = served.encode(" ".join(["😀😀😀"] * 5), raw=True)
+    result = run_sync(search(served.tree("?", Strategy(Greedy()), tokens)))
+    assert result.response.startswith("😀😀")
+    assert (result.stop, result.usage.generated_tokens) == ("length_limit", 14)
+
+
+def test_a_model_of_another_size_or_vocabulary_is_refused(llama, tmp_path):
+    with pytest.raises(InputError, match="does not serve HuggingFaceTB/SmolLM2-360M-Instruct, but"):
+        Engine.load(ModelConfig(SMOL.replace("135", "360"), url=llama.url))
+    tiny_tokenizer().save_pretrained(tmp_path)
+    for config, message in [({"hidden_size": 960}, "hidden size is 576, not 960"), ({}, "does not use the tokenizer")]:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "unheard-of", **config}))
+        with pytest.raises(InputError, match=message):
+            Engine.load(ModelConfig(str(tmp_path), url=llama.url, served_name=SMOL))
 
 
 def test_a_beam_search_loses_no_problem_when_the_server_is_killed(llama, prm, tmp_path):

@@ -1,27 +1,39 @@
 """A `/v1/completions` on loopback that writes given solutions, in the dialect of one kind of server."""
 
 import json
+import math
 import threading
 import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 
+from tokenizers.decoders import DecodeStream
+
+from branchwise.engine.models.tokenizer import Tokenizer
+
 DIALECTS = "vllm", "sglang", "llamacpp", "plain"
+# At every position, the sampled token has the first of these log-probabilities. 30 rare tokens share the rest.
+_LIKELIEST = {"Yes": -0.5, " yes": -2.5, "No": math.log((math.exp(-0.5) + math.exp(-2.5)) / 3)}
+_LOGPROBS = _LIKELIEST | {f"rare {n}": math.log((1 - sum(map(math.exp, _LIKELIEST.values()))) / 30) for n in range(30)}
 
 
 class Mock:
-    def __init__(self, hf, name, solutions, dialect, key=None, logprobs=True):
+    def __init__(self, hf, name, solutions, dialect, key=None, logprobs=True, **card):
         self.hf, self.name, self.dialect, self.key, self.logprobs = hf, name, dialect, key, logprobs
-        self.solutions, self.bodies, self.failures = solutions, [], 0
+        self.solutions, self.bodies, self.card = solutions, [], card
+        self.failures = self.truncations = 0  # how many of the next completions get 503, or half a body
+        self.retry_after, self.times, self.is_full, self.weight_version = None, [], False, "default"
         self.running = self.most_running = self.pause = 0
+        self._bytes = Tokenizer(hf, len(hf)).token_bytes
 
     def answer(self, body, authorization):
         if self.key and authorization != f"Bearer {self.key}":
             return 401, {"error": f"{authorization} is wrong"}
         if body is None:
-            return 200, {"data": [{"id": self.name, "owned_by": self.dialect, "max_model_len": 512}]}
+            return 200, {"data": [{"id": self.name, "owned_by": self.dialect, "max_model_len": 512, **self.card}]}
         self.bodies.append(body)
+        self.times.append(time.time())
         if self.failures:
             self.failures -= 1
             return 503, {"error": f"Busy, {authorization}"}
@@ -29,35 +41,57 @@ class Mock:
             return 404, {"error": "No such model"}
         if self.dialect == "plain" and not isinstance(body["prompt"], str):
             return 422, {"error": "prompt must be text"}
-        return 200, self._complete(body)
-
-    def _complete(self, body):
-        hf, prompt, stop = self.hf, body["prompt"], body.get("stop", [None])[0]
+        hf, prompt = self.hf, body["prompt"]
         prompt = [hf.bos_token_id, *hf.encode(prompt)] if isinstance(prompt, str) else prompt
-        so_far = hf.decode(prompt).rpartition("<|start|>")[2].removeprefix("assistant\n").removeprefix("<think>\n")
-        options = [text[len(so_far) :] for text in self.solutions if text.startswith(so_far)] or [""]
+        if self.dialect == "llamacpp" and hf.decode(prompt).endswith("\ufffd"):
+            return 500, {"error": "Failed to parse input at pos 0"}
+        return 200, self._complete(body, prompt)
+
+    def _continuation(self, body, prompt):
+        hf = self.hf
+        start = max((at for at, token in enumerate(prompt) if token == hf.bos_token_id), default=0)
+        so_far = b"".join(map(self._bytes, prompt[start:])).removeprefix(b"assistant\n").removeprefix(b"<think>\n")
+        options = [text.encode()[len(so_far) :] for text in self.solutions if text.encode().startswith(so_far)] or [b""]
         rest = Random(body.get("seed")).choice(options) if body.get("temperature") else options[0]
-        ids = []
-        for token in [*hf.encode(rest), hf.eos_token_id][: body["max_tokens"]]:
+        whole = rest.lstrip(bytes(range(0x80, 0xC0)))
+        lone = {self._bytes(token): token for token in range(256)} if whole != rest else {}
+        return [
+            *(lone[bytes([byte])] for byte in rest.removesuffix(whole)),
+            *hf.encode(whole.decode()),
+            hf.eos_token_id,
+        ]
+
+    def _complete(self, body, prompt):
+        hf, stop = self.hf, body.get("stop", [None])[0]
+        # As in vLLM. If the prompt ends inside a character, the first text that the stream gives has all the prompt.
+        stream = DecodeStream(ids=prompt if self.dialect == "vllm" else [], skip_special_tokens=True)
+        ids, text, matched = [], "", False
+        for token in self._continuation(body, prompt)[: 0 if self.is_full else body["max_tokens"]]:
             ids.append(token)
-            if matched := stop and stop in hf.decode(ids, skip_special_tokens=True):
+            text += stream.step(hf.backend_tokenizer, token) or ""
+            if matched := stop and stop in text:
                 break
-        text = hf.decode(ids, skip_special_tokens=True)
-        reason = "stop" if matched or ids[-1] == hf.eos_token_id else "length"
+        text = text if self.dialect == "vllm" else hf.decode(ids, skip_special_tokens=True)
+        reason = "stop" if matched or hf.eos_token_id in ids else "length"
         choice = {"text": text.partition(stop)[0] if matched else text, "finish_reason": reason}
-        top = {"Yes": -1.0, " yes": -1.0, "No": -1.0}
-        choice["logprobs"] = {"token_logprobs": [-0.5] * len(ids), "top_logprobs": [top]} if self.logprobs else None
+        scale = (self.dialect == "sglang" and body.get("temperature")) or 1
+        total = math.log(sum(math.exp(logprob / scale) for logprob in _LOGPROBS.values()))
+        ranked = sorted(((token, logprob / scale - total) for token, logprob in _LOGPROBS.items()), key=lambda x: -x[1])
+        top, logprob = dict(ranked[: body.get("logprobs") or 0]), ranked[0][1]
+        given = {"token_logprobs": [logprob] * len(ids), "top_logprobs": [top] * len(ids)}
+        choice["logprobs"] = given if self.logprobs else None
+        document = {"model": self.name, "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}}
         if self.dialect == "vllm":
-            choice |= {"token_ids": ids, "stop_reason": stop if matched else None}
+            choice |= {"token_ids": ids, "prompt_token_ids": prompt, "stop_reason": stop if matched else None}
         elif self.dialect == "sglang":  # as before it gave token ids
             choice["matched_stop"] = stop if matched else hf.eos_token_id
+            document |= {"model": body["model"], "metadata": {"weight_version": self.weight_version}}
         elif self.dialect == "llamacpp":
             tops = [{"token": token, "logprob": logprob} for token, logprob in top.items()]
             listed = [token for token in ids[: len(ids) - bool(matched)] if hf.decode([token]) != "\ufffd"]
-            entries = [{"id": token, "logprob": -0.5, "top_logprobs": tops} for token in listed]
+            entries = [{"id": token, "logprob": logprob, "top_logprobs": tops} for token in listed]
             choice["logprobs"] = {"content": entries} if entries else None
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
-        return {"model": self.name, "choices": [choice], "usage": usage}
+        return document | {"choices": [choice]}
 
 
 @contextmanager
@@ -73,9 +107,13 @@ def mock_server(*arguments, **options):
             with lock:
                 status, document = mock.answer(body, self.headers.get("Authorization"))
                 mock.running -= 1
+                truncated = bool(body and mock.truncations)
+                mock.truncations -= truncated
             self.send_response(status)
+            if status == 503 and mock.retry_after:
+                self.send_header("Retry-After", mock.retry_after)
             self.end_headers()
-            self.wfile.write(json.dumps(document).encode())
+            self.wfile.write(json.dumps(document).encode()[: 30 if truncated else None])
 
         def do_POST(self):
             self.do_GET(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
+from branchwise.engine.errors import InputError, TooLongError, UpstreamError, WorkerError, first_line
 from branchwise.engine.serving.running_release import BusyError
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,12 @@ class APIError(Exception):
         match error:
             case APIError():
                 return error
+            case UpstreamError():
+                log.error("%s", error)
+                retry = {"Retry-After": str(_RESTART_SECONDS)} if isinstance(error, WorkerError) else {}
+                return cls(
+                    502, "The model's server has failed. The gateway's log says why.", "bad_gateway", None, retry
+                )
             case TooLongError():
                 return cls(400, str(error), "context_length_exceeded")
             case InputError():

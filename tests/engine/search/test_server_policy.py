@@ -1,7 +1,10 @@
 """An outside generator, against mocks of each dialect. `tests/flows/test_llama_server.py` has a real one."""
 
 import json
+import math
+import time
 from dataclasses import replace
+from email.utils import formatdate
 
 import pytest
 import transformers
@@ -9,7 +12,10 @@ import transformers
 from branchwise.engine import BestOfN, DeepConf, Engine, Greedy, InputError, Judge, ModelConfig, Prompt, Strategy
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.remote.cards import ModelCard, find_card
 from branchwise.engine.remote.replies import Reply
+from branchwise.engine.remote.server import _PROBE
+from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search import algorithms
 from branchwise.engine.verifiers.head import Tap
 from branchwise.flows.cli import main
@@ -32,7 +38,7 @@ def name(tmp_path_factory, hf):
     """No weights, and an architecture that nobody knows."""
     hf.chat_template = hf.chat_template.replace("<think></think>", "<|start|>")
     hf.save_pretrained(folder := tmp_path_factory.mktemp("served"))
-    (folder / "config.json").write_text(json.dumps({"model_type": "unheard-of"}))
+    (folder / "config.json").write_text(json.dumps({"model_type": "unheard-of", "hidden_size": 64}))
     return str(folder)
 
 
@@ -126,9 +132,6 @@ def test_what_cannot_work_gets_one_message_before_any_search(hf, name, monkeypat
                 engine.check(["?"], strategy)
         assert len(mock.bodies) == requests
         assert engine.solve("?", Strategy(Greedy(), None)).answer == "1"
-        mock.name, mock.dialect = "swapped", "sglang"
-        with pytest.raises(InputError, match="has changed from the model other to swapped"):
-            engine.solve("?", Strategy(Greedy(), None))
     for override, message in [("verifier=head", "hidden states"), ("model.url=http://me:pw@127.0.0.1", "not in it")]:
         with pytest.raises(SystemExit, match=message):
             main(["evaluate", f"model.url={mock.url}", override])
@@ -149,7 +152,7 @@ def test_a_judge_can_be_on_a_server(hf, name, dialect, tiny, capsys):
         judge = ["verifier=judge", f"verifier.uri={name}", f"verifier.url={mock.url}"]
         main(["solve", "?", f"model.name={tiny}", "prompt.examples=[]", "search=greedy", "budget=70", *judge])
     output = capsys.readouterr().out
-    assert output.startswith("0.67")
+    assert output.startswith("0.75")
     assert "GFLOP" not in output
 
 
@@ -166,3 +169,136 @@ def test_a_busy_moment_at_the_start_is_not_taken_for_a_missing_feature(hf, name)
     with mock_server(hf, name, ["1"], "vllm") as mock:
         mock.failures = 1
         assert connect(name, mock).solve("?", Strategy(Greedy())).score == pytest.approx(0.607, abs=0.001)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("start", range(8, 12))
+def test_a_step_that_ends_inside_a_character_goes_on_with_that_character(hf, name, dialect, start):
+    text = "a" * start + "😀数学😀😀 b\n答案 7"
+    with mock_server(hf, name, [text], dialect) as mock:
+        engine = connect(name, mock, replace(PROMPT, system="Keep this\nsecret."))
+        result = engine.solve("?", Strategy(Greedy()))
+    assert (result.response, result.stop) == (text, "end_of_text")
+    assert result.usage.generated_tokens == len(hf.encode(text)) + 1
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_an_empty_reply_that_is_cut_off_finishes_no_solution(hf, name, dialect):
+    with mock_server(hf, name, ["It is 7\nor 8"], dialect) as mock:
+        engine = connect(name, mock)
+
+        def fill_up(node):
+            mock.is_full = True
+            return 0.5
+
+        result = engine.solve("?", Strategy(Greedy(), Rule(fill_up)))
+        assert (result.response, result.stop, result.finished, result.answer) == (
+            "It is 7",
+            "length_limit",
+            False,
+            None,
+        )
+        assert engine.solve("?", Strategy(BestOfN(), budget=6)).solutions == 0  # and the search ends
+
+
+def test_a_truncated_body_is_asked_for_again(hf, name):
+    with mock_server(hf, name, ["a\n1"], "vllm") as mock:
+        mock.truncations = 1
+        engine, mock.truncations = connect(name, mock), 2
+        assert engine.solve("?", Strategy(Greedy())).response == "a\n1"
+        assert mock.truncations == 0
+
+
+@pytest.mark.parametrize("by_date", [False, True])
+def test_nothing_is_sent_before_retry_after_allows(hf, name, by_date):
+    with mock_server(hf, name, ["1"], "vllm") as mock:
+        engine, asked = connect(name, mock), len(mock.times)
+        allowed = math.ceil(time.time()) + 1 if by_date else time.time() + 1
+        mock.failures, mock.retry_after = 1, formatdate(allowed, usegmt=True) if by_date else "1"
+        assert engine.solve("?", Strategy(Greedy())).response == "1"
+        assert mock.times[asked + 1] >= allowed - 0.01
+        mock.failures, mock.retry_after = 1, "3600"
+        with pytest.raises(WorkerError, match="asks for a wait of 3600 seconds"):
+            engine.solve("?", Strategy(Greedy()))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_lone_model_under_another_name_needs_the_users_word(hf, name, dialect):
+    with mock_server(hf, "other", ["1"], dialect) as mock:
+        with pytest.raises(InputError, match=r"does not serve .*, but other.*served_name"):
+            connect(name, mock)
+        assert connect(name, mock, served_name="other").solve("?", Strategy(Greedy())).response == "1"
+
+
+@pytest.mark.parametrize(
+    ("entry", "served_name", "refusal"),
+    [
+        ({"id": "smollm2-360m-instruct-q4_k_m.gguf"}, None, None),
+        ({"id": "bartowski/SmolLM2-360M-Instruct-GGUF:Q8_0"}, None, None),
+        ({"id": "prod", "root": "/models/SmolLM2-360M-Instruct"}, None, None),
+        ({"id": "prod", "root": "/weights"}, "prod", None),
+        ({"id": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}, None, "does not serve"),
+        ({"id": "HuggingFaceTB/SmolLM2-360M"}, None, "does not serve"),
+        ({"id": "model.gguf"}, None, "does not serve"),
+        ({"id": "SmolLM2-1.7B-Instruct"}, "SmolLM2-1.7B-Instruct", "has loaded SmolLM2-1.7B"),
+        ({"id": "prod", "root": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}, "prod", "has loaded"),
+        ({"id": "HuggingFaceTB/SmolLM2-360M-Instruct", "root": "team/tuned"}, None, "has loaded team/tuned"),
+    ],
+)
+def test_a_card_must_be_of_the_model_that_results_will_name(entry, served_name, refusal):
+    ours, cards = "HuggingFaceTB/SmolLM2-360M-Instruct", ModelCard.all_in({"data": [entry]})
+    if refusal:
+        with pytest.raises(InputError, match=refusal):
+            find_card(cards, served_name or ours, ours, "the url", "model")
+    else:
+        assert find_card(cards, served_name or ours, ours, "the url", "model").id == entry["id"]
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("difference", ["merges", "numbers"])
+def test_no_token_id_goes_to_another_vocabulary(hf, name, dialect, difference):
+    document = json.loads(hf.backend_tokenizer.to_str())
+    vocabulary = document["model"]["vocab"]
+    if difference == "merges":
+        vocabulary["To"], document["model"]["merges"] = vocabulary.pop("ĊT"), [["T", "o"]]
+    else:  # it counts every text as ours does
+        document["model"]["vocab"] = {piece: len(vocabulary) - 1 - number for piece, number in vocabulary.items()}
+    core, names = type(hf.backend_tokenizer).from_str(json.dumps(document)), hf.special_tokens_map
+    other = transformers.PreTrainedTokenizerFast(tokenizer_object=core, **names)
+    with mock_server(other, name, ["1", f"{_PROBE}, 4"], dialect) as mock:
+        if difference == "merges" or dialect in ("vllm", "llamacpp"):
+            with pytest.raises(InputError, match="does not use the tokenizer"):
+                connect(name, mock)
+            assert all(isinstance(body["prompt"], str) for body in mock.bodies)
+        else:  # its replies show no ids
+            assert connect(name, mock).solve("?", Strategy(Greedy())).response == "1"
+            assert isinstance(mock.bodies[-1]["prompt"], str)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "change", "message"),
+    [
+        ("sglang", {"name": "swapped"}, "to swapped"),
+        ("sglang", {"weight_version": "2"}, "version 2"),
+        ("vllm", {"card": {"root": "/other"}}, "to other weights"),
+        ("llamacpp", {"card": {"meta": {"size": 1}}}, "to other weights"),
+    ],
+)
+def test_a_swapped_model_writes_no_step(hf, name, dialect, change, message):
+    with mock_server(hf, name, ["1"], dialect) as mock:
+        engine = connect(name, mock)
+        vars(mock).update(change)
+        with pytest.raises(InputError, match=f"has changed from the model .*{message}"):
+            engine.solve("?", Strategy(Greedy()))
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "sglang"])
+@pytest.mark.parametrize("temperature", [0.3, 0.7, 1.5])
+def test_confidence_has_one_scale_at_any_temperature(hf, name, dialect, temperature):
+    with mock_server(hf, name, ["a\n1"], dialect) as mock:
+        engine = connect(name, mock)
+        greedy = engine.solve("?", Strategy(Greedy()))
+        sampled = engine.solve("?", Strategy(BestOfN(1), sampling=Sampling(temperature)))
+    assert greedy.score == pytest.approx(math.exp(-0.5))
+    # At a low temperature, the share of rare tokens is lost in rounding.
+    assert sampled.score == pytest.approx(greedy.score, abs=0.03 if temperature < 0.5 else 1e-6)
