@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import os
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +32,8 @@ class Deployed:
 class AdminServer:
     """Listens apart from the gateway's public address, since a release can name code to run."""
 
-    def __init__(self, gateway: Gateway, config: ServeConfig) -> None:
-        self.gateway, self.config = gateway, config
+    def __init__(self, gateway: Gateway, config: ServeConfig, save: Callable[[list[Deployed]], None]) -> None:
+        self.gateway, self.config, self._save = gateway, config, save
         self.history: list[Deployed] = []  # the last is being served
         self.finished = asyncio.Event()
         self._secret = secrets.token_hex(32)
@@ -63,8 +63,16 @@ class AdminServer:
     async def rollback(self) -> None:
         if len(self.history) < 2:
             raise InputError("This deployment has served no earlier release, so there is none to go back to.")
-        running = await self.gateway.prepare(self.history[-2].release)
-        self.history.pop()
+        await self.serve(await self.gateway.prepare(self.history[-2].release), self.history[:-1])
+
+    async def resume(self, releases: list[dict[str, Any]]) -> None:
+        """Takes over the history of an earlier gateway, and serves what that served last."""
+        history = [Deployed(Release.of(each["release"]), each["note"]) for each in releases]
+        await self.serve(await self.gateway.prepare(history[-1].release), history)
+
+    async def serve(self, running: RunningRelease, history: list[Deployed]) -> None:
+        self._save(history)
+        self.history = history
         await self.gateway.switch(running)
 
     async def stop(self) -> None:
@@ -78,7 +86,7 @@ class AdminServer:
             writer.close()
             return
         trial = _Trial(self)
-        methods = self.status, self.rollback, self.stop, trial.prepare, trial.search, trial.switch
+        methods = self.status, self.rollback, self.resume, self.stop, trial.prepare, trial.search, trial.switch
         await RpcChannel("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
         await trial.end()
 
@@ -109,8 +117,7 @@ class _Trial:
     async def switch(self, note: dict[str, Any]) -> None:
         running, self._candidate = self._candidate, None
         assert running is not None
-        self._control.history = [*self._control.history[-_HISTORY:], Deployed(running.release, note)]
-        await self._gateway.switch(running)
+        await self._control.serve(running, [*self._control.history[-_HISTORY:], Deployed(running.release, note)])
 
     async def end(self) -> None:
         if self._candidate:

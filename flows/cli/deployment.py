@@ -1,4 +1,4 @@
-"""`deploy status | stop | rollback`."""
+"""`deploy status | stop | resume | rollback`."""
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.serving.config import DeployConfig, ServeConfig
@@ -10,8 +10,8 @@ from branchwise.flows.resources.deployment import Deployment
 
 def manage(invocation: Invocation) -> None:
     action, *overrides = (arguments := invocation.arguments).overrides
-    if arguments.multirun or arguments.cfg or action not in ("status", "stop", "rollback"):
-        raise InputError("Write `deploy [OVERRIDES]`, or `deploy status|stop|rollback [serve.port=N]`.")
+    if arguments.multirun or arguments.cfg or action not in ("status", "stop", "resume", "rollback"):
+        raise InputError("Write `deploy [OVERRIDES]`, or `deploy status|stop|resume|rollback [serve.port=N]`.")
     composed = invocation.compose(overrides)[0]
     config = validate(ServeConfig, composed.get("serve", {}), "serve")
     deployment = Deployment(config)
@@ -21,11 +21,13 @@ def manage(invocation: Invocation) -> None:
             deployment.stop()
         print("Stopped." if running else f"Nothing is deployed on port {config.port}.")
         return
-    if action == "rollback":
+    if action != "status":
+        seconds = validate(DeployConfig, composed["deploy"], "deploy").start_seconds
         with deployment.changing():
-            deployment.call(
-                "rollback", validate(DeployConfig, composed["deploy"], "deploy").start_seconds + config.deadline
-            )
+            if action == "resume":
+                deployment.resume(seconds)
+            else:
+                deployment.call("rollback", seconds + config.deadline)
     if (status := deployment.call("status")) is None:
         raise WorkerError("The deployment is still starting.")
     processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())

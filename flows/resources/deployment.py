@@ -17,12 +17,13 @@ from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import read_document
 from branchwise.engine.serving.admin import connected
-from branchwise.engine.serving.config import ServeConfig
+from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.server import listen
 from branchwise.engine.workers.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway
+from branchwise.flows.resources.history import load_releases
 
 _START_SECONDS = 120
 
@@ -79,15 +80,27 @@ class Deployment:
                 raise WorkerError(f"The gateway did not start. {log} says why.")
             time.sleep(0.1)
 
+    def resume(self, seconds: float) -> None:
+        """Serves the release that this port served last, unless a gateway is running."""
+        if self.running:
+            return
+        releases = load_releases(self.folder)
+        Deployment(Release.of(releases[-1]["release"]).serve).start()
+        try:
+            self.call("resume", seconds, releases=releases)
+        except BaseException:
+            self.stop()
+            raise
+
     def connected(self) -> AbstractAsyncContextManager[RpcChannel]:
         if not self.running:
             raise InputError(f"Nothing is deployed on port {self.config.port} from {home()}. Check serve.port.")
         return connected(**read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION))
 
-    def call(self, method: str, seconds: float | None = None) -> Any:
+    def call(self, method: str, seconds: float | None = None, **arguments: Any) -> Any:
         async def once() -> Any:
             async with asyncio.timeout(seconds), self.connected() as channel:
-                return await channel.call(method)
+                return await channel.call(method, **arguments)
 
         try:
             return run_sync(once())

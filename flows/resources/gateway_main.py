@@ -22,6 +22,7 @@ from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.server import serve
 from branchwise.flows.process.signals import as_command
+from branchwise.flows.resources.history import save_releases
 
 log = logging.getLogger("branchwise.flows.resources.gateway_main")
 
@@ -47,7 +48,7 @@ async def _serve_one(release: Release, gateway: Gateway, _: Metrics) -> None:
 
 
 async def _obey(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Metrics) -> None:
-    control = AdminServer(gateway, config)
+    control = AdminServer(gateway, config, partial(save_releases, folder))
     async with control.listening() as address:
         write_document(folder / CONTROL, FORMAT_VERSION, address)
         for step in itertools.count():

@@ -19,5 +19,8 @@ def launch(config: dict[str, Any], processes: int) -> Launch:
     import torch  # which `host-verifiers` does without
 
     threads, cluster = max(1, torch.get_num_threads() // processes), ClusterConfig(**config["cluster"])
-    secrets = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-    return Launch(WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets, cluster)
+    return Launch(WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets(), cluster)
+
+
+def secrets() -> dict[str, str]:
+    return {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
