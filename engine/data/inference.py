@@ -125,8 +125,8 @@ def _infer(examples: list[_Example], labels: tuple[str, ...]) -> Inferred:
         return Inferred("choice", "its gold answers are the letters of options")
     if _are_labels(examples, labels):
         return Inferred("label", f"its gold answers are {len(labels)} labels", labels)
-    votes = [_is_math(example) for example in examples if not MISSING.fullmatch(example.answers[0])]
-    if votes and sum(votes) >= _MATH_SHARE * len(votes):
+    numeric = _share(_is_math(example) for example in examples if not MISSING.fullmatch(example.answers[0]))
+    if numeric >= (0.5 if _share(_calculates(example.question) for example in examples) > 0.5 else _MATH_SHARE):
         return Inferred("math", "its gold answers are numbers or formulas")
     return Inferred("text", "its gold answers are varied text")
 
@@ -182,9 +182,10 @@ def _is_math(example: _Example) -> bool:
         return True
     if isinstance(structure(answer), dict):
         return False
-    return bool(re.search(r"\\[a-z]{2}|\^", answer) or (re.search(r"[\d=\u03c0]", answer) and not WORD.search(answer)))
+    worded = any(len(word) > 2 and word != "and" for word in WORD.findall(answer))
+    return bool(re.search(r"\\[a-z]{2}|\^", answer) or (re.search(r"[\d=+*\u03c0]", answer) and not worded))
 
 
 def _share(flags: Iterable[bool]) -> float:
     counts = Counter(flags)
-    return counts[True] / counts.total()
+    return counts[True] / max(1, counts.total())

@@ -35,11 +35,11 @@ class Roles:
     def __init__(self, rows: Sequence[Row], columns: Columns, template: str | None, response: str | None) -> None:
         self._rows = rows = rows[:_SAMPLE]
         self._asks = bool(template or columns.question) or any(has_column(row, "question") for row in rows)
-        self._graded = response is not None
+        self._is_quiz = not rows[0].fields.keys().isdisjoint(["question", "problem", "question_text", "problem_text"])
         self._responses = {field_name(response)} if response else usual_names("response")
         named = [*columns.names, *re.findall(r"\{([^{}]+)\}", template or "")]
         taken = {field_name(name) for name in named if name} | usual_names("question", "answer", "difficulty")
-        taken |= self._responses if self._graded else set()
+        taken |= self._responses if response is not None else set()
         self._free = [name for name in rows[0].fields if name not in taken and not _ID.fullmatch(name)]
 
     def answer(self) -> str | None:
@@ -48,17 +48,16 @@ class Roles:
             first, None, ""
         ):
             return None
-        named = [name for name in _BEST_LABELS if name in self._free][:1] or list(filter(names_labels, self._free))
+        named = [name for name in _BEST_LABELS if name in self._free][:1]
+        if not named and any(name.rpartition("_")[2] in _TEXTS for name in first.fields) and not self._is_quiz:
+            named = list(filter(names_labels, self._free))  # beside a quiz's question, a topic only describes it
         if len(named) > 1:
             raise InputError(
                 f"{first.where}: each of {', '.join(named)} could be the answer. Choose with data.columns.answer=NAME."
             )
         if named:
             return None if self._judges_a_solution(named[0]) else named[0]
-        left = self._free
-        if not self._asks:
-            texts = self._texts(left)
-            left = [name for name in left if name not in texts] if texts else []
+        left = self._free if self._asks else self._beside_the_text()
         return left[0] if len(left) == 1 and self._is_name(left[0]) and not self._judges_a_solution(left[0]) else None
 
     def question(self, answer: str | None) -> str | tuple[str, ...] | None:
@@ -71,14 +70,19 @@ class Roles:
         """Returns the one column that is plainly the text, after its title if it has one."""
         titles = [name for name in names if name.rpartition("_")[2] in _TITLES]
         others = [name for name in names if name not in titles]
-        named = [name for name in others if name.rpartition("_")[2] in _TEXTS]
         prose = [name for name in others if self._words(name) >= 3 and not self._recurs(name)]
-        prose = prose if all(map(self._is_name, others)) else []
-        longest = sorted(prose, key=self._words, reverse=True)
-        if len(prose) == 2 and self._words(longest[0]) >= 3 * self._words(longest[1]):
-            prose = longest[:1]
-        found = [name for name in named if name in prose] or named or prose
+        named = [name for name in others if name.rpartition("_")[2] in _TEXTS]
+        if prose:  # then a `ticket` or an `email` of one word is a number or an address
+            named = [name for name in named if self._words(name) > 1]
+        found = named or (prose if all(map(self._is_name, others)) else [])
         return [*titles, *found] if len(found) <= 1 else []
+
+    def _beside_the_text(self) -> list[str]:
+        """Returns the columns that are left once the text is taken. Of two with prose, it is by far the longer."""
+        texts, by_length = self._texts(self._free), sorted(self._free, key=self._words)
+        if not texts and len(by_length) == 2 and self._words(by_length[1]) >= 3 * self._words(by_length[0]):
+            texts = self._texts(by_length[1:])
+        return [name for name in self._free if texts and name not in texts]
 
     def _values(self, name: str) -> list[str]:
         return [str(value).strip() for row in self._rows if (value := row.fields.get(name)) not in (None, "")]

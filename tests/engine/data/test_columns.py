@@ -150,6 +150,8 @@ FAULTS = [
     ("a,1\nb,2\nquestion,answer\nr,3", "line 3 is the header, and the lines above it look like rows"),
     ("Refund please,billing\nI was charged twice for it,billing", "no question column.*add a header line"),
     ("Capital of France,Paris\nCapital of Spain,Madrid", "no question column.*add a header line"),
+    ("question,result,topic\nWhat is 2 + 2?,4,sums", "no answer column"),
+    ("Task,Key,Topic\nWhat is 2 + 2?,4,sums", "no answer column"),
     ("text,category,priority\nRefund please,billing,low", "each of category, priority could be the answer"),
     ([{"question": "a", "problem": "b", "answer": 1}], "both question and problem could be the question"),
     ([{"question": "a", "answer": 1, "target": 2}], "both answer and target.*data.columns.answer"),

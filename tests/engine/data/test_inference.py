@@ -41,6 +41,7 @@ def asked(question, answers):
         ("label", SUM, "1 2 1 2 3 3 1 2", "math"),
         ("answer", SUM, "1200 1999 2000 1500", "math"),
         ("answer", SUM, r"\frac{1}{2} x^2 (3,4) 5% $12 3cm Evelyn", "math"),
+        ("answer", SUM, "7 Ann 12 Bo", "math"),
         ("answer", SUM, "7 n/a #DIV/0! 2-Jan", "math"),
         ("answer", "How many legs has animal {}?", "2 4 4 6 2 8 4 2", "math"),
         ("answer", FACT, "Paris 1969 Mars 8 Tolstoy 1066 Nile 206 Au Paris", "text"),
@@ -108,6 +109,13 @@ def test_tickets_are_read_with_no_settings(table, header, order):
 def test_a_ticket_keeps_its_subject(table):
     data = table("ticket_id,created,subject,body,category", [(7, "2026-01-02", "Twice", "I paid twice.", "billing")])
     assert data.load("all", task=Label(("billing", "other")))[0].question == "Twice\n\nI paid twice."
+
+
+def test_a_number_is_not_the_text_and_one_of_two_texts_is_not_the_question(table):
+    task, rows = Label(("yes", "no")), [("T-17", "I paid twice for it.", "yes")]
+    assert table("ticket,summary,label", rows).load("all", task=task)[0].question == "I paid twice for it."
+    with pytest.raises(InputError, match=r"no question column.*data\.columns\.question"):
+        table("claim,evidence,label", [("It is red.", REVIEW, "yes")]).load("all", task=task)
 
 
 def test_labels_come_from_both_whole_files_whatever_the_split_and_limit(table):
