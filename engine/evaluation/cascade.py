@@ -5,25 +5,27 @@ Stages pass on only the question, so a stage's search is the same in the cascade
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from branchwise.engine.cascade import is_final
 from branchwise.engine.evaluation.run import PREDICTIONS, TREES, read_predictions
-from branchwise.engine.evaluation.summary import Summary, Tally
+from branchwise.engine.evaluation.summary import Load, Summary, Tally
 from branchwise.engine.files import writing_lines
 from branchwise.engine.search.result import Usage, total
-from branchwise.engine.statistics import proportion
+from branchwise.engine.statistics import Estimate, proportion
+from branchwise.engine.tasks.task import Task
 
 Row = Mapping[str, Any]
 
-_CANDIDATES, _CURVE_POINTS = 200, 8
+_CANDIDATES, _CURVE_POINTS, _FOLDS = 200, 8, 10
 _NEVER = 1.001  # a threshold that no score reaches
+_ALL = slice(None)  # of the problems
 _COSTS = [field.name for field in fields(Usage)]
 
 
@@ -33,20 +35,30 @@ class StageResults:
     def __init__(self, folders: Mapping[str, Path], thresholds: Sequence[float | None]) -> None:
         self._folders, self._given = folders, thresholds
         kept = ("predicted", "score", "correct", *_COSTS)
-        stages = (
-            [{key: row.get(key, 0) for key in kept} for row in read_predictions(each)] for each in folders.values()
-        )
-        self._problems = list(zip(*stages, strict=True))
+        stages = [
+            {row["id"]: {key: row.get(key, 0) for key in kept} for row in read_predictions(each)}
+            for each in folders.values()
+        ]
+        self.ids = dict.fromkeys(key for key in stages[0] if all(key in stage for stage in stages))
+        self._problems = [[stage[key] for stage in stages] for key in self.ids]
+        self._correct = np.array([[row["correct"] for row in rows] for rows in self._problems], bool)
+        self._scores = np.array([[_deciding_score(row) for row in rows] for rows in self._problems])
 
-    def choose(self, max_loss: float) -> float:
-        """Returns the lowest threshold from which on the cascade stays within `max_loss` of its last stage."""
-        least = sum(rows[-1]["correct"] for rows in self._problems) - max_loss * len(self._problems)
-        chosen = _NEVER
-        for candidate in reversed(self._candidates(_CANDIDATES)):
-            if self._outcome(self.filled(candidate))[0] < least - 1e-9:
+    def choose(self, max_loss: float, among: NDArray[np.bool_] | slice = _ALL) -> float:
+        """Returns the lowest threshold that, like all above it, loses at most `max_loss` against the last stage."""
+        last = self._correct[among, -1]
+        least, chosen = last.sum() - max_loss * len(last), _NEVER
+        for candidate in reversed(self._candidates(_CANDIDATES, among)):
+            if self._right(candidate)[among].sum() < least - 1e-9:
                 break
             chosen = candidate
         return chosen
+
+    def cross_validated(self, max_loss: float) -> Estimate:
+        """Returns the accuracy when each problem gets a threshold that was chosen without it."""
+        folds = np.arange(len(self._problems)) % _FOLDS
+        right = (self._right(self.choose(max_loss, folds != fold))[folds == fold].sum() for fold in np.unique(folds))
+        return proportion(int(sum(right)), len(folds))
 
     def filled(self, threshold: float) -> list[float]:
         """Returns the thresholds with those that were not given set to this one. If all were, it replaces them."""
@@ -56,44 +68,50 @@ class StageResults:
     def curve(self) -> list[dict[str, Any]]:
         points = []
         for threshold in self._candidates(_CURVE_POINTS):
-            correct, costs = self._outcome(self.filled(threshold))
-            points.append({"threshold": threshold, **proportion(correct, len(self._problems))._asdict(), **costs})
+            lasts = self._answering(self.filled(threshold))
+            ran = [row for rows, last in zip(self._problems, lasts, strict=True) for row in rows[: last + 1]]
+            accuracy = proportion(int(self._right(threshold).sum()), len(self._problems))
+            costs = {name: total([row[name] for row in ran]) for name in ("flops", "generated_tokens")}
+            points.append({"threshold": threshold, **accuracy._asdict(), **costs})
         return points
 
-    def write(self, folder: Path, thresholds: Sequence[float], **rest: Any) -> tuple[Summary, dict[str, int]]:
+    def write(
+        self, folder: Path, thresholds: Sequence[float], task: Task, **rest: Any
+    ) -> tuple[Summary, dict[str, int]]:
         """Leaves the predictions and trees of the stages that answer. Returns how many problems each has answered."""
-        tally, names, answered = Tally(), list(self._folders), Counter(dict.fromkeys(self._folders, 0))
-        with ExitStack() as stack:
-            write_row, write_tree = (stack.enter_context(writing_lines(folder / name)) for name in (PREDICTIONS, TREES))
-            trees = [stack.enter_context((each / TREES).open(encoding="utf-8")) for each in self._folders.values()]
-            predictions = zip(*map(read_predictions, self._folders.values()), strict=True)
-            for rows, lines in zip(predictions, zip(*trees, strict=True), strict=True):
-                last = _answering(rows, thresholds)
+        tally, names, answered = Tally(task), list(self._folders), Counter(dict.fromkeys(self._folders, 0))
+        stages = zip(*map(self._read, self._folders.values()), strict=True)
+        with writing_lines(folder / PREDICTIONS) as write_row, writing_lines(folder / TREES) as write_tree:
+            for found, last in zip(stages, self._answering(thresholds), strict=True):
+                rows, trees = zip(*found, strict=True)
                 row = rows[last] | _costs(rows[: last + 1]) | {"stage": names[last]}
+                row["seen_in_training"] = any(each.get("seen_in_training") for each in rows)
                 write_row(row)
-                write_tree(json.loads(lines[last]))
-                tally.add(row, None, 0.0, (0, 0), False)
+                write_tree(json.loads(trees[last]))
+                tally.add(row)
                 answered[names[last]] += 1
-        return tally.summary(**rest), dict(answered)
+        return Summary(**tally.figures(), **Load().figures(), **rest), dict(answered)
 
-    def _candidates(self, count: int) -> list[float]:
-        scores = [
-            row["score"] for rows in self._problems for row in rows[:-1] if is_final(row["predicted"], row["score"], 0)
-        ]
-        quantiles = np.quantile(scores, np.linspace(0, 1, count), method="lower").tolist() if scores else []
+    def _read(self, folder: Path) -> Iterator[tuple[dict[str, Any], str]]:
+        with (folder / TREES).open(encoding="utf-8") as trees:
+            yield from (pair for pair in zip(read_predictions(folder), trees, strict=True) if pair[0]["id"] in self.ids)
+
+    def _candidates(self, count: int, among: NDArray[np.bool_] | slice = _ALL) -> list[float]:
+        scores = self._scores[among, :-1]
+        scores = scores[scores >= 0]
+        quantiles = np.quantile(scores, np.linspace(0, 1, count), method="lower").tolist() if len(scores) else []
         return sorted({*quantiles, _NEVER})
 
-    def _outcome(self, thresholds: Sequence[float]) -> tuple[int, dict[str, int | None]]:
-        ran = [rows[: _answering(rows, thresholds) + 1] for rows in self._problems]
-        costs = {name: total([row[name] for rows in ran for row in rows]) for name in ("flops", "generated_tokens")}
-        return sum(rows[-1]["correct"] for rows in ran), costs
+    def _answering(self, thresholds: Sequence[float]) -> NDArray[np.intp]:
+        """Returns each problem's first stage whose answer is final."""
+        return np.asarray((self._scores >= np.array([*thresholds, -np.inf])).argmax(axis=1))
+
+    def _right(self, threshold: float) -> NDArray[np.bool_]:
+        return self._correct[np.arange(len(self._correct)), self._answering(self.filled(threshold))]
 
 
-def _answering(rows: Sequence[Row], thresholds: Sequence[float]) -> int:
-    finals = (
-        n for n, threshold in enumerate(thresholds) if is_final(rows[n]["predicted"], rows[n]["score"], threshold)
-    )
-    return next(finals, len(thresholds))
+def _deciding_score(row: Row) -> float:
+    return float(row["score"]) if is_final(row["predicted"], row["score"], 0) else -np.inf
 
 
 def _costs(rows: Sequence[Row]) -> dict[str, int | None]:

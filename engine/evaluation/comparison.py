@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -12,8 +12,11 @@ import scipy
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, read_predictions
+from branchwise.engine.evaluation.summary import Tally
 from branchwise.engine.files import read_document
-from branchwise.engine.statistics import SIGNIFICANCE, Estimate, paired_difference
+from branchwise.engine.statistics import SIGNIFICANCE, Estimate, against_constant, paired_difference
+from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.text import Text
 
 _COUNT, _MODEL, _THINKING = "search.n", "model.name", "prompt.thinking"
 
@@ -28,12 +31,30 @@ class Evaluation:
     def read(cls, folder: Path, name: str) -> "Evaluation":
         summary = read_document(folder / "summary.json", FORMAT_VERSION)
         try:
-            correct = {row["id"]: bool(row["correct"]) for row in read_predictions(folder)}
+            run = cls(name, summary, {row["id"]: bool(row["correct"]) for row in read_predictions(folder)})
+            if (found := len(run.correct)) != summary.get("problems"):
+                raise InputError(f"{name} has predictions for {found} of its {summary.get('problems')} problems.")
+            if "constant_accuracy" not in summary:  # an earlier release's, which lacks some figures
+                run = replace(run, summary=run.on(run.correct, folder).summary | summary)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"The {PREDICTIONS} of {name} is missing or damaged: {first_line(error)}.") from None
-        if len(correct) != summary.get("problems"):
-            raise InputError(f"{name} has predictions for {len(correct)} of its {summary.get('problems')} problems.")
-        return cls(name, summary, correct)
+        return run
+
+    def on(self, ids: Container[str], folder: Path) -> "Evaluation":
+        """Counts it again on some of its problems, from the predictions in `folder`."""
+        tasks = [str(value) for key, value in self.setup.items() if key.endswith("task._target_")]
+        tally = Tally(Code() if any(task.endswith(".Code") for task in tasks) else Text())
+        for row in read_predictions(folder):
+            if row["id"] in ids:
+                tally.add(row)
+        correct = {key: right for key, right in self.correct.items() if key in ids}
+        figures = {key: value for key, value in tally.figures().items() if value is not None}
+        return Evaluation(self.name, self.summary | figures | {"left_out_problems": self.asked - len(correct)}, correct)
+
+    @property
+    def asked(self) -> int:
+        """The number of problems in its data, with those that it left out."""
+        return len(self.correct) + int(self.summary.get("left_out_problems", 0))
 
     @property
     def scale(self) -> str:
@@ -48,6 +69,16 @@ class Evaluation:
     @property
     def accuracy(self) -> float:
         return statistics.fmean(self.correct.values())
+
+    @property
+    def expected_accuracy(self) -> float:
+        """The accuracy to decide by: a cross-validated one, where a threshold was chosen on these very problems."""
+        return float(self.summary.get("cross_validated_accuracy", self.accuracy))
+
+    @property
+    def against_constant(self) -> str:
+        problems = len(self.correct)
+        return against_constant(round(self.expected_accuracy * problems), problems, self.summary["constant_accuracy"])
 
     @property
     def latency(self) -> float | None:
@@ -91,13 +122,23 @@ class Difference:
         return "better" if self.gain.value > 0 else "worse"
 
 
+def shared_problems(runs: Sequence[Evaluation]) -> set[str]:
+    """Returns the ids of the problems that none of the runs has left out. Raises unless they had the same data."""
+    first, *others = runs
+    for run in others:
+        if (run.summary["data_digest"], run.asked) != (first.summary["data_digest"], first.asked):
+            raise InputError(
+                f"{run.name} and {first.name} ran on different problems ({run.asked} and {first.asked} of them), so "
+                "they cannot be paired. Evaluate both with the same data settings."
+            )
+    if not (shared := set(first.correct).intersection(*(run.correct for run in others))):
+        raise InputError("These runs share no problem that none of their verifiers was trained on. Use other problems.")
+    return shared
+
+
 def difference(run: Evaluation, baseline: Evaluation) -> Difference:
-    if run.summary["data_digest"] != baseline.summary["data_digest"] or run.correct.keys() != baseline.correct.keys():
-        raise InputError(
-            f"{run.name} and {baseline.name} ran on different problems ({len(run.correct)} and "
-            f"{len(baseline.correct)} of them), so they cannot be paired. Evaluate both with the same data settings."
-        )
-    changes = {key: run.correct[key] - before for key, before in baseline.correct.items()}
+    shared = shared_problems([baseline, run])
+    changes = {key: run.correct[key] - before for key, before in baseline.correct.items() if key in shared}
     gained, lost = ([key for key, change in changes.items() if change == sign] for sign in (1, -1))
     p_value = float(scipy.stats.binomtest(len(gained), len(gained) + len(lost)).pvalue) if gained or lost else 1.0
     return Difference(paired_difference(list(changes.values())), p_value, gained, lost)

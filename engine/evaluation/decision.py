@@ -1,10 +1,10 @@
-"""Picks the most accurate evaluation within limits on compute and latency."""
+"""Picks the most accurate evaluation within limits on compute and latency, if it beats a constant answer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.evaluation.comparison import FLOPS, Evaluation, unit_of
+from branchwise.engine.evaluation.comparison import FLOPS, TOKENS, Evaluation, unit_of
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,18 @@ class Limits:
         return not (self.max_latency and run.latency and run.latency > self.max_latency)
 
 
-def best_within(runs: Sequence[Evaluation], limits: Limits) -> int | None:
-    """Returns its index. The cheaper run wins a tie."""
+def most_accurate(runs: Sequence[Evaluation], limits: Limits) -> int | None:
+    """Returns the index of the most accurate run within the limits. The cheaper run wins a tie."""
     if len({run.summary["data_digest"] for run in runs}) > 1:
         raise InputError("These runs are on different problems, so none can be called the best.")
-    unit, admitted = unit_of(runs), (index for index, run in enumerate(runs) if limits.admit(run))
-    return max(admitted, key=lambda index: (runs[index].accuracy, -runs[index].cost(unit)), default=None)
+    unit, admitted = unit_of(runs), [index for index, run in enumerate(runs) if limits.admit(run)]
+    ranks = {
+        index: (runs[index].expected_accuracy, -runs[index].cost(unit), -runs[index].cost(TOKENS)) for index in admitted
+    }
+    return max(ranks, key=ranks.__getitem__, default=None)
+
+
+def best_within(runs: Sequence[Evaluation], limits: Limits) -> int | None:
+    """Returns the index of the run to recommend, if there is one."""
+    index = most_accurate(runs, limits)
+    return index if index is not None and runs[index].against_constant == "better" else None

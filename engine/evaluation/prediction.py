@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import TooLongError, naming_problem
+from branchwise.engine.kv.cache import common_length
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.distinct import distinct_tokens
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage
@@ -46,21 +49,21 @@ class Predictor:
             strategy.verifier.forget()
 
     async def predict(
-        self, problem: Mapping[str, Any], recording: Sequence[Sequence[Any]] = ()
+        self, problem: Mapping[str, Any], after: str = "", recording: Sequence[Sequence[Any]] = ()
     ) -> dict[str, Any] | None:
-        """The fields of a `Prediction`. A `recording` is replayed, which gives None unless it holds every step."""
+        """Returns the fields of a `Prediction`. `after` is the question before this one in the data.
+
+        A `recording` is replayed, which gives None unless it holds every step.
+        """
         asked, engine, strategy = Problem(**problem), self._engine, self._strategy
         try:
-            if not recording:
-                return await self._search(
-                    asked, engine.tree(asked.question, strategy, public=asked.public), engine.generator
-                )
-            steps, tokens = [Recorded(*step) for step in recording], engine.encode(asked.question)
-            return await self._search(
-                asked,
-                Replay(steps, self._shadow, engine.prompt, strategy, asked.question, tokens, asked.public),
-                self._shadow,
-            )
+            tokens = engine.encode(asked.question)
+            if recording:
+                steps, generator = [Recorded(*step) for step in recording], self._shadow
+                tree: Tree = Replay(steps, generator, engine.prompt, strategy, asked.question, tokens, asked.public)
+            else:
+                tree, generator = engine.tree(asked.question, strategy, tokens, asked.public), engine.generator
+            return await self._search(asked, tree, generator, self._unshared(tokens, after))
         except NotRecordedError:
             return None
         except TooLongError as error:
@@ -70,10 +73,23 @@ class Predictor:
     def _shadow(self) -> Generator:
         return shadow(self._engine.generator)
 
-    async def _search(self, problem: Problem, tree: Tree, generator: Generator) -> dict[str, Any]:
+    def _unshared(self, tokens: list[int], after: str) -> int:
+        """Counts the prompt's tokens, less the full pages that it shares with the prompt before it."""
+        shared, page = 0, self._engine.generator.page_size
+        with suppress(TooLongError):
+            if after and page:
+                shared = common_length(tokens[:-1], self._engine.encode(after)) // page * page
+        return len(tokens) - shared
+
+    async def _search(self, problem: Problem, tree: Tree, generator: Generator, prompt_tokens: int) -> dict[str, Any]:
         started = time.time()
         with naming_problem(problem.id):
-            found = await graded(problem, await search(tree), self._strategy.task)
+            result = await search(tree)
+            if result.usage.flops is not None:
+                # What the cache saved depends on the other problems in flight, and on where a run was resumed.
+                needed = 2 * generator.parameters * (prompt_tokens + distinct_tokens(tree.root))
+                result = replace(result, usage=result.usage + Usage(flops=needed - (tree.policy.cost().flops or 0)))
+            found = await graded(problem, result, self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
         if not generator.server:
             cache = generator.runtime.cache
@@ -104,7 +120,7 @@ def failed(problem: Problem, error: Exception) -> Prediction:
 def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
-        **asdict(problem),
+        **problem.to_row(),
         "worker": 0,
         "predicted": result.answer,
         "response": result.response,

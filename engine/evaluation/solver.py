@@ -1,7 +1,7 @@
 """Something that solves problems: an engine in this process, a pool of workers, or a gateway."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from branchwise.engine.tasks.task import Task
 @dataclass(frozen=True)
 class Solver:
     predict_all: MapTasks  # each item as `Predictor.predict` does, from an empty cache where that is ours to empty
+    task: Task
     generator: str
     page_size: int | None
     kv_heads_per_rank: list[int]
@@ -29,17 +30,17 @@ class Solver:
             map_locally(Predictor(engine, strategy).predict, concurrency, items, done)
 
         generator, trained_on = engine.generator, strategy.verifier.trained_on if strategy.verifier else frozenset()
-        return cls(predict_all, generator.name, generator.page_size, list(generator.kv_heads), trained_on)
+        return cls(
+            predict_all, strategy.task, generator.name, generator.page_size, list(generator.kv_heads), trained_on
+        )
 
-    def count_seen(self, problems: Sequence[Problem]) -> int | None:
-        """Counts the problems that its verifier was trained on, or on a variant of."""
-        if not self.trained_on:
-            return None if self.trained_on is None else 0
-        return sum(family(problem.question) in self.trained_on for problem in problems)
+    def has_seen(self, question: str) -> bool | None:
+        """Says whether its verifier was trained on the question, or on a variant of it."""
+        return None if self.trained_on is None else bool(self.trained_on) and family(question) in self.trained_on
 
 
 async def predict_remotely(
-    search: Callable[[str], Awaitable[Result]], task: Task, problem: Mapping[str, Any]
+    search: Callable[[str], Awaitable[Result]], task: Task, problem: Mapping[str, Any], after: str = ""
 ) -> dict[str, Any]:
     """`Predictor.predict`, for a search that a server runs."""
     asked, started = Problem(**problem), time.time()

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from branchwise.engine.search.result import Usage
+from branchwise.engine.problem import Problem
+from branchwise.engine.search.result import Usage, total
 from branchwise.engine.statistics import proportion
+from branchwise.engine.tasks.constant import constant_accuracy, guessing_pass_at
+from branchwise.engine.tasks.task import Task
 
 MAX_DIFFICULTIES = 50  # a column with more values than this is not a set of levels
 
@@ -23,8 +26,11 @@ class Summary:
     accuracy: float
     accuracy_low: float
     accuracy_high: float
+    constant_accuracy: float
     pass_at: dict[str, float]
+    guessing_pass_at: dict[str, float]
     by_difficulty: dict[str, dict[str, float | None]]
+    unanswered_problems: int
     unfinished_problems: int
     unfinished_share: float
     failed_problems: int
@@ -32,6 +38,7 @@ class Summary:
     reused_problems: int
     partly_scored_problems: int
     problems_seen_in_training: int | None
+    left_out_problems: int
     prompt_tokens: int
     cached_tokens: int | None
     generated_tokens: int
@@ -69,46 +76,46 @@ class RunSummary(Summary, Description):
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "RunSummary":
-        known = {"discarded_tokens": 0, "concurrency": None, **document}  # which earlier runs lack
-        return cls(**{field.name: known[field.name] for field in fields(cls)})
+        known: dict[str, Any] = {field.name: document.get(field.name) for field in fields(cls)}
+        return cls(**known)
 
 
 class Tally:
-    def __init__(self) -> None:
-        self._usage, self._counts, self._latencies = Usage(), Counter[str](), list[float]()
+    """Sums up rows of `predictions.jsonl`."""
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._usage, self._counts = task, Usage(), Counter[str]()
+        self._golds: list[Problem] = []
+        self._seen: int | None = 0
         self._solutions = Counter[tuple[int, int]]()  # problems, by their attempts and the right ones
         self._levels: dict[str, Counter[str]] = defaultdict(Counter)
-        self._seconds, self._pages = 0.0, (0, 0)
 
-    def add(
-        self, row: Mapping[str, Any], latency: float | None, seconds: float, pages: tuple[int, int], reused: bool
-    ) -> None:
-        """`row` is one of `predictions.jsonl`, `seconds` its share of the run, and `pages` the peak so far."""
-        self._seconds, self._pages = self._seconds + seconds, max(self._pages, pages)
+    def add(self, row: Mapping[str, Any]) -> None:
         self._usage += Usage(**{field.name: row[field.name] for field in fields(Usage) if field.name in row})
-        if latency is not None:
-            self._latencies.append(latency)
+        first, *others = row.get("answers", [row["answer"]])
+        self._golds.append(Problem("", "", first, aliases=others))
+        self._seen = total([self._seen, row.get("seen_in_training")])
         self._solutions[row["attempts"], row["correct_solutions"]] += 1
-        self._counts.update(problems=1, reused=reused, correct=row["correct"], partly_scored=row["unscored_steps"] > 0)
-        self._counts["failed" if row["error"] else "finished" if row["finished"] else "unfinished"] += 1
+        self._counts.update([_outcome(row)], partly_scored=row["unscored_steps"] > 0)
         if row["difficulty"] is not None:
             self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"] or 0)
 
-    def summary(self, **rest: Any) -> Summary:
-        """`rest` has the fields that the rows do not give."""
-        problems, counts = self._counts["problems"], self._counts
+    def figures(self) -> dict[str, Any]:
+        """Returns the fields of a `Summary` that follow from the rows alone."""
+        problems, counts = len(self._golds), self._counts
         usual = median_low(attempts for attempts, _ in self._solutions.elements())
+        ks = [2**power for power in range(usual.bit_length())]
         levels = sorted(self._levels.items()) if len(self._levels) <= MAX_DIFFICULTIES else []
-        timed = self._latencies and not counts["reused"]  # the problems that a replay leaves over are the slow ones
-        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist() if timed else [None] * 3
-        return Summary(
-            problems=problems,
-            **_accuracy(counts["correct"], problems),
-            pass_at={
+        return {
+            "problems": problems,
+            **_accuracy(counts["right"], problems),
+            "constant_accuracy": constant_accuracy(self._golds, self._task),
+            "pass_at": {
                 str(k): sum(count * pass_at(k, *outcome) for outcome, count in self._solutions.items()) / problems
-                for k in (2**power for power in range(usual.bit_length()))
+                for k in ks
             },
-            by_difficulty={
+            "guessing_pass_at": dict(zip(map(str, ks), guessing_pass_at(ks, self._golds, self._task), strict=True)),
+            "by_difficulty": {
                 name: {
                     "problems": n["problems"],
                     "flops": self._usage.flops and n["flops"],
@@ -116,20 +123,49 @@ class Tally:
                 }
                 for name, n in levels
             },
-            unfinished_problems=counts["unfinished"],
-            unfinished_share=counts["unfinished"] / problems,
-            failed_problems=counts["failed"],
-            partly_scored_problems=counts["partly_scored"],
-            reused_problems=counts["reused"],
-            seconds=self._seconds,
-            peak_pages=self._pages[0] or None,  # a gateway's pool is shared, and is not reported
-            unshared_pages=self._pages[1] or None,
-            latency_p50=p50,
-            latency_p90=p90,
-            latency_p99=p99,
+            **{f"{kind}_problems": counts[kind] for kind in ("unanswered", "unfinished", "failed", "partly_scored")},
+            "unfinished_share": counts["unfinished"] / problems,
+            "problems_seen_in_training": self._seen,
             **asdict(self._usage),
-            **rest,
-        )
+        }
+
+
+class Load:
+    """Sums up the time and the pages that the searches took."""
+
+    def __init__(self) -> None:
+        self._latencies: list[float] = []
+        self._seconds, self._pages, self._reused = 0.0, (0, 0), 0
+
+    def add(self, latency: float | None, seconds: float, pages: tuple[int, int], reused: bool) -> None:
+        """`seconds` is the problem's share of the run, and `pages` the peak so far."""
+        self._seconds, self._pages = self._seconds + seconds, max(self._pages, pages)
+        self._reused += reused
+        if latency is not None:
+            self._latencies.append(latency)
+
+    def figures(self) -> dict[str, Any]:
+        timed = self._latencies and not self._reused  # the problems that a replay leaves over are the slow ones
+        p50, p90, p99 = np.percentile(self._latencies, [50, 90, 99]).tolist() if timed else [None] * 3
+        return {
+            "reused_problems": self._reused,
+            "seconds": self._seconds,
+            "peak_pages": self._pages[0] or None,  # a gateway's pool is shared, and is not reported
+            "unshared_pages": self._pages[1] or None,
+            "latency_p50": p50,
+            "latency_p90": p90,
+            "latency_p99": p99,
+        }
+
+
+def _outcome(row: Mapping[str, Any]) -> str:
+    if row["correct"]:
+        return "right"
+    if row["error"]:
+        return "failed"
+    if not row["finished"]:
+        return "unfinished"
+    return "unanswered" if row["predicted"] is None else "wrong"
 
 
 def pass_at(k: int, solutions: int, right: int) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
+from branchwise.engine.evaluation.caveats import caveats
 from branchwise.engine.evaluation.comparison import labels
 from branchwise.engine.evaluation.report import chart, sample, tables
 from branchwise.engine.evaluation.report.source import Source
@@ -39,6 +40,7 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
         title=visible(title),
         runs=shown,
         results=tables.results(runs),
+        caveats=[visible(sentence) for sentence in caveats(runs, labels(runs))],
         by_difficulty=tables.by_difficulty(runs),
         pass_at=tables.pass_at(runs),
         limits={

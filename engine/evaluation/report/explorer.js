@@ -4,6 +4,7 @@
   const chip = (text, kind = "") => html("span", { class: `chip ${kind}` }, text);
   const short = (text) => (text.length > 110 ? `${[...text].slice(0, 110).join("")}…` : text);
   const branches = (tree) => tree.nodes[0].paths > 1;
+  const fault = (tree) => tree.error ? "failed" : !tree.finished ? "unfinished" : tree.predicted === null ? "unanswered" : "wrong";
   let wanted = null; // the id of the problem to stay on when the run changes
 
   function listProblems() {
@@ -28,7 +29,7 @@
     byId("reasoning").textContent = tree.reasoning ?? "";
     byId("reply").textContent = tree.response ?? "";
     byId("outcome").replaceChildren(...[
-      chip(tree.correct ? "✓ right" : tree.finished ? "✗ wrong" : "✗ unfinished", tree.correct ? "better" : "worse"),
+      chip(tree.correct ? "✓ right" : `✗ ${fault(tree)}`, tree.correct ? "better" : "worse"),
       chip(`answered ${tree.predicted ?? "nothing"}`),
       chip(`expected ${tree.answer}`),
       chip(`${count(tree.steps, "step")}, ${number(tree.pruned)} pruned`),

@@ -22,16 +22,22 @@ class Table(NamedTuple):
 def results(runs: Sequence[Evaluation]) -> Table:
     summaries = [run.summary for run in runs]
     columns = {Cell("Accuracy", "95% interval"): [_accuracy(summary) for summary in summaries]}
+    if any("cross_validated_accuracy" in summary for summary in summaries):
+        columns[Cell("Cross-validated", "95% interval")] = [_accuracy(s, "cross_validated_accuracy") for s in summaries]
+    columns[Cell("Constant answer", "and the run is")] = [_constant(run) for run in runs]
     if len(runs) > 1:
         gains = [_gain(run, runs[0]) for run in runs[1:]]
         columns[Cell("Difference", "points, paired")] = [Cell("baseline", tone="quiet"), *gains]
+    k = _common_k(summaries)
     columns |= {
+        Cell("Unanswered", "problems"): [Cell(f"{s['unanswered_problems']:,}") for s in summaries],
+        Cell("Unfinished", "problems"): [Cell(f"{s['unfinished_problems']:,}") for s in summaries],
+        Cell("Failed", "too long"): [Cell(f"{s['failed_problems']:,}") for s in summaries],
         Cell("Tokens", "a problem"): [Cell(f"{s['generated_tokens'] / s['problems']:,.0f}") for s in summaries],
         Cell("GFLOP", "a problem"): [_gigaflops(summary) for summary in summaries],
-        Cell("pass@k", "highest k"): [_pass_at(summary.get("pass_at", {})) for summary in summaries],
+        Cell(f"pass@{k}", "by guessing"): [_pass_at(summary, k) for summary in summaries],
         Cell("Latency", "median; p90, p99"): [_latency(summary) for summary in summaries],
         Cell("Peak pages", "if unshared"): [_pages(summary) for summary in summaries],
-        Cell("Unfinished", "of problems"): [_unfinished(summary) for summary in summaries],
     }
     return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
@@ -44,15 +50,23 @@ def by_difficulty(runs: Sequence[Evaluation]) -> Table:
 
 
 def pass_at(runs: Sequence[Evaluation]) -> Table:
-    found = [run.summary.get("pass_at", {}) for run in runs]
-    ks = sorted({k for rates in found for k in rates}, key=int)
-    rows = [[Cell(f"{rates[k]:.1%}") if k in rates else Cell() for k in ks] for rates in found]
-    return Table([Cell(f"pass@{k}") for k in ks], rows)
+    ks = sorted({k for run in runs for k in run.summary["pass_at"]}, key=int)
+    return Table(
+        [Cell(f"pass@{k}", "by guessing") for k in ks], [[_pass_at(run.summary, k) for k in ks] for run in runs]
+    )
 
 
-def _accuracy(figures: Mapping[str, Any]) -> Cell:
-    interval = f"{100 * figures['accuracy_low']:.1f} to {100 * figures['accuracy_high']:.1f}"
-    return Cell(f"{figures['accuracy']:.1%}", interval, "strong")
+def _accuracy(figures: Mapping[str, Any], name: str = "accuracy") -> Cell:
+    if name not in figures:
+        return Cell()
+    interval = f"{100 * figures[f'{name}_low']:.1f} to {100 * figures[f'{name}_high']:.1f}"
+    return Cell(f"{figures[name]:.1%}", interval, "strong")
+
+
+def _constant(run: Evaluation) -> Cell:
+    verdict = run.against_constant
+    note = "within noise" if verdict == "doubtful" else verdict
+    return Cell(f"{run.summary['constant_accuracy']:.1%}", note, "" if verdict == "better" else "worse")
 
 
 def _level(figures: Mapping[str, Any]) -> Cell:
@@ -75,9 +89,15 @@ def _gain(run: Evaluation, baseline: Evaluation) -> Cell:
     return Cell(f"{value}, {found.verdict}", f"{low} to {high}, p = {found.p_value:.2g}", tone)
 
 
-def _pass_at(rates: Mapping[str, float]) -> Cell:
-    k = max(rates, key=int, default=None)
-    return Cell(f"{rates[k]:.1%}", f"k = {k}") if k else Cell()
+def _common_k(summaries: Sequence[Mapping[str, Any]]) -> str:
+    """Returns the highest k that all the runs with several attempts have."""
+    highest = [max(map(int, summary["pass_at"]), default=1) for summary in summaries]
+    return str(min((k for k in highest if k > 1), default=1))
+
+
+def _pass_at(summary: Mapping[str, Any], k: str) -> Cell:
+    rates, guessing = summary["pass_at"], summary["guessing_pass_at"]
+    return Cell(f"{rates[k]:.1%}", f"{guessing[k]:.1%}") if k in rates else Cell()
 
 
 def _latency(summary: Mapping[str, Any]) -> Cell:
@@ -93,11 +113,6 @@ def _pages(summary: Mapping[str, Any]) -> Cell:
     if summary.get("peak_pages") is None:
         return Cell()
     return Cell(f"{summary['peak_pages']:,}", f"{summary['unshared_pages']:,}")
-
-
-def _unfinished(summary: Mapping[str, Any]) -> Cell:
-    failed = summary["failed_problems"]
-    return Cell(f"{summary['unfinished_problems'] / summary['problems']:.1%}", f"{failed:,} too long" if failed else "")
 
 
 def _figure(value: float) -> str:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine import Greedy, InputError
+from branchwise.engine import BestOfN, Greedy, InputError
 from branchwise.engine.evaluation.report import Source, chart, sample, tables, write_report
 from branchwise.engine.evaluation.report.trees import view
 from branchwise.engine.kv import TreeCache
@@ -120,6 +120,13 @@ def test_the_table_pairs_what_it_can_and_leaves_out_what_was_not_measured(tmp_pa
     assert columns["Difference"] == ["baseline", "+50.0, better", "not paired"]
     assert columns["Latency"][1] == columns["Peak pages"][1] == tables.Cell().text
     assert columns["Peak pages"][0] == str(baseline.summary["peak_pages"])
+
+
+def test_the_pass_at_column_has_one_k_and_says_what_guessing_gets(tmp_path):
+    searches = {"greedy": Greedy(), "four": BestOfN(4), "eight": BestOfN(8)}
+    header, rows = tables.results([searched(tmp_path / name, each).evaluation for name, each in searches.items()])
+    column = [row[[cell.text for cell in header].index("pass@4")] for row in rows]
+    assert [cell.note for cell in column] == ["", *[f"{1 - (3 / 5) ** 4:.1%}"] * 2]
 
 
 def test_missing_trees_are_left_out_and_damaged_ones_are_named(beam):
