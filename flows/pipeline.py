@@ -6,7 +6,8 @@ from itertools import count
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import difference
-from branchwise.engine.evaluation.report import REPORT, Source, write_report
+from branchwise.engine.evaluation.decision import Limits, best_within
+from branchwise.engine.evaluation.report import REPORT, Source, paired, write_report
 from branchwise.flows import deploy, evaluate, quantize
 from branchwise.flows.config.settings import RegistrySettings, Settings
 from branchwise.flows.config.verifier import VerifierKind, VerifierSettings
@@ -23,13 +24,19 @@ def pipeline_flow(settings: Settings) -> Run:
     with open_run("pipeline", f"pipeline, {settings.model_name} on {settings.data.name}", settings) as run:
         if not run.finished:
             made, searches = _make_verifiers(run, settings)
+            seen = evaluate.trained_on_by_any(searches.values())
             evaluations = {
-                name: evaluate.evaluate_flow(_within(run, f"evaluate-{name}", _testing(search)))
+                name: evaluate.evaluate_flow(_within(run, f"evaluate-{name}", _testing(search)), others_trained_on=seen)
                 for name, search in (_baselines(settings) | searches).items()
             }
+            refusal = None
             if settings.pipeline.deploy:
-                evaluations["deployed"] = _evaluate_deployed(run, _testing(list(searches.values())[-1]))
-            compare(run, made, evaluations)
+                served = _evaluate_deployed(run, _testing(list(searches.values())[-1]), seen)
+                if isinstance(served, Run):
+                    evaluations["deployed"] = served
+                else:
+                    refusal = served
+            compare(run, made, evaluations, refusal)
     return run
 
 
@@ -67,21 +74,31 @@ def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[
     return made, searches
 
 
-def _evaluate_deployed(run: Run, settings: Settings) -> Run:
-    """Through a deployment that ends with this stage. A resumed run needs a new one, and so new folders."""
+def _evaluate_deployed(run: Run, settings: Settings, seen: evaluate.Families) -> Run | str:
+    """Evaluates through a deployment that ends with this stage, or returns why the release was refused.
+
+    A resumed run needs a new deployment, and so new folders.
+    """
     suffixes = (f"-{attempt}" * (attempt > 1) for attempt in count(1))
     suffix = next(each for each in suffixes if not (run.folder / f"deploy{each}").exists())
     with deployment.temporary(settings.serve) as own:
-        deploy.deploy_flow(_within(run, f"deploy{suffix}", replace(settings, serve=own.config)))
-        return evaluate.evaluate_flow(_within(run, f"evaluate-deployed{suffix}", replace(settings, url=own.config.url)))
+        try:
+            deploy.deploy_flow(_within(run, f"deploy{suffix}", replace(settings, serve=own.config)))
+        except InputError:
+            if not (attempt := replace(run, folder=run.folder / f"deploy{suffix}")).finished:
+                raise
+            return str(attempt.summary["reason"])
+        served = _within(run, f"evaluate-deployed{suffix}", replace(settings, url=own.config.url))
+        return evaluate.evaluate_flow(served, others_trained_on=seen)
 
 
 @stage
-def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None:
-    sources = {name: Source.read(evaluation.folder, name) for name, evaluation in evaluations.items()}
+def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run], refusal: str | None) -> None:
+    read = paired([Source.read(evaluation.folder, name) for name, evaluation in evaluations.items()])
+    sources = dict(zip(evaluations, read, strict=True))
     rows, majority = {}, sources["majority"]
-    for name, evaluation in evaluations.items():
-        rows[name] = evaluation.summary
+    for name, source in sources.items():
+        rows[name] = dict(source.evaluation.summary)
         if name != "majority":
             gain = difference(sources[name].evaluation, majority.evaluation).gain
             rows[name] |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
@@ -90,9 +107,9 @@ def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run]) -> None
     write_report(run.folder / REPORT, run.name, [majority, *(each for each in sources.values() if each != majority)])
     run.tracker.log_files(run.folder / REPORT)
     parts = [run.place_of(evaluation.folder) for evaluation in evaluations.values()]
-    run.finish(
-        {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}
-    )
+    best = best_within([source.evaluation for source in read], Limits())
+    summary = {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}
+    run.finish(summary | {"best": None if best is None else list(rows)[best], "deploy_refused": refusal})
 
 
 def _each_verifier(settings: Settings) -> Iterator[Settings]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import FLOPS, curves, labels, unit_of
 from branchwise.engine.evaluation.decision import Limits, best_within
-from branchwise.engine.evaluation.report import REPORT, Source, chart, write_report
+from branchwise.engine.evaluation.report import REPORT, Source, chart, paired, write_report
 from branchwise.engine.evaluation.run import PREDICTIONS
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
@@ -30,12 +30,13 @@ def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
     name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
     with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
         parts: dict[int, Run] = {}
-        names = _labels(jobs)
+        names, seen = _labels(jobs), evaluate.trained_on_by_any(jobs)
         # Even when finished, so that each checks that its data is the same.
         for number, job in sorted(enumerate(jobs), key=lambda entry: _reach(entry[1]), reverse=True):
             folder = str(run.folder / str(number)) if numbered else job.output
             earlier = [] if first.choose.max_latency else list(parts.values())  # a replay has no latency
-            parts[number] = evaluate.evaluate_flow(replace(job, output=folder, run_name=None), earlier, names[number])
+            placed = replace(job, output=folder, run_name=None)
+            parts[number] = evaluate.evaluate_flow(placed, earlier, names[number], seen)
         if not run.finished:
             publish(run, [parts[number].folder for number in range(len(jobs))], first.choose)
     return run
@@ -84,7 +85,7 @@ def _reach(job: Settings) -> tuple[float, ...]:
 
 @stage
 def publish(run: Run, parts: Sequence[Path], limits: Limits) -> None:
-    sources = [Source.read(part, run.place_of(part)) for part in parts]
+    sources = paired([Source.read(part, run.place_of(part)) for part in parts])
     evaluations = [source.evaluation for source in sources]
     metric, scale = ("accuracy_by_mflop", 1e6) if unit_of(evaluations) is FLOPS else ("accuracy_by_tokens", 1)
     for label, curve in curves(evaluations).items():
@@ -97,8 +98,8 @@ def publish(run: Run, parts: Sequence[Path], limits: Limits) -> None:
         each.summary | {"strategy": label, "scale": each.scale}
         for each, label in zip(evaluations, labels(evaluations), strict=True)
     ]
-    paired = len({each.summary["data_digest"] for each in evaluations}) == 1
-    if (best := best_within(evaluations, limits) if paired else None) is not None:
+    same_data = len({each.summary["data_digest"] for each in evaluations}) == 1
+    if (best := best_within(evaluations, limits) if same_data else None) is not None:
         run.tracker.log_metrics({"best_accuracy": evaluations[best].accuracy})
         run.tracker.set_tags(best_run_id=rows[best]["mlflow_run_id"])
     run.finish({"evaluations": rows, "parts": [run.place_of(part) for part in parts], "best": best})

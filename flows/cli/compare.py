@@ -8,9 +8,10 @@ from pathlib import Path
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels, unit_of
 from branchwise.engine.evaluation.decision import Limits
-from branchwise.engine.evaluation.report import write_report
+from branchwise.engine.evaluation.report import paired, write_report
 from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.cli.results import print_results
 from branchwise.flows.process.console import plain, print_table
 from branchwise.flows.tracking.lookup import find_sources
 
@@ -26,6 +27,7 @@ def main(invocation: Invocation) -> None:
     limits = Limits(invocation.arguments.max_gflop, invocation.arguments.max_latency)
     with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
         sources = [each for name in references for each in find_sources(name, Path(downloads), trees=bool(report))]
+        sources = paired(sources)
         runs = [source.evaluation for source in sources]
         differences = [difference(run, runs[0]) for run in runs[1:]]
         if not (differences or report or str(limits)):
@@ -35,6 +37,8 @@ def main(invocation: Invocation) -> None:
             log.info("The report is in %s", report)
     if differences:
         _print(runs, differences)
+    else:
+        print_results(runs, labels(runs))
     if str(limits):
         print_decision(runs, limits)
 
@@ -42,16 +46,14 @@ def main(invocation: Invocation) -> None:
 def _print(runs: Sequence[Evaluation], differences: Sequence[Difference]) -> None:
     baseline, *others = runs
     unit = unit_of(runs)
-    first, *rest = (
-        [run.name, label, run.scale, f"{run.accuracy:.1%}", f"{run.cost(unit) / unit.size:.1f}"]
-        for run, label in zip(runs, labels(runs), strict=True)
-    )
+    print_results(runs, labels(runs), {"budget": [run.scale for run in runs]})
+    print()
+    first, *rest = ([run.name, f"{run.accuracy:.1%}", f"{run.cost(unit) / unit.size:.1f}"] for run in runs)
     rows = [[*first, "baseline", "", "", latency_cell(baseline)]]
     for run, cells, found in zip(others, rest, differences, strict=True):
         gain = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%})"
         rows.append([*cells, gain, f"{found.p_value:.2g}", found.verdict, latency_cell(run)])
-    header = ["run", "strategy", "budget", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict"]
-    print_table([*header, "p90"], rows)
+    print_table(["run", "accuracy", f"{unit.name}/problem", "difference (95%)", "p", "verdict", "p90"], rows)
 
     print(f"\nTo reach the baseline's {baseline.accuracy:.1%}, on these {len(baseline.correct)} problems:")
     for label, curve in curves(runs).items():

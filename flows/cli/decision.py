@@ -4,8 +4,9 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from branchwise.engine.evaluation.caveats import not_better
 from branchwise.engine.evaluation.comparison import Evaluation, labels, unit_of
-from branchwise.engine.evaluation.decision import Limits, best_within
+from branchwise.engine.evaluation.decision import Limits, most_accurate
 from branchwise.flows.process.console import plain
 
 
@@ -20,20 +21,27 @@ def print_decision(runs: Sequence[Evaluation], limits: Limits) -> None:
     within = f" within {limits}" if str(limits) else ""
     if left_out := sum(map(limits.unmeasured, runs)):
         print(f"\nLeft out: {left_out} of {len(runs)}. A replay has no latency (set reuse=false), a server no FLOPs.")
-    if (index := best_within(runs, limits)) is None:
+    if (index := most_accurate(runs, limits)) is None:
         print(f"\nNo run is{within}.")
         return
     best, unit = runs[index], unit_of(runs)
-    interval = f"{best.summary['accuracy_low']:.1%} to {best.summary['accuracy_high']:.1%}"
+    if best.against_constant != "better":
+        told = not any(run.against_constant == "better" for run in runs)  # below the table
+        print(f"\nNo run{within} is recommended.{'' if told else f' {not_better(best)}'}")
+        return
+    name = "cross_validated_accuracy" if "cross_validated_accuracy" in best.summary else "accuracy"
+    interval = f"{best.summary[f'{name}_low']:.1%} to {best.summary[f'{name}_high']:.1%}"
     print(plain(f"\nBest{within}: {best.name} ({labels(runs)[index]}, budget {best.scale})"))
     cost = f"{best.cost(unit) / unit.size:.1f} {unit.name} a problem"
-    print(f"  {best.accuracy:.1%} ({interval}), {cost}, p90: {latency_cell(best)}")
+    print(f"  {best.expected_accuracy:.1%} ({interval}), {cost}, p90: {latency_cell(best)}")
     print("  It was chosen on these problems, so confirm it on others. To serve it:")
     if not Path(folder := best.name).is_dir():
         folder = best.summary["mlflow_run_id"]
         _print_command("mlflow", "artifacts", "download", "-r", folder, "-a", "config.yaml", "-d", folder)
     local = ["url=null"] if "served.url" in best.setup else []
-    _print_command("branchwise", "deploy", "--config-dir", folder, "--config-name", "config", *local)
+    stages = zip(best.summary.get("answered_by", ()), best.summary.get("thresholds", ()), strict=False)
+    thresholds = [f"cascade.stages.{stage}.threshold={threshold!r}" for stage, threshold in stages]
+    _print_command("branchwise", "deploy", "--config-dir", folder, "--config-name", "config", *local, *thresholds)
 
 
 def _print_command(*words: str) -> None:

@@ -1,9 +1,9 @@
 """From settings to what an evaluation runs on, with all that tells it from any other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from branchwise.engine.concurrency import map_locally
 from branchwise.engine.errors import InputError
@@ -13,7 +13,8 @@ from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
 from branchwise.engine.serving.client import Client
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate_verifier, other_steps
+from branchwise.flows.config.verifier import VerifierKind
+from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate, locate_verifier, other_steps
 from branchwise.flows.resources.replicas import submit_to_pool
 from branchwise.flows.resources.verifiers import open_verifier, trained_factors, verifier_digest
 from branchwise.flows.tracking.tracker import flatten
@@ -48,6 +49,12 @@ def open_subject(settings: Settings, problems: Sequence[Problem]) -> Subject:
     return _served(Client(settings.url), settings) if settings.url else _own(settings, problems)
 
 
+def trained_on(settings: Settings) -> frozenset[str]:
+    """Returns the families that the stored verifiers were trained on, without loading any."""
+    stored = locate_verifier(settings), *trained_factors(settings)
+    return frozenset[str]().union(*(each.trained_on for each in stored if each))
+
+
 def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
     if stored := locate_verifier(settings):
         settings = settings.with_verifier(uri=stored.uri)
@@ -56,8 +63,14 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
         _require_public(settings, problems)
     if settings.pooled:
         predict_all, facts = submit_to_pool("evaluate", settings, problems, stored), load_pool(settings).facts
-        trained_on = frozenset[str]().union(*(each.trained_on for each in (stored, *factors) if each))
-        solver = Solver(predict_all, facts["name"], facts["page_size"], facts["kv_heads"], trained_on)
+        solver = Solver(
+            predict_all,
+            settings.active_task,
+            facts["name"],
+            facts["page_size"],
+            facts["kv_heads"],
+            trained_on(settings),
+        )
     else:
         strategy, engine = settings.strategy(open_verifier(settings, stored)), load_engine(settings)
         engine.check((problem.question for problem in problems), strategy)
@@ -93,8 +106,21 @@ def _served(client: Client, settings: Settings) -> Subject:
     setup = {key: value for key, value in _setup(settings).items() if key.startswith(_SENT)}
     setup |= contents | {"served.url": client.url, "served.verifier": card["verifier"]}
     description = Description(f"{name}, served", card["verifier"], setup, settings.budget, settings.seed)
-    solver = Solver(predict_all, card["id"], card["page_size"], card["kv_heads_per_rank"])
+    known = _served_training(card, settings)
+    solver = Solver(predict_all, settings.active_task, card["id"], card["page_size"], card["kv_heads_per_rank"], known)
     return Subject(solver, card["id"], description, contents, settings.advice, client=client)
+
+
+def _served_training(served: Mapping[str, Any], settings: Settings) -> frozenset[str] | None:
+    """Looks a gateway's verifier up here. The gateway does not say what it learned from, since clients wrote some."""
+    if served["verifier"] in get_args(VerifierKind):  # it names a trained one by its URI
+        return frozenset()
+    try:
+        found = locate(served["verifier"], settings.model)
+    except InputError:
+        return None
+    other_model = not found.separate and found.card and found.card.generator_fingerprint != served["fingerprint"]
+    return found.trained_on if found.card and not other_model else None
 
 
 def _require_public(settings: Settings, problems: Sequence[Problem]) -> None:

@@ -10,13 +10,19 @@ from branchwise.flows.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-_OF_EACH = "problems", "budget", "accuracy", "accuracy_low", "accuracy_high", "generated_tokens", "flops"
+_COUNTS = "problems", "unanswered_problems", "unfinished_problems", "failed_problems", "left_out_problems"
+_ACCURACIES = "accuracy", "accuracy_low", "accuracy_high", "constant_accuracy"
+_OF_EACH = *_ACCURACIES, *_COUNTS, "budget", "generated_tokens", "flops"
 
 
 def show_in_prefect(summary: Mapping[str, Any], tracker: Tracker) -> None:
     if "accuracy" in summary:
-        figures = (100 * summary[key] for key in ("accuracy", "accuracy_low", "accuracy_high"))
-        log.info("Accuracy: %.1f%% (%.1f to %.1f), on %d problems.", *figures, summary["problems"])
+        log.info(
+            "Accuracy: %.1f%% (%.1f to %.1f), and %.1f%% for a constant answer, on %d problems: %d unanswered, "
+            "%d unfinished and %d failed. Left out as trained on: %d more.",
+            *(100 * summary[key] for key in _ACCURACIES),
+            *(summary[key] for key in _COUNTS),
+        )
     elif "reason" in summary:
         log.info(
             "%s. %s", "Passed" if summary.get("promoted") or summary.get("deployed") else "Refused", summary["reason"]

@@ -85,7 +85,7 @@ def test_a_cascade_that_cannot_work_is_refused_before_any_model_is_loaded(models
 
 
 @pytest.mark.process
-def test_an_evaluation_chooses_the_threshold_and_a_gateway_gives_the_same_answers(models, tmp_path):
+def test_an_evaluation_chooses_the_threshold_and_a_gateway_gives_the_same_answers(models, tmp_path, capsys):
     problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in QUESTIONS])
     main(["evaluate", *cascade(models), f"data.path={problems}", f"output={tmp_path / 'out'}"])
     summary, small = (json.loads((tmp_path / name / "summary.json").read_text()) for name in ("out", "out/stage-small"))
@@ -94,7 +94,10 @@ def test_an_evaluation_chooses_the_threshold_and_a_gateway_gives_the_same_answer
     assert (summary["accuracy"], summary["answered_by"]) == (1, {"small": right, "large": 16 - right})
     assert summary["generated_tokens"] == 2 * 16 + 2 * (16 - right)
     assert [point["value"] for point in summary["curve"]] == [small["accuracy"], 1, 1]
-    assert "by threshold" in (tmp_path / "out/report.html").read_text()
+    assert summary["cross_validated_accuracy"] == 1
+    assert all(text in (tmp_path / "out/report.html").read_text() for text in ("by threshold", "Cross-validated"))
+    printed = capsys.readouterr().out  # every gold answer is 1, so nothing beats the constant answer
+    assert ("Cross-validated accuracy: 100.0%" in printed, "not recommended" in printed) == (True, True)
     main(["compare", str(tmp_path / "out/stage-large"), str(tmp_path / "out")])
 
     rows = map(json.loads, (tmp_path / "out/predictions.jsonl").read_text().splitlines())
