@@ -25,6 +25,7 @@ from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.label import Label
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
 
@@ -131,7 +132,7 @@ class DataConfig:
     ) -> list[Problem]:
         limit, schema = limit or self.limit, self.schema(task or Math())
         if not (self.path or self.hub.id):
-            if self.template or isinstance(base_task(schema.task), Code | Choice):
+            if self.template or isinstance(base_task(schema.task), Code | Choice | Label):
                 raise InputError(
                     "The built-in problems are plain arithmetic. For this task or template, set data.path."
                 )

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,14 +13,13 @@ from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.columns.targets import base_task, interprets_gold, is_users_own, needs_gold, read_target
 from branchwise.engine.data.columns.unused import Unused
+from branchwise.engine.data.notices import notify
 from branchwise.engine.data.readers import Row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.label import Label
-
-log = logging.getLogger(__name__)
 
 MAX_PROBLEMS = 2_000_000
 # Published sets have a few rows with no answer, which users cannot be asked to mend. Any more is a fault.
@@ -154,4 +152,4 @@ def _require_answers(golds: list[Gold], allowed: int) -> None:
             "Fill it in, or remove the row."
         )
     for gold in unanswered:
-        log.warning("%s has no answer under %s, and is left out.", gold.where, gold.column)
+        notify(f"{gold.where} has no answer under {gold.column}, and is left out.")

@@ -1,18 +1,15 @@
 """The columns that no role takes. One that holds long text is probably part of the question."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from functools import cache
 from typing import Any
 
 from branchwise.engine.data.columns.roles import count_words
+from branchwise.engine.data.notices import notify
 from branchwise.engine.data.readers import Row, field_name, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.math.extraction import marked_answer
-
-log = logging.getLogger(__name__)
 
 _BLANK: tuple[Any, ...] = (None, "", [], {})
 # These come after the question, and showing them would give its answer away.
@@ -50,13 +47,10 @@ class Unused:
 
     def report(self) -> None:
         if self._long:
-            _report(self._source, ", ".join(map(repr, self._long)))
-
-
-@cache  # a run reads its file more than once
-def _report(source: str, names: str) -> None:
-    remedy = "To show one to the model, set data.columns.question=[A,B] or data.template."
-    log.warning("%s: these columns are not used: %.1000s. %s", source, names, remedy)
+            notify(
+                f"{self._source}: these columns are not used: {', '.join(map(repr, self._long)):.1000}. "
+                "To show one to the model, set data.columns.question=[A,B] or data.template."
+            )
 
 
 def _is_context(name: str, value: Any, question: str) -> bool:

@@ -2,12 +2,12 @@
 
 import csv
 import itertools
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from branchwise.engine.data.notices import notify
 from branchwise.engine.data.readers.row import (
     MAX_ROW_CHARACTERS,
     Layout,
@@ -18,8 +18,6 @@ from branchwise.engine.data.readers.row import (
     require_distinct,
 )
 from branchwise.engine.errors import InputError
-
-log = logging.getLogger(__name__)
 
 MAX_HEADER_LINE = 100
 MAX_COLUMNS = 16_384  # as in Excel
@@ -49,7 +47,7 @@ def delimited_rows(
         return
     _require_no_rows_above(path, head[: max(0, start - 1)], delimiter, header)
     if title := [line.strip(delimiter + " \n") for line in head[: max(0, start - 1)] if not _NO_VALUE.fullmatch(line)]:
-        log.warning("%s: the header is on line %d, and what is above it is not read: %.200s", path, start, title)
+        notify(f"{path}: the header is on line {start}, and what is above it is not read: {title!s:.200}")
     columns = [name or f"column {number}" for number, name in enumerate(header, 1)]
     require_distinct(f"{path}, line {start}", columns)
     layout = layout._replace(container="TSV" if delimiter == "\t" else "CSV", delimiter=delimiter)

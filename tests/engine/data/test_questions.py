@@ -51,10 +51,10 @@ def test_a_list_or_a_template_builds_the_question_and_cells_stay_text(tmp_path):
 
 
 def test_unused_columns_are_named_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("branchwise.engine.data.columns.unused.log", log := Mock())
+    monkeypatch.setattr("branchwise.engine.data.notices.log", log := Mock())
     rows = [{"question": "a", "answer": 1, "blank": None}, {"question": "b", "answer": 1, "Hint": "x"}]
     assert load(tmp_path, rows) == load(tmp_path, rows)
-    assert [call.args[2] for call in log.warning.call_args_list] == ["'Hint'"]
+    assert ["not used: 'Hint'." in call.args[1] for call in log.warning.call_args_list] == [True]
 
 
 def test_an_unused_column_of_long_text_is_refused_until_the_question_is_named(tmp_path):

@@ -139,7 +139,7 @@ def test_a_windows_encoding_is_found_however_late_it_shows(tmp_path, encoding, t
 
 
 def test_an_ascii_file_is_announced_as_that(tmp_path):
-    assert read(tmp_path, "question,answer\nplain,1\n")[0].layout.encoding == "ascii"
+    assert read(tmp_path, "question,answer\nfrom a\fPDF,1\n")[0].layout.encoding == "ascii"
 
 
 def test_an_encoding_can_be_given_outright(tmp_path):
