@@ -56,13 +56,14 @@ def infer_task(files: Files, schema: Schema, response: str | None = None, own_gr
     head = [row for rows in files for row in rows[:_HEAD]]
     if any(map(has_tests, head)):
         return Inferred("code", "its rows have tests")
-    if own_grader and not (
-        schema.columns.answer or any(has_column(row, "answer") or read_options(row) for row in head)
-    ):
+    has_gold = schema.columns.answer or any(has_column(row, "answer") or read_options(row) for row in head)
+    if own_grader and not has_gold:
         return _infer([], ())  # a grader needs no answer, so no other column is taken for one
     examples = [example for rows in files for example in _examples(rows, schema.fitted(rows, response))]
     # Several responses to one question are one example of its answer.
-    distinct = list({example.question or at: example for at, example in enumerate(examples)}.values())
+    distinct = list(
+        {(example.question or at, example.answers): example for at, example in enumerate(examples)}.values()
+    )
     inferred = _infer(distinct, _labels(examples))
     if inferred.name == "text" and not own_grader:
         _require_short_answers(distinct)
@@ -93,10 +94,8 @@ def _examples(rows: Sequence[Row], schema: Schema) -> Iterator[_Example]:
             question = read_question(row, schema.columns, schema.template)[1]
         with suppress(InputError):
             has_options = bool(read_options(row) or shuffled_options(row, schema.columns.answer, ""))
-            name, answers = read_answers(row, "answer", schema.columns.answer, _spelled, schema.answer_lists) or (
-                "",
-                (),
-            )
+            cell = read_answers(row, "answer", schema.columns.answer, _spelled, schema.answer_lists)
+            name, answers = cell or ("", ())
             if answers or has_options:
                 yield _Example(row.where, question, name, answers, has_options)
 
@@ -160,9 +159,9 @@ def _are_labels(examples: list[_Example], labels: tuple[str, ...]) -> bool:
 
 def _numbers_are_labels(examples: list[_Example], numbers: list[int], named: bool) -> bool:
     """Tells ratings and classes, such as 1 to 5 on reviews, from the answers to easy sums."""
-    if numbers[-1] > max(10, 2 * len(numbers)):
-        return False
     calculating = _share(_calculates(example.question) for example in examples)
+    if numbers[-1] > max(10, 2 * len(numbers)):  # codes, such as 404
+        return named and calculating < 0.5 and len(numbers) <= len(examples) / 2
     if named:
         return calculating < 0.9 or numbers == [0, 1]
     asking = _share(not example.question or bool(_ASKS_A_NUMBER.search(example.question)) for example in examples)

@@ -35,7 +35,7 @@ class _Parsed(NamedTuple):
 
 
 def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
-    read, unused = limited(rows), Unused()
+    task, read, unused = schema.task, limited(rows), Unused()
     found: dict[str, tuple[Problem, Gold]] = {}
     fitted = schema.fitted(read)
     for number, row in enumerate(read):
@@ -47,19 +47,17 @@ def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
                 "Give each problem its own, or name another column with data.columns.id=NAME."
             )
         found[key] = problem, gold
-        unused.add(row, columns.values(), problem.question)
+        unused.add(row, columns, problem.question)
     # A program's long columns hold its solution, and the user's own code may read any.
-    if read and not (
-        schema.template or schema.columns.question or is_users_own(schema.task) or isinstance(schema.task, Code)
-    ):
-        unused.require_no_context(columns["question"].replace(", ", ","))
+    if not (schema.template or schema.columns.question or is_users_own(task) or isinstance(task, Code)):
+        unused.require_no_context()
     unused.report()
     delimiter = read[0].layout.delimiter if read else None
     settle_for(fitted, [gold for _, gold in found.values()], delimiter, len(found) // ROWS_PER_UNANSWERED)
     return [
         replace(problem, id=key, answer=gold.answer, aliases=gold.answers[1:])
         for key, (problem, gold) in found.items()
-        if gold.answers or not needs_gold(schema.task)
+        if gold.answers or not needs_gold(task)
     ]
 
 
@@ -90,8 +88,9 @@ def settle_for(schema: Schema, golds: list[Gold], delimiter: str | None, unanswe
             raise InputError(
                 f"{where}: the answer {answer!r:.60} is not one of task.labels: {', '.join(task.labels):.300}."
             )
-    for gold in golds if isinstance(task, Label) else ():
-        gold.answers = tuple(task.named(answer) or answer for answer in gold.answers)
+    if isinstance(task, Label):
+        for gold in golds:
+            gold.answers = tuple(task.named(answer) or answer for answer in gold.answers)
 
 
 def mark_of(

@@ -44,9 +44,8 @@ class Roles:
 
     def answer(self) -> str | None:
         first = self._rows[0]
-        if any(has_column(row, "answer") or read_options(row) for row in self._rows) or shuffled_options(
-            first, None, ""
-        ):
+        has_options = any(map(read_options, self._rows)) or shuffled_options(first, None, "")
+        if has_options or any(has_column(row, "answer") for row in self._rows):
             return None
         named = [name for name in _BEST_LABELS if name in self._free][:1]
         if not named and any(name.rpartition("_")[2] in _TEXTS for name in first.fields) and not self._is_quiz:
@@ -71,7 +70,7 @@ class Roles:
         titles = [name for name in names if name.rpartition("_")[2] in _TITLES]
         others = [name for name in names if name not in titles]
         prose = [name for name in others if self._words(name) >= 3 and not self._recurs(name)]
-        named = [name for name in others if name.rpartition("_")[2] in _TEXTS]
+        named = [name for name in others if name.rpartition("_")[2] in _TEXTS and name.count("_") < 3]
         if prose:  # then a `ticket` or an `email` of one word is a number or an address
             named = [name for name in named if self._words(name) > 1]
         found = named or (prose if all(map(self._is_name, others)) else [])

@@ -2,14 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from branchwise.engine.data.columns.roles import count_words
 from branchwise.engine.data.notices import notify
 from branchwise.engine.data.readers import Row, field_name, structure
 from branchwise.engine.errors import InputError
-from branchwise.engine.tasks.math.extraction import marked_answer
 
 _BLANK: tuple[Any, ...] = (None, "", [], {})
 # These come after the question, and showing them would give its answer away.
@@ -17,6 +16,7 @@ _SOLUTION = re.compile(
     r"solution|rationale|expla[in]|reason|answer|response|reply|output|completion|generat|predict|thought|thinking"
     r"|proof|working|justif|analysis|feedback|hint|(?<![a-z])(?:cot|steps|exp)(?![a-z])"
 )
+_WORKED = re.compile(r"\\boxed|\n#### .*$")
 _LONG, _SHORT = 20, 8  # words. A text between the two is long if the question is no longer
 _SAMPLE = 1000
 
@@ -24,19 +24,20 @@ _SAMPLE = 1000
 class Unused:
     def __init__(self) -> None:
         self._long: Counter[str] = Counter()  # has every unused name, with the rows in which it is long
-        self._rows, self._source = 0, ""
+        self._rows, self._source, self._asked = 0, "", ""
 
-    def add(self, row: Row, columns: Iterable[str], question: str) -> None:
-        """`columns` are the names in use, which may be paths, or several with commas between."""
-        names = {field_name(name) for listed in columns for name in (listed, *listed.split(", "))}
+    def add(self, row: Row, columns: dict[str, str], question: str) -> None:
+        """`columns` has the names in each role, which may be paths, or several with commas between."""
+        names = {field_name(name) for listed in columns.values() for name in (listed, *listed.split(", "))}
         names |= {re.split(r"[.\[]", name)[0] for name in names}
         self._rows, self._source = self._rows + 1, row.where.rpartition(", ")[0]
+        self._asked = columns["question"].replace(", ", ",")
         for name, value in row.original.items():
             if field_name(name) not in names and value not in _BLANK:
                 self._long[name] += self._rows <= _SAMPLE and _is_context(name, value, question)
 
-    def require_no_context(self, question: str) -> None:
-        """`question` names the columns that it is made of, with commas between."""
+    def require_no_context(self) -> None:
+        question = self._asked
         for name, count in self._long.items():
             if count >= min(self._rows, _SAMPLE) / 4:
                 raise InputError(
@@ -58,7 +59,7 @@ def _is_context(name: str, value: Any, question: str) -> bool:
         return False
     least = min(_LONG, max(_SHORT, count_words(question)))
     return any(
-        count_words(text) >= least and text not in question and question[:80] not in text and not marked_answer(text)
+        count_words(text) >= least and text not in question and question[:80] not in text and not _WORKED.search(text)
         for text in _texts(structure(value))
     )
 

@@ -51,6 +51,7 @@ def asked(question, answers):
         ("answer", SUM, "yes No", "label"),
         ("answer", REVIEW, "0 1 1 0", "label"),
         ("answer", REVIEW, "1 5 3 5 4 2 1 5 4 3", "label"),
+        ("category", REVIEW, "404 500 404 404", "label"),
         ("stars", REVIEW, "1 5 3", "label"),
         ("answer", REVIEW, "good bad good good", "label"),
         ("category", REVIEW, "billing shipping returns", "label"),

@@ -58,7 +58,7 @@ def test_unused_columns_are_named_once(tmp_path, monkeypatch):
 
 
 def test_an_unused_column_of_long_text_is_refused_until_the_question_is_named(tmp_path):
-    scenario = "Ann has three pears, and her brother gives her four more."
+    scenario = "A: I have three pears.\nB: Here are four more for you."
     row = {"Scenario": scenario, "question": "How many?", "answer": 7}
     with pytest.raises(
         InputError, match=r"'Scenario' holds long text.*question=\[scenario,question\].*question=question"
