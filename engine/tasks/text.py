@@ -1,52 +1,130 @@
-"""Text that must match as a whole: a name, a label, a query, or JSON."""
+"""Text that must match as a whole: a short fact, a name, a query, or JSON."""
 
 import json
 import re
 import unicodedata
 from dataclasses import dataclass
+from itertools import takewhile
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.fences import fenced_blocks
-from branchwise.engine.tasks.math.boxes import last_boxed
-from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.marks import Mark, marks, reply_of
+from branchwise.engine.tasks.math.equivalence import plain
+from branchwise.engine.tasks.prose import EMPHASIS, first_clause, sentences, without_emphasis
+from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.thought import without_thought
 
-_ANNOUNCEMENT = re.compile(r"(?im)<answer>|^[#* ]{0,8}(?:final )?answer\**:\**|\b(?:the|my) (?:final )?answer is\b:?")
+_BARE_WORDS = 2  # a reply of so few words is its own answer
+
+# Signs of code or a formula, or the start of a query.
+_CODE = re.compile(
+    r"[=<>{}\[\]|\\^+]|\w[(*_]\w|\w\(\)| \* | --?[a-z]|\b\w - \w\b"
+    r"|(?i:\A(?:select\s(?s:.*)\sfrom|insert into|delete from)\s)"
+)
+# All punctuation but a number's sign, point or separator, and the signs that are read as words.
+_PUNCTUATION = re.compile(
+    r"(?P<joins>(?<=\d),(?=\d{3}\b)|['\u2019]|(?<=\b[^\W\d])\.(?: (?=\w\.))?(?=\w\b))"
+    r"|(?P<kept>(?<!\w)[-.](?=\d)|(?<=\d)[.,:](?=\d)|[#%&@/]|(?<=\d)!)|[^\w\s]|_"
+)
+_COMMENT = re.compile(r" \([^()]*\)$|, (?:the|an?) | [-\u2013\u2014] ")
 
 
 @dataclass(frozen=True)
 class Text(Task):
+    """Without `ignore_case`, articles and punctuation count too."""
+
     ignore_case: bool = True
 
+    def cue(self, response: str) -> Cue | None:
+        reply = reply_of(response).strip()
+        if any(mark.kind != "aside" for mark in _marks(reply)) or fenced_blocks(reply):
+            return None
+        is_exact = reply.startswith(("{", "[")) or _CODE.match(reply)
+        return None if is_exact or 0 < len(reply.split()) <= _BARE_WORDS else Cue()
+
     def extract(self, response: str) -> str | None:
-        """Takes the last block of code, else what is boxed or announced, else the whole reply."""
-        reply = without_thought(response)
-        if blocks := fenced_blocks(reply):
-            labelled = [block for block in blocks if block.language not in ("", "text", "output")]
-            return (labelled or blocks)[-1].text.strip() or None
-        if boxed := last_boxed(reply):
-            return re.sub(r"\\text\{([^{}]*)\}", r"\1", boxed.text)
-        *before, answer = _ANNOUNCEMENT.split(re.sub(r"(?im)^\*\*((?:final )?answer:.*)\*\*$", r"\1", reply))
-        if before:
-            answer = re.split(r"</answer>|\n\n|(?<=\.)\n", answer.strip())[0]
-        return answer.strip() or None
+        """Takes what the reply marks as its answer, else its last block of code, else the whole reply."""
+        return next(iter(_readings(response)), None)
 
     def same(self, first: str, second: str) -> bool:
         return self._canonical(first) == self._canonical(second)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
-        answer = self.extract(response)
-        return answer is not None and self.same(problem.answer, answer)
+        golds = set(map(self._canonical, problem.answers))
+        return any(self._canonical(reading) in golds for reading in _readings(response))
 
     def _canonical(self, text: str) -> str:
-        """Leaves out JSON's layout and order of keys, or else spacing, a closing stop and the marks around the text."""
+        """Returns JSON in one layout, a phrase as its words, and other text without the marks around it."""
         text = unicodedata.normalize("NFC", text.strip())
         try:
             if isinstance(value := json.loads(text), dict | list):
                 return json.dumps(value, sort_keys=True)
         except (ValueError, RecursionError):
             pass
-        text = " ".join(text.split()).rstrip(".; ")
-        if marked := re.fullmatch(r"""(\*\*|["'`])(.+)\1""", text):
-            text = marked[2].rstrip(".; ")
-        return text.casefold() if self.ignore_case else text
+        text = " ".join(text.split()).rstrip(".; ") or text
+        for mark in ("**", '"', "'", "`"):
+            if text.startswith(mark) and text.endswith(mark) and text.strip(mark):
+                text = text[len(mark) : -len(mark)].rstrip(".; ")
+        if not self.ignore_case:
+            return text
+        return (text if _CODE.search(without_emphasis(text)) else _words(text) or text).casefold()
+
+
+def _words(phrase: str) -> str:
+    """Returns a phrase without its punctuation, `the`, and an `a` in front. That of `vitamin A` stays."""
+    words = _PUNCTUATION.sub(_in_place_of, phrase.casefold()).split()
+    if len(words) > 1 and words[0] in ("a", "an") and len(words[1]) > 1:
+        del words[0]
+    return " ".join(word for word in words if word != "the")
+
+
+def _in_place_of(sign: re.Match[str]) -> str:
+    if sign["joins"]:
+        return ""
+    return sign[0] if sign["kept"] or not unicodedata.category(sign[0]).startswith("P") else " "
+
+
+def _readings(response: str) -> list[str]:
+    """Returns the answer, and then the longer texts that it was cut from, since a title may hold a stop or a comma."""
+    reply = reply_of(response)
+    found, blocks = _marks(reply), fenced_blocks(reply)
+    if found and not (blocks and found[0].kind == "aside"):
+        readings = _marked(found[0]) + [mark.text for mark in found if mark.kind == "tags"]
+    else:
+        labelled = [block for block in blocks if block.language not in ("", "text", "output")]
+        readings = [block.text for block in (labelled or blocks)[-1:]]
+    return [text for reading in (*readings, reply, without_thought(response)) if (text := reading.strip())]
+
+
+def _marks(reply: str) -> list[Mark]:
+    """Leaves out the marks inside JSON or a block of code, which are part of the answer."""
+    if reply.lstrip().startswith(("{", '["')):
+        return []
+    return [mark for mark in marks(reply) if mark.kind != "field" and not f"\n{mark.before}".count("\n```") % 2]
+
+
+def _marked(mark: Mark) -> list[str]:
+    if mark.kind == "box":
+        return [plain(mark.text), mark.text]
+    first, *rest = mark.text.strip().split("\n")
+    if (first.startswith(("```", "~~~")) or first.endswith(":")) and (blocks := fenced_blocks(mark.text)):
+        return [blocks[0].text]
+    if mark.kind == "tags":
+        return [mark.text]
+    if more := list(takewhile(_continues, rest)):
+        return ["\n".join([first, *more]), first]
+    stressed = EMPHASIS.match(first)
+    if stressed and not first[stressed.end() :].lstrip(", ").startswith(("and ", "or ", "*")):
+        return [stressed[2], first]
+    if _CODE.search(clause := first_clause(without_emphasis(first))):
+        return [first, clause]
+    return [_COMMENT.split(clause, maxsplit=1)[0].strip("*"), clause, sentences(first)[0], first]
+
+
+def _continues(line: str) -> bool:
+    """Says whether a line carries an announced answer on, as one of a query does, and is no remark or new label."""
+    words = line.split()
+    if not words or line.startswith(("```", "(", "*")):
+        return False
+    is_sentence = len(words) > 1 and words[0].istitle()
+    return not (line[0].isupper() and (is_sentence or ":" in words[0]))

@@ -1,176 +1,171 @@
-"""The final answer of a response: what is boxed, else what is announced, else what it ends with."""
+"""The final answer of a response: the value that it marks, else the one in its closing sentence."""
 
 import re
-from collections.abc import Collection
-from itertools import islice
 
-from branchwise.engine.tasks.math.boxes import last_boxed
-from branchwise.engine.tasks.math.normalization import EMPHASIS, normalize
-from branchwise.engine.tasks.math.numbers import NUMBER
-from branchwise.engine.tasks.math.words import QUALIFIED, WORD, is_relation, letters, option
-from branchwise.engine.tasks.thought import without_thought
+from branchwise.engine.tasks.marks import Mark, marks, reply_of
+from branchwise.engine.tasks.math.normalization import normalize
+from branchwise.engine.tasks.math.numbers import NUMBER, parse_number
+from branchwise.engine.tasks.math.quantities import POWER_OF_UNIT, main_number, result_of
+from branchwise.engine.tasks.math.words import QUALIFIED, SCALE, WORD, is_relation
+from branchwise.engine.tasks.options import letters, option, option_chosen_in
+from branchwise.engine.tasks.prose import first_clause, has_digits, sentences, words_of
 
-_TAIL = 4000  # characters; the answer is at the end, and this bounds the work on any text
-_MARKER = r"^####(?!#)(?=[^\n]*\s*\Z| *[-$\d,./]+ *$)"  # GSM8K's. A heading has words, and text under it
-_LETTER = r"(?-i:\(?[A-Z]\)?)"
-_FLAGS = re.MULTILINE | re.IGNORECASE
-_HEADING = r"^[#* ]*(?:final )?answer\**$(?=\s*(?:[^\n]*(?:\s*\Z|\n\n)|\\\[|\$\$))"  # over one line, and not a working
-_ANNOUNCEMENT = re.compile(
-    r"(?:(?:(?<!this )(?<!that )answer|(?:correct|right|best) (?:option|choice))(?: is\b|[*\"]*:)|answers are\b"
-    rf"|th(?:is|at) answer is(?= wrong| incorrect| not)|<answer>|{_MARKER}|{_HEADING}|^(?-i:A):)[\s:*]*",
-    _FLAGS,
+_LONGEST = 2000  # characters that are read after an announcement, or at the end of a reply with none
+_SHORT_PHRASE = 3  # words
+_JOINERS = str.maketrans("", "", " '-")
+_FILLERS = frozenset({"about", "approximately", "exactly", "actually", "indeed", "therefore", "thus", "then", "simply"})
+
+_MATH = re.compile(
+    r"\$\$((?:\\.|[^$\\])++)\$\$|\$((?:\\.|[^$\\\n])++)\$(?!\d)|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]", re.DOTALL
 )
-# These are as often said in passing, so they count only on the last line of a response that announces nothing.
-_HINT = re.compile(
-    r"answer (?:is|(?:would|should|must|will|seems to) be) "
-    rf"|\b(?:choose|pick|select|go with|matches|is) (?=(?:option|choice) {_LETTER}[.,]?$)"
-    rf"|\b(?:choose|pick|select|go with|(?:correct|right|best) \w+ (?:here )?is) (?={_LETTER}(?:[.,]|$))"
-    rf"|(?=(?<![\w(]){_LETTER} is (?:correct|right|the (?:(?:correct|right|best) (?:option|choice|answer)|answer))"
-    r"(?:[.!]|$|,? (?:because|since|as)\b))",
-    _FLAGS,
-)
-_DOUBT = re.compile(r"(?i)\b(?:neither|nor|not|if|whether|some)\b[^.]*$")
-_VERDICT = re.compile(rf"({_LETTER}) is ")
-# As in "This answer is consistent with the diagram", which leaves the answer as it was.
-_REMARK = re.compile(
-    r"(?:(?:\w+ly|also|indeed|therefore|thus) )?(?:(?:consistent|correct|reasonable|valid|verified|confirmed|plausible"
-    r"|accurate|unique|supported|based|obtained|derived|expressed|rounded|in (?:line|agreement|simplest|lowest))\b"
-    r"|right[.,]|the same\b)"
-)
-_NEW_QUESTION = re.compile(
-    r"(?:\n[#* ]{0,8}|\. )(?:(?:Question|Problem)(?: \d+)?|Q|Human|User)\**:"
-    r"|\n#+ (?:Question|Problem) \d|<\|\w*end\w*\|>"
-)
-_MATH = re.compile(r"\$\$?((?:\\.|[^$\\])+)\$\$?(?!\d)|\\[(\[](.+?)\\[)\]]", re.DOTALL)
-_AND = re.compile(r",? (?:and|or) |[,;] ?")
-_COMMAND = re.compile(r"\\[a-zA-Z]")
+_AND = re.compile(r",? (?:and|or) |;|,(?!\d)")
 _OPERATION = re.compile(r"\\[a-zA-Z]|[*^+]|\d [-/] \d")
 _UNIT = re.compile(rf" {WORD.pattern}(?![^{{]*\}})")  # a word outside braces
-_POWER_OF_UNIT = re.compile(r"(?:(?<=[A-Za-z]{2})|(?<=\d m)|(?<=\dm))\^\{?\d\}?")
 _NAMED_PART = re.compile(r"\\(?:begin|end|text)\{[^{}]*\}")
-_CLAIM_END = re.compile(
-    r"(?<!\b[SM]t)(?<!\b[DM]r)\.(?:\s|$)|</answer>|,? (?:because|since|which)\b(?! is \S*\d)|, as\b"
-)
-_ASIDE = re.compile(
-    r"\([^()]*\)|^(?i:after|before|in|for|with|at|on|over|if|when|by|from|of)\b.*?, "
-    r"| (?:after|before|in|for|over|within|per|on|at|across|among) (?:the |all |each of the )?\$?[\d.,]+"
-)
-_MORE = re.compile(r",? (?:and|or)\b[^.\n]*\d")
-_SCALE = re.compile(r" (?:hundred|thousand|[mb]illion|trillion)\b")
-_SHORT_REPLY = re.compile(r"[^\W\d_]{2,20}(?:[ '-][^\W\d_]{1,20}){0,2}")
+_NOT_DIGITS = re.compile(r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)")  # a term whose value is none of its numbers
 
 
-def final_answer(response: str) -> str | None:
-    text, ending = reply_of(response), response[-_TAIL:].strip().rpartition("\n")[2]
-    stressed = {number[0] for found in EMPHASIS.finditer(ending) if (number := NUMBER.match(found[2]))}
-    if boxed := last_boxed(text):
-        later = _last_announced(text[boxed.end :]) or _hinted(text[boxed.end :])
-        return later if later and option(later) and not option(boxed.text) else boxed.text
-    return _last_announced(text, stressed) or _hinted(text, stressed) or _unannounced(text.strip(), stressed)
+def final_answer(response: str, question: str = "") -> str | None:
+    """The question tells an answer from the given numbers that a sentence repeats."""
+    reply = reply_of(response)
+    found = marks(reply)
+    if stated := stated_answer(found, question):
+        return stated
+    asides = [(mark, claim) for mark in found if mark.kind == "aside" and (claim := _claimed(mark, question))]
+    closing = (claim for mark, claim in asides if "\n" not in mark.text.strip() and not _has_words(claim))
+    return next(closing, None) or _guessed(reply, question) or next((claim for _, claim in asides), None)
 
 
-def reply_of(response: str) -> str:
-    """Returns the normalized end of a response, without its thought or a new question that it runs on into."""
-    text = without_thought(response)
-    for question in islice(_NEW_QUESTION.finditer(text), 8):
-        before = normalize(text[: question.start()][-_TAIL:])
-        if last_boxed(before) or _last_announced(before):
-            return before
-    return normalize(text[-_TAIL:])
+def marked_answer(text: str) -> str | None:
+    """Returns what a text boxes or announces, as it is written there. It never guesses from how the text ends."""
+    found = marks(reply_of(text))
+    if marker := next((mark for mark in found if mark.kind == "marker" and "\n" not in mark.text.strip()), None):
+        return marked_answer(marker.text) or marker.text.strip()
+    if found and found[0].kind == "box":
+        return _boxed(found[0])
+    return stated_answer(found) or next((_claimed(mark, "") for mark in found if mark.kind == "aside"), None)
 
 
-def marked_answer(solution: str) -> str | None:
-    """The final answer of a worked solution. Unlike a response's, it is never guessed from how the text ends."""
-    *before, end = re.split(_MARKER, solution[-_TAIL:].replace(" ####", "\n####"), flags=re.MULTILINE)
-    if boxed := last_boxed(end):
-        return boxed.text
-    return end.strip() if before else _last_announced(end)
+def stated_answer(found: list[Mark], question: str = "") -> str | None:
+    """Returns the answer of the first mark that clearly states one."""
+    for mark in found:
+        if mark.kind == "box":
+            boxed = normalize(_boxed(mark))
+            later = stated_answer([each for each in marks(mark.after) if each.kind != "box"], question)
+            later = later or option_chosen_in(normalize(mark.after.strip()[-_LONGEST:].rpartition("\n")[2]))
+            return later if later and option(later) and not option(boxed) else boxed
+        if mark.kind != "aside" and (claim := _claimed(mark, question)):
+            return claim
+    return None
 
 
-def _last_announced(text: str, stressed: Collection[str] = ()) -> str | None:
-    claims = [text[found.end() :] for found in reversed(list(_ANNOUNCEMENT.finditer(text)))]
-    claims.sort(key=lambda claim: _REMARK.match(claim) is not None)
-    return next(filter(None, (_formulas(claim) or _claimed(claim, stressed) for claim in claims)), None)
+def _boxed(mark: Mark) -> str:
+    return ", ".join({parse_number(part) or part: part for part in mark.parts}.values())
 
 
-def _hinted(text: str, stressed: Collection[str] = ()) -> str | None:
-    line = text.strip().rpartition("\n")[2]
-    claims = [line[found.end() :] for found in _HINT.finditer(line) if not _DOUBT.search(line[: found.start()])]
-    answer = claims and (_formulas(claims[-1]) or _claimed(claims[-1], stressed))
-    return answer if answer and (option(answer) or re.search(r"\d", answer) or not re.search(r"\d", text)) else None
+def _claimed(mark: Mark, question: str) -> str | None:
+    text = normalize(mark.text[:_LONGEST]).replace("**", "")
+    if formulas := _formulas(text):
+        return formulas
+    claim = first_clause(text).strip("*")
+    if claim.startswith('"') and (mark.kind == "field" or claim.count('"') == 2):
+        claim = claim.split('"')[1]
+    while claim.partition(" ")[0].rstrip(",") in _FILLERS:
+        claim = claim.partition(" ")[2]
+    if not any(map(str.isalnum, claim)):
+        return None
+    if (chosen := option(claim)) and claim[1:2] == ".":  # what follows may be a new sentence
+        return chosen[0]
+    if chosen or letters(claim) or (is_relation(claim) and not _listed(claim)):
+        return claim
+    if letter := option_chosen_in(claim):
+        return letter
+    if _heads_working(mark, text):
+        return _guessed(mark.text, question) if mark.kind == "tags" else None
+    line = mark.text[:_LONGEST].partition("\n")[0]
+    return _listed(claim) or _value(claim.rpartition("=")[2].strip(), f"{mark.before[-_LONGEST:]} ; {line}", question)
+
+
+def _heads_working(mark: Mark, text: str) -> bool:
+    """Says whether the mark stands over a whole solution, as `Answer:` does at the top of a reply."""
+    line, _, rest = text.strip().partition("\n")
+    if mark.kind not in ("label", "tags") or len(WORD.findall(first_clause(line)) or WORD.findall(line)) < 3:
+        return False
+    opens = mark.kind == "tags" or not mark.before.strip("#* \n") or line.startswith("1. ")
+    more = " ".join([*sentences(line)[1:], rest]).strip()
+    explains = more.partition(" ")[0].endswith(":") or mark.text.partition("\n")[0].count("**") > 1
+    return opens and has_digits(more) and not explains
+
+
+def _value(phrase: str, reply: str, question: str) -> str | None:
+    """Returns the formula or the number in a phrase, or else the phrase. A sentence with unclear numbers has none."""
+    head = _UNIT.split(phrase, maxsplit=1)[0].rstrip(",")
+    if _OPERATION.search(head) and not _has_words(head) and not QUALIFIED.search(phrase):
+        return head
+    words = WORD.findall(_NAMED_PART.sub("", phrase))
+    is_name = all(word[0].isupper() for word in words)  # as are Apollo 11 and July 4, 1776, and any formula
+    if not has_digits(phrase) or (is_name and not NUMBER.fullmatch(phrase)):
+        return phrase
+    if NUMBER.match(phrase.lstrip("\\€£")):  # what follows is an aside, or part of the answer: 3 hours 20 minutes
+        return main_number(phrase) or phrase
+    number = _last_formula(phrase) or main_number(result_of(phrase), reply, question)
+    return number or (phrase if len(words) <= _SHORT_PHRASE else None)
 
 
 def _formulas(text: str) -> str:
-    """Returns the formula that starts the text, with any that are listed after it, unless words carry it on."""
+    """Returns the formula that starts the text, with any that are listed after it and any words that carry it on."""
     parts, at, rest = [], 0, ""
-    while (found := _MATH.match(text, at)) and not (found[0][1] != "$" and found[1] and "\n" in found[1]):
-        parts.append((found[1] or found[2]).strip().removesuffix("."))
+    while found := _MATH.match(text, at):
+        parts.append(found[found.lastindex or 0].strip().removesuffix("."))
         if not (joined := _AND.match(rest := text[found.end() :])):
             break
-        at = found.end() + joined.end()
-    carried = _MORE.match(rest) or _SCALE.match(rest)
-    return ", ".join(parts) + (carried[0] if carried else "")
+        at = len(text) - len(rest[joined.end() :].lstrip(" "))
+    more = first_clause(f"_{rest}")[1:]
+    carried = more if more.lstrip(", ").startswith(("and ", "or ")) and has_digits(more) else ""
+    return ", ".join(parts) + (scale[0] if (scale := SCALE.match(rest)) else carried)
 
 
 def _listed(claim: str) -> str | None:
-    values = [item.rpartition("=")[2].strip() for item in re.split(r",? (?:and|or) |[,;] ", claim)]
-    plain = (NUMBER.fullmatch(value) or (_COMMAND.search(value) and not WORD.search(value)) for value in values)
+    values = [item.rpartition("=")[2].strip() for item in _AND.split(claim)]
+    plain = (NUMBER.fullmatch(value) or ("\\" in value and not WORD.search(value)) for value in values)
     return ", ".join(values) if len(values) > 1 and all(plain) else None
 
 
-def _claimed(text: str, stressed: Collection[str]) -> str:
-    claim = _CLAIM_END.split(text.partition("\n")[0].replace("**", ""))[0].strip()
-    claim = quoted[1] if (quoted := re.fullmatch(r'"([^"]*)"[ ,}]*', claim)) else claim
-    if verdict := _VERDICT.match(claim):
-        return verdict[1]
-    if option(claim) or letters(claim):
-        return claim
-    if listed := _listed(claim):
-        return listed
-    if is_relation(claim):
-        return claim
-    phrase = re.sub("^(?:about|approximately|exactly) ", "", claim.rpartition("=")[2].strip())
-    if QUALIFIED.search(phrase):
-        return phrase
-    head = _UNIT.split(phrase, maxsplit=1)[0]
-    if _OPERATION.search(head) and not WORD.search(_NAMED_PART.sub("", head)):
-        return head
-    return _number_in(phrase, stressed) or phrase
-
-
-def _number_in(phrase: str, stressed: Collection[str]) -> str | None:
-    """Returns the one number that a phrase gives as the answer, if it is clear which that is."""
-    numbers, words = NUMBER.findall(_POWER_OF_UNIT.sub("", phrase)), WORD.findall(_NAMED_PART.sub("", phrase))
-    is_name = all(word[0].isupper() for word in words)  # as are Apollo 11 and July 4, 1776, and any formula
-    if not numbers or (is_name and numbers[0] != phrase):
+def _guessed(reply: str, question: str) -> str | None:
+    """Reads a reply that marks nothing: a closing option, a few words, or the last sentence with a value."""
+    ending = reply.strip()[-_LONGEST:]
+    lines = normalize(ending).replace("**", "").split("\n")
+    last = lines[-1].strip().removesuffix(".")
+    if (chosen := option(last)) and (len(lines) == 1 or not chosen[1]):
+        return last
+    if letter := option_chosen_in(last):
+        return letter
+    if (
+        len(lines) == 1
+        and len(words_of(last)) <= _SHORT_PHRASE
+        and last[1:]
+        and last.rstrip("!").translate(_JOINERS).isalpha()
+    ):
+        return last.rstrip("!")
+    valued = [each for line in lines for each in sentences(line) if has_digits(each) or _last_formula(each)]
+    if not valued:
         return None
-    main = _POWER_OF_UNIT.sub("", _ASIDE.sub("", phrase))
-    candidates = [number for number in numbers if number in stressed] or NUMBER.findall(main) or numbers
-    return _bare(candidates[0]) if len(set(candidates)) == 1 else None
+    sentence = valued[-1].removesuffix(".")
+    if " or " in sentence and (listed := _listed(sentence.partition("=")[2])):
+        return listed
+    result = result_of(sentence)
+    return _last_formula(sentence if sentence.endswith(result) else result) or main_number(result, ending, question)
 
 
-def _unannounced(text: str, stressed: Collection[str]) -> str | None:
-    last_line = text.rpartition("\n")[2].replace("**", "").strip().removesuffix(".")
-    if (chosen := option(last_line)) and (last_line == text.removesuffix(".") or not chosen[1]):
-        return last_line
-    if _SHORT_REPLY.fullmatch(reply := text.strip("*.!")):
-        return reply
-    # The last number of \frac{1}{2} is not its value.
-    formulas = [found for found in _MATH.finditer(last_line) if not re.search(r"\d", last_line[found.end() :])]
-    formula = formulas[-1][1] or formulas[-1][2] if formulas else last_line
-    if _COMMAND.search(value := formula.rpartition("=")[2].strip()) and not WORD.search(_NAMED_PART.sub("", value)):
+def _last_formula(sentence: str) -> str | None:
+    """Returns the value that ends a sentence if it is a formula: that of \\frac{1}{2} is not its last number."""
+    spans = [found for found in _MATH.finditer(sentence) if not has_digits(sentence[found.end() :])]
+    value = (spans[-1][spans[-1].lastindex or 0] if spans else sentence).rpartition("=")[2].strip()
+    if "\\" in value and _OPERATION.search(value) and not _has_words(value):
         return value
-    if re.search(r"= ?\S+ or \w ?=", last_line) and (listed := _listed(last_line[last_line.index("=") :])):
-        return listed
-    if len(bold := set(NUMBER.findall(last_line)) & set(stressed)) == 1 and "=" not in last_line:
-        return _bare(bold.pop())
-    terms = [term for term in _POWER_OF_UNIT.sub("", text).split() if re.search(r"\d", term)]
-    if terms and re.search(r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)", terms[-1]):
-        return terms[-1].rpartition("=")[2].strip("$.,")
-    if not (numbers := list(NUMBER.finditer(text := _POWER_OF_UNIT.sub("", text)))):
-        return None
-    return _bare(numbers[-1][0]) + (scale[0] if (scale := _SCALE.match(text, numbers[-1].end())) else "")
+    terms = [term for term in POWER_OF_UNIT.sub("", sentence).split() if has_digits(term)]
+    return terms[-1].rpartition("=")[2].strip("$.,") if terms and _NOT_DIGITS.search(terms[-1]) else None
 
 
-def _bare(number: str) -> str:
-    return number.replace("$", "")
+def _has_words(text: str) -> bool:
+    return WORD.search(_NAMED_PART.sub("", text)) is not None

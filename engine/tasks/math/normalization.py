@@ -4,8 +4,7 @@ import re
 import unicodedata
 
 from branchwise.engine.tasks.math.numbers import plain_digits
-
-EMPHASIS = re.compile(r"(?<![\w*\\}^)])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^\n]{1,200}?)(?<![\s*_^])\1(?![\w*{])")
+from branchwise.engine.tasks.prose import without_emphasis
 
 _SIGNS = {"\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u22c5": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "π": r"\pi "}
 _SIGNS |= {
@@ -17,7 +16,7 @@ _SIGNS |= {
     "\u2044": "/",
     "θ": r"\theta ",
 }
-_SIGNS |= dict.fromkeys("\u00a0\u2009\u202f", " ") | {"℃": "°C", "℉": "°F"}
+_SIGNS |= dict.fromkeys("\u00a0\u2009\u202f", " ") | {"℃": "°C", "℉": "°F", "【": "[", "】": "]"}
 _TRANSLATION = str.maketrans(_SIGNS)
 _POWER = re.compile("[⁻⁰¹²³⁴-⁹ⁿ]+")
 _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")
@@ -26,11 +25,10 @@ _DEGREES = re.compile(r" ?(?:°|\^\\circ\b|\^\{\\circ\})(?: ?(?:([CF])\b|\\(?:te
 _GROUPS = re.compile(r"(?<![\d.,:/])(?<!\d )[1-9]\d{0,2}(?:(?:[ '\u2019]\d{3})+|(?:,\d\d)+,\d{3})(?![\d/]| \d)")
 _LATEX_GROUP = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3}(?!\d))")
 _MINUS = re.compile(r"(?<![\w)] )(?<![\w)])\u2013(?=\$?\d)|(?<= is )\u2013(?=\$?\d)|-(?=\\\$\d)\\")
-_BARE_BOX = re.compile(r"\\boxed(?: +(?=[-\w])|(?= *\\))\s*([^\s$]*[^\s$.,])")
 
 
 def normalize(text: str) -> str:
-    text = EMPHASIS.sub(r"\2", EMPHASIS.sub(r"\2", text))  # one may hold another
+    text = without_emphasis(text)
     if not text.isascii():
         text = _POWER.sub(lambda found: f"^{{{_plainly(found[0])}}}", unicodedata.normalize("NFC", text))
         text = _VULGAR.sub(lambda found: f"{found[1] and found[1] + ' '}{_plainly(found[2])}", text)
@@ -38,8 +36,7 @@ def normalize(text: str) -> str:
         text = re.sub(r"(?<=\\pi) (?=[/^).,]|$)", "", text)
     text = _DEGREES.sub(lambda found: {"C": " celsius", "F": " fahrenheit"}.get(found[1] or found[2], ""), text)
     text = _MINUS.sub("-", _LATEX_GROUP.sub(",", text))
-    text = _GROUPS.sub(lambda found: re.sub(r"\D", "", found[0]), text)
-    return _BARE_BOX.sub(r"\\boxed{\1}", text)
+    return _GROUPS.sub(lambda found: "".join(filter(str.isdigit, found[0])), text)
 
 
 def _plainly(signs: str) -> str:
