@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -31,6 +31,7 @@ class Judge(Verifier):
         self._model, self._own = model, model is not None
         self._criteria = criteria or "correct"
         self._usages: dict[Node, TreeUsage] = defaultdict(TreeUsage)  # by root
+        self._read: dict[Node, dict[int, int]] = defaultdict(dict)  # by root: the tokens in each distinct page
 
     def check(self, generator: Generator) -> None:
         self._model = self._model if self._own else generator
@@ -46,6 +47,7 @@ class Judge(Verifier):
         if not (node.is_step or node.finished):
             return None
         model, tokens = await self._request(node.root.text, node.reply or node.reasoning or "", node.finished)
+        self._read[node.root].update(_pages(tokens, model.page_size or len(tokens)))
         return await (_ask_server if model.server else _ask_runtime)(model, tokens, self._usages[node.root])
 
     async def _request(self, question: str, response: str, finished: bool) -> tuple[Generator, list[int]]:
@@ -62,16 +64,26 @@ class Judge(Verifier):
 
     def release(self, node: Node) -> None:
         self._usages.pop(node, None)
+        self._read.pop(node, None)
 
     def forget(self) -> None:
         if self._own and self._model and not self._model.server:
             self._model.runtime.clear()
 
     def cost(self, root: Node) -> tuple[int, int | None]:
+        """The FLOPs count each distinct page of a tree once, whatever the cache held."""
         tokens = self._usages[root].computed if root in self._usages else 0
         if self._model and self._model.server:
             return tokens, None
-        return tokens, 2 * self._model.parameters * tokens if self._model else 0
+        return tokens, 2 * self._model.parameters * sum(self._read.get(root, {}).values()) if self._model else 0
+
+
+def _pages(tokens: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
+    """Yields a hash of the tokens up to each page's end, with the number in that page."""
+    key = 0
+    for start in range(0, len(tokens), size):
+        page = tokens[start : start + size]
+        yield (key := hash((key, *page))), len(page)
 
 
 async def _ask_runtime(model: Generator, tokens: list[int], usage: TreeUsage) -> float:

@@ -41,6 +41,7 @@ class _Mirror:
     paths: dict[Node, _Path] = field(default_factory=dict)
     too_long: set[Node] = field(default_factory=set)
     scored: dict[bytes, tuple[Branch, float]] = field(default_factory=dict)  # by key
+    sizes: dict[bytes, int] = field(default_factory=dict)  # by key: the tokens that a path adds to the one above it
     reading: dict[bytes, asyncio.Event] = field(default_factory=dict)  # by key, and set when it is over
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -75,6 +76,7 @@ class RewardModel(Verifier):
             mirror.too_long.add(node)
             raise
         branch, _, key = mirror.paths[node] = path
+        mirror.sizes.setdefault(key, len(branch.own))
         while key in mirror.reading:  # from another process, a twin can arrive too late for the same pass
             await mirror.reading[key].wait()
         if branch.pruned:
@@ -106,8 +108,9 @@ class RewardModel(Verifier):
                     self.runtime.cache.prune(path.branch)
 
     def cost(self, root: Node) -> tuple[int, int]:
-        tokens = self._mirrors[root].usage.computed if root in self._mirrors else 0
-        return tokens, 2 * self._parameters * tokens
+        """The FLOPs count each distinct step once, whatever the cache held."""
+        mirror = self._mirrors.get(root) or _Mirror()
+        return mirror.usage.computed, 2 * self._parameters * sum(mirror.sizes.values())
 
     def forget(self) -> None:
         self.runtime.clear()
@@ -155,7 +158,7 @@ class RewardModel(Verifier):
         """Reads the tokens that come before any first step."""
         first, second = [await self._tokenize(root.text, [step]) for step in ("a", "7")]
         branch = self.runtime.cache.add(first[: common_length(first, second)])
-        mirror.paths[root] = _Path(branch, 0, b"")
+        mirror.paths[root], mirror.sizes[b""] = _Path(branch, 0, b""), branch.size
         if branch.pending:
             await self.runtime.prefill(branch, mirror.usage)
 
