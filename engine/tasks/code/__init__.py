@@ -1,21 +1,17 @@
 """Python programs, graded by their tests."""
 
-import re
-import textwrap
 from dataclasses import dataclass
+from statistics import fmean
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.problem import Problem
+from branchwise.engine.tasks.code.extraction import find_program
 from branchwise.engine.tasks.code.sandbox import Sandbox
 from branchwise.engine.tasks.code.suite import Suite
-from branchwise.engine.tasks.fences import fenced_blocks
+from branchwise.engine.tasks.code.testing import verdicts, with_room_for
 from branchwise.engine.tasks.task import Task
-from branchwise.engine.tasks.thought import without_thought
 
-_PYTHON = ("", "python", "python3", "py")
-_DEFINES = re.compile(r"^(?:(?:async )?def (?!test_)|class (?!Test)|\w+ ?= ?lambda\b)", re.MULTILINE)
-_PREPARES = re.compile(r"^(?:import |from |\w+ ?= )", re.MULTILINE)
-_STARTS_AS_CODE = re.compile(r"\n*(?:[ \t]|def |class |import |from |return\b)")
+SOLUTION_COLUMNS = ("canonical_solution", "code")
 
 
 @dataclass(frozen=True)
@@ -34,31 +30,28 @@ class Code(Task):
             raise InputError(f"task.public_tests must be 0 or more, not {self.public_tests}.")
 
     def extract(self, response: str) -> str | None:
-        """Joins the blocks up to the last that defines something, and so leaves out those that show how to call it."""
-        reply = without_thought(response)
-        if reply.count("```") == 1 and _STARTS_AS_CODE.match(reply):  # it closes a fence that the prompt opened
-            reply = f"```\n{reply}"
-        blocks = [block.text for block in fenced_blocks(reply) if block.language in _PYTHON]
-        last = max((at for at, block in enumerate(blocks) if _DEFINES.search(block)), default=0)
-        earlier = [block for block in blocks[:last] if _DEFINES.search(block) or _PREPARES.match(block)]
-        program = "\n".join([*earlier, blocks[last]]) if blocks else reply
-        return program.strip("\r\n").rstrip() or None
+        return find_program(response)
 
     def same(self, first: str, second: str) -> bool:
         return _lines(first) == _lines(second)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
-        return self.passed_share(Suite.loads(problem.answer), response) == 1
+        """A program that fails is tried again with wider limits, if the data's own solution comes near them."""
+        if all(verdicts(self._sandbox, problem.answer, response)):
+            return True
+        suite = Suite.loads(problem.answer)
+        solution = suite.reference or next(filter(None, map(problem.row.get, SOLUTION_COLUMNS)), None)
+        if suite.cases or not isinstance(solution, str):
+            return False
+        wider = with_room_for(self._sandbox, problem.answer, solution)
+        return wider != self._sandbox and all(verdicts(wider, problem.answer, response))
 
     def check(self) -> None:
-        self._sandbox.check()
+        if self.passed_share(Suite(["assert True"]), "pass") != 1:
+            raise InputError("An empty program fails in the sandbox. Raise task.memory_mb or task.seconds.")
 
     def passed_share(self, suite: Suite, response: str) -> float:
-        if (program := self.extract(response)) is None:
-            return 0.0
-        # After a signature, a reply may be only the body, with all, some or none of its indentation.
-        forms = [program, f"    {program}", textwrap.indent(program, "    ")] if suite.preamble else [program]
-        return self._sandbox.run([*(f"{suite.preamble}\n{form}" for form in forms), program], suite) / len(suite.tests)
+        return fmean(verdicts(self._sandbox, suite.dumps(), response))
 
     @property
     def _sandbox(self) -> Sandbox:

@@ -5,28 +5,53 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any, NamedTuple
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.tasks.code.packages import locate
 from branchwise.engine.tasks.code.seccomp import no_processes
-from branchwise.engine.tasks.code.suite import Suite
 
+_HERE = Path(__file__).resolve().parent
+_HARNESS = "_harness"
 _SCRATCH_BYTES = 2**26
-_PATIENCE = 3  # times its processor seconds on the clock, so that a busy machine changes no verdict
-_REMEDY = "Install bubblewrap, and allow user namespaces. Or, at your own risk, set task.unsafe_no_sandbox=true."
-_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+_UNSAFE = "Or, at your own risk, set task.unsafe_no_sandbox=true."
+_CAUSES = {  # by what bubblewrap says
+    "Unknown option": "This bubblewrap is too old. Install version 0.7 or later.",
+    "setuid": "This bubblewrap is setuid, and so cannot limit a program's files. Install one that is not.",
+    "namespace|uid map|loopback|Permission denied|Operation not permitted|slave": (
+        "This machine blocks the user namespaces that bubblewrap needs. Allow them: in Docker, by its seccomp and "
+        "AppArmor profiles; on Ubuntu, by an AppArmor profile for bwrap; elsewhere, by sysctl user.max_user_namespaces."
+    ),
+}
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",
+    "PYTHONUTF8": "1",
+    "PYTHONINTMAXSTRDIGITS": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "1",  # or each thread reserves 64 MiB more
+}
 
 _places = threading.BoundedSemaphore(os.cpu_count() or 1)
+
+
+class Run(NamedTuple):
+    succeeded: bool  # it exited with 0, within its limits
+    seconds: float
+    memory_mb: float
+    output: str
+    passed: int = 0
+    error: str = ""  # of the first test that failed
+    needs_more: bool = False  # that error is a missing module, file or network
 
 
 @dataclass(frozen=True)
@@ -36,56 +61,69 @@ class Sandbox:
     site_packages: bool
     isolated: bool
 
-    def check(self) -> None:
-        if self.run([""], Suite(["import math"])) != 1:
-            raise InputError("An empty program fails in the sandbox. Raise task.memory_mb or task.seconds.")
+    def run(self, job: dict[str, Any], modules: Collection[str] = (), stdin: str = "") -> Run:
+        """Gives the harness a job, and the packages that provide `modules`. Raises if the sandbox itself fails."""
+        secret = secrets.token_hex()
+        packages = {_HARNESS: str(_HERE / "harness")} | ({} if self.site_packages else locate(modules))
+        with _places, ExitStack() as stack:
 
-    def run(self, programs: Sequence[str], suite: Suite) -> int:
-        """Counts the tests that the first program which compiles passes. Raises if the sandbox itself fails."""
-        packages = sysconfig.get_path("purelib")
-        job = {"programs": programs, "setup": suite.setup, "tests": suite.tests, "secret": secrets.token_hex()}
-        job |= {"path": ["/packages" if self.isolated else packages] * self.site_packages}
-        output = self._execute(json.dumps(job | vars(self)).encode(), packages)
-        if "started\n" not in output:
-            raise InputError(f"The sandbox does not start: {output.strip()[-300:]!r}. {_REMEDY}")
-        verdict = re.search(rf"{job['secret']} (\d+)\n", output)
-        return int(verdict[1]) if verdict else 0
+            def file(content: bytes = b"") -> int:
+                descriptor = stack.enter_context(TemporaryFile()).fileno()
+                os.pwrite(descriptor, content, 0)
+                return descriptor
 
-    def _execute(self, job: bytes, packages: str) -> str:
-        runner = (resources.files(__package__) / "runner.py").read_text(encoding="utf-8")
-        python = Path(sys.executable).resolve()
-        with _places, TemporaryFile() as output, TemporaryFile() as rules, TemporaryDirectory() as folder:
-            start = [str(python)]
-            if self.isolated:
-                os.pwrite(rules.fileno(), no_processes(), 0)
-                start = self._bubblewrap(python, packages, rules.fileno())
+            folder = stack.enter_context(TemporaryDirectory())
+            request, output, report = file(json.dumps(job | vars(self) | {"secret": secret}).encode()), file(), file()
+            rules = [file(no_processes())] if self.isolated else []
+            start = self._bubblewrap(packages, *rules) if self.isolated else self._bare(packages, folder)
+            supervisor = [sys.executable, "-S", "-P", "-B", _HERE / "supervisor.py"]
+            settings = [os.getpid(), output, self.seconds, self.memory_mb]
             with subprocess.Popen(
-                [*start, "-S", "-P", "-B", "-c", runner],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
+                list(map(str, [*supervisor, *settings, *start, "-S", "-P", "-B", "-m", _HARNESS, request])),
+                stdin=file(stdin.encode(errors="replace")),
+                stdout=subprocess.PIPE,
+                stderr=report,
                 cwd=folder,
                 env=_ENVIRONMENT,
-                pass_fds=[rules.fileno()],
+                pass_fds=[request, output, *rules],
                 start_new_session=True,
             ) as process:
-                with suppress(subprocess.TimeoutExpired):
-                    process.communicate(job, _PATIENCE * self.seconds)
-                if process.returncode is None:
-                    os.killpg(process.pid, signal.SIGKILL)
-            return os.pread(output.fileno(), 4096, 0).decode(errors="replace")
+                try:
+                    succeeded, seconds, memory_mb = map(float, process.communicate()[0].split() or [0, 0, 0])
+                finally:
+                    process.terminate()
+            said = os.pread(report, 4096, 0).decode(errors="replace")
+            printed = os.pread(output, os.fstat(output).st_size, 0).decode(errors="replace")
+        if "started\n" not in said:
+            cause = next((cause for sign, cause in _CAUSES.items() if re.search(sign, said)), None)
+            remedy = f"{cause} {_UNSAFE}" if cause and self.isolated else "If it has no room, raise task.memory_mb."
+            raise InputError(f"The sandbox does not start: {said.strip()[-300:]!r}. {remedy}")
+        verdict = re.search(rf"{secret} (.*)\n", said) if succeeded else None
+        return Run(bool(succeeded), seconds, memory_mb, printed, **(json.loads(verdict[1]) if verdict else {}))
 
-    def _bubblewrap(self, python: Path, packages: str, rules: int) -> list[str]:
+    def _bare(self, packages: dict[str, str], folder: str) -> Sequence[str]:
+        links = Path(folder, ".packages")
+        links.mkdir()
+        for name, path in packages.items():
+            (links / name).symlink_to(path)
+        paths = [str(links), *[sysconfig.get_path("purelib")] * self.site_packages]
+        return ["/usr/bin/env", f"PYTHONPATH={os.pathsep.join(paths)}", sys.executable]
+
+    def _bubblewrap(self, packages: dict[str, str], rules: int) -> Sequence[str]:
         """Mounts the interpreter at /python, since it may be installed in a home folder."""
         if (bwrap := shutil.which("bwrap")) is None:
-            raise InputError(f"A model's code runs only in a sandbox, and bwrap is not on the PATH. {_REMEDY}")
+            raise InputError(
+                f"A model's code runs only in a sandbox, and bwrap is not on the PATH. Install bubblewrap. {_UNSAFE}"
+            )
         mounts = {name: name for name in ("/usr", "/lib", "/lib64", "/etc/ld.so.cache")}
         mounts |= {f"/python/{name}": f"{sys.base_prefix}/{name}" for name in ("lib", "lib64")}
-        mounts |= {"/python/bin/python": str(python)} | ({"/packages": packages} if self.site_packages else {})
+        mounts |= {"/python/bin/python": str(Path(sys.executable).resolve())}
+        mounts |= {f"/packages/{name}": path for name, path in packages.items()}
+        mounts |= {"/site-packages": sysconfig.get_path("purelib")} if self.site_packages else {}
         return [
             *(bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--seccomp", str(rules)),
             *(word for inside, outside in mounts.items() for word in ("--ro-bind-try", outside, inside)),
             *("--dev", "/dev", "--remount-ro", "/dev", "--size", str(_SCRATCH_BYTES), "--tmpfs", "/tmp"),
             *("--remount-ro", "/", "--chdir", "/tmp", "--setenv", "LD_LIBRARY_PATH", "/python/lib"),
-            "/python/bin/python",
+            *("--setenv", "PYTHONPATH", "/packages:/site-packages", "/python/bin/python"),
         ]
