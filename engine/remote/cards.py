@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import transformers
+
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
-from branchwise.engine.models.checkpoint import read_text_config
 
 _PRECISION = re.compile(r"([-_.:](gguf|awq|gptq|dynamic|ud|(b?f|fp|int)\d+|w\d+a\d+|i?q\d(_\w+)?))+$")
 _SIZE = re.compile(r"(\d+)([bm])(?![a-z\d])")  # as in 360M
@@ -55,7 +56,8 @@ def find_card(cards: list[ModelCard], served_name: str, checkpoint: str, url: st
 
 
 def _contradiction(card: ModelCard, checkpoint: str, vouched: bool) -> str | None:
-    if card.width and card.width != (width := read_text_config(checkpoint).get("hidden_size", card.width)):
+    config = transformers.PreTrainedConfig.get_config_dict(checkpoint)[0] if card.width else {}
+    if (width := config.get("hidden_size", card.width)) != card.width:
         return f"its hidden size is {card.width}, not {width}"
     source = card.root or card.id
     ours, theirs = ({(int(n), unit) for n, unit in _SIZE.findall(_bare(name))} for name in (checkpoint, source))

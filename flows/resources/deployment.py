@@ -1,19 +1,22 @@
 """A gateway that outlives the command which starts it."""
 
 import asyncio
+import os
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from socket import create_server
 from typing import Any
 
+import httpx
 from filelock import FileLock, Timeout
 
 from branchwise.engine.concurrency import run_sync
+from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import read_document
 from branchwise.engine.serving.admin import connected
@@ -24,6 +27,7 @@ from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway
 from branchwise.flows.resources.history import load_releases
+from branchwise.flows.resources.launch import secrets
 
 _START_SECONDS = 120
 
@@ -80,11 +84,23 @@ class Deployment:
                 raise WorkerError(f"The gateway did not start. {log} says why.")
             time.sleep(0.1)
 
+    def require_same_key(self) -> None:
+        """A running gateway keeps the key that it started with. Whoever deploys with another must not rely on it."""
+        if not (key := os.environ.get(KEY_VARIABLE)):
+            return
+        with suppress(httpx.TransportError), httpx.Client(base_url=self.config.url, trust_env=False) as http:
+            replies = (http.get("models", headers=own) for own in ({}, {b"Authorization": f"Bearer {key}".encode()}))
+            if [reply.status_code == 401 for reply in replies] != [True, False]:
+                raise InputError(
+                    f"The gateway at {self.config.url} was not started with the key in {KEY_VARIABLE}. "
+                    "To change its key, run `deploy stop` first."
+                )
+
     def resume(self, seconds: float) -> None:
         """Serves the release that this port served last, unless a gateway is running."""
         if self.running:
             return
-        releases = load_releases(self.folder)
+        releases = load_releases(self.folder, secrets())
         Deployment(Release.of(releases[-1]["release"]).serve).start()
         try:
             self.call("resume", seconds, releases=releases)

@@ -1,6 +1,6 @@
 """The releases that a deployment has served, kept in its folder for the gateway that follows a restart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
 from branchwise.engine.serving.admin import Deployed
-from branchwise.flows.resources.launch import secrets
 
 _FILE, _FORMAT_VERSION = "releases.json", 1
 
@@ -25,11 +24,11 @@ def save_releases(folder: Path, history: Sequence[Deployed]) -> None:
     write_document(folder / _FILE, _FORMAT_VERSION, {"releases": releases})
 
 
-def load_releases(folder: Path) -> list[dict[str, Any]]:
-    """Returns them with the keys of this process's environment."""
+def load_releases(folder: Path, secrets: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Returns them with these keys for their workers."""
     if not (folder / _FILE).exists():
         raise InputError(f"No release has been served from {folder}. Check serve.port, or run `branchwise deploy`.")
     releases: list[dict[str, Any]] = read_document(folder / _FILE, _FORMAT_VERSION)["releases"]
     for each in releases:
-        each["release"]["launch"]["secrets"] = secrets()
+        each["release"]["launch"]["secrets"] = dict(secrets)
     return releases
