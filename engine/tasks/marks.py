@@ -11,6 +11,7 @@ from branchwise.engine.tasks.thought import without_thought
 
 _MOST_MARKS = 32
 _CONTEXT = 60  # characters before an announcement that can withdraw it
+_WORKING = ("Let us ", "Let's ", "Let me ", "First, ", "To find ", "To solve ", "To answer ", "We need ")
 _OPENING, _CLOSING = "<answer>", "</answer>"
 
 _CONTROL_TOKEN = re.compile(r"<[|\uff5c][\w\u2581/]{1,40}[|\uff5c]>|<(?:/s|eos|end_of_turn|turn\|)>|(?i:</?answer>)")
@@ -35,7 +36,8 @@ _SPOKEN_OF = re.compile(
     r"(?i)(?:\b(?:(?<!no, )(?<!wait, )th(?:is|at)|wrong|incorrect|common|tempt\w+|mistaken|naive|popular|intuitive)"
     r"(?: final| to)? |\b(?:each|every|per|his|her|their) (?:\w+ )?|(?:\b(?:if|whether|unless|suppose|assum\w+)"
     r"|(?:n't|\b(?:not|some|many|might|may|people|students)) (?:\w+ )?(?:think|say|believe|mean|guess))"
-    r"(?: that)? the (?:\w+ )?)\Z"
+    r"(?: that)? the (?:\w+ )?"
+    r"|\b(?:(?:verif|check|confirm)\w*|(?:to|let's|let us) (?:find|get)) (?:the|my|our) (?:final )?)\Z"
 )
 # Starts words that describe an answer and do not state one: "consistent with the diagram", "the query above".
 _DESCRIPTION = re.compile(
@@ -109,7 +111,8 @@ def _announced(text: str) -> list[Mark]:
     for words in reversed(deque(_ANNOUNCEMENT.finditer(text), _MOST_MARKS)):
         before, claim, kind = text[: words.start()], text[words.end() :].partition(_CLOSING)[0], words.lastgroup
         is_mention = words[0].startswith(_OPENING) and claim.startswith(("tag", "and ", "`"))
-        if not (is_mention or _SPOKEN_OF.search(before[-_CONTEXT:])):
+        heads_working = kind == "label" and claim.startswith(_WORKING) and "\n" in claim.strip()
+        if not (is_mention or heads_working or _SPOKEN_OF.search(before[-_CONTEXT:])):
             described = kind == "announcement" and _DESCRIPTION.match(claim)
             found.append(Mark("aside" if described else cast(Kind, kind), claim, before))
     return found

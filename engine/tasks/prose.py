@@ -22,6 +22,7 @@ def sentences(line: str) -> list[str]:
         last = stem[:-1].rpartition(".")[2]
         is_unit = at > 0 and words[at - 1][-1].isdigit()
         shortened = last in _ABBREVIATIONS or (len(last) == 1 and last.isupper() and not is_unit)
+        shortened |= "." in stem[:-1] and last.isalpha() and words[at + 1].islower()  # 11 p.m. to midnight
         if stem.endswith((".", "!", "?")) and (not shortened or words[at + 1] in _OPENERS):
             found.append(" ".join(words[start : at + 1]))
             start = at + 1

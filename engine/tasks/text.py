@@ -10,11 +10,13 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.fences import fenced_blocks
 from branchwise.engine.tasks.marks import Mark, marks, reply_of
 from branchwise.engine.tasks.math.equivalence import plain
-from branchwise.engine.tasks.prose import EMPHASIS, first_clause, sentences, without_emphasis
+from branchwise.engine.tasks.prose import EMPHASIS, first_clause, sentences, without_emphasis, words_of
 from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.thought import without_thought
 
-_BARE_WORDS = 2  # a reply of so few words is its own answer
+_BARE_WORDS = 8  # the most in a reply that is its own answer
+_VERBS = frozenset({"is", "are", "was", "were", "has", "have", "it's", "that's"})
+_LINKS = frozenset({"of", "the", "and", "in", "on", "to", "de", "da", "van", "von"})
 
 # Signs of code or a formula, or the start of a query.
 _CODE = re.compile(
@@ -40,7 +42,7 @@ class Text(Task):
         if any(mark.kind != "aside" for mark in _marks(reply)) or fenced_blocks(reply):
             return None
         is_exact = reply.startswith(("{", "[")) or _CODE.match(reply)
-        return None if is_exact or 0 < len(reply.split()) <= _BARE_WORDS else Cue()
+        return None if is_exact or _is_bare(reply) else Cue()
 
     def extract(self, response: str) -> str | None:
         """Takes what the reply marks as its answer, else its last block of code, else the whole reply."""
@@ -68,6 +70,15 @@ class Text(Task):
         if not self.ignore_case:
             return text
         return (text if _CODE.search(without_emphasis(text)) else _words(text) or text).casefold()
+
+
+def _is_bare(reply: str) -> bool:
+    """Says whether a reply is a name or a short phrase, and no sentence."""
+    words = reply.split()
+    if "\n" in reply or not 0 < len(words) <= _BARE_WORDS or reply.endswith(":") or _VERBS & set(words_of(reply)):
+        return False
+    is_name = not any(word.islower() and word not in _LINKS for word in words)
+    return is_name or len(words) <= 2 or (len(words) <= 4 and not reply.endswith((".", "!")))
 
 
 def _words(phrase: str) -> str:

@@ -6,8 +6,7 @@ from typing import Self
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.marks import marks, reply_of
 from branchwise.engine.tasks.math.equivalence import equivalent, is_correct
-from branchwise.engine.tasks.math.extraction import final_answer, stated_answer
-from branchwise.engine.tasks.math.numbers import parse_number
+from branchwise.engine.tasks.math.extraction import final_answer, is_bare, stated_answer
 from branchwise.engine.tasks.task import Cue, Task
 
 __all__ = ["Math", "equivalent", "final_answer", "is_correct"]
@@ -22,7 +21,7 @@ class Math(Task):
 
     def cue(self, response: str) -> Cue | None:
         reply = reply_of(response)
-        return None if parse_number(reply) is not None or stated_answer(marks(reply), self.question) else Cue()
+        return None if is_bare(reply) or stated_answer(marks(reply), self.question) else Cue()
 
     def extract(self, response: str) -> str | None:
         return final_answer(response, self.question)

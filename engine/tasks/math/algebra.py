@@ -10,8 +10,7 @@ from multiprocessing.connection import wait
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 5.0
-_START_SECONDS = 120.0
+_STALLED_SECONDS = 120.0  # the process limits its own processor time
 
 
 class _Worker:
@@ -41,16 +40,16 @@ class _Worker:
         if self._process is None or self._process.poll() is not None:
             command = [sys.executable, "-P", "-m", "branchwise.engine.tasks.math.worker"]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            if _reply(self._process, _START_SECONDS) != "ready":
+            if _reply(self._process) != "ready":
                 raise RuntimeError("The grading process did not start. Is math-verify installed?")
         print(line, file=self._process.stdin, flush=True)
-        return _reply(self._process, _TIMEOUT_SECONDS)
+        return _reply(self._process)
 
 
-def _reply(process: "subprocess.Popen[str]", seconds: float) -> str:
+def _reply(process: "subprocess.Popen[str]") -> str:
     """Empty if none comes in time. `select` would refuse the pipe of a process with over 1,024 files open."""
     assert process.stdout
-    return process.stdout.readline().strip() if wait([process.stdout.fileno()], seconds) else ""
+    return process.stdout.readline().strip() if wait([process.stdout.fileno()], _STALLED_SECONDS) else ""
 
 
 _worker = _Worker()

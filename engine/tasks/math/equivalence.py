@@ -10,11 +10,11 @@ from branchwise.engine.tasks.math.extraction import final_answer
 from branchwise.engine.tasks.math.normalization import normalize
 from branchwise.engine.tasks.math.numbers import NUMBER, is_rounded, parse_number
 from branchwise.engine.tasks.math.units import split_unit
-from branchwise.engine.tasks.math.words import is_phrase, is_relation, quantity, spelling
+from branchwise.engine.tasks.math.words import is_phrase, is_prose, is_relation, quantity, spelling
 from branchwise.engine.tasks.options import letters, option
 
 _MAX_PHRASE = 400  # characters
-_MAX_FORMULA = 2000
+_MAX_FORMULA = 1000
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mbox|mathrm|mathbf)\{([^{}]*)\}")
 _LATEX_SPACE = re.compile(r"(?<!\\)\\[ ;:]|\\q?quad\b|~|(?<![\\\d])\\,|(?<!\\)\\,(?!\d)")
 _IDLE_SPACE = re.compile(r"(?<!\w) | (?!\w)")
@@ -30,7 +30,7 @@ def is_correct(gold: str, response: str, question: str = "") -> bool:
 
 @lru_cache(maxsize=2**14)
 def equivalent(gold: str, answer: str) -> bool:
-    """Safe on any thread. A comparison that takes over 5 seconds counts as a difference."""
+    """Safe on any thread. A comparison that takes over 5 seconds of processor time counts as a difference."""
     verdict = _compare(gold, answer)
     return verdict if isinstance(verdict, bool) else same_by_algebra(*verdict)
 
@@ -96,6 +96,8 @@ def _same_in_words(first: str, second: str) -> bool | tuple[str, str] | None:
     ours, theirs = quantity(first), quantity(second)
     if ours and theirs and (ours[1] or theirs[1]):
         return (ours[1] == theirs[1] or not (ours[1] and theirs[1])) and _compare(ours[0], theirs[0])
+    if is_prose(first) or is_prose(second):
+        return spelling(first) == spelling(second)
     simple = [is_phrase(text) or text.isalpha() or parse_number(text) is not None for text in (first, second)]
     if all(simple) and (is_phrase(first) or is_phrase(second) or min(len(first), len(second)) == 1):
         return spelling(first) == spelling(second)

@@ -5,7 +5,7 @@ import re
 from branchwise.engine.tasks.marks import Mark, marks, reply_of
 from branchwise.engine.tasks.math.normalization import normalize
 from branchwise.engine.tasks.math.numbers import NUMBER, parse_number
-from branchwise.engine.tasks.math.quantities import POWER_OF_UNIT, main_number, result_of
+from branchwise.engine.tasks.math.quantities import POWER_OF_UNIT, main_number, new_numbers, result_of, without_asides
 from branchwise.engine.tasks.math.words import QUALIFIED, SCALE, WORD, is_relation
 from branchwise.engine.tasks.options import letters, option, option_chosen_in
 from branchwise.engine.tasks.prose import first_clause, has_digits, sentences, words_of
@@ -19,10 +19,18 @@ _MATH = re.compile(
     r"\$\$((?:\\.|[^$\\])++)\$\$|\$((?:\\.|[^$\\\n])++)\$(?!\d)|\\[(\[]((?:(?!\\[(\[]).)+?)\\[)\]]", re.DOTALL
 )
 _AND = re.compile(r",? (?:and|or) |;|,(?!\d)")
+_STARS = re.compile(r"((?<=\w)\*\*(?=\d))|\*\*")
+# A number, and then a comment on it: `64 - she pays 4 each`, `12 (3 * 4 = 12)`.
+_COMMENTED = re.compile(
+    rf"({NUMBER.pattern}%?)"
+    r'(?:(?: [-\u2013\u2014]|;) (?!or |and |sin|cos|tan|log)(?:I|[A-Za-z]{2,}) | \| |, "| \(.*(?:[=*]| x ))'
+)
 _OPERATION = re.compile(r"\\[a-zA-Z]|[*^+]|\d [-/] \d")
 _UNIT = re.compile(rf" {WORD.pattern}(?![^{{]*\}})")  # a word outside braces
 _NAMED_PART = re.compile(r"\\(?:begin|end|text)\{[^{}]*\}")
-_NOT_DIGITS = re.compile(r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)")  # a term whose value is none of its numbers
+_NOT_DIGITS = re.compile(
+    r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)|\d:\d\b"
+)  # a term whose value is none of its numbers
 
 
 def final_answer(response: str, question: str = "") -> str | None:
@@ -43,7 +51,8 @@ def marked_answer(text: str) -> str | None:
         return marked_answer(marker.text) or marker.text.strip()
     if found and found[0].kind == "box":
         return _boxed(found[0])
-    return stated_answer(found) or next((_claimed(mark, "") for mark in found if mark.kind == "aside"), None)
+    asides = (_claimed(mark, "") for mark in found if mark.kind == "aside")
+    return stated_answer(found) or next((each for each in asides if each and len(each.split()) <= _SHORT_PHRASE), None)
 
 
 def stated_answer(found: list[Mark], question: str = "") -> str | None:
@@ -59,12 +68,18 @@ def stated_answer(found: list[Mark], question: str = "") -> str | None:
     return None
 
 
+def is_bare(reply: str) -> bool:
+    """Says whether a reply is one number or formula, with no working."""
+    text = reply.strip()
+    return has_digits(text) and not (set(text) & set("=\n") or _has_words(text))
+
+
 def _boxed(mark: Mark) -> str:
     return ", ".join({parse_number(part) or part: part for part in mark.parts}.values())
 
 
 def _claimed(mark: Mark, question: str) -> str | None:
-    text = normalize(mark.text[:_LONGEST]).replace("**", "")
+    text = _plain(mark.text[:_LONGEST])
     if formulas := _formulas(text):
         return formulas
     claim = first_clause(text).strip("*")
@@ -74,27 +89,31 @@ def _claimed(mark: Mark, question: str) -> str | None:
         claim = claim.partition(" ")[2]
     if not any(map(str.isalnum, claim)):
         return None
+    if commented := _COMMENTED.match(claim):
+        return commented[1]
     if (chosen := option(claim)) and claim[1:2] == ".":  # what follows may be a new sentence
         return chosen[0]
     if chosen or letters(claim) or (is_relation(claim) and not _listed(claim)):
         return claim
     if letter := option_chosen_in(claim):
         return letter
-    if _heads_working(mark, text):
+    if _heads_working(mark, text, question):
         return _guessed(mark.text, question) if mark.kind == "tags" else None
     line = mark.text[:_LONGEST].partition("\n")[0]
     return _listed(claim) or _value(claim.rpartition("=")[2].strip(), f"{mark.before[-_LONGEST:]} ; {line}", question)
 
 
-def _heads_working(mark: Mark, text: str) -> bool:
-    """Says whether the mark stands over a whole solution, as `Answer:` does at the top of a reply."""
+def _heads_working(mark: Mark, text: str, question: str) -> bool:
+    """Says whether the mark stands over a whole solution, as `Answer:` may at the top of a reply."""
     line, _, rest = text.strip().partition("\n")
-    if mark.kind not in ("label", "tags") or len(WORD.findall(first_clause(line)) or WORD.findall(line)) < 3:
+    first, *others = sentences(line.removeprefix("1. "))
+    if mark.kind not in ("label", "tags") or NUMBER.match(first) or len(WORD.findall(first)) < _SHORT_PHRASE:
         return False
     opens = mark.kind == "tags" or not mark.before.strip("#* \n") or line.startswith("1. ")
-    more = " ".join([*sentences(line)[1:], rest]).strip()
+    more = " ".join([*others, rest]).strip()
     explains = more.partition(" ")[0].endswith(":") or mark.text.partition("\n")[0].count("**") > 1
-    return opens and has_digits(more) and not explains
+    works_on = "=" in first + more or line.startswith("1. ") or not new_numbers(first, question)
+    return opens and has_digits(more) and works_on and not explains
 
 
 def _value(phrase: str, reply: str, question: str) -> str | None:
@@ -134,7 +153,7 @@ def _listed(claim: str) -> str | None:
 def _guessed(reply: str, question: str) -> str | None:
     """Reads a reply that marks nothing: a closing option, a few words, or the last sentence with a value."""
     ending = reply.strip()[-_LONGEST:]
-    lines = normalize(ending).replace("**", "").split("\n")
+    lines = _plain(ending).split("\n")
     last = lines[-1].strip().removesuffix(".")
     if (chosen := option(last)) and (len(lines) == 1 or not chosen[1]):
         return last
@@ -147,6 +166,8 @@ def _guessed(reply: str, question: str) -> str | None:
         and last.rstrip("!").translate(_JOINERS).isalpha()
     ):
         return last.rstrip("!")
+    if is_bare(ending) and last.isascii() and ("+" in last or not main_number(last)):
+        return last.strip("$")
     valued = [each for line in lines for each in sentences(line) if has_digits(each) or _last_formula(each)]
     if not valued:
         return None
@@ -159,12 +180,17 @@ def _guessed(reply: str, question: str) -> str | None:
 
 def _last_formula(sentence: str) -> str | None:
     """Returns the value that ends a sentence if it is a formula: that of \\frac{1}{2} is not its last number."""
-    spans = [found for found in _MATH.finditer(sentence) if not has_digits(sentence[found.end() :])]
+    spans = [found for found in _MATH.finditer(sentence) if not has_digits(without_asides(sentence[found.end() :]))]
     value = (spans[-1][spans[-1].lastindex or 0] if spans else sentence).rpartition("=")[2].strip()
     if "\\" in value and _OPERATION.search(value) and not _has_words(value):
         return value
     terms = [term for term in POWER_OF_UNIT.sub("", sentence).split() if has_digits(term)]
     return terms[-1].rpartition("=")[2].strip("$.,") if terms and _NOT_DIGITS.search(terms[-1]) else None
+
+
+def _plain(text: str) -> str:
+    """Also drops the half of an emphasis that began earlier, which Python's power is not."""
+    return _STARS.sub(lambda stars: "^" if stars[1] else "", normalize(text))
 
 
 def _has_words(text: str) -> bool:

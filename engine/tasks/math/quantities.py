@@ -12,7 +12,7 @@ POWER_OF_UNIT = re.compile(r"(?:(?<=[A-Za-z]{2})|(?<=\d m)|(?<=\dm))\^\{?\d\}?")
 
 # Words that lead to a sentence's result, or away from it to its reason.
 _TURN = re.compile(
-    r"(?P<reason> (?:because|since) )"
+    r"(?P<reason> (?:because|since) |, not )"
     r"|=|\b(?:equals|equaling|gives|result\w+ in|to get(?! to)|find (?:out|that)"
     r"|total of|rounds? (?:up|down|to)|so|then)\b"
 )
@@ -55,13 +55,21 @@ def main_number(phrase: str, reply: str = "", question: str = "") -> str | None:
     return found[0].replace("$", "") + (scale[0] if (scale := SCALE.match(phrase, found.end())) else "")
 
 
+def new_numbers(text: str, question: str) -> set[Value]:
+    """Returns the numbers of a text that the question does not give, in digits or in words."""
+    return _values(text) - _values(" ; ".join([question, *map(spelling, question.replace("-", " ").split())]))
+
+
+def without_asides(text: str) -> str:
+    return _ASIDE.sub(" ; ", text)
+
+
 def _clues(phrase: str, reply: str, question: str) -> Iterator[set[Value]]:
     """Yields the numbers that are stressed, not given in the question, outside asides, and last worked out."""
     spans = EMPHASIS.finditer(reply.rpartition("\n")[2])
-    yield _values(" ; ".join(_ASIDE.sub(" ; ", span[2]) for span in spans))  # not that of **Step 3:**
-    given = _values(question) | _values(" ; ".join(map(spelling, question.replace("-", " ").split())))
-    yield _values(phrase) - given
-    yield _values(_ASIDE.sub(" ; ", phrase))
+    yield _values(" ; ".join(without_asides(span[2]) for span in spans))  # not that of **Step 3:**
+    yield new_numbers(phrase, question)
+    yield _values(without_asides(phrase))
     _, equals, result = reply.rpartition("=")
     yield set(map(_value, NUMBER.findall(result)[:1] if equals else ()))
 

@@ -41,6 +41,11 @@ def is_phrase(text: str) -> bool:
     return not _ALGEBRA.search(text) and any(len(word) > 2 or word == "no" for word in words)
 
 
+def is_prose(text: str) -> bool:
+    """Says whether no formula could equal this text: it has a long word, and no digit or operator."""
+    return set(text).isdisjoint("0123456789\\^+*={") and any(len(word) > 3 for word in WORD.findall(text))
+
+
 def spelling(text: str) -> str:
     """Without the case, the punctuation and the article in front, and with one word for each of yes, no and 0 to 20."""
     words = re.findall(r"(?<!\w)-?\d+(?:[./:]\d+)*|\w+", text.casefold())

@@ -9,7 +9,7 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy import Expr, Float
 
-_ORPHAN_SECONDS = 30
+_SECONDS = 5  # of processor time, so that a verdict is the same on a busy machine
 
 
 def _read(answer: str) -> list[Any]:
@@ -34,12 +34,12 @@ def main() -> None:
     _same("1", "x")  # builds the parser before any deadline runs
     print("ready", flush=True)
     for line in sys.stdin:
-        signal.alarm(_ORPHAN_SECONDS)  # ends an endless comparison even if the parent was killed
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # its signal ends the process, even inside one long power
         try:
             verdict = _same(*json.loads(line))
         except Exception:  # SymPy fails in many ways on what models write
             verdict = False
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), flush=True)
 
 

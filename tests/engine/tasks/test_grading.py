@@ -1,14 +1,20 @@
 import os
+import re
 import resource
+import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import islice
+from threading import Timer
 from unittest.mock import patch
 
 import pytest
 
+from branchwise.engine import Choice, Math, Problem, Text
 from branchwise.engine.data.columns import regrade
 from branchwise.engine.data.readers import read_rows
-from branchwise.engine.tasks.math import algebra, equivalent, is_correct
+from branchwise.engine.tasks.math import algebra, equivalence, equivalent, is_correct
 
 
 @pytest.mark.parametrize(
@@ -180,6 +186,13 @@ def test_an_interrupted_comparison_leaves_no_verdict_for_the_next():
     assert not equivalent("y+3", "4+y")
 
 
+def test_a_comparison_that_waits_for_the_processor_still_gets_its_verdict():
+    assert equivalent("y+4", "4+y")
+    (process := algebra._worker._process).send_signal(signal.SIGSTOP)
+    Timer(5.5, process.send_signal, [signal.SIGCONT]).start()
+    assert equivalent("y+5", "5+y")
+
+
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048, reason="too few files can be open")
 def test_grading_works_in_a_process_with_a_thousand_files_open():
     with ExitStack() as stack:
@@ -190,10 +203,36 @@ def test_grading_works_in_a_process_with_a_thousand_files_open():
 
 
 @pytest.mark.timeout(60)
-@pytest.mark.parametrize("piece", ["9", "a ", "Ab ", "$", "\\(", "\\boxed{", "answer is ", "1,000", "(A) "])
-@pytest.mark.parametrize("length", [390, 3900, 500_000])
+@pytest.mark.parametrize("piece", [*"9 \n`~$*_#.<[{\\", "a ", "Ab ", "\\(", "\\boxed{", "answer is ", "1,000", "(E) "])
+@pytest.mark.parametrize("length", [390, 200_000])
 def test_endless_repetition_gets_a_verdict(piece, length):
-    assert not is_correct("5 apples", "The answer is " + piece * (length // len(piece)))
+    problem = Problem("1", "Which?\nA. one\nB. two\nC. 5 apples", "C")
+    for response in (run := piece * (length // len(piece)), f"The answer is {run}"):
+        assert not is_correct("5 apples", response)
+        assert not Choice().is_correct(problem, response)
+        assert not Text().is_correct(problem, response)
+
+
+def test_algebra_tells_the_gold_answers_of_math500_from_other_spellings_and_other_values(public_data):
+    """Only formulas take part: for the rest, and for equal strings, no algebra is needed."""
+    golds = sorted({row.fields["answer"] for row in read_rows(public_data / "math500/test.jsonl")})
+    formulas = [gold for gold in golds if re.search(r"\\(?:sqrt|pi|d?frac)|\^[^\\]", gold)]
+    formulas = [gold for gold in formulas if not re.search(r"[,=_]|\\(?:text|mbox|begin|pm)|^\d+ ?\\frac", gold)]
+    equivalent.cache_clear()
+    with patch.object(equivalence, "same_by_algebra", wraps=algebra.same_by_algebra) as asked:
+        assert [gold for gold in formulas if not is_correct(gold, rf"\boxed{{({gold}) \cdot 2 - ({gold})}}")] == []
+        assert [gold for gold in formulas if is_correct(gold, rf"\boxed{{({gold}) \cdot 2}}")] == []
+    assert asked.call_count == 2 * len(formulas) > 150
+
+
+def test_the_closing_sentences_of_gsm8k_give_its_answers(public_data):
+    """The rest end on a slip, on another unit than the question's, or on a step before the answer."""
+    verdicts = Counter()
+    for row in islice(read_rows(public_data / "gsm8k/train.jsonl"), 3000):
+        solution, _, gold = re.sub("<<.*?>>", "", row.fields["answer"]).partition("\n#### ")
+        answer = Math().given(row.fields["question"]).extract(solution)
+        verdicts[answer and equivalence.plainly_equivalent(gold, answer)] += 1
+    assert (verdicts[True], verdicts[None]) == (2980, 4)
 
 
 def test_every_worked_solution_of_math500_is_correct(public_data):

@@ -126,7 +126,7 @@ def test_a_letter_a_text_or_a_number_takes_no_algebra(response, letter):
     with patch.object(equivalence, "same_by_algebra", side_effect=AssertionError):
         assert Choice().is_correct(Problem("1", FORMULAS, letter), response)
         assert not Choice().is_correct(Problem("1", FORMULAS, "A"), response)
-        assert not Math().same("B", "12")
+        assert not any(Math().same("Paris (France)", other) or Math().same("B", "12") for other in ("Rome", "C++"))
 
 
 def test_an_option_is_found_by_algebra_where_nothing_else_settles_it():
@@ -143,6 +143,20 @@ def test_an_option_is_found_by_algebra_where_nothing_else_settles_it():
         ("How many glasses does $64 buy?", "She pays $64 for 16 glasses.", "16"),
         ("", "The 16 glasses cost $64.", None),
         ("", "16 * 4 = 64\nThe 16 glasses cost $64.", "64"),
+        ("", "She has 5 pears, not 6.", "5"),
+        ("", "The ratio is 3:4.", "3:4"),
+        ("", r"So the chance is $\frac{1}{6}$ for 2 dice.", r"\frac{1}{6}"),
+        ("", "x+1", "x+1"),
+        ("", "(3, 4)", "(3, 4)"),
+        ("", "The answer is 2**10.", "2^10"),
+        ("", "The answer is 12 (3 * 4 = 12).", "12"),
+        ("", "The answer is 64 - she pays 4 each.", "64"),
+        ("", "Answer: 42 | Confidence: 90%", "42"),
+        ("", '{"answer": 42, "steps": 3}', "42"),
+        ("", "The answer is 5.\n\nTo verify the answer: 5 + 3 = 8.", "5"),
+        ("", "Let's find the answer:\nFirst, 3 + 4 = 7.\nThen 7 * 2 = 14.", "14"),
+        ("", "Answer: Mia has 20 shells.\nShe found 3 today.", "20"),
+        ("Mia finds 20 shells, then 3.", "Answer: Mia first has 20 shells.\nThen she has 23.", "23"),
         ("", "Tom has 9 left after giving away 3.", "9"),
         ("A car goes 60 km an hour. How far in 3 hours?", "At 60 km an hour it goes 180 km in 3 hours.", "180"),
         ("How long does it take to read 120 pages?", "He reads 120 pages in 4 days.", "4"),
@@ -194,6 +208,7 @@ def test_the_number_of_a_reply(question, response, answer):
         ("Lima", "The answer is not Lima.", False),
         ("Lima", "The answer is Lima. No, the answer is Cusco.", False),
         ("John F. Kennedy", "The answer is John F. Kennedy. He was young.", True),
+        ("11 p.m", "The answer is 11 p.m. to midnight.", False),
         ("vitamin C", "The answer is vitamin C. It is in limes.", True),
         ("The Good, the Bad and the Ugly", "The answer is The Good, the Bad and the Ugly.", True),
         ("tac", "```python\nprint('cat'[::-1])\n```\nThe answer is tac.", True),
@@ -247,7 +262,7 @@ def test_any_gold_answer_is_right(task, golds):
     [
         "",
         "She pays $64 for 16 glasses, or so I think",
-        "Answer: We take 2 steps here.\nIt is 3 or 4, on Mars or Venus",
+        "Answer: Let us take 2 steps.\nIt is 3 or 4, on Mars or Venus",
         "The answer should be near 100, but not quite",
         "The answer is not A. I cannot tell if",
         "A common wrong answer is 7, and some might think",
@@ -259,7 +274,7 @@ def test_any_gold_answer_is_right(task, golds):
 @pytest.mark.parametrize(("task", "answer"), [(Math(), "64"), (Choice(), "B"), (Text(), "Lima")])
 def test_the_answer_after_a_cue_is_the_one_that_counts(task, answer, response):
     task = task.given(PLANETS)
-    assert task.cue(response) or (isinstance(task, Text) and response.startswith("Answer:"))
+    assert task.cue(response)
     cued = f"{response}\n{Cue().text} {answer}."
     assert task.extract(cued) == answer
     assert task.cue(cued) is None
@@ -269,8 +284,14 @@ def test_only_a_reply_that_states_no_answer_is_cued():
     choice = Choice().given(PLANETS)
     assert choice.cue(r"So \boxed{r > 5}.") == Cue("The answer is", ("A", "B", "C", "D"))
     assert not any(map(choice.cue, ["B", "B. Jupiter", r"So \boxed{B}.", "Answer: Jupiter"]))
-    assert not any(map(Math().cue, [r"\boxed{3}", "So.\n#### 3", "3"]))
-    assert not any(map(Text().cue, ["Lima", '{"a": 1, "b": 2}', "SELECT a FROM t", "Use:\n```sh\nls -a\n```"]))
+    assert not any(map(Math().cue, [r"\boxed{3}", "So.\n#### 3", "3", r"$\frac{1}{2}$"]))
+    assert all(map(Text().cue, ["Shakespeare wrote Hamlet.", "It is Lima", "It's Lima."]))
+    assert not any(
+        map(
+            Text().cue,
+            ["Paris.", "The Lord of the Rings.", '{"a": 1, "b": 2}', "SELECT a FROM t", "Use:\n```sh\nls -a\n```"],
+        )
+    )
 
 
 @pytest.mark.parametrize(
