@@ -29,7 +29,7 @@ class Choice(Task):
     def cue(self, response: str) -> Cue | None:
         reply = reply_of(response)
         stated = self._marked([mark for mark in marks(reply) if mark.kind != "aside"])
-        is_bare = len(lines := _lines(reply[:_LONGEST])) == 1 and self._alone(lines)
+        is_bare = len(lines := _lines(reply[:_LONGEST])) == 1 and self._alone(lines[0])
         return None if stated or is_bare else Cue(choices=tuple(self._listed))
 
     def extract(self, response: str) -> str | None:
@@ -60,23 +60,30 @@ class Choice(Task):
 
     def _marked(self, found: list[Mark]) -> str | None:
         """Returns the letters of the first mark that names any, and an empty text if it wavers between them."""
-        boxes = [mark for mark in found if mark.kind == "box"]
+        values = []
         for mark in found:
             text = normalize(mark.text[:_LONGEST])
+            if mark.kind == "label" and _reviews(_lines(text)):
+                continue
             claim = text if mark.kind == "box" else first_clause(text)
             if letter := self._named(claim):
                 return letter
-            if mark.kind != "aside" and " or " in claim and len(self._letters_in(claim)) > 1:
+            if mark.kind == "aside" or (mark.kind == "label" and self._closes(_lines(mark.text[-_LONGEST:]))):
+                continue
+            if " or " in claim and len(self._letters_in(claim)) > 1:
                 return ""
-            value = stated_answer([mark])
-            if value and (letter := self._named(value) or (mark not in boxes and self._by_value(value))):
+            is_whole = mark.kind == "announcement" or "\n" not in text.strip()
+            value = stated_answer([mark._replace(after="")])
+            if letter := (value and self._named(value)) or (mark.kind != "box" and self._in_words(claim, is_whole)):
                 return letter
-            is_whole = mark.kind == "announcement" or (mark.kind != "aside" and "\n" not in text.strip())
-            if mark.kind != "aside" and self._letters_in(claim) == {letter := claim.lstrip("[(*")[:1]}:
-                return letter
-            if is_whole and (letter := self._concluded(claim)):
-                return letter
-        return self._by_value(boxes[0].text) if boxes else None
+            values.append(value or "")
+        return next(filter(None, map(self._by_value, filter(None, values[:2]))), None)
+
+    def _in_words(self, claim: str, is_whole: bool) -> str | None:
+        """Reads `B as it is the largest`, and `the planet Jupiter`."""
+        letter = claim.lstrip("[(*")[:1]
+        leads = self._letters_in(claim) == {letter} and NEGATIONS.isdisjoint(words_of(claim)[:4])
+        return letter if leads else self._concluded(claim) if is_whole else None
 
     def _unmarked(self, reply: str) -> str | None:
         """Takes an option that closes the reply, is called right, opens the reply, or ends its last sentence."""
@@ -84,28 +91,31 @@ class Choice(Task):
         closing = sentences(ending[-1])[-1]
         chosen = (option_chosen_in(each) for line in reversed(opening + ending) for each in reversed(sentences(line)))
         return (
-            self._alone(ending[::-1])
+            self._closes(ending)
             or next((letter for letter in chosen if letter and self._is_listed(letter)), None)
             or self._opens(opening)
             or (None if option(ending[-1]) else self._concluded(closing, anywhere=[closing] == opening))
         )
 
-    def _alone(self, lines: list[str]) -> str | None:
-        """Returns the option that is all of the first line, unless the next line goes on with a list of options."""
-        letter = self._named(lines[0])
-        text = found[1] if (found := option(lines[0])) else ""
-        if not letter or (text and self.options and self._by_text(text) != letter):
-            return None
-        in_list = lines[1:] and (other := option(lines[1])) and abs(ord(other[0]) - ord(letter[0])) == 1
-        return None if in_list and len(lines) > 2 and option(lines[2]) else letter
-
     def _opens(self, lines: list[str]) -> str | None:
-        """Returns the option that a reply starts with, unless that starts a review of them all."""
+        if _reviews(lines):
+            return None
+        if letter := self._alone(lines[0]):
+            return letter
         first = first_clause(lines[0])
-        reviewed = [found[0] for line in lines if (found := option(line))]
-        if reviewed[:2] == ["A", "B"] and option(lines[0]):
-            return self._alone(lines) if len(lines) > 1 and not option(lines[1]) else None
-        return self._named(first) if NEGATIONS.isdisjoint(words_of(first)) else self._alone(lines)
+        starts_list = _labels(lines)[:2] == ["A", "B"]
+        return None if starts_list or not NEGATIONS.isdisjoint(words_of(first)) else self._named(first)
+
+    def _closes(self, lines: list[str]) -> str | None:
+        """Returns the option on the last line, unless that line is the next in a list of options."""
+        letter = self._alone(lines[-1])
+        in_list = lines[1:] and option(lines[-2]) and _labels(lines[-1:]) and letter not in _labels(lines[:-1])
+        return None if in_list else letter
+
+    def _alone(self, line: str) -> str | None:
+        """Returns the option that is all of a line: its letter, its text, or both."""
+        letter, text = self._named(line), (option(line) or ("", ""))[1]
+        return None if text and self.options and self._by_text(text) != letter else letter
 
     def _named(self, claim: str) -> str | None:
         """Returns the letters that a few words give, or the letter of the option whose text they are."""
@@ -166,7 +176,18 @@ def chosen_letters(answer: str) -> str | None:
 
 
 def _lines(text: str) -> list[str]:
-    return [line.strip("#-> ") for line in normalize(text).split("\n") if line.strip("#-> ")] or [""]
+    lines = (line.lstrip("#> ").removeprefix("- ").strip() for line in normalize(text).split("\n"))
+    return [line for line in lines if line.strip("-")] or [""]
+
+
+def _labels(lines: list[str]) -> list[str]:
+    """Returns the letters of the lines that start with an option and go on."""
+    return [found[0] for line in lines if (found := option(line)) and found[1]]
+
+
+def _reviews(lines: list[str]) -> bool:
+    """Says whether the lines start to go through the options one by one."""
+    return _labels(lines[:2]) == ["A", "B"]
 
 
 def _only(found: list[str]) -> str | None:

@@ -83,6 +83,13 @@ FORMULAS = "What is the area?\nA. 2\\pi r\nB. \\pi r^2\nC. \\frac{1}{2}\nD. 12"
         ("The answer is A. No, the answer is B.", "B"),
         ("The answer is A. Or rather, the answer is B or C.", None),
         ("The answer is B and D.", "BD"),
+        ("A. Mars is small.\nB. Jupiter is huge.\nC. Venus is hot.\n\nB. Jupiter", "B"),
+        ("B. Jupiter\n\nThe others:\nA. Mars\nC. Venus", "B"),
+        ("Answer:\nA. Mars is small.\nB. Jupiter is huge.\n\nB", "B"),
+        ("Answer: A is wrong, as Mars is small.\nSo I pick B.", "B"),
+        ("Answer: The smallest is Mars.\nSo the largest is Jupiter.", "B"),
+        ("So the answer would be Jupiter.", "B"),
+        ("So the answer must be (B), as it is a giant.", "B"),
         ("The answer is Saturn.", None),
         ("The answer is F.", None),
         ("It is not Mars.", None),
@@ -110,6 +117,10 @@ def test_the_option_of_a_reply(response, letter):
 )
 def test_the_options_that_a_question_lists(question, options):
     assert list(listed_options(question).values()) == options
+
+
+def test_a_negative_option_keeps_its_sign():
+    assert Choice().given("Which?\nA. 5\nB. -5").extract("-5") == "B"
 
 
 def test_an_option_whose_text_is_a_letter_or_looks_like_several():
