@@ -89,13 +89,12 @@ def search(
         log.warning("%s", warning)
     with showing_progress(subject.description.strategy) as progress:
         summary = evaluate(subject.solver, problems, folder, progress, reuse, leave_out)
-    if subject.client and (cut_short := subject.client.cut_short):
-        log.warning("%d searches reached the server's deadline. Lower concurrency or budget.", cut_short)
     if failed := summary.failed_problems:
         log.warning("%d problems failed, and count as wrong. %s gives the reasons.", failed, PREDICTIONS)
     if (unfinished := summary.unfinished_problems) > summary.problems / 10:
         log.warning("%d problems got no finished solution. Raise budget or prompt.max_tokens.", unfinished)
-    return RunSummary(**vars(subject.description), **vars(summary))
+    cut_short = subject.client.cut_short if subject.client else 0
+    return RunSummary(**vars(subject.description), **vars(summary), cut_short_problems=cut_short)
 
 
 @stage

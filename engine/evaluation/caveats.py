@@ -39,3 +39,5 @@ def of_summary(summary: Mapping[str, Any]) -> Iterator[str]:
         yield "The served verifier is not found here, so any problems that it was trained on are counted."
     if partly := summary["partly_scored_problems"]:
         yield f"In {partly} problems, some steps lay beyond the verifier's context and have no score."
+    if cut_short := summary.get("cut_short_problems"):
+        yield f"{cut_short} searches reached the server's deadline. Lower concurrency or budget."

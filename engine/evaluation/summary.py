@@ -73,6 +73,7 @@ class RunSummary(Summary, Description):
     """An evaluation's `summary.json`."""
 
     concurrency: int | None = None  # at which the latency was measured
+    cut_short_problems: int = 0  # by a gateway's deadline, since the run was last resumed
 
     @classmethod
     def of(cls, document: Mapping[str, Any]) -> "RunSummary":

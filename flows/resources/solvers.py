@@ -137,8 +137,6 @@ def _warnings(settings: Settings, stored: VerifierRef | None) -> list[str]:
         warnings.append(
             "The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from."
         )
-    if settings.kv.bus:
-        warnings.append("Pages from kv.bus count as cached, so this run's FLOPs depend on what the bus holds.")
     return warnings
 
 
