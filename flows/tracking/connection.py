@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
@@ -50,6 +50,20 @@ def connection() -> mlflow.MlflowClient:
     client = _connect(uri := tracking_uri())
     mlflow.set_tracking_uri(uri)  # some of the client's calls read this global, and not the client's own
     return client
+
+
+def paged(search: Callable[..., Any]) -> Iterator[Any]:
+    token = None
+    while True:
+        yield from (page := search(page_token=token))
+        if not (token := page.token):
+            return
+
+
+def registry_scheme() -> str:
+    """Returns the kind of the registry. On Databricks, it is `databricks-uc` (Unity Catalog) by default."""
+    mlflow.set_tracking_uri(tracking_uri())
+    return mlflow.get_registry_uri().partition(":")[0]
 
 
 def is_unavailable() -> bool:

@@ -1,8 +1,9 @@
 """Finds finished evaluations by folder, or by their id or name in MLflow."""
 
+import heapq
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ from branchwise.engine.evaluation.comparison import Evaluation
 from branchwise.engine.evaluation.report import Source
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, TREES
 from branchwise.engine.files import read_document
+from branchwise.flows.tracking.connection import paged
 from branchwise.flows.tracking.tracker import client
 
 _SUMMARY = "summary.json"
+_MAX_EXPERIMENTS = 100  # in one search, on Databricks
 
 
 def find_evaluations(reference: str) -> list[Evaluation]:
@@ -34,16 +37,10 @@ def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
 
 def search_runs(condition: str) -> Iterator[Any]:
     """Searches every experiment, newest run first."""
-    experiments = [experiment.experiment_id for experiment in _paged(client().search_experiments)]
-    return _paged(partial(client().search_runs, experiments, condition, order_by=["start_time DESC"]))
-
-
-def _paged(search: Callable[..., Any]) -> Iterator[Any]:
-    token = None
-    while True:
-        yield from (page := search(page_token=token))
-        if not (token := page.token):
-            return
+    experiments = [experiment.experiment_id for experiment in paged(client().search_experiments)]
+    search = partial(client().search_runs, filter_string=condition, order_by=["start_time DESC"])
+    groups = (experiments[start : start + _MAX_EXPERIMENTS] for start in range(0, len(experiments), _MAX_EXPERIMENTS))
+    return heapq.merge(*(paged(partial(search, group)) for group in groups), key=lambda run: -run.info.start_time)
 
 
 def _in_folder(folder: Path) -> list[Source]:

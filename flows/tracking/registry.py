@@ -3,10 +3,10 @@
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from random import SystemRandom
@@ -26,7 +26,9 @@ from branchwise.flows.process.home import home
 from branchwise.flows.tracking.connection import (
     MlflowUnavailableError,
     is_unavailable,
+    paged,
     reaching,
+    registry_scheme,
     tracking_uri,
     waiting_longer,
 )
@@ -37,6 +39,9 @@ CHAMPION, CHAMPION_FP8 = "champion", "champion-fp8"
 _URI = re.compile(r"models:/(?P<name>\w[\w .-]*)(?:@(?P<alias>[\w-]+)|/(?P<number>\d{1,9}))")
 _TRANSFER_SECONDS = 45
 _PROMOTING, _LEASE_SECONDS = "promoting_since", 120  # an older tag was left by a process that was killed
+_UNITY_CATALOG = "databricks-uc"
+_WITHOUT_ALIASES = {"databricks": "Databricks' workspace registry", "uc": "The open-source Unity Catalog"}
+_MISSING, _EXISTING = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"), ("RESOURCE_ALREADY_EXISTS", "ALREADY_EXISTS")
 
 _resolved: dict[tuple[str, str], "Version"] = {}
 
@@ -65,7 +70,7 @@ class Version:
         copy = home() / "verifiers" / sha256(f"{tracking_uri()} {source}".encode()).hexdigest()[:16]
         if not copy.exists():
             with atomic_write(copy) as scratch, reaching(), waiting_longer(_TRANSFER_SECONDS):
-                scratch.mkdir()
+                scratch.mkdir(0o700)  # an earlier release's gate may hold clients' text
                 mlflow.artifacts.download_artifacts(self.uri, dst_path=str(scratch))
         return copy
 
@@ -98,10 +103,14 @@ def _look_up(uri: str) -> Version:
     raise InputError(f"{uri} names no version. {remedy}, or choose one such as {versions[0].uri}.")
 
 
-def check_can_register(run: Tracker) -> None:
-    """Raises now what the store would raise when a verifier has been trained."""
-    if mlflow.get_registry_uri().startswith(("databricks-uc", "uc:")):
-        raise InputError("Unity Catalog is not supported. Set MLFLOW_REGISTRY_URI to a server, or to databricks.")
+def check_can_register(run: Tracker, name: str | None = None) -> None:
+    """Raises now what the store would raise when a verifier has been trained, to be registered as `name`."""
+    if name and registry_scheme() == _UNITY_CATALOG:
+        try:
+            Registry(name).create()
+        except MlflowException as error:
+            cause = redact(first_line(error)).rstrip(".")
+            raise InputError(f"Unity Catalog refuses {name}: {cause}. Check its schema, and your privileges.") from None
     if PENDING.fullmatch(run.run_id):
         return
     try:
@@ -116,31 +125,57 @@ def check_can_register(run: Tracker) -> None:
 
 
 def find(verifier_id: str) -> Version | None:
-    """Returns the version that a stored verifier was registered as, under any name."""
-    found = verifier_id.isalnum() and client().search_model_versions(f"tags.verifier_id = '{verifier_id}'")
+    """Returns the version that a stored verifier was registered as, under any name, if the registry can search tags."""
+    searchable = verifier_id.isalnum() and registry_scheme() != _UNITY_CATALOG
+    found = searchable and client().search_model_versions(f"tags.verifier_id = '{verifier_id}'")
     return Version.of(found[0]) if found else None
+
+
+@contextmanager
+def _unless(codes: Container[str]) -> Iterator[None]:
+    """Suppresses MLflow's errors with one of these codes."""
+    try:
+        yield
+    except MlflowException as error:
+        if error.error_code not in codes:
+            raise
 
 
 @dataclass(frozen=True)
 class Registry:
     name: str
 
+    def __post_init__(self) -> None:
+        if (scheme := registry_scheme()) in _WITHOUT_ALIASES:
+            raise InputError(
+                f"{_WITHOUT_ALIASES[scheme]} has no aliases, so it can hold no @{CHAMPION}. "
+                f"Set MLFLOW_REGISTRY_URI to {_UNITY_CATALOG}, or to an MLflow server."
+            )
+        if scheme == _UNITY_CATALOG and not re.fullmatch(r"[\w-]+\.[\w-]+\.[\w-]+", self.name):
+            raise InputError(f"A name in Unity Catalog is CATALOG.SCHEMA.MODEL, not {self.name}. Set registry.name.")
+
+    def create(self) -> None:
+        with _unless(_EXISTING):
+            client().create_registered_model(self.name)
+
     def versions(self) -> list[Version]:
         """Returns the versions, newest first."""
-        found = client().search_model_versions(f"name = '{self.name}'", order_by=["version_number DESC"])
-        return [Version.of(version) for version in found]
+        found: list[Any] = []
+        with _unless(_MISSING):
+            found += paged(partial(client().search_model_versions, f"name = '{self.name}'"))
+        if registry_scheme() == _UNITY_CATALOG:  # its search gives no tags
+            found = [client().get_model_version(self.name, each.version) for each in found]
+        return sorted(map(Version.of, found), key=lambda version: -version.number)
 
     def numbered(self, number: int) -> Version | None:
-        return next((version for version in self.versions() if version.number == number), None)
+        with _unless(_MISSING):
+            return Version.of(client().get_model_version(self.name, str(number))) if number > 0 else None
+        return None
 
     def aliased(self, alias: str) -> Version | None:
-        try:
-            number = client().get_registered_model(self.name).aliases.get(alias)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-            return None
-        return None if number is None else Version.of(client().get_model_version(self.name, str(number)))
+        with _unless(_MISSING):
+            return self.numbered(int(client().get_registered_model(self.name).aliases.get(alias, 0)))
+        return None
 
     def add(
         self,
@@ -153,8 +188,9 @@ class Registry:
         """Registers a new version, with no alias. `run` holds its metrics, and `config` is for `write_flavor`."""
         from branchwise.flows.tracking.pyfunc import write_flavor  # it loads torch, which the gateway must not
 
-        if earlier := find(tags["verifier_id"]):  # registered by this same run, before it was interrupted
-            return earlier
+        for earlier in self.versions():
+            if earlier.tags.get("verifier_id") == tags["verifier_id"]:  # by this same run, before it was interrupted
+                return earlier
         experiment_id, run_id = run.ids()
         model = client().create_logged_model(experiment_id, re.sub(r"\W", "-", self.name), run_id)
         with waiting_longer(_TRANSFER_SECONDS), tempfile.TemporaryDirectory(prefix="branchwise-") as flavor:
@@ -162,11 +198,7 @@ class Registry:
             for files in (str(folder), flavor):
                 client().log_model_artifacts(model.model_id, files)
         client().finalize_logged_model(model.model_id, LoggedModelStatus.READY)
-        try:
-            client().create_registered_model(self.name)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
+        self.create()
         details: dict[str, Any] = {"tags": dict(tags), "description": description, "model_id": model.model_id}
         return Version.of(client().create_model_version(self.name, f"models:/{model.model_id}", run_id, **details))
 
