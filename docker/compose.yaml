@@ -12,11 +12,12 @@ x-engine: &engine
   environment:
     MLFLOW_TRACKING_URI: http://mlflow:5000
     PREFECT_API_URL: http://prefect:4200/api
+    BRANCHWISE_LOGINS: /logins # where those two servers put the logins that they generate
     HF_TOKEN: # these three come from your shell, if they are set
     BRANCHWISE_MODEL_API_KEY:
     BRANCHWISE_VERIFIER_API_KEY:
     BRANCHWISE_API_KEY: ${BRANCHWISE_API_KEY:?Set it to the key that clients will send}
-  volumes: [state:/state, sockets:/sockets, "./conf:/conf:ro", "./data:/data:ro"]
+  volumes: [state:/state, sockets:/sockets, "logins:/logins:ro", "./conf:/conf:ro", "./data:/data:ro"]
 
 services:
   gateway:
@@ -34,7 +35,7 @@ services:
     <<: *service
     command: [branchwise, host-verifiers, /sockets/verifiers]
     volumes: [state:/state, sockets:/sockets]
-    healthcheck: { test: [CMD, test, -S, /sockets/verifiers], interval: 5s }
+    healthcheck: { test: [CMD, test, -S, /sockets/verifiers], interval: 5s, start_period: 3m }
 
   schedule:
     <<: *engine
@@ -46,18 +47,14 @@ services:
 
   mlflow:
     <<: *service
-    command:
-      - mlflow
-      - server
-      - --host=0.0.0.0
-      - --workers=2
-      - --allowed-hosts=mlflow:5000,localhost:5000,127.0.0.1:5000
-      - --backend-store-uri=postgresql+psycopg2://branchwise@postgres/mlflow
-      - --artifacts-destination=/artifacts
+    command: [branchwise, ui, mlflow, --host=0.0.0.0]
     environment:
       PGPASSWORD: &password ${POSTGRES_PASSWORD:?Set it to a password for the database}
-      MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"
-    volumes: [artifacts:/artifacts]
+      BRANCHWISE_LOGINS: /logins
+      MLFLOW_TRACKING_URI: postgresql+psycopg2://branchwise@postgres/mlflow
+      MLFLOW_ARTIFACTS_DESTINATION: /artifacts
+      MLFLOW_SERVER_ALLOWED_HOSTS: mlflow:5000,localhost:5000,127.0.0.1:5000
+    volumes: [artifacts:/artifacts, logins:/logins]
     ports: ["127.0.0.1:5000:5000"]
     healthcheck: { test: [CMD, branchwise-probe, "http://127.0.0.1:5000/health"], interval: 10s, start_period: 3m }
     depends_on: &database
@@ -65,13 +62,13 @@ services:
 
   prefect:
     <<: *service
-    command: [prefect, server, start, --host=0.0.0.0]
+    command: [branchwise, ui, prefect, --host=0.0.0.0]
     environment:
       PGPASSWORD: *password
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://branchwise@postgres/prefect
-      PREFECT_SERVER_UI_API_URL: http://127.0.0.1:4200/api
-      PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT: "false"
+      BRANCHWISE_LOGINS: /logins
       PREFECT_SERVER_UI_STATIC_DIRECTORY: /state/prefect-ui # the package's own folder is root's
+    volumes: [logins:/logins]
     ports: ["127.0.0.1:4200:4200"]
     healthcheck: { test: [CMD, branchwise-probe, "http://127.0.0.1:4200/api/health"], interval: 10s, start_period: 3m }
     depends_on: *database
@@ -83,4 +80,4 @@ services:
     volumes: [database:/var/lib/postgresql/data, "./databases.sql:/docker-entrypoint-initdb.d/databases.sql:ro"]
     healthcheck: { test: [CMD, pg_isready, --host=127.0.0.1, --username=branchwise], interval: 5s }
 
-volumes: { state: {}, sockets: {}, artifacts: {}, database: {} }
+volumes: { state: {}, sockets: {}, logins: {}, artifacts: {}, database: {} }

@@ -15,8 +15,8 @@ def test_ray_still_starts_its_api_server_where_we_stop_it():
     assert not inspect.signature(available_resources_per_node).parameters
 
 
-def test_prefect_still_starts_its_temporary_server_where_we_tie_it():
-    from branchwise.flows.runs.prefect_internals import SubprocessASGIServer
+def test_prefect_still_starts_its_temporary_server_where_we_replace_it():
+    from prefect.server.api.server import SubprocessASGIServer
 
     assert "self._run_uvicorn_command()" in inspect.getsource(SubprocessASGIServer.start)
     assert "_instances" in inspect.getsource(SubprocessASGIServer.__new__)

@@ -39,7 +39,10 @@ def _file(parser: argparse.ArgumentParser) -> None:
 
 def _labels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
-    parser.add_argument("--threshold", type=float, default=0.5, help="the score under which a step counts as wrong")
+    parser.add_argument(
+        "--threshold", type=float, help="the score under which a step is wrong. Default: the verifier's own"
+    )
+    parser.add_argument("--any-task", action="store_true", help="score solutions of another task than the verifier's")
     _overrides(parser)
 
 
@@ -52,6 +55,12 @@ def _runs(parser: argparse.ArgumentParser) -> None:
 
 def _socket(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("socket", type=Path)
+
+
+def _server(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("server", nargs="?", default="mlflow", choices=["mlflow", "prefect"])
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, help="5000 for MLflow, and 4200 for Prefect")
 
 
 class _Command(NamedTuple):
@@ -110,7 +119,7 @@ _COMMANDS = {
     ),
     "deploy": _Command(
         "run_flows:run_deploy",
-        "try a release on canaries, then serve it in the background; or: status, stop, rollback",
+        "try a release on canaries, then serve it in the background; or: status, stop, resume, rollback",
         "verifier=prm verifier.uri=models:/my-prm@champion-fp8",
         actions="deployment:manage",
         uses_prefect=True,
@@ -124,6 +133,7 @@ _COMMANDS = {
         actions="schedule:manage",
         uses_prefect=True,
     ),
+    "ui": _Command("ui:main", "serve MLflow's UI, or Prefect's, behind a login", "--port 5001", arguments=_server),
     "plan": _Command(
         "plan:main", "calculate how many searches fit on a GPU", "model=smollm2-1.7b plan.memory_gb=24 plan.paths=8"
     ),

@@ -3,7 +3,11 @@
 import os
 import shutil
 import tomllib
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import urlsplit
+
+LOGINS_VARIABLE = "BRANCHWISE_LOGINS"  # a folder of lasting logins, for servers and clients in separate containers
 
 _LEAST_FREE_BYTES = 2**20
 _DEFAULTS = {
@@ -37,9 +41,27 @@ def home() -> Path:
 
 def prepare_environment(own_prefect: bool = True) -> None:
     """Sets default environment variables, keeping any that the user has set, and Prefect's if it is the caller's."""
-    for name, value in {**_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}.items():
+    variables = {**_DEFAULTS, "PREFECT_HOME": str(home() / "prefect")}
+    if login := own_login(os.environ.get("PREFECT_API_URL", "")):
+        variables["PREFECT_API_AUTH_STRING"] = login
+    if login := own_login(os.environ.get("MLFLOW_TRACKING_URI", "")):
+        variables["MLFLOW_TRACKING_USERNAME"], _, variables["MLFLOW_TRACKING_PASSWORD"] = login.partition(":")
+    for name, value in variables.items():
         if own_prefect or not name.startswith("PREFECT_"):
             os.environ.setdefault(name, value)
+
+
+def login_file(port: int) -> Path:
+    return Path(os.environ.get(LOGINS_VARIABLE) or home() / "logins") / str(port)
+
+
+def own_login(url: str) -> str | None:
+    """Returns USER:PASSWORD if a server of ours has that address."""
+    with suppress(OSError, ValueError):
+        address = urlsplit(url)
+        if address.port and (address.hostname in ("127.0.0.1", "localhost") or LOGINS_VARIABLE in os.environ):
+            return login_file(address.port).read_text("ascii").strip()
+    return None
 
 
 def worker_environment() -> dict[str, str]:

@@ -19,6 +19,7 @@ from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
 from branchwise.flows.process.home import full_disk, home, unused_prefect_profile
 from branchwise.flows.process.signals import exiting_on_sigterm
+from branchwise.flows.runs.prefect_internals import own_temporary_server
 from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.tracker import outbox
 
@@ -100,10 +101,8 @@ def connect() -> None:
         raise InputError(message)
     outbox.reach()
     if not (url := PREFECT_API_URL.value()):
-        from branchwise.flows.runs.prefect_internals import tie_temporary_server  # slow, and of no use with a server
-
         warn_of_unused_profile()
-        tie_temporary_server()
+    own_temporary_server()
     try:
         with FileLock(home() / "prefect.lock"), get_client(sync_client=True) as prefect:  # first starts race to migrate
             prefect.hello()
@@ -111,7 +110,7 @@ def connect() -> None:
         if not url:
             raise
         cause = redact(f"Cannot reach Prefect at {url}: {first_line(error).rstrip('.')}")
-        raise InputError(f"{cause}. Check PREFECT_API_URL, or unset it for a temporary server.") from None
+        raise InputError(f"{cause}. Check PREFECT_API_URL and its login, or unset it for a temporary server.") from None
 
 
 @cache

@@ -1,6 +1,7 @@
 """Logs runs to MLflow: immediately, or through the outbox after an outage."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -10,12 +11,14 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import mlflow
 from mlflow.entities import Dataset, DatasetInput, InputTag, LoggedModelInput, Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
+from mlflow.utils.databricks_utils import get_databricks_host_creds
+from mlflow.utils.uri import is_databricks_uri
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
@@ -131,10 +134,12 @@ class Tracker:
 
     @property
     def link(self) -> str | None:
-        """The run's page: on the server, or else where `mlflow ui` would serve it."""
+        """The run's page: on the server, or else where `branchwise ui` would serve it."""
         if not self._ids_file.exists():
             return None
-        server = uri.rstrip("/") if (uri := redact(tracking_uri())).startswith("http") else "http://127.0.0.1:5000"
+        if is_databricks_uri(uri := redact(tracking_uri())):
+            return "{}/ml/experiments/{}/runs/{}".format(get_databricks_host_creds(uri).host.rstrip("/"), *self.ids())
+        server = uri.rstrip("/") if uri.startswith("http") else "http://127.0.0.1:5000"
         return "{}/#/experiments/{}/runs/{}?workflowType=machine_learning".format(server, *self.ids())
 
     @property
@@ -142,11 +147,11 @@ class Tracker:
         uri = redact(tracking_uri())
         if outbox.waiting(self.key) or not self.link:
             return f"not all logged yet. The next command that reaches {uri} sends the rest."
-        if uri.startswith("http"):
+        if not uri.startswith(_DATABASES):
             return self.link
-        program = "mlflow" if shutil.which("mlflow") else str(Path(sys.executable).with_name("mlflow"))
-        command = shlex.join([program, "ui", "--backend-store-uri", uri])
-        return f"MLFLOW_DISABLE_TELEMETRY=true {command}\n  then open {self.link}"
+        program = "branchwise" if shutil.which("branchwise") else str(Path(sys.executable).with_name("branchwise"))
+        store = f"MLFLOW_TRACKING_URI={shlex.quote(uri)} " if os.environ.get("MLFLOW_TRACKING_URI") else ""
+        return f"BRANCHWISE_HOME={shlex.quote(str(home()))} {store}{shlex.quote(program)} ui\n  then open {self.link}"
 
     @property
     def _ids_file(self) -> Path:
@@ -227,6 +232,10 @@ def _create(key: str, fields: Mapping[str, Any]) -> Run:
 
 
 def _experiment_id(name: str) -> str:
+    if is_databricks_uri(tracking_uri()):
+        name = str(
+            PurePosixPath("/Shared", name)
+        )  # it takes only paths in the workspace. An absolute one stays as it is
     # A store with no server would otherwise put artifacts in whatever folder the command ran in.
     location = (home() / "artifacts").as_uri() if tracking_uri().startswith(_DATABASES) else None
     if (found := connection().get_experiment_by_name(name)) is None:
