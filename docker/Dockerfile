@@ -5,7 +5,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ bubblewrap \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 branchwise \
-    && install -d -o branchwise /state /artifacts /sockets
+    && install -d -o branchwise /state /artifacts /sockets \
+    && install -d -o branchwise -m 700 /logins
 ENV PATH=/opt/branchwise/bin:$PATH \
     BRANCHWISE_HOME=/state \
     HF_HOME=/state/huggingface \
@@ -16,7 +17,8 @@ ENV PATH=/opt/branchwise/bin:$PATH \
     PREFECT_SERVER_ANALYTICS_ENABLED=false
 WORKDIR /state
 EXPOSE 8000
-HEALTHCHECK --start-period=10m CMD ["branchwise-probe", "http://127.0.0.1:8000/ready"]
+# The first success ends the start period. It is long, so that deploy.start_seconds is what limits a slow start.
+HEALTHCHECK --start-period=24h CMD ["branchwise-probe", "http://127.0.0.1:8000/ready"]
 CMD ["branchwise", "serve", "serve.host=0.0.0.0"]
 
 # The default build of torch brings the CUDA libraries, so the host supplies only the driver.
