@@ -7,7 +7,7 @@ jobs:
     cron: "0 2 * * *"
     timezone: UTC
     overrides: []
-    baseline: null # a run's id, name or folder. null: this job's last good run
+    baseline: null # a run's id, name or folder. null: this job's first run, until one is significantly better
   weekly-retraining:
     flow: retrain # label, train, gate; then quantize and gate again, for a separate model
     cron: "0 4 * * 0"

@@ -6,6 +6,7 @@ from typing import Any
 
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags
+from prefect.client.schemas.sorting import DeploymentSort
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
@@ -55,8 +56,11 @@ def make_way(wanted: Mapping[str, ScheduledJob], owner: str) -> set[str]:
 
 
 def _deployments() -> dict[str, Any]:
+    ours = DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG]))
+    found: list[Any] = []
     with get_client(sync_client=True) as prefect:
-        found = prefect.read_deployments(deployment_filter=DeploymentFilter(tags=DeploymentFilterTags(all_=[TAG])))
+        while page := prefect.read_deployments(deployment_filter=ours, sort=DeploymentSort.NAME_ASC, offset=len(found)):
+            found += page
     return {deployment.name: deployment for deployment in found}
 
 

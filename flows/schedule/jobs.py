@@ -1,7 +1,8 @@
 """The flows that schedules run.
 
 A run gets its job's name and `RunOptions` from Prefect, and reads the config from a file in the home folder. So no
-parameter can choose a `_target_`.
+parameter can choose a `_target_`. Pydantic checks the parameters, since Prefect's own check first loads any block that
+they refer to.
 """
 
 import logging
@@ -17,8 +18,9 @@ from filelock import FileLock, Timeout
 from prefect import flow
 from prefect.client.schemas.objects import State
 from prefect.events import emit_event
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed
+from pydantic import validate_call
 
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
@@ -32,8 +34,10 @@ from branchwise.flows.evaluate import evaluate_flow
 from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.quantize import quantize_flow
 from branchwise.flows.runs.prefect_api import REFUSED
+from branchwise.flows.runs.prefect_internals import refuse_stored_results
 from branchwise.flows.runs.recovery import close_flow_run
 from branchwise.flows.runs.run import Run
+from branchwise.flows.schedule.alarm import judge
 from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.lookup import find_evaluations, search_runs
 from branchwise.flows.tracking.tracker import Tracker, client
@@ -43,6 +47,8 @@ log = logging.getLogger(__name__)
 
 ALARM = "branchwise.evaluation.regressed"
 _FORMAT_VERSION = 1
+
+refuse_stored_results()  # on import, since Prefect's engine may load one before it calls a flow
 
 
 class RegressionError(Exception):
@@ -54,7 +60,7 @@ def save_job(name: str, config: Mapping[str, Any], baseline: str | None) -> None
     write_document(job_file(name), _FORMAT_VERSION, job)
 
 
-@flow(name="scheduled-evaluation")
+@flow(name="scheduled-evaluation", validate_parameters=False)
 def evaluation(
     name: str,
     budget: Count | None = None,
@@ -63,13 +69,18 @@ def evaluation(
     alias: Alias | None = None,
 ) -> State | None:
     """A run with options is only measured: it raises no alarm, and becomes no baseline."""
-    options = RunOptions(budget, seed, limit, alias)
+    options = _checked(budget, seed, limit, alias)
     return _run_alone(name, options, _evaluate if options == RunOptions() else _measure)
 
 
-@flow(name="scheduled-retraining")
+@flow(name="scheduled-retraining", validate_parameters=False)
 def retraining(name: str, seed: int | None = None, limit: Count | None = None) -> State | None:
-    return _run_alone(name, RunOptions(seed=seed, limit=limit), _retrain)
+    return _run_alone(name, _checked(None, seed, limit, None), _retrain)
+
+
+@validate_call
+def _checked(budget: Count | None, seed: int | None, limit: Count | None, alias: Alias | None) -> RunOptions:
+    return RunOptions(budget, seed, limit, alias)
 
 
 def _run_alone(
@@ -77,6 +88,9 @@ def _run_alone(
 ) -> State | None:
     """Runs a job under a file lock. A Prefect concurrency slot would stay taken if the machine went down."""
     log_to_stderr()
+    if deployment.name not in (None, name):
+        log.error("%s", message := f"A run of {deployment.name} cannot be that of another job. Leave `name` as it is.")
+        raise InputError(message)
     try:
         lock = FileLock(job_file(name).with_suffix(".lock")).acquire(timeout=0)
     except Timeout:
@@ -113,24 +127,23 @@ def _measure(name: str, settings: Settings, _: str | None) -> None:
 
 def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
     run = evaluate_flow(settings)
-    baseline = pinned_baseline(pinned) if pinned else _last_good(name, run)
-    if baseline is None:
+    if not (nights := _nights(name, run, pinned)):
         log.info("%s has no earlier run on these problems, so this one becomes its baseline.", name)
         run.tracker.set_tags(verdict="first", good="true")
         return
-    found = difference(Evaluation.read(run.folder, run.name), baseline)
+    tonight = Evaluation.read(run.folder, run.name)
+    verdict, baseline = judge(tonight, nights, one_evaluation, pinned is not None)
+    found = difference(tonight, baseline)
     figures = {"gain": found.gain.value, "gain_low": found.gain.low, "gain_high": found.gain.high, "p": found.p_value}
     ids = {"run_id": run.tracker.run_id, "baseline_run_id": baseline.summary["mlflow_run_id"]}
     run.tracker.log_metrics(figures)
-    run.tracker.set_tags(
-        verdict=found.verdict, good=str(found.verdict != "worse").lower(), baseline_run_id=ids["baseline_run_id"]
-    )
+    run.tracker.set_tags(verdict=verdict, good=str(verdict != "worse").lower(), baseline_run_id=ids["baseline_run_id"])
     change = f"{found.gain.value:+.1%} ({found.gain.low:+.1%} to {found.gain.high:+.1%}) against {baseline.name}"
-    if found.verdict == "worse":
+    if verdict == "worse":
         run.tracker.set_status("FAILED")
         emit_event(ALARM, {"prefect.resource.id": f"branchwise.schedule.{name}"}, payload=figures | ids)
         raise RegressionError(f"Accuracy is significantly worse: {change}.")
-    log.info("%s is %s: %s.", name, found.verdict, change)
+    log.info("%s is %s: %s.", name, verdict, change)
 
 
 def _retrain(name: str, settings: Settings, _: str | None) -> State | None:
@@ -156,14 +169,23 @@ def _open_job(name: str, options: RunOptions) -> tuple[Settings, str | None]:
     return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]
 
 
-def pinned_baseline(reference: str) -> Evaluation:
+def one_evaluation(reference: str) -> Evaluation:
     baseline, *others = find_evaluations(reference)
     if others:
         raise InputError(f"The baseline {reference} holds {len(others) + 1} evaluations. Name one of them.")
     return baseline
 
 
-def _last_good(name: str, run: Run) -> Evaluation | None:
+def _nights(name: str, run: Run, pinned: str | None) -> list[str]:
+    """Returns the baseline and the good runs since. Unless pinned, it is the first run, or the last that was better."""
     tags = {"schedule": name, "good": "true", "data_digest": run.summary["data_digest"]}
-    last = next(_own_runs(" AND ".join(f"tags.{key} = '{value}'" for key, value in tags.items())), None)
-    return None if last is None else find_evaluations(last.info.run_id)[0]
+    good = _own_runs(" AND ".join(f"tags.{key} = '{value}'" for key, value in tags.items()))
+    if pinned:
+        own = one_evaluation(pinned).summary["mlflow_run_id"]
+        return [pinned, *reversed([each.info.run_id for each in good if each.data.tags.get("baseline_run_id") == own])]
+    nights = []
+    for each in good:
+        nights.append(each.info.run_id)
+        if each.data.tags["verdict"] != "within noise":
+            break
+    return nights[::-1]

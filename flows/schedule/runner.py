@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 from zoneinfo import available_timezones
 
 from filelock import FileLock, Timeout
@@ -22,7 +23,7 @@ from branchwise.engine.errors import InputError
 from branchwise.flows.config.compose import Config
 from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.process.home import home, worker_environment
+from branchwise.flows.process.home import home, login_file, own_login, worker_environment
 from branchwise.flows.resources.models import unload
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
@@ -56,23 +57,26 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
         runner = Runner(name=TAG, limit=None, pause_on_shutdown=False)
         for name, job in wanted.items():
             jobs.save_job(name, configs[name], baselines[name])
-            deployment: Any = (jobs.evaluation if job.flow == "evaluate" else jobs.retraining).to_deployment(
-                name,
-                schedule=times[name],
-                paused=name in paused,
-                parameters={"name": name},
-                tags=[TAG, owner, job.flow],
-                entrypoint_type=EntrypointType.MODULE_PATH,
-            )
+            flow: Any = jobs.evaluation if job.flow == "evaluate" else jobs.retraining
+            deployment: dict[str, Any] = {
+                "name": name,
+                "schedule": times[name],
+                "paused": name in paused,
+                "parameters": {"name": name},
+                "tags": [TAG, owner, job.flow],
+                "entrypoint_type": EntrypointType.MODULE_PATH,
+            }
             if schedule.work_pool:
-                deployment.job_variables = {"env": worker_environment()}
-                deployment.apply(work_pool_name=schedule.work_pool)
-            else:
-                runner.add_deployment(deployment)
+                variables = {"env": worker_environment()}
+                flow.to_deployment(**deployment, job_variables=variables).apply(work_pool_name=schedule.work_pool)
+            else:  # given the flow itself, a runner reads no entrypoint, pull step or job variable from the server
+                runner.add_flow(flow, **deployment)
         print_schedules(wanted)
         if schedule.work_pool:
             log.info("The workers of %s run these jobs. They need Branchwise, and %s.", schedule.work_pool, home())
             return
+        if own_login(url):
+            log.info("The password of Prefect's UI is the line in %s", login_file(urlsplit(url).port or 0))
         log.info("Serving until stopped. Prefect: %s", redact(url).removesuffix("/api"))
         asyncio.run(runner.start())
 
@@ -129,7 +133,7 @@ def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
         problems = settings.problems()
         if not job.baseline:
             return None
-        pinned = jobs.pinned_baseline(job.baseline).summary
+        pinned = jobs.one_evaluation(job.baseline).summary
         if pinned["data_digest"] != digest(problems):
             raise InputError(f"The baseline {job.baseline} ran on other problems. Check data.split and data.limit.")
         return job.baseline if Path(job.baseline).expanduser().is_dir() else str(pinned["mlflow_run_id"])

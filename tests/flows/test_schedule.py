@@ -3,18 +3,27 @@
 import re
 import signal
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
 import mlflow
 import psutil
 import pytest
 from filelock import FileLock
+from prefect import get_client
+from prefect.blocks.system import Secret
+from prefect.filesystems import LocalFileSystem
+from prefect.results import ResultStore
+from prefect.states import Completed
+from pydantic import ValidationError
 
+from branchwise.engine.errors import InputError
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
+from branchwise.flows.schedule.deployments import TAG, make_way
 from branchwise.flows.schedule.runner import _check, _split_problems
 from branchwise.flows.tracking.lookup import search_runs
 from branchwise.flows.tracking.registry import resolve
@@ -27,6 +36,7 @@ from support.processes import processes_using, start
 from support.waiting import free_port, until
 
 NIGHTLY = "schedule.jobs.nightly-evaluation"
+EVALUATION = "scheduled-evaluation/nightly-evaluation"
 
 
 @pytest.mark.parametrize(
@@ -63,8 +73,8 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
         store.create_model_version("coin", str(save_coin_head(tmp_path / favourite, coin, favourite)))
     store.set_registered_model_alias("coin", "champion", "1")
 
-    def newest():
-        return store.search_runs([store.get_experiment_by_name("branchwise-evaluate").experiment_id])[0]
+    def evaluations():
+        return store.search_runs([store.get_experiment_by_name("branchwise-evaluate").experiment_id])
 
     with serving(home, settings) as prefect:
         fired = until(
@@ -74,7 +84,7 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
         paused = start(home, "schedule", "pause", "nightly-evaluation", PREFECT_API_URL=prefect.url).communicate()[0]
         assert re.search(r"nightly-evaluation.*paused\s+weekly-retraining.*on", paused)
         until(lambda: not any(run["state_type"] in ("PENDING", "RUNNING") for run in prefect.runs()))
-    baseline = newest()
+    baseline = evaluations()[-1]
     assert (baseline.info.status, baseline.data.metrics["accuracy"] > 0.8) == ("FINISHED", True)
 
     # As a run that went down with its machine leaves it.
@@ -83,27 +93,85 @@ def test_a_schedule_fires_and_only_a_worse_verifier_raises_the_alarm(tmp_path, t
     abandoned = store.create_run(baseline.info.experiment_id, tags=tags | own).info.run_id
 
     with serving(home, [*settings, "seed=1"], signal.SIGKILL) as prefect:
-        assert prefect.deployment("scheduled-evaluation/nightly-evaluation")["paused"]
+        assert prefect.deployment(EVALUATION)["paused"]
         with FileLock(home / "schedules/nightly-evaluation.lock"):  # as a run that is still going holds it
-            assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "CANCELLED"
-        assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "COMPLETED"
-        unchanged = newest()
+            assert prefect.trigger(EVALUATION) == "CANCELLED"
+        # Whatever the server says of how to run the job, the runner runs it as it was registered.
+        touch, route = f"touch {tmp_path / 'ran'}", f"/deployments/{prefect.deployment(EVALUATION)['id']}"
+        variables = {"command": touch, "env": {"BRANCHWISE_HOME": str(tmp_path / "ran")}}
+        steps = [{"prefect.deployments.steps.run_shell_script": {"script": touch}}]
+        changes = {"pull_steps": steps, "entrypoint": "absent.py:flow", "enforce_parameter_schema": False}
+        prefect.call(route, changes | {"job_variables": variables}, "PATCH")
+        assert prefect.trigger(EVALUATION, variables) == "COMPLETED"
+        assert not (tmp_path / "ran").exists()
+        unchanged = evaluations()[0]
         assert store.get_run(abandoned).info.status == "KILLED"
         assert (unchanged.data.params["seed"], unchanged.data.tags["verdict"]) == ("1", "within noise")
         assert (unchanged.data.tags["baseline_run_id"], prefect.alarms()) == (baseline.info.run_id, [])
 
         store.set_registered_model_alias("coin", "champion", "2")
-        assert prefect.trigger("scheduled-evaluation/nightly-evaluation") == "FAILED"
-        worse, [alarm] = newest(), until(prefect.alarms)
+        assert prefect.trigger(EVALUATION) == "FAILED"
+        worse, [alarm] = evaluations()[0], until(prefect.alarms)
         assert (worse.info.status, worse.data.params["verifier.uri"]) == ("FAILED", "models:/coin/2")
-        assert (alarm["run_id"], alarm["baseline_run_id"]) == (worse.info.run_id, unchanged.info.run_id)
+        assert (alarm["run_id"], alarm["baseline_run_id"]) == (worse.info.run_id, baseline.info.run_id)
         assert alarm["gain_high"] < -0.5
 
+        assert prefect.trigger("scheduled-retraining/weekly-retraining", name="nightly-evaluation") == "FAILED"
         assert prefect.trigger("scheduled-retraining/weekly-retraining") == "COMPLETED"
         assert int(store.get_registered_model("tiny-head").aliases["champion"]) == 1
         left = start(home, "schedule", "remove", "weekly-retraining", PREFECT_API_URL=prefect.url).communicate()[0]
         assert ("nightly-evaluation" in left, "weekly-retraining" in left) == (True, False)
     assert "error: nightly-evaluation failed: Accuracy is significantly worse" in prefect.printed
+    assert "cannot be that of another job" in prefect.printed
+
+
+@pytest.mark.process
+def test_a_slow_decline_raises_the_alarm_until_its_run_is_pinned(small, tmp_path, monkeypatch):
+    """A grader takes 5 more of 40 problems for wrong each night, which `compare` calls noise."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "fading.py").write_text("async def grade(problem, response, right): return int(problem.answer) < right")
+    write_rows(tmp_path / "counts.jsonl", [{"question": f"Say {n}.", "answer": str(n)} for n in range(40)])
+    overrides = [*small, f"model.name={save_coin(tmp_path / 'coin')}", "data.path=counts.jsonl", "data.limit=null"]
+    overrides += ["search=greedy", "grader._target_=fading.grade"]
+
+    def night(right, baseline=None):
+        jobs.save_job("fading", compose_all([*overrides, f"+grader.right={right}"])[0], baseline)
+        with suppress(jobs.RegressionError):
+            jobs.evaluation("fading")
+        return next(search_runs("tags.schedule = 'fading'"))
+
+    connect()
+    runs = [night(right) for right in (40, 35, 30)]
+    assert [run.data.tags["verdict"] for run in runs] == ["first", "within noise", "worse"]
+    assert (runs[2].data.tags["baseline_run_id"], runs[2].data.metrics["gain"]) == (runs[0].info.run_id, -0.25)
+    assert night(30, runs[2].info.run_id).data.tags["verdict"] == "within noise"
+
+
+@pytest.mark.process
+def test_a_run_loads_no_block_and_no_stored_result(tmp_path):
+    connect()
+    block = Secret(value=5).save(f"budget-{uuid.uuid4().hex}")
+    with pytest.raises(ValidationError, match="valid integer"):
+        jobs.evaluation("absent", budget={"$ref": str(block)})
+
+    store = ResultStore(result_storage=LocalFileSystem(basepath=str(tmp_path)), serializer="pickle")
+    store.persist_result_record(record := store.create_result_record("pickled", "result"))
+    with pytest.raises(InputError, match="loads none"):
+        Completed(data=record.metadata).result(retry_result_failure=False)
+
+
+@pytest.mark.process
+def test_schedules_are_found_past_a_servers_first_page():
+    connect()
+    with get_client(sync_client=True) as prefect:
+        flow = prefect.create_flow_from_name("many")
+        try:
+            for number in range(201):
+                prefect.create_deployment(flow, f"job-{number:03}", tags=[TAG, "branchwise-home:theirs"])
+            with pytest.raises(InputError, match="has a schedule called job-200"):
+                make_way({"job-200": ScheduledJob("evaluate", "")}, "branchwise-home:ours")
+        finally:
+            prefect.delete_flow(flow)
 
 
 @pytest.mark.process
@@ -167,12 +235,15 @@ def test_what_is_retrained_on_is_not_evaluated_on():
 def serving(home, settings, stop=signal.SIGTERM):
     port = free_port()
     process = start(home, "schedule", *settings, f"schedule.port={port}", PREFECT_RUNNER_POLL_FREQUENCY="2")
-    prefect, lines = Prefect(f"http://127.0.0.1:{port}/api"), []
+    prefect, lines = SimpleNamespace(), []
     try:
         assert any(lines.append(line) or "Serving until stopped" in line for line in process.stderr), lines
+        prefect = Prefect(f"http://127.0.0.1:{port}/api", (home / f"logins/{port}").read_text())
+        assert str(home / f"logins/{port}") in lines[-2]
         yield prefect
     finally:
         process.send_signal(stop)
-        prefect.printed = "".join(process.communicate(timeout=120))
+        prefect.printed = "".join([*lines, *process.communicate(timeout=120)])
         print(prefect.printed)
+    assert prefect.auth[1] not in prefect.printed + (home / "prefect-server.log").read_text()
     assert psutil.wait_procs(processes_using(home), timeout=30)[1] == []
