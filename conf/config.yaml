@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - model: smollm2-360m
-  - prompt: small
+  - prompt: auto
   - data: builtin
   - search: adaptive
   - task: null
@@ -13,7 +13,7 @@ defaults:
   - schedule: default
   - recipe: null
 
-budget: 384 # the most tokens that the generator may sample for one problem
+budget: null # the most tokens that the generator may sample for one problem. null: twice prompt.max_tokens, and at least 384
 seed: 0
 vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
@@ -27,6 +27,7 @@ output: null # null: a new folder under BRANCHWISE_HOME. An unfinished one is re
 experiment: null # null: branchwise-COMMAND
 run_name: null # null: a name that says what ran
 tags: {}
+decided: null # a run stores here how its task and prompt were chosen
 
 model:
   name: ??? # a Hugging Face id or a folder
@@ -57,7 +58,9 @@ cluster: # where workers run
   threads: null # cores for each worker. null: an equal share of this machine's, and 1 on Ray
   wait_seconds: 60 # for Ray to have room for a worker
 
-prompt: # the rest is in its presets
+prompt: # the rest is in its presets. With prompt=auto, all of it follows from the verifier or the task
+  instruction: null # follows each question. null: for task=label, the list of labels
+  cue: true # have a solution that does not state its answer go on with "The answer is"
   thinking: false # ask the chat template for a thought
   thinking_budget: null # tokens, after which the thought is closed and the model answers. null: no limit of its own
   min_thinking: 0 # tokens, before which a thought that would close gets "Wait" and goes on
@@ -65,7 +68,7 @@ prompt: # the rest is in its presets
   template_args: null # for the chat template, as in {today: 2026-01-31}
   stop: [] # a reply ends before the first of these strings
   ignore_eos: false # only a stop string or max_tokens ends a solution
-  json_schema: null # that every reply is made to follow
+  json_schema: null # that every reply is made to follow: JSON, or a file of it
 
 sampling: # `model` for any of them, or sampling=model for all: as the model's generation_config.json recommends
   temperature: 0.7
@@ -80,13 +83,17 @@ data:
   template: null # builds the question from columns, as in "{Story} Now: {Task}"
   header: null # the names of the columns of a table that has no header line
   encoding: null # of a text file, such as utf-8 or cp1250. null: detected
+  sheet: null # of a workbook. null: the only one that holds problems
+  answer_lists: null # any: each item of a list is a right answer. whole: the list is the answer. null: as the column shows
+  decimal_mark: null # point or comma, in gold answers. null: as the column shows
+  options_by: null # how gold answers name options: text, from_0 or from_1. null: as the column shows
   split: null # train, test or all. null: what the command needs
   test_fraction: 0.25
   limit: null
   seed: 0 # of the built-in problems, and of options that are shuffled
 
 task:
-  _target_: null # your own: FILE_STEM.CLASS of a Task. null: as task=math
+  _target_: null # your own: FILE_STEM.CLASS of a Task. null: the verifier's, or what the problems show
 
 grader:
   _target_: null # your own: FILE_STEM.NAME of a function (problem, response) -> bool. null: the task grades
@@ -164,6 +171,7 @@ serve: # `concurrency` requests are searched at once. An API key goes in the var
   host: 127.0.0.1 # one that other machines can reach needs a key, or allow_no_key
   port: 8000
   allow_no_key: false
+  allowed_hosts: [] # with no key, further names that a request's Host and Origin may have. * is a wildcard
   queue: 256 # requests that may wait for a place. Any more get 429
   deadline: 300 # seconds, after which a request gets the best answer so far. A request may ask for fewer
   max_budget: 32768 # that a request may ask for

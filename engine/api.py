@@ -25,10 +25,12 @@ from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.label import Label
 from branchwise.engine.tasks.math import Math
-from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.text import Text
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
@@ -39,12 +41,14 @@ __all__ = [
     "DVTS",
     "MCTS",
     "Adaptive",
+    "Auto",
     "Beam",
     "BestFirst",
     "BestOfN",
     "Choice",
     "Code",
     "Confidence",
+    "Cue",
     "DeepConf",
     "EarlyStop",
     "Engine",
@@ -53,6 +57,7 @@ __all__ = [
     "InputError",
     "Judge",
     "KVConfig",
+    "Label",
     "Math",
     "ModelConfig",
     "Node",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import asdict, replace
 
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, TooLongError
@@ -9,13 +10,14 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.tokenizer import Message
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.search.decision import Input, built_in, decide_prompt, decide_task, section_of
 from branchwise.engine.search.lookahead import Lengths
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
 from branchwise.engine.search.runtime_policy import RuntimePolicy
 from branchwise.engine.search.server_policy import ServerPolicy
-from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.strategy import UNDECIDED, Strategy
 from branchwise.engine.search.tree import Tree
 
 NO_HIDDEN_STATES = (
@@ -28,7 +30,10 @@ _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokeni
 class Engine:
     """Use it from one thread at a time. Searches that are awaited together share batches and prefix pages."""
 
-    def __init__(self, generator: Generator, prompt: Prompt) -> None:
+    def __init__(self, generator: Generator, prompt: Prompt | None = None) -> None:
+        """With no `prompt`, each search takes that of its verifier or its task."""
+        self._own_prompt = asdict(prompt) if prompt else {}
+        prompt = prompt or Prompt.preset("chat")
         if prompt.thinking and not generator.tokenizer.thinks(prompt.system):
             raise InputError(
                 f"{generator.name} does not think: its chat template knows nothing of thoughts. "
@@ -41,7 +46,7 @@ class Engine:
     def load(
         cls,
         model: str | ModelConfig,
-        prompt: str | Prompt = "small",
+        prompt: str | Prompt | None = None,
         kv: KVConfig | None = None,
         tensor_parallel: int = 1,
     ) -> "Engine":
@@ -62,13 +67,22 @@ class Engine:
         self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None, public: str | None = None
     ) -> Tree:
         """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
+        engine, strategy = self.decided(strategy)
         self._check_strategy(strategy)
-        if not (tokens := self.encode(question) if tokens is None else tokens):
+        if not (tokens := engine.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
-        self._admit(len(tokens), strategy)
-        known = self.generator, self.prompt, strategy, question, tokens
+        engine._admit(len(tokens), strategy)
+        known = self.generator, engine.prompt, strategy, question, tokens
         policy = ServerPolicy(*known) if self.generator.server else RuntimePolicy(*known, self._lengths)
-        return Tree(policy, self.prompt, strategy, question, public)
+        return Tree(policy, engine.prompt, strategy, question, public)
+
+    def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":
+        """Returns both with the task and the prompt that they leave open. Refuses a verifier trained under others."""
+        trained = strategy.verifier.trained_under if strategy.verifier else ()
+        if strategy.task is UNDECIDED:
+            strategy = replace(strategy, task=built_in(decide_task({}, trained, Input()).section))
+        fields = decide_prompt(self._own_prompt, section_of(strategy.task), trained, Input()).section
+        return self if fields == self._own_prompt else self._under(Prompt.of(fields)), strategy
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""
@@ -101,6 +115,11 @@ class Engine:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens
 
+    def _under(self, prompt: Prompt) -> "Engine":
+        engine = Engine(self.generator, prompt)
+        engine._lengths = self._lengths
+        return engine
+
     def _check_strategy(self, strategy: Strategy) -> None:
         if server := self.generator.server:
             if strategy.verifier and strategy.verifier.taps:
@@ -113,5 +132,7 @@ class Engine:
     def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
         if self.generator.server:
             return
-        longest = min(prompt_tokens + min(self.prompt.max_tokens, strategy.budget), self.generator.context)
+        longest = min(
+            prompt_tokens + min(self.prompt.max_tokens, strategy.budget or self.prompt.budget), self.generator.context
+        )
         self.generator.runtime.cache.admit(longest - 1)  # a solution's last token is never fed

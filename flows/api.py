@@ -31,6 +31,8 @@ from branchwise.flows.train_prm import flow as training
 
 __all__ = ["deploy", "evaluate", "pipeline", "quantize", "train_prm"]
 
+log = logging.getLogger(__name__)
+
 
 def _public(command: str, purpose: str, work: Callable[[Settings], Run], *defaults: str) -> Any:
     def run(
@@ -42,10 +44,11 @@ def _public(command: str, purpose: str, work: Callable[[Settings], Run], *defaul
     ) -> Any:
         _refuse_remote_overrides(overrides := overrides or [])
         config = compose_all(with_defaults(defaults, overrides))[0]
-        settings = RunOptions(budget, seed, limit, alias).apply(config)
+        settings = RunOptions(budget, seed, limit, alias).apply(config, command)
         settings.check_command(command)
         home().mkdir(parents=True, exist_ok=True)
         with _logging_to_prefect():
+            log.info("%s", settings.decided)
             outbox.reach()
             summary = work(settings).summary
         return final_state(summary, summary)

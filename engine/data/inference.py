@@ -18,8 +18,7 @@ from branchwise.engine.data.columns.roles import count_words, names_labels
 from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
-from branchwise.engine.tasks.label import MAX_LABELS
-from branchwise.engine.tasks.label import _words as label_words
+from branchwise.engine.tasks.label import MAX_LABELS, label_words
 from branchwise.engine.tasks.math.extraction import marked_answer
 from branchwise.engine.tasks.math.words import WORD
 

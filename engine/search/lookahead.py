@@ -17,6 +17,7 @@ from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
+from branchwise.engine.search.steps import CUE_TOKENS
 
 Place = tuple[Node, int]  # a parent, and the index of its child
 WriteStep = Callable[[Node, int, Sampling, Claim, TreeUsage], Coroutine[Any, Any, Node]]
@@ -167,7 +168,7 @@ class Lookahead:
             self.policy.evict(node.parent)
         rollout.written += len(node.tokens)
         if node.terminal:
-            self.budget.lower(claim, rollout.written + 1)
+            self.budget.lower(claim, rollout.written + CUE_TOKENS + 1)
         else:
             rollout.place = node, 0
 

@@ -35,6 +35,10 @@ class Stop(StrEnum):
         return self in (Stop.ANSWER, Stop.END_OF_TEXT, Stop.STOP_STRING)
 
 
+def with_stated(reply: str, stated: str) -> str:
+    return f"{reply}\n{stated.lstrip()}" if stated else reply
+
+
 class Handle(Protocol):
     """What a policy keeps for a node. Nothing else looks inside it."""
 
@@ -63,6 +67,7 @@ class Node:
     public: str | None = None  # on the root: `Problem.public`
     thought: Thought = field(default_factory=Thought)  # where the solution stands after it
     constraints: Constraints | None = None
+    cue: "Node | None" = None  # the step in which a finished solution was made to state its answer. It is no child
     requested: int = 0  # children asked for so far
     # Of the whole path down to here, so that no step has to walk it.
     root: "Node" = field(init=False)
@@ -132,6 +137,16 @@ class Node:
     def reasoning(self) -> str | None:
         """The thought in `response`, without its tags."""
         return split_thought(self.response, self.root.thinking)[0]
+
+    @property
+    def stated(self) -> str:
+        """The cue and its answer, unless that was cut off. The task reads it after `reply`, and no user sees it."""
+        return self.cue.text.rstrip() if self.cue and self.cue.finished else ""
+
+    @property
+    def answered(self) -> str:
+        """The text that the task reads and grades."""
+        return with_stated(self.reply, self.stated)
 
     @property
     def reply(self) -> str:

@@ -17,6 +17,7 @@ class Policy(ABC):
     root: Handle  # of the prompt
     thought: Thought  # as the prompt leaves it
     constraints: Constraints | None
+    masks = False  # whether it can hold a step to a grammar
     listener: Callable[[bytes], None] | None = None  # gets each token's text, for a search that writes one solution
 
     @abstractmethod
@@ -25,7 +26,10 @@ class Policy(ABC):
 
     @abstractmethod
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        """Samples the child at `index`, and counts its tokens in `claim`. May raise `PrunedError`."""
+        """Samples the child at `index`, and counts its tokens in `claim`. May raise `PrunedError`.
+
+        With `Cued` sampling, `parent` has finished, and the child takes the place of its end token.
+        """
 
     @abstractmethod
     def room(self, node: Node) -> int:

@@ -1,8 +1,9 @@
 """How the generator is asked, and where its steps and solutions end."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import resources
 from typing import Any
 
@@ -12,6 +13,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.models.tokenizer import Message
 
 MAX_STOPS, MAX_STOP_CHARACTERS = 16, 1024
+_LEAST_BUDGET = 384
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Prompt:
     stop: tuple[str, ...] = ()  # a reply ends before the first of these
     ignore_eos: bool = False  # only a stop string or max_tokens ends a solution
     json_schema: dict[str, Any] | None = field(default=None, hash=False)  # that every reply follows
+    instruction: str | None = None  # follows each question, in its turn
+    cue: bool = True  # a finished solution that does not state its answer is made to
 
     def __post_init__(self) -> None:
         limits = {"max_step_tokens": self.max_step_tokens, "max_steps": self.max_steps, "max_tokens": self.max_tokens}
@@ -58,6 +62,7 @@ class Prompt:
             raise InputError(f"prompt.final_step is not a regular expression: {error}.") from None
 
     @classmethod
+    @cache
     def preset(cls, name: str) -> "Prompt":
         """One of the prompts that the command line offers as `prompt=NAME`."""
         files = {
@@ -67,7 +72,18 @@ class Prompt:
             raise InputError(f"There is no prompt called {name!r}. Choose from {', '.join(sorted(files))}.")
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))
         fields = fields.get("prompt", fields)  # a preset may have settings of other sections too
-        return cls(**{**fields, "examples": tuple(Example(**example) for example in fields["examples"])})
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "Prompt":
+        """Makes one from its fields, as YAML or JSON holds them."""
+        examples = tuple(Example(**example) for example in fields.get("examples", ()))
+        return cls(**{**fields, "examples": examples, "stop": tuple(fields.get("stop", ()))})
+
+    @property
+    def budget(self) -> int:
+        """The budget of a search that sets none. It pays for two solutions of the greatest length."""
+        return max(_LEAST_BUDGET, 2 * self.max_tokens)
 
     @property
     def ends_by_steps(self) -> bool:
@@ -83,6 +99,9 @@ class Prompt:
         system = "\n\n".join(turn["content"] for turn in history if turn["role"] == "system") or self.system
         turns = [("system", system)] if system else []
         for example in self.examples:
-            turns += [("user", example.question), ("assistant", example.solution)]
+            turns += [("user", self._asking(example.question)), ("assistant", example.solution)]
         turns += [(turn["role"], turn["content"]) for turn in history if turn["role"] != "system"]
-        return [{"role": role, "content": content} for role, content in [*turns, ("user", question)]]
+        return [{"role": role, "content": content} for role, content in [*turns, ("user", self._asking(question))]]
+
+    def _asking(self, question: str) -> str:
+        return f"{question}\n\n{self.instruction}" if self.instruction else question

@@ -35,7 +35,7 @@ class Recorded(NamedTuple):
 
 
 def record(tree: Tree) -> list[Recorded]:
-    nodes = (node for node in tree.root.walk() if node.parent)
+    nodes = (each for node in tree.root.walk() for each in (node, node.cue) if each and each.parent)
     return [Recorded(n.path, n.temperature, n.tokens, n.logprob, n.score, n.soundness) for n in nodes]
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from itertools import zip_longest
 from typing import Any
 
-from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.node import Node, Stop, with_stated
 
 
 def total(counts: Sequence[int | None]) -> int | None:
@@ -37,10 +38,13 @@ class Step:
     score: float | None
     stop: Stop
     pruned: bool
+    cue: str = ""  # that followed a finished solution which did not state its answer, with the answer that it drew
+    cue_tokens: int = 0
 
     @classmethod
     def of(cls, node: Node) -> "Step":
-        return cls(node.path, node.text, len(node.tokens), node.step_score, node.stop, node.pruned)
+        cue = node.stated.strip(), len(node.cue.tokens) if node.cue else 0
+        return cls(node.path, node.text, len(node.tokens), node.step_score, node.stop, node.pruned, *cue)
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,14 @@ class Result:
     usage: Usage
     path: tuple[int, ...] = ()  # of the chosen node
     reasoning: str | None = None  # the chosen solution's thought, which `response` and `responses` leave out
+
+    @property
+    def answered(self) -> str:
+        """`response` as the task reads it, with any cued answer."""
+        return with_stated(self.response, next((step.cue for step in self.tree if step.path == self.path), ""))
+
+    @property
+    def all_answered(self) -> tuple[str, ...]:
+        """`responses` as the task reads them."""
+        cues = [step.cue for step in self.tree if step.stop.finished and not step.pruned]
+        return tuple(with_stated(*pair) for pair in zip_longest(self.responses, cues, fillvalue=""))

@@ -22,10 +22,13 @@ async def conclude(tree: Tree) -> Result:
     def score(node: Node) -> float:
         return tree.score(node) if strategy.verifier else 1.0
 
-    finished, ballots = [node for node in nodes if node.finished and not node.pruned], tree.ballots()
+    finished, ballots = (
+        [node for node in nodes if node.finished and not node.pruned],
+        {} if tree.is_open else tree.ballots(),
+    )
     if ballots:
         # On a thread, since comparing answers may wait for another process.
-        chosen = list(ballots)[await asyncio.to_thread(vote, list(ballots.values()), strategy.vote, strategy.task)]
+        chosen = list(ballots)[await asyncio.to_thread(vote, list(ballots.values()), strategy.vote, tree.task)]
     else:
         leaves = finished or [node for node in nodes if not node.children]
         chosen = max(leaves, key=lambda n: (not n.pruned, bool(n.response), score(n), n.depth), default=tree.root)

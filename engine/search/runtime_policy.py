@@ -37,6 +37,7 @@ def handle_of(node: Node) -> RuntimeHandle:
 
 class RuntimePolicy(Policy):
     root: RuntimeHandle
+    masks = True
 
     def __init__(
         self,
@@ -115,15 +116,16 @@ class RuntimePolicy(Policy):
         if parent.pruned:
             raise PrunedError
         started, path, above, cache = time.time(), (*parent.path, index), handle_of(parent), self._runtime.cache
-        step, branch = self._builder(parent, path, sampling, claim), cache.fork(above.branch)
+        step = self._builder(parent, path, sampling, claim)
+        if parent.finished:
+            cache.truncate(above.branch, above.branch.size - 1)
+        branch = cache.fork(above.branch)
         try:
             output = await self._runtime.decode(branch, usage, above.state, step)
         except BaseException:
             cache.prune(branch)
             raise
         assert step.stop is not None
-        if step.stop.terminal:
-            cache.evict(branch)
         handle, pooled = RuntimeHandle(branch, output.state), len(step.tokens) - step.stop.terminal
         return step.node(path, handle, started, features=output.features, pooled=pooled)
 

@@ -15,6 +15,9 @@ from branchwise.engine.search.node import Handle, Node, Stop
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.thinking import Phase, Thought
 
+CUE_TOKENS = 32  # the most that a cue and its answer take
+
+_STATED = re.compile(rb"[\w\x80-\xff].*?(?:\n|(?<![A-Z])\. )")  # up to the end of a line, or of a sentence
 _CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
 
@@ -33,6 +36,13 @@ class Prefilled(Sampling):
     """A step that starts with given text, and is sampled from there."""
 
     text: str = ""
+
+
+@dataclass(frozen=True)
+class Cued(Prefilled):
+    """A step that takes the place of a solution's end token, and states its answer after a task's cue."""
+
+    choices: tuple[str, ...] = ()  # all that the answer may be, if any are given
 
 
 @dataclass(slots=True)
@@ -56,12 +66,16 @@ class StepBuilder:
     steering: bool = field(init=False)  # false on the fast path, where only a separator or a limit matters
     _noise: Any = field(init=False)
     _limit: int = field(init=False)  # tokens, at which some limit ends the step
-    _mark: int = field(init=False)  # the separator's last byte
+    _mark: int | None = field(init=False)  # the separator's last byte. None for a cue, which has no separator
 
     def __post_init__(self) -> None:
         self._noise, self._mark = blake2b(self.stream, digest_size=8), self.prompt.step_separator.encode()[-1]
-        self._limit = min(self.room, self.prompt.max_step_tokens, self.claim.granted - self.claim.used)
+        self._limit = min(self._left(), self.prompt.max_step_tokens)
         self.thought, self.constraints = self.parent.thought, self.parent.constraints and self.parent.constraints.copy()
+        if isinstance(self.sampling, Cued):
+            choices, self._mark = self.sampling.choices, None
+            self._limit, self.thought, self.listener = min(self._left(), CUE_TOKENS), Thought(Phase.REPLY), None
+            self.constraints = Constraints((), grammar.compile_choices(choices, self.tokenizer)) if choices else None
         if isinstance(self.sampling, Prefilled):
             self.thought = replace(self.thought, forced=tuple(self.tokenizer.encode_more(self.sampling.text)))
         self.steering = self._has_more_to_follow()
@@ -113,12 +127,18 @@ class StepBuilder:
             self._follow(token, spelling)
             if self.stop:
                 return NextAction.END
-        if spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
+        if self._mark is None:
+            self.stop = self._stop_after_cue(token)
+        elif spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
             return _CONTINUE
-        self.stop = self._stop(token)
+        else:
+            self.stop = self._stop(token)
         if self.stop is None:
             return NextAction.CONTINUE
         return NextAction.END if self.stop.terminal else NextAction.PAUSE
+
+    def _left(self) -> int:
+        return min(self.room, self.claim.granted - self.claim.used)
 
     def _has_more_to_follow(self) -> bool:
         return bool(self.thought.phase or self.thought.forced or self.constraints or self.listener)
@@ -139,6 +159,15 @@ class StepBuilder:
         if self.listener:
             self.listener(spelling)
         self.steering = self._has_more_to_follow()
+
+    def _stop_after_cue(self, token: int) -> Stop | None:
+        assert isinstance(self.sampling, Cued)
+        if token in self.tokenizer.end_tokens:
+            return Stop.END_OF_TEXT
+        if not self.constraints and (stated := _STATED.search(self.data, len(self.sampling.text.encode()))):
+            self.data = self.data[: stated.end()]
+            return Stop.ANSWER
+        return None if self.left else Stop.LENGTH_LIMIT
 
     def _stop(self, token: int) -> Stop | None:
         prompt, data, thought = self.prompt, self.data.lstrip(), self.thought

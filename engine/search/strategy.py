@@ -7,26 +7,27 @@ from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import AGGREGATIONS, Confidence, Verifier
 from branchwise.engine.search.voting import VOTES
-from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.task import Task
 
 MAX_BUDGET = 2**24
+UNDECIDED = Auto()
 
 
 @dataclass(frozen=True)
 class Strategy:
     search: Algorithm
     verifier: Verifier | None = field(default_factory=Confidence)
-    budget: int = 384  # the most tokens that the generator may sample for one problem
+    budget: int | None = None  # the most tokens that the generator may sample for one problem. None: the prompt's
     vote: str = "weighted"
     aggregation: str | None = None  # by default, the verifier's own
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
-    task: Task = field(default_factory=Math)
+    task: Task = UNDECIDED  # by default the one that the verifier was trained on, if any
 
     def __post_init__(self) -> None:
         require_positive("", budget=self.budget)
-        if self.budget > MAX_BUDGET:
+        if (self.budget or 0) > MAX_BUDGET:
             raise InputError(f"budget can be at most {MAX_BUDGET} tokens, not {self.budget}.")
         if self.vote not in VOTES:
             raise InputError(f"vote must be one of {', '.join(VOTES)}, not {self.vote!r}.")

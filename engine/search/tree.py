@@ -15,7 +15,7 @@ from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.steps import Prefilled, seed_of
+from branchwise.engine.search.steps import CUE_TOKENS, Cued, Prefilled, seed_of
 from branchwise.engine.search.verifier import Verifier, path_score
 from branchwise.engine.search.voting import Ballot, certainty, consensus, lead
 from branchwise.engine.tasks.task import Task
@@ -29,7 +29,7 @@ class SearchSettings(Protocol):
 
     search: Algorithm
     verifier: Verifier | None
-    budget: int
+    budget: int | None
     vote: str
     aggregation: str | None
     sampling: Sampling
@@ -48,7 +48,7 @@ class Tree:
         self, policy: Policy, prompt: Prompt, strategy: SearchSettings, question: str, public: str | None = None
     ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
-        self.budget = Budget(strategy.budget)
+        self.budget, self.task = Budget(strategy.budget or prompt.budget), strategy.task.given(question)
         self.root = Node(
             None,
             (),
@@ -92,6 +92,11 @@ class Tree:
         """Whether any solution has been finished. Read it while nothing is being written."""
         return bool(self._answers)
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the solutions so far show that the question has no short answer, so that more would not help."""
+        return self.task.is_open([answer for node, answer in self._answers.items() if not node.pruned])
+
     async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
         """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
         self.policy.on_expand(node, k)
@@ -129,15 +134,15 @@ class Tree:
 
     async def certainty(self) -> float:
         """The chance that the answer which now leads the vote would stay ahead of the second."""
-        return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote, self.strategy.task)
+        return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote, self.task)
 
     async def consensus(self) -> float:
         """The leading answer's share of the vote."""
-        return await asyncio.to_thread(consensus, list(self.ballots().values()), self.strategy.vote, self.strategy.task)
+        return await asyncio.to_thread(consensus, list(self.ballots().values()), self.strategy.vote, self.task)
 
     async def lead(self) -> float:
         """By how much the leading answer's scores add up to more than the second's."""
-        return await asyncio.to_thread(lead, list(self.ballots().values()), self.strategy.task)
+        return await asyncio.to_thread(lead, list(self.ballots().values()), self.task)
 
     def room(self, node: Node) -> int:
         """The most tokens that it can take to reach the end of a solution from `node`."""
@@ -172,8 +177,9 @@ class Tree:
         if text:
             sampling = Prefilled(**vars(sampling), text=text)
         room = 0 if parent.terminal else self.room(parent)
+        cue = CUE_TOKENS if self.prompt.cue else 0
         # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
-        claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1))
+        claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1 + cue))
         index = self._next_index(parent)
         task = asyncio.create_task(self._grow(parent, index, sampling, claim, to_end))
         self._growing.add(task)
@@ -204,6 +210,10 @@ class Tree:
         try:
             if node.pruned:
                 raise PrunedError
+            if node.stop == Stop.END_OF_TEXT and self.prompt.cue and self.prompt.json_schema is None:
+                await self._cue(node, claim)
+            if node.terminal:
+                self.policy.evict(node)
             if node.stop != Stop.BUDGET:  # a fragment that can neither vote nor grow
                 await self._verify(node)
         except BaseException:
@@ -211,9 +221,18 @@ class Tree:
             raise
         node.times = node.times[0], time.time()
         if node.finished:
-            self._answers[node] = self.strategy.task.extract(node.reply)
+            self._answers[node] = self.task.extract(node.answered)
         bisect.insort(parent.children, node, key=lambda child: child.path)
         return node
+
+    async def _cue(self, node: Node, claim: Claim) -> None:
+        """Has the generator state the answer of a solution that does not, from the pages that it still holds."""
+        if claim.used < claim.granted and self.room(node) and (cue := self.task.cue(node.reply)):
+            separator = self.prompt.step_separator if self.prompt.step_separator.isspace() else "\n"
+            text = cue.text if node.continuation.endswith("\n") else separator + cue.text
+            sampling = Cued(temperature=0, text=text, choices=cue.choices if self.policy.masks else ())
+            node.cue = await self.policy.step(node, 0, sampling, claim)
+            self.policy.release(node.cue)
 
     async def _verify(self, node: Node) -> None:
         if verifier := self.strategy.verifier:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.decision import Training
 from branchwise.engine.search.node import Node
 
 # From the scores of a path's steps to the score of the path.
@@ -26,6 +27,8 @@ class Verifier(ABC):
     needs_public: bool = False  # True if it reads `node.root.public`
     taps: tuple[int, ...] = ()  # generator layers whose outputs it reads from `Node.features`
     trained_on: frozenset[str] = frozenset()  # the families of its training problems
+    threshold: float | None = None  # the step score under which a step is wrong, if that was calibrated
+    trained_under: tuple[Training, ...] = ()  # the task and the prompt, of each of its trained parts
 
     @abstractmethod
     async def score(self, node: Node) -> float | None:

@@ -13,6 +13,8 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
 from branchwise.engine.serving.query import Query
+from branchwise.engine.tasks.auto import Auto
+from branchwise.engine.tasks.grading import OwnTask
 
 Settings = TypeVar("Settings", Prompt, Sampling, Strategy)
 
@@ -40,6 +42,7 @@ class Profile:
     def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
         prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
         prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
+        prompt = replace(prompt, cue=prompt.cue and not query.raw)  # a raw prompt is continued, and not answered
         template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
         for name, value in arguments.items():
             if value and name not in template and not (name == "today" and "strftime_now" in template):
@@ -52,11 +55,13 @@ class Profile:
         sampling = _with(strategy.sampling, temperature=query.temperature, top_p=query.top_p)
         sampling = sampling if query.top_k is None else replace(sampling, top_k=query.top_k or None)
         strategy = _with(strategy, budget=query.budget, seed=query.seed, sampling=sampling)
+        if query.json_schema is not None and not isinstance(strategy.task, OwnTask):
+            strategy = replace(strategy, task=Auto())  # which votes by value
         # Every branch would be the same. A user's algorithm may have temperatures of its own.
         if (sampling.temperature == 0 or sampling.top_k == 1) and type(strategy.search).__module__.startswith(_OURS):
             name, strategy = "greedy", replace(strategy, search=Greedy())
         if query.budget is None and query.max_tokens and (query.ignore_eos or writes_one_solution(strategy)):
-            strategy = replace(strategy, budget=max(strategy.budget, min(query.max_tokens, self.max_budget)))
+            strategy = replace(strategy, budget=max(strategy.budget or 0, min(query.max_tokens, self.max_budget)))
         return name, strategy
 
 

@@ -2,14 +2,14 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import PluginError, blaming, naming_problem
 from branchwise.engine.problem import Problem
-from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.thought import without_thought
 
 Grader = Callable[[Problem, str], bool | Awaitable[bool]]  # whether a finished response is right
@@ -20,6 +20,18 @@ class OwnTask(Task):
     """A task of the user's, whose faults become one message."""
 
     task: Task
+
+    def given(self, question: str) -> Task:
+        with blaming("task"):
+            return OwnTask(self.task.given(question))
+
+    def cue(self, response: str) -> Cue | None:
+        with blaming("task"):
+            return self.task.cue(response)
+
+    def is_open(self, answers: Sequence[str | None]) -> bool:
+        with blaming("task"):
+            return self.task.is_open(answers)
 
     def extract(self, response: str) -> str | None:
         with blaming("task"):
@@ -46,11 +58,17 @@ class OwnTask(Task):
 
 @dataclass(frozen=True)
 class WithGrader(Task):
-    """If `all_vote`, a response in which the task finds no answer is its own answer."""
+    """If `all_vote`, a response in which the task finds no answer is its own answer.
+
+    It has no cue, since the grader must get the response that a user would.
+    """
 
     task: Task
     grader: Grader
     all_vote: bool = False
+
+    def given(self, question: str) -> Task:
+        return replace(self, task=self.task.given(question))
 
     def extract(self, response: str) -> str | None:
         answer = self.task.extract(response)

@@ -2,19 +2,22 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
-from branchwise.engine.tasks.math.extraction import marked_answer
+from branchwise.engine.tasks.marks import marks, reply_of
+from branchwise.engine.tasks.prose import first_clause
 from branchwise.engine.tasks.task import Cue, Task
-from branchwise.engine.tasks.thought import without_thought
 
 MAX_LABELS = 1000
 
-# A word keeps the signs that tell labels apart, as in -1, C++ and C#.
-_WORD = re.compile(r"(?:(?<!\w)-(?=\d))?[^\W_]+(?:\.\d+)?[+#]*|[^\x00-\x7f\w\s\u2010-\u205e\u3000-\u303f]")
+# A word keeps the signs that tell labels apart, as in -1, A-, C++ and C#.
+_WORD = re.compile(
+    r"(?:(?<!\w)-(?=\d))?[^\W_]+(?:\.\d+)?(?:[+#]+|-(?![\w-]))?|[^\x00-\x7f\w\s\u2010-\u205e\u3000-\u303f]"
+)
 _NEGATIONS = frozenset({"not", "no", "non", "never", "neither", "nor", "t"})  # the last is the end of "isn't"
 
 
@@ -23,7 +26,6 @@ class Label(Task):
     """Labels are compared without their case and punctuation, so `Billing issue` is `billing_issue`."""
 
     labels: tuple[str, ...] = ()
-    preset = "label"
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.labels) <= MAX_LABELS:
@@ -32,21 +34,16 @@ class Label(Task):
             if (twin := self.named(label)) != label:
                 raise InputError(f"The labels {label!r:.60} and {twin!r:.60} cannot be told apart. Rename one.")
 
-    @property
-    def instruction(self) -> str:
-        listed = "".join(f"\n- {label}" for label in self.labels)
-        return f"Which of these labels fits the text above best?{listed}\n\nReply with the label alone."
-
     def named(self, text: str) -> str | None:
         """Returns the label that the whole text spells."""
-        return self._by_words.get(_words(text))
+        return self._by_words.get(label_words(text))
 
     def cue(self, response: str) -> Cue | None:
-        return None if self._stated(without_thought(response)) else Cue(choices=self.labels)
+        return None if self._stated(reply_of(response)) else Cue(choices=self.labels)
 
     def extract(self, response: str) -> str | None:
         """Takes the label that the reply states, else the only one that it mentions."""
-        reply = without_thought(response)
+        reply = reply_of(response)
         return self._stated(reply) or self._mentioned(reply)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
@@ -54,19 +51,20 @@ class Label(Task):
 
     @cached_property
     def _by_words(self) -> dict[tuple[str, ...], str]:
-        return {_words(label): label for label in self.labels}
+        return {label_words(label): label for label in self.labels}
 
     def _stated(self, reply: str) -> str | None:
         """Finds a label that is announced, or that stands alone on the first or last line, maybe after a colon."""
-        if announced := marked_answer(reply):
-            return self.named(announced) or self._mentioned(announced)
+        if announced := next((mark.text.strip() for mark in marks(reply) if mark.kind != "aside"), None):
+            line = announced.partition("\n")[0]
+            return self.named(line) or self.named(first_clause(line)) or self._mentioned(line)
         lines = reply.strip().splitlines() or [""]
         alone = [self.named(line) or self.named(line.rpartition(":")[2]) for line in lines]
         return (alone[0] or alone[-1]) if len(set(alone) - {None}) == 1 else None
 
     def _mentioned(self, text: str) -> str | None:
         """A label inside a longer one is no mention, and one that follows a negation leaves the text unclear."""
-        words, found, at = _words(text), set(), 0
+        words, found, at = label_words(text), set(), 0
         lengths = sorted({len(key) for key in self._by_words if key}, reverse=True)
         while at < len(words):
             length = next((length for length in lengths if words[at : at + length] in self._by_words), 0)
@@ -78,5 +76,11 @@ class Label(Task):
         return found.pop() if len(found) == 1 else None
 
 
-def _words(text: str) -> tuple[str, ...]:
+def instruction(labels: Sequence[str]) -> str:
+    """Returns what a prompt says after each text."""
+    listed = "".join(f"\n- {label}" for label in labels)
+    return f"Which of these labels fits the text above best?{listed}\n\nReply with the label alone."
+
+
+def label_words(text: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(unicodedata.normalize("NFKC", text).casefold())) or (text.strip(),)

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.thought import without_thought
@@ -18,8 +18,6 @@ class Cue(NamedTuple):
 
 class Task(ABC):
     """`same` and `is_correct` are called on worker threads, several at a time, so they may block."""
-
-    preset: ClassVar[str] = "chat"  # the prompt that suits it, where none is set
 
     def given(self, question: str) -> "Task":
         """Returns the task that reads and compares the answers to one question."""

@@ -1,5 +1,6 @@
 """`evaluate` under Hydra's own runner, which a sweeper, a launcher or any other `hydra.*` setting calls for."""
 
+import logging
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from branchwise.flows.process.logs import log_to_stderr
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.runs.run import Run, folder_for
 
+log = logging.getLogger(__name__)
+
 
 def main(invocation: Invocation) -> None:
     if (command := invocation.arguments.command) != "evaluate":
@@ -21,6 +24,7 @@ def main(invocation: Invocation) -> None:
     runner = invocation.hydra
     multirun = invocation.arguments.multirun or runner.multirun
     settings = _parse(runner.config(multirun))
+    log.info("%s", settings.decided)
     connect()
     if not multirun:
         runner.run(_alone, folder_for("evaluate", settings), multirun)

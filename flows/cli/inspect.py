@@ -3,56 +3,67 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from branchwise.engine.data.columns import Columns, columns_used, parse_problems, regrade
+from branchwise.engine.data.columns.problems import limited
 from branchwise.engine.data.dataset import DataConfig
 from branchwise.engine.data.readers import Row, field_name
 from branchwise.engine.errors import InputError
+from branchwise.engine.search.decision import decide_task
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.labels.reading import LABEL_NAMES, label_format, parse_labels
 from branchwise.flows.cli.invocation import Invocation
-from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.compose import Config, compose_all
+from branchwise.flows.config.decision import Problems
 from branchwise.flows.config.task import make_task
 from branchwise.flows.config.validation import validate
 from branchwise.flows.process.console import print_json
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("data.template", "data.header", "data.encoding", "data.seed", "task", "grader")
+_OF_DATA = "template", "header", "encoding", "seed", "sheet", "answer_lists", "decimal_mark", "options_by"
+_SETTINGS = (*(f"data.{name}" for name in _OF_DATA), "task", "grader")
 
 
 def inspect(invocation: Invocation) -> None:
-    data, task, _ = _settings(invocation.arguments.overrides, ("question", "answer", "id"))
-    first, rows = _open(data, invocation.arguments.file, LABEL_NAMES)
+    data, config, _ = _settings(invocation.arguments.overrides, ("question", "answer", "id"))
+    first, rest = _open(data, invocation.arguments.file, LABEL_NAMES)
     if data.columns == Columns() and not data.template and (name := label_format(first, strict=True)):
         log.info("Read as: %s labels", name)
-        for row in rows:
+        for row in rest:
             for labelled in parse_labels(row):
                 print_json(labelled.to_row())
         return
-    schema = data.schema(task)
-    log.info("Read as: %s", ", ".join(f"{role} from {name}" for role, name in columns_used(first, schema).items()))
+    rows = list(limited(rest))
+    schema = data.schema(_task(config, data, rows))
+    used = columns_used(first, schema.fitted(rows))
+    log.info("Read as: %s", ", ".join(f"{role} from {name}" for role, name in used.items()))
     problems = parse_problems(rows, schema)
     for problem in problems:
-        fields = asdict(problem) | {"public": problem.public}
+        fields = problem.to_row() | {"public": problem.public}
         print_json({key: value for key, value in fields.items() if value is not None})
     log.info("Problems: %d", len(problems))
 
 
 def grade(invocation: Invocation) -> None:
-    data, task, response = _settings(invocation.arguments.overrides, ("answer", "response", "question"))
-    verdicts = []
-    for row, correct in regrade(_open(data, invocation.arguments.file, [response])[1], data.schema(task), response):
+    data, config, response = _settings(invocation.arguments.overrides, ("answer", "response", "question"))
+    rows, verdicts = list(limited(_open(data, invocation.arguments.file, [response])[1])), []
+    for row, correct in regrade(rows, data.schema(_task(config, data, rows, response or "")), response):
         kept = {name: value for name, value in row.original.items() if field_name(name) != "correct"}
         print_json({**kept, "correct": correct})
         verdicts.append(correct)
     log.info("Correct: %d of %d", sum(verdicts), len(verdicts))
 
 
-def _settings(overrides: Sequence[str], roles: Sequence[str]) -> tuple[DataConfig, Task, str | None]:
-    """Returns how to read and grade the file, and the response's column. One column's name is taken as it is typed."""
+def _task(config: Config, data: DataConfig, rows: Sequence[Row], response: str | None = None) -> Task:
+    task, reason = decide_task(config["task"], (), Problems(data, bool(config["grader"]["_target_"]), rows, response))
+    log.info("%s", reason)
+    return make_task(task, config["grader"], "best")
+
+
+def _settings(overrides: Sequence[str], roles: Sequence[str]) -> tuple[DataConfig, Config, str | None]:
+    """Returns how to read the file, the config, and the response's column. A column's name is taken as it is typed."""
     keys, named, rest = {f"data.columns.{role}": role for role in roles}, {}, []
     for override in overrides:
         key, _, value = override.lstrip("+").partition("=")
@@ -66,7 +77,7 @@ def _settings(overrides: Sequence[str], roles: Sequence[str]) -> tuple[DataConfi
             rest.append(override)
     config, response = compose_all(rest)[0], named.pop("response", None)
     config["data"]["columns"] |= named
-    return validate(DataConfig, config["data"], "data"), make_task(config["task"], config["grader"], "best"), response
+    return validate(DataConfig, config["data"], "data"), config, response
 
 
 def _open(data: DataConfig, path: Path, names: Iterable[str | None]) -> tuple[Row, Iterator[Row]]:

@@ -1,6 +1,7 @@
 """One parsed command line, and the settings that it composes. Hydra and torch are imported only if needed."""
 
 import argparse
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +13,8 @@ from branchwise.engine.errors import InputError
 if TYPE_CHECKING:
     from branchwise.flows.config.hydra_runner import HydraRunner
     from branchwise.flows.config.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,11 +50,15 @@ class Invocation:
     def jobs(self) -> "list[Settings]":
         """One for each combination of a multirun. A mistake in any of them stops them all now."""
         configs = self.compose(self.arguments.overrides)
+        from branchwise.flows.config.decision import WITH_NO_TASK
         from branchwise.flows.config.settings import Settings
 
-        jobs, command = [Settings.parse(config) for config in configs], self.arguments.command
+        command = self.arguments.command
+        jobs = [Settings.parse(config, command) for config in configs]
         for settings in jobs:
             settings.check_command(command)
+        for line in dict.fromkeys(settings.decided for settings in jobs if command not in WITH_NO_TASK):
+            log.info("%s", line)
         if command == "evaluate" and len(jobs) == 1 and str(jobs[0].choose) and not self.arguments.config_name:
             raise InputError("choose picks among the runs of a sweep. Add --multirun and values, or use `compare`.")
         return jobs

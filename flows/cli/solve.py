@@ -5,6 +5,7 @@ import logging
 from branchwise.engine.cascade import Stage, search_stages
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError
+from branchwise.engine.search.decision import name_of
 from branchwise.engine.tasks.code.suite import Suite
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
@@ -40,8 +41,12 @@ def _solve(settings: Settings, question: str) -> None:
         print(f"{score:>4}  " + plain(step.text.strip()).replace("\n", "\n      "))
     if result.answer is not None:
         print(f"\nAnswer: {plain(result.answer)}")
+    elif not result.finished:
+        print(f"\nNo answer. The best path is unfinished: {result.stop}.")
+    elif name_of(settings.task) == "auto":
+        print("\nThe replies agree on no short answer, so this is the best-scored one.")
     else:
-        print(f"\nNo answer. The best path is {'finished' if result.finished else 'unfinished'}: {result.stop}.")
+        print("\nNo answer could be read from any reply, so this is the best-scored one.")
     if stage:
         print(f"Stage: {stage}")
     if result.unscored_steps:
@@ -50,5 +55,5 @@ def _solve(settings: Settings, question: str) -> None:
     flops = "" if usage.flops is None else f"{usage.flops / 1e9:.0f} GFLOP, "
     print(
         f"Usage: {usage.prompt_tokens} prompt, {usage.generated_tokens} generated and {usage.scored_tokens} scored "
-        f"tokens, {flops}{len(result.tree)} steps, {result.solutions} finished solutions"
+        f"tokens, {flops}{len(result.tree)} steps, {len(result.responses)} finished solutions"
     )

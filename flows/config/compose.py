@@ -24,7 +24,7 @@ from branchwise.flows.config.cascade import STAGE_SECTIONS
 Config = dict[str, Any]
 
 MAX_JOBS = 1000
-FORMAT_VERSION = 1  # of a stored config
+FORMAT_VERSION = 2  # of a stored config. In 1 no task meant math, and there was no cue
 PACKAGE = "branchwise.conf"
 _OWN_KEYS = ("search", "prompt", "task", "grader", "tags")  # sections whose keys depend on the choice
 _EXPERIMENT = "_experiment_"  # stands in for the setting, which Hydra would take for a user's group of that name
@@ -131,6 +131,10 @@ def upgraded(config: Config) -> Config:
     for key, default in plain(Source().compose([])).items():
         if isinstance(own := config.setdefault(key, default), dict) and key not in _OWN_KEYS:
             config[key] = default | own
+    if version == 1:
+        config["task"] = config["task"] if config["task"].get("_target_") else {"_target_": "branchwise.engine.Math"}
+        for part in (config, *(stage["sections"] for stage in config["cascade"]["stages"].values())):
+            part["prompt"].setdefault("cue", False)
     return config
 
 
@@ -177,6 +181,8 @@ def parse_override(text: str) -> Override:
     """A value that Hydra's grammar refuses, such as a path with brackets or accents, is taken as plain text."""
     key, equals, value = text.partition("=")
     parser = OverridesParser.create()
+    if key.lstrip("+") == "prompt.json_schema" and value.lstrip("{ \n").startswith('"') and value.startswith("{"):
+        text = f"{key}={quoted(value.replace('${', chr(92) + '${'))}"  # plain JSON, whose keys Hydra's grammar refuses
     try:
         return parser.parse_overrides([text])[0]
     except OverrideParseException:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from branchwise.engine.errors import InputError
+from branchwise.flows.config.reference import champion, verifier_section
 from branchwise.flows.config.settings import Settings
 
 Count = Annotated[int, Field(gt=0)]
@@ -21,19 +22,19 @@ class RunOptions:
     limit: int | None = None  # of problems
     alias: str | None = None  # of the registered verifier that the settings name
 
-    def apply(self, config: Mapping[str, Any]) -> Settings:
-        given = {key: value for key, value in {"budget": self.budget, "seed": self.seed}.items() if value is not None}
-        settings = Settings.parse(
-            {**config, **given, "data": config["data"] | ({"limit": self.limit} if self.limit else {})}
-        )
-        if settings.cascade.stages and (self.budget or self.alias):
+    def apply(self, config: Mapping[str, Any], command: str = "evaluate") -> Settings:
+        if (config.get("cascade") or {}).get("stages") and (self.budget or self.alias):
             raise InputError("Each stage of a cascade has its own budget and verifier, so a run cannot set them.")
-        if not self.alias:
-            return settings
-        named = re.match(r"models:/([^@/]+)", settings.verifier.uri or f"models:/{settings.registered_name}")
-        if not (named and settings.verifier.stored):
-            raise InputError("alias chooses a version of a registered verifier, and these settings use none.")
-        return settings.with_verifier(uri=f"models:/{named[1]}@{self.alias}")
+        given: dict[str, Any] = {
+            key: x for key, x in {"budget": self.budget, "seed": self.seed}.items() if x is not None
+        }
+        if self.alias:
+            verifier = verifier_section(config)
+            if not (verifier.stored and (named := re.match(r"models:/([^@/]+)", verifier.uri or champion(config)))):
+                raise InputError("alias chooses a version of a registered verifier, and these settings use none.")
+            given["verifier"] = config["verifier"] | {"uri": f"models:/{named[1]}@{self.alias}"}
+        given["data"] = config["data"] | ({"limit": self.limit} if self.limit else {})
+        return Settings.parse({**config, **given}, command)
 
 
 def is_harmless(override: str) -> bool:

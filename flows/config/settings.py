@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from branchwise.engine.benchmark.config import BenchConfig, Workload
@@ -21,6 +20,7 @@ from branchwise.engine.models.checkpoint import read_generation_config
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.decision import name_of
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
@@ -34,7 +34,9 @@ from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import require_ray
 from branchwise.flows.config.cascade import CascadeSettings
+from branchwise.flows.config.decision import decided, unescape
 from branchwise.flows.config.plugins import digest, instantiate, locate
+from branchwise.flows.config.reference import short_name
 from branchwise.flows.config.schedule import ScheduleConfig
 from branchwise.flows.config.task import make_task
 from branchwise.flows.config.validation import validate
@@ -116,10 +118,13 @@ class Settings:
     task: dict[str, Any] = field(default_factory=dict)
     cascade: CascadeSettings = field(default_factory=CascadeSettings)
     choose: Limits = field(default_factory=Limits)
+    decided: str | None = None
 
     @classmethod
-    def parse(cls, config: Mapping[str, Any]) -> "Settings":
-        """With a cascade, the sections of a stage are those of its last one."""
+    def parse(cls, config: Mapping[str, Any], command: str = "evaluate") -> "Settings":
+        """Decides the task and the prompt for `command`. With a cascade, a stage's sections are those of the last."""
+        validate(CascadeSettings, config.get("cascade") or {}, "cascade")
+        config = decided(config, command)
         if stages := validate(CascadeSettings, config.get("cascade") or {}, "cascade").stages:
             config = {**config, **(list(stages.values())[-1].sections or {})}
         if isinstance(section := config.get("verifier"), Mapping):
@@ -139,14 +144,13 @@ class Settings:
         settings.strategy(None if verifier.kind == "none" else Confidence())
         for own in verifier.own_sections:
             locate("verifier", own["_target_"])
-        separator = verifier.step_separator and _unescape(verifier.step_separator)
-        if verifier.format == "skywork" and "\n\n" in _unescape(prompt.step_separator):  # it reads blank lines
-            separator = separator or _unescape(prompt.step_separator)
+        separator = verifier.step_separator and unescape(verifier.step_separator)
+        if verifier.format == "skywork" and "\n\n" in prompt.step_separator:  # it reads blank lines
+            separator = separator or prompt.step_separator
         return replace(
             settings,
             model=replace(settings.model, name=os.path.expanduser(settings.model.name)),  # noqa: PTH111 (keeps "./")
             train=replace(settings.train, backbone=backbone and os.path.expanduser(backbone)),  # noqa: PTH111
-            prompt=replace(prompt, step_separator=_unescape(prompt.step_separator)),
             verifier=replace(verifier, step_separator=separator),
         )
 
@@ -189,7 +193,7 @@ class Settings:
 
     @property
     def model_name(self) -> str:
-        return re.sub(r"[^\w.-]+", "-", Path(self.model.name).absolute().name.lower()).removesuffix("-instruct")
+        return short_name(self.model.name)
 
     @property
     def registered_name(self) -> str:
@@ -197,7 +201,7 @@ class Settings:
 
     def plugin_digest(self, *sections: str) -> str:
         """Digests the user's code that these sections name, and any task or verifier that earlier releases lack."""
-        more = [{"task": self.task}, self.task] if self.task.get("_target_") else []
+        more = [{"task": self.task}, self.task] if name_of(self.task) != "math" else []
         more += [{"times": self.verifier.times}] if self.verifier.times else []
         return digest(*(getattr(self, section) for section in sections), *more, *self.verifier.own_sections)
 
@@ -225,11 +229,7 @@ class Settings:
     @property
     def advice(self) -> list[str]:
         """Warnings about settings that go badly together."""
-        own, grader, advice = self.task.get("_target_"), self.grader.get("_target_"), []
-        if grader and not own and self.vote != "best":
-            advice.append("With your grader, solutions still vote by their last number or box. Set task, or vote=best.")
-        if own and own != "branchwise.engine.Math" and self.prompt.examples == Prompt.preset("small").examples:
-            advice.append("The prompt's examples are arithmetic. For this task, try prompt=chat.")
+        advice = []
         room = min(self.budget, self.prompt.max_tokens)
         if self.prompt.thinking and (self.prompt.thinking_budget or room) >= room and self.prompt.thinking_budget != 0:
             advice.append(
@@ -256,8 +256,3 @@ def _with_recommended_sampling(config: Mapping[str, Any]) -> Mapping[str, Any]:
         given["top_k"] = None
     defaults = asdict(Sampling()) | given
     return {**config, "sampling": {key: defaults.get(key) if x == "model" else x for key, x in sampling.items()}}
-
-
-def _unescape(separator: str) -> str:
-    """A shell hands over `\\n` as two characters."""
-    return re.sub(r"\\n(?![a-z])", "\n", separator)

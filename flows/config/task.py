@@ -7,14 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from branchwise.engine.tasks.grading import OwnTask, WithGrader
-from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
 from branchwise.flows.config.grader_process import GraderProcess
 from branchwise.flows.config.plugins import digest, instantiate, instantiate_subclass
 
 
 def make_task(task: Mapping[str, Any], grader: Mapping[str, Any], vote: str) -> Task:
-    made: Task = instantiate_subclass("task", task, Task) if task.get("_target_") else Math()
+    made: Task = instantiate_subclass("task", task, Task)
     if not type(made).__module__.startswith("branchwise."):
         made = OwnTask(made)
     if not grader.get("_target_"):

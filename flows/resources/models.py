@@ -4,91 +4,32 @@ import atexit
 import gc
 import json
 import os
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import asdict, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
+from branchwise.engine.search.decision import require_fit
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.verifiers.builtin import BUILTIN, FOLDER, builtin_head
-from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier, verifier_identity
+from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
 from branchwise.engine.workers.verifier_client import VerifierWorkers
+from branchwise.flows.config.reference import VerifierRef, locate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.resources.launch import launch
 
-if TYPE_CHECKING:
-    from branchwise.flows.tracking.registry import Version
-
-
 _pools: dict[str, BatchPool] = {}  # the last one, by all that its workers have loaded
 
 atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
-
-
-@dataclass(frozen=True)
-class VerifierRef:
-    """A verifier, with any alias resolved, so that one run uses one version."""
-
-    source: str  # a folder or a Hugging Face id
-    card: Card | None
-    version: "Version | None"
-
-    @classmethod
-    def at(cls, uri: str) -> "VerifierRef":
-        if not uri.startswith("models:"):
-            source = str(Path(uri).expanduser()) if uri.startswith("~") else uri
-            return cls(source, Card.find(Path(source)), None)
-        from branchwise.flows.tracking.registry import resolve  # `solve` runs without MLflow unless it is asked for
-
-        version = resolve(uri)
-        folder = version.folder()
-        return cls(str(folder), Card.find(folder), version)
-
-    @property
-    def uri(self) -> str:
-        if self.version:
-            return self.version.uri
-        return BUILTIN if Path(self.source).parent == FOLDER else self.source
-
-    @property
-    def location(self) -> str:
-        """`source`, for a process in another folder."""
-        return str(Path(self.source).absolute()) if Path(self.source).exists() else self.source
-
-    @property
-    def identity(self) -> str:
-        return self.card.id if self.card else self.uri
-
-    @cached_property
-    def digest(self) -> str:
-        """Of its files, which can be replaced under the same `identity`."""
-        return verifier_identity(self.source)
-
-    @property
-    def trained_on(self) -> frozenset[str]:
-        return frozenset(self.card.trained_on if self.card else ())
-
-    @property
-    def separate(self) -> bool:
-        """Whether it is a model of its own, and not a head on the generator."""
-        return not (self.card and self.card.kind == "head")
-
-    @property
-    def quantized(self) -> bool:
-        return self.separate and is_quantized(self.source)
 
 
 @lru_cache(maxsize=1)
@@ -150,11 +91,9 @@ def load_replica(settings: Settings, replica: int) -> Generator:
 def locate_verifier(settings: Settings) -> VerifierRef | None:
     if not settings.verifier.stored:
         return None
-    return locate(settings.verifier.uri or f"models:/{settings.registered_name}@champion", settings.model)
-
-
-def locate(uri: str, generator: ModelConfig) -> VerifierRef:
-    return VerifierRef.at(str(builtin_head(generator.name)) if uri == BUILTIN else uri)
+    found = locate(settings.verifier.uri or f"models:/{settings.registered_name}@champion", settings.model)
+    require_fit(settings.task, asdict(settings.prompt), found.training)  # the alias may have moved
+    return found
 
 
 def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> VerifierWorkers | None:
@@ -165,10 +104,6 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
 
 
 def other_steps(settings: Settings, stored: VerifierRef | None) -> list[str]:
-    """Returns a warning if a head was trained under another step separator."""
-    card = stored.card if stored else None
-    if card and card.kind == "head" and card.step_separator != settings.prompt.step_separator:
-        return [f"This head was trained on steps that end in {card.step_separator!r}, under another prompt."]
     return []
 
 

@@ -66,6 +66,7 @@ _FREE = (
     "deploy",
     "plan",
     "choose",
+    "decided",
 )
 _FREE_WITHIN = (
     *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
@@ -74,6 +75,7 @@ _FREE_WITHIN = (
     *("model.speculate", "verifier.workers", "verifier.socket"),
     *("model.url", "model.max_requests", "model.retry_seconds", "verifier.url"),  # the fingerprint names the model
     "labels.test",  # read after training
+    "gate.required",
     *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
 )
 

@@ -4,7 +4,7 @@ from importlib import resources
 
 import pytest
 
-from branchwise.engine import Adaptive, InputError, ModelConfig, Problem, Prompt, Strategy
+from branchwise.engine import Adaptive, InputError, Math, ModelConfig, Problem, Prompt, Strategy
 from branchwise.flows import sweep
 from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.plugins import digest
@@ -26,7 +26,8 @@ def settings(*overrides, **options):
 
 @pytest.mark.parametrize("choice", sorted(CHOICES))
 def test_every_preset_composes(choice):
-    assert callable(settings(choice).algorithm)
+    overrides = [choice, "task.labels=[a,b]"] if choice == "task=label" else [choice]
+    assert callable(Settings.parse(compose_all(overrides)[0], "plan").algorithm)  # which reads no data
 
 
 def test_the_command_line_and_python_have_the_same_defaults():
@@ -34,7 +35,7 @@ def test_the_command_line_and_python_have_the_same_defaults():
     for section in ("kv", "sampling", "data", "verifier", "labels", "train", "gate", "registry", "bench", "plan"):
         assert getattr(found, section) == type(getattr(found, section))()
     assert (found.model, found.prompt) == (ModelConfig(found.model.name), Prompt.preset("small"))
-    assert found.strategy(None) == Strategy(Adaptive(), None)
+    assert found.strategy(None) == Strategy(Adaptive(), None, found.prompt.budget, task=Math())
     for choice in filter(lambda choice: choice.startswith("search="), CHOICES):
         algorithm = settings(choice).algorithm
         assert algorithm == type(algorithm)()

@@ -118,7 +118,7 @@ def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, **prom
     runtime = Runtime(CheckingExecutor(4, choose), TreeCache(pages, 4), batch_tokens)
     shape = {"parameters": 1000, "layers": 1, "kv_heads": (1,), "weight_bits": 16}
     generator = Generator("scripted", "scripted", runtime, ByteCodec(), context, **shape)
-    return Engine(generator, Prompt(**{"max_step_tokens": 24, "max_tokens": 96, **prompt}))
+    return Engine(generator, Prompt(**{"max_step_tokens": 24, "max_tokens": 96, "cue": False, **prompt}))
 
 
 class Rule(Verifier):

@@ -36,7 +36,7 @@ class Adaptive:
         tree.remember()
         ends, dropped = await self._attempt(tree, 1, temperature=0)
         attempts = 1
-        while tree.remaining and not await self._settled(tree, ends):
+        while tree.remaining and not (tree.is_open or await self._settled(tree, ends)):
             samples = self.wave + attempts // _ATTEMPTS_PER_WIDENING
             more, weak = await self._attempt(tree, samples)
             ends, dropped, attempts = ends + more, dropped + weak, attempts + samples

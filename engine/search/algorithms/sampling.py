@@ -47,5 +47,5 @@ class EarlyStop:
     async def __call__(self, tree: Tree) -> None:
         while tree.remaining:
             await asyncio.gather(*(tree.rollout(tree.root) for _ in range(self.wave)))
-            if await tree.certainty() >= self.confidence:
+            if tree.is_open or await tree.certainty() >= self.confidence:
                 return

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from branchwise.engine import Beam, Strategy
+from branchwise.engine import Beam, Math, Strategy
 from branchwise.engine.files import short_digest
 from branchwise.engine.search import algorithms
 from support.fakes import Rule, scripted_engine
@@ -46,7 +46,9 @@ def digest(results):
 def test_each_algorithm_grows_the_trees_that_it_always_has(name, overlaps, fill_rows):
     engine, search = scripted_engine(SOLUTIONS, max_step_tokens=10, max_tokens=40), getattr(algorithms, name)()
     engine.generator.runtime.executor.overlaps, engine.generator.runtime.fill_rows = overlaps, fill_rows
-    strategies = [Strategy(search, ARBITRARY, budget, seed=seed) for budget, seed in product((30, 120, 300), (0, 1))]
+    strategies = [
+        Strategy(search, ARBITRARY, budget, seed=seed, task=Math()) for budget, seed in product((30, 120, 300), (0, 1))
+    ]
     assert digest([engine.solve("?", strategy) for strategy in strategies]) == DIGESTS[name]
 
 
@@ -55,5 +57,5 @@ def test_a_model_and_its_sampler_grow_the_trees_that_they_always_have(tmp_path):
     for name, weight in sorted(model.named_parameters()):
         weight.data = torch.from_numpy(frozen.randint(-64, 65, weight.shape) / 256 + ("norm" in name)).float()
     engine = tiny_engine(save_tiny(tmp_path, model))
-    results = [engine.solve("Why?", Strategy(Beam(), budget=150, seed=seed)) for seed in (0, 1)]
+    results = [engine.solve("Why?", Strategy(Beam(), budget=150, seed=seed, task=Math())) for seed in (0, 1)]
     assert digest(results) == "755062f92b8e9cc5"

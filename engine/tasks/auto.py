@@ -1,0 +1,84 @@
+"""The task where none is known: replies vote on whatever short answers they give, and JSON on its value."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from branchwise.engine.problem import Problem
+from branchwise.engine.tasks.choice import Choice
+from branchwise.engine.tasks.fences import fenced_blocks
+from branchwise.engine.tasks.marks import reply_of
+from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.math.extraction import marked_answer
+from branchwise.engine.tasks.options import listed_options
+from branchwise.engine.tasks.task import Cue, Task
+from branchwise.engine.tasks.text import Text
+
+_ASKS = re.compile(r"[?\uff1f\u061f\d]")  # a question mark, or a number to work with
+_BARE_WORDS, _SHORT_CHARACTERS = 3, 80  # the most in a reply that is its own answer, and in a short answer
+_ENOUGH = 3  # solutions, to tell that a question has no short answer
+
+
+@dataclass(frozen=True)
+class Auto(Task):
+    def given(self, question: str) -> Task:
+        return (
+            _Asked(Choice().given(question) if listed_options(question) else None) if _ASKS.search(question) else self
+        )
+
+    def extract(self, response: str) -> str | None:
+        """Takes JSON whole, else a short answer that is boxed, announced or all of the reply."""
+        reply = reply_of(response).strip()
+        for text in (reply, *(block.text for block in fenced_blocks(reply)[-1:] if block.language == "json")):
+            if _value(text) is not None:
+                return text.strip()
+        answer = marked_answer(reply) or (reply.removesuffix(".") if len(reply.split()) <= _BARE_WORDS else "")
+        return answer if 0 < len(answer) <= _SHORT_CHARACTERS else None
+
+    def same(self, first: str, second: str) -> bool:
+        if None not in (values := (_value(first), _value(second))):
+            return values[0] == values[1]
+        return Text().same(first, second) or Math().same(first, second)
+
+    def is_open(self, answers: Sequence[str | None]) -> bool:
+        """Numbers may yet agree. Words that have not by now will not, and nor will long JSON."""
+        given = [answer for answer in answers if answer]
+        numbers = sum(len(answer) <= _SHORT_CHARACTERS and any(map(str.isdigit, answer)) for answer in given)
+        if len(answers) < _ENOUGH or 2 * numbers > len(answers):
+            return False
+        return len({_value(answer) or answer.casefold() for answer in given}) == len(given)
+
+    def is_correct(self, problem: Problem, response: str) -> bool:
+        answer = self.extract(response)
+        if answer is not None and any(self.same(gold, answer) for gold in problem.answers):
+            return True
+        return _value(answer or "") is None and Math().is_correct(problem, response)
+
+
+@dataclass(frozen=True)
+class _Asked(Auto):
+    """For a question that may have a short answer. Its lettered lines may be options, or only its parts."""
+
+    choice: Choice | None = None
+
+    def extract(self, response: str) -> str | None:
+        answer = super().extract(response)
+        if answer and self.choice and not answer.startswith(("{", "[")):
+            return self.choice.extract(answer) or answer
+        return answer
+
+    def cue(self, response: str) -> Cue | None:
+        return None if self.extract(response) or marked_answer(response) or fenced_blocks(response) else Cue()
+
+
+def _value(text: str) -> str | None:
+    """Returns JSON in one spelling for each value, or None for other text."""
+    try:
+        return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _number(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
