@@ -72,18 +72,19 @@ class Choice(Task):
                 continue
             if " or " in claim and len(self._letters_in(claim)) > 1:
                 return ""
-            is_whole = mark.kind == "announcement" or "\n" not in text.strip()
-            value = stated_answer([mark._replace(after="")])
-            if letter := (value and self._named(value)) or (mark.kind != "box" and self._in_words(claim, is_whole)):
+            values.append(stated_answer([mark._replace(after="")]) or "")
+            if letter := self._named(values[-1]) or self._in_words(mark, claim):
                 return letter
-            values.append(value or "")
         return next(filter(None, map(self._by_value, filter(None, values[:2]))), None)
 
-    def _in_words(self, claim: str, is_whole: bool) -> str | None:
-        """Reads `B as it is the largest`, and `the planet Jupiter`."""
+    def _in_words(self, mark: Mark, claim: str) -> str | None:
+        """Reads `B as it is the largest`, and `the planet Jupiter` unless that is the first line of a working."""
+        if mark.kind == "box":
+            return None
         letter = claim.lstrip("[(*")[:1]
-        leads = self._letters_in(claim) == {letter} and NEGATIONS.isdisjoint(words_of(claim)[:4])
-        return letter if leads else self._concluded(claim) if is_whole else None
+        if self._letters_in(claim) == {letter} and NEGATIONS.isdisjoint(words_of(claim)[:4]):
+            return letter
+        return self._concluded(claim) if mark.kind == "announcement" or "\n" not in mark.text.strip() else None
 
     def _unmarked(self, reply: str) -> str | None:
         """Takes an option that closes the reply, is called right, opens the reply, or ends its last sentence."""
