@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.comparison import FLOPS, TOKENS, Evaluation, unit_of
 
+# Branches that start together share their first tokens, so under load timing moves a run's FLOPs a little.
+_SAME_COST = 0.02
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -29,14 +32,15 @@ class Limits:
 
 
 def most_accurate(runs: Sequence[Evaluation], limits: Limits) -> int | None:
-    """Returns the index of the most accurate run within the limits. The cheaper run wins a tie."""
+    """Returns the index of the most accurate run within the limits. A tie goes to fewer FLOPs, then fewer tokens."""
     if len({run.summary["data_digest"] for run in runs}) > 1:
         raise InputError("These runs are on different problems, so none can be called the best.")
-    unit, admitted = unit_of(runs), [index for index, run in enumerate(runs) if limits.admit(run)]
-    ranks = {
-        index: (runs[index].expected_accuracy, -runs[index].cost(unit), -runs[index].cost(TOKENS)) for index in admitted
-    }
-    return max(ranks, key=ranks.__getitem__, default=None)
+    if not (admitted := {index: run for index, run in enumerate(runs) if limits.admit(run)}):
+        return None
+    unit, top = unit_of(runs), max(run.expected_accuracy for run in admitted.values())
+    costs = {index: run.cost(unit) for index, run in admitted.items() if run.expected_accuracy == top}
+    cheapest = [index for index, cost in costs.items() if cost <= min(costs.values()) * (1 + _SAME_COST)]
+    return min(cheapest, key=lambda index: runs[index].cost(TOKENS))
 
 
 def best_within(runs: Sequence[Evaluation], limits: Limits) -> int | None:

@@ -13,11 +13,10 @@ from branchwise.engine.kv.cache import common_length
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.search.distinct import distinct_tokens
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage
-from branchwise.engine.search.run import search
+from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.thinking import split_thought
 from branchwise.engine.search.tree import Tree
@@ -81,14 +80,16 @@ class Predictor:
                 shared = common_length(tokens[:-1], self._engine.encode(after)) // page * page
         return len(tokens) - shared
 
-    async def _search(self, problem: Problem, tree: Tree, generator: Generator, prompt_tokens: int) -> dict[str, Any]:
+    async def _search(self, problem: Problem, tree: Tree, generator: Generator, unshared: int) -> dict[str, Any]:
         started = time.time()
         with naming_problem(problem.id):
-            result = await search(tree)
-            if result.usage.flops is not None:
-                # What the cache saved depends on the other problems in flight, and on where a run was resumed.
-                needed = 2 * generator.parameters * (prompt_tokens + distinct_tokens(tree.root))
-                result = replace(result, usage=result.usage + Usage(flops=needed - (tree.policy.cost().flops or 0)))
+            async with tree:
+                spent = tree.policy.cost().flops
+                await tree.strategy.search(tree)
+                result = await conclude(tree)
+            if spent is not None:
+                # What the prompt really cost depends on what the cache held, and so on where a run was resumed.
+                result = replace(result, usage=result.usage + Usage(flops=2 * generator.parameters * unshared - spent))
             found = await graded(problem, result, self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
         if not generator.server:

@@ -4,6 +4,7 @@ import pytest
 
 from branchwise.engine import Greedy, InputError, Problem, Strategy
 from branchwise.engine.evaluation.comparison import Evaluation, Point, cost_of, curves, difference
+from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.files import write_document
 from support.evaluation import evaluate
 from support.fakes import scripted_engine
@@ -90,3 +91,10 @@ def test_a_curve_says_that_it_thinks_and_lists_no_settings_against_another_model
         for model, thinks, text in [("small", "false", "Solve it."), ("large", "true", "null")]
     ]
     assert list(curves(runs)) == ["majority, model.name=small", "majority, model.name=large, prompt.thinking=true"]
+
+
+@pytest.mark.parametrize(("flops", "best"), [(999, 0), (1001, 0), (900, 1)])
+def test_a_tie_is_not_decided_by_the_flops_that_timing_can_move(flops, best):
+    figures = {"constant_accuracy": 0.1, "generated_tokens": 50}
+    runs = [evaluation(range(100), flops=each, **figures) for each in (1000, flops)]
+    assert best_within(runs, Limits()) == best

@@ -4,7 +4,6 @@ from itertools import combinations
 import pytest
 
 from branchwise.engine import BestOfN, Greedy, InputError, Strategy
-from branchwise.engine.concurrency import no_progress
 from branchwise.engine.evaluation.run import read_predictions
 from branchwise.engine.evaluation.summary import pass_at
 from branchwise.engine.files import atomic_write
@@ -42,18 +41,15 @@ def test_an_interrupted_run_leaves_no_accuracy_and_resumes_to_the_same_predictio
 
 
 @pytest.mark.parametrize("killed_at", [1, 7])
-def test_flops_do_not_depend_on_the_load_or_on_where_a_run_was_resumed(tmp_path, killed_at):
-    def run(name, concurrency, progress=no_progress):
-        engine = scripted_engine(["add them\nso 1", "add them\nso 2", "guess\nso 1"], batch_tokens=8)
-        problems = [replace(each, question=f"The same long instruction. {each.question}") for each in PROBLEMS]
-        evaluate(engine, problems, Strategy(BestOfN(), budget=300), tmp_path / name, concurrency, progress)
-        return [row["flops"] for row in read_predictions(tmp_path / name)]
-
+def test_flops_do_not_depend_on_where_a_run_was_resumed(tmp_path, killed_at):
+    solutions, strategy = ["add them\nso 1", "add them\nso 2", "guess\nso 1"], Strategy(BestOfN(), budget=300)
+    problems = [replace(each, question=f"The same long instruction. {each.question}") for each in PROBLEMS]
     with pytest.raises(ZeroDivisionError):
-        run("cut", 3, lambda done, _: 1 / (done - killed_at))
-    whole = run("whole", 64)
-    assert run("cut", 3) == whole
-    assert whole[0] - whole[1] == 2 * 1000 * 28  # the instruction's pages count once
+        evaluate(scripted_engine(solutions), problems, strategy, tmp_path, 3, lambda done, _: 1 / (done - killed_at))
+    evaluate(scripted_engine(solutions), problems, strategy, tmp_path, 3)
+    warm = scripted_engine(solutions)
+    measured = [warm.solve(problem.question, strategy).usage.flops for problem in problems]
+    assert [row["flops"] for row in read_predictions(tmp_path)] == measured
 
 
 def test_a_reply_with_no_answer_is_counted_apart(tmp_path):
