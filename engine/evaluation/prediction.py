@@ -13,7 +13,7 @@ from branchwise.engine.kv.cache import common_length
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.search.node import Stop
+from branchwise.engine.search.node import Stop, with_stated
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
@@ -21,7 +21,6 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.thinking import split_thought
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.tasks.grading import grade
-from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
 
 FORMAT_VERSION = 1
@@ -40,7 +39,7 @@ class Predictor:
     """For one pass over the problems, in this process or in a worker."""
 
     def __init__(self, engine: Engine, strategy: Strategy) -> None:
-        self._engine, self._strategy = engine, strategy
+        self._engine, self._strategy = engine.decided(strategy)
         # So that no search is cheaper for having followed another run, or a replay that failed.
         if not engine.generator.server:
             engine.generator.runtime.clear()
@@ -99,18 +98,19 @@ class Predictor:
 
 
 async def graded(problem: Problem, result: Result, task: Task) -> Prediction:
-    own = {} if task == Math() else _solutions(result)  # whoever reads the tree can repeat only the default grading
-    verdicts = await grade(task, problem, [*result.responses, *own.values()])
+    own = _solutions(result)
+    verdicts = await grade(task, problem, [*result.all_answered, *own.values()])
     nodes = [asdict(step) | ({"correct": verdicts[own[step.path]]} if step.path in own else {}) for step in result.tree]
     return Prediction(_row(problem, result, verdicts), nodes)
 
 
 def _solutions(result: Result) -> dict[tuple[int, ...], str]:
-    """The finished ones, pruned or not, by the path of their last node."""
-    texts = {step.path: step.text for step in result.tree}
-    ends = (step.path for step in result.tree if step.stop.finished)
-    whole = {end: "".join(texts[end[:depth]] for depth in range(1, len(end) + 1)).strip() for end in ends}
-    return {end: split_thought(text, CLOSE_THOUGHT in text)[1] for end, text in whole.items()}
+    """Returns the text to grade for each finished one, pruned or not, by the path of its last node."""
+    texts, found = {step.path: step.text for step in result.tree}, {}
+    for end in (step for step in result.tree if step.stop.finished):
+        whole = "".join(texts[end.path[: depth + 1]] for depth in range(len(end.path))).strip()
+        found[end.path] = with_stated(split_thought(whole, CLOSE_THOUGHT in whole)[1], end.cue)
+    return found
 
 
 def failed(problem: Problem, error: Exception) -> Prediction:
@@ -119,6 +119,7 @@ def failed(problem: Problem, error: Exception) -> Prediction:
 
 
 def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[str, Any]:
+    cue = next((step.cue for step in result.tree if step.path == result.path), "")
     return {
         "format_version": FORMAT_VERSION,
         **problem.to_row(),
@@ -126,7 +127,8 @@ def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[st
         "predicted": result.answer,
         "response": result.response,
         **({} if result.reasoning is None else {"reasoning": result.reasoning}),
-        "correct": result.finished and verdicts.get(result.response, False),
+        **({"cue": cue} if cue else {}),
+        "correct": result.finished and verdicts.get(result.answered, False),
         "finished": result.finished,
         "stop": result.stop,
         "score": result.score,
@@ -134,8 +136,9 @@ def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[st
         "steps": [{"text": step.text, "score": step.score} for step in result.steps],
         "solutions": result.solutions,
         "attempts": sum(step.stop.terminal and step.stop != Stop.BUDGET and not step.pruned for step in result.tree),
-        "correct_solutions": sum(map(verdicts.__getitem__, result.responses)),
+        "correct_solutions": sum(map(verdicts.__getitem__, result.all_answered)),
         "unscored_steps": result.unscored_steps,
+        "cue_tokens": sum(step.cue_tokens for step in result.tree),
         "error": None,
         **asdict(result.usage),
     }

@@ -26,6 +26,8 @@ class Solver:
 
     @classmethod
     def local(cls, engine: Engine, strategy: Strategy, concurrency: int) -> "Solver":
+        engine, strategy = engine.decided(strategy)
+
         def predict_all(items: Iterable[WorkItem], done: Done) -> None:
             map_locally(Predictor(engine, strategy).predict, concurrency, items, done)
 

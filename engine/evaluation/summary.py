@@ -42,6 +42,7 @@ class Summary:
     prompt_tokens: int
     cached_tokens: int | None
     generated_tokens: int
+    cue_tokens: int
     recomputed_tokens: int | None
     discarded_tokens: int
     scored_tokens: int
@@ -75,11 +76,6 @@ class RunSummary(Summary, Description):
     concurrency: int | None = None  # at which the latency was measured
     cut_short_problems: int = 0  # by a gateway's deadline, since the run was last resumed
 
-    @classmethod
-    def of(cls, document: Mapping[str, Any]) -> "RunSummary":
-        known: dict[str, Any] = {field.name: document.get(field.name) for field in fields(cls)}
-        return cls(**known)
-
 
 class Tally:
     """Sums up rows of `predictions.jsonl`."""
@@ -97,7 +93,7 @@ class Tally:
         self._golds.append(Problem("", "", first, aliases=others))
         self._seen = total([self._seen, row.get("seen_in_training")])
         self._solutions[row["attempts"], row["correct_solutions"]] += 1
-        self._counts.update([_outcome(row)], partly_scored=row["unscored_steps"] > 0)
+        self._counts.update([_outcome(row)], partly_scored=row["unscored_steps"] > 0, cue=row.get("cue_tokens", 0))
         if row["difficulty"] is not None:
             self._levels[row["difficulty"]].update(problems=1, correct=row["correct"], flops=row["flops"] or 0)
 
@@ -127,6 +123,7 @@ class Tally:
             **{f"{kind}_problems": counts[kind] for kind in ("unanswered", "unfinished", "failed", "partly_scored")},
             "unfinished_share": counts["unfinished"] / problems,
             "problems_seen_in_training": self._seen,
+            "cue_tokens": counts["cue"],
             **asdict(self._usage),
         }
 

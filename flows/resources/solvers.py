@@ -11,10 +11,12 @@ from branchwise.engine.evaluation.solver import Solver, predict_remotely
 from branchwise.engine.evaluation.summary import Description
 from branchwise.engine.files import short_digest
 from branchwise.engine.problem import Problem
+from branchwise.engine.search.decision import name_of, target_of
 from branchwise.engine.serving.client import Client
+from branchwise.flows.config.reference import VerifierRef, locate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.verifier import VerifierKind
-from branchwise.flows.resources.models import VerifierRef, load_engine, load_pool, locate, locate_verifier, other_steps
+from branchwise.flows.resources.models import load_engine, load_pool, locate_verifier
 from branchwise.flows.resources.replicas import submit_to_pool
 from branchwise.flows.resources.verifiers import open_verifier, trained_factors, verifier_digest
 from branchwise.flows.tracking.tracker import flatten
@@ -22,12 +24,11 @@ from branchwise.flows.tracking.tracker import flatten
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
 _SPEED_ONLY: tuple[str, ...] = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
 _SPEED_ONLY += ("model.url", "model.max_requests", "model.retry_seconds", "verifier.url")
-_MATH = "branchwise.engine.Math"
 _LATER = {
     "model": ("served_name",),
     "prompt": (
         *("thinking", "thinking_budget", "min_thinking", "thought_step_tokens", "template_args"),
-        *("stop", "ignore_eos", "json_schema"),
+        *("stop", "ignore_eos", "json_schema", "instruction", "cue"),
     ),
     "verifier": ("criteria", "_target_", "options", "times", "served_name"),
 }
@@ -85,7 +86,7 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
         stored.uri if stored else None,
     )
     description = Description(_label(settings, stored), uri, setup, settings.budget, settings.seed)
-    return Subject(solver, settings.model_name, description, contents, _warnings(settings, stored), stored)
+    return Subject(solver, settings.model_name, description, contents, _warnings(settings), stored)
 
 
 def _served(client: Client, settings: Settings) -> Subject:
@@ -96,7 +97,7 @@ def _served(client: Client, settings: Settings) -> Subject:
     for key, value in card["strategies"][name].items():
         if settings.search.get(key, value) != value:
             raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
-    if (served := card.get("task") or _MATH) != (settings.task.get("_target_") or _MATH):
+    if (served := name_of({"_target_": card.get("task") or target_of("math")})) not in ("auto", name_of(settings.task)):
         raise InputError(f"{client.url} votes by the task {served}. Set the same task here, or deploy yours.")
     fields: dict[str, Any] = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
     search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
@@ -131,8 +132,8 @@ def _require_public(settings: Settings, problems: Sequence[Problem]) -> None:
         )
 
 
-def _warnings(settings: Settings, stored: VerifierRef | None) -> list[str]:
-    warnings = other_steps(settings, stored) + settings.advice
+def _warnings(settings: Settings) -> list[str]:
+    warnings = settings.advice
     if getattr(settings.algorithm, "needs_verifier", False) and settings.budget < 2 * settings.prompt.max_step_tokens:
         warnings.append(
             "The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from."
@@ -150,7 +151,7 @@ def _setup(settings: Settings) -> dict[str, str | None]:
         sections[name] = {key: value for key, value in config[name].items() if key not in unset}
     caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
     sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
-    sections |= {"task": settings.task} if settings.task.get("_target_") else {}
+    sections |= {"task": settings.task} if name_of(settings.task) != "math" else {}
     sections["voting"] = {"rule": settings.vote, "aggregation": settings.aggregation}
     return {
         key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"

@@ -52,6 +52,7 @@
       Tokens: number(node.tokens),
       Score: index && (node.score === null ? "None" : node.score.toFixed(3)),
       Stop: index && (STOPS[node.stop]?.[1] ?? node.stop),
+      "Asked for its answer": node.cue,
       Status: index && (node.chosen ? "On the chosen path" : node.pruned ? "Pruned" : "Kept, and not chosen"),
       Paths: `${number(node.paths)} of ${number(nodes[0].paths)} pass through it`,
       Pages: pageSize

@@ -51,7 +51,7 @@ def foremost(paths: Iterable[NodePath], chosen: NodePath, most: int) -> list[Nod
 
 
 def _correct(answer: str, steps: Mapping[NodePath, Row], end: NodePath) -> bool:
-    """A tree holds its verdicts, unless the default grading gives them."""
+    """A tree holds its verdicts, unless an earlier release graded it as mathematics."""
     if "correct" in steps[end]:
         return bool(steps[end]["correct"])
     return is_correct(answer, "".join(steps[end[:depth]]["text"] for depth in range(1, len(end) + 1)))
@@ -63,7 +63,8 @@ def _text(value: str | None) -> str | None:
 
 def _step(node: Row) -> dict[str, Any]:
     score = None if node["score"] is None else round(node["score"], 4)
-    return {"text": visible(node["text"]), "score": score, **{key: node[key] for key in ("tokens", "stop", "pruned")}}
+    texts = {"text": visible(node["text"]), **({"cue": visible(node["cue"])} if node.get("cue") else {})}
+    return {**texts, "score": score, **{key: node[key] for key in ("tokens", "stop", "pruned")}}
 
 
 def _thoughts(steps: Mapping[NodePath, Row]) -> set[NodePath]:

@@ -3,7 +3,7 @@ from itertools import combinations
 
 import pytest
 
-from branchwise.engine import BestOfN, Greedy, InputError, Strategy
+from branchwise.engine import BestOfN, Engine, Greedy, InputError, Math, Prompt, Strategy, Text
 from branchwise.engine.evaluation.run import read_predictions
 from branchwise.engine.evaluation.summary import pass_at
 from branchwise.engine.files import atomic_write
@@ -11,6 +11,7 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.statistics import proportion
 from support.evaluation import evaluate
 from support.fakes import scripted_engine
+from support.reports import read_rows
 
 PROBLEMS = [Problem(str(number), f"q{number}", str(1 + number % 2)) for number in range(10)]
 
@@ -54,11 +55,23 @@ def test_flops_do_not_depend_on_where_a_run_was_resumed(tmp_path, killed_at):
 
 def test_a_reply_with_no_answer_is_counted_apart(tmp_path):
     engine = scripted_engine(["so 1", "Hmm, I would rather not say anything at all.", "x" * 200], context=200)
-    summary = evaluate(engine, [*PROBLEMS, Problem("long", "?" * 500, "1")], Strategy(BestOfN(1)), tmp_path)
+    summary = evaluate(
+        engine, [*PROBLEMS, Problem("long", "?" * 500, "1")], Strategy(BestOfN(1), task=Math()), tmp_path
+    )
     starts = [row["response"][:1] for row in read_predictions(tmp_path)]
     counts = summary.unanswered_problems, summary.unfinished_problems, summary.failed_problems
     assert counts == (starts.count("H"), starts.count("x"), 1)
     assert (min(counts), summary.constant_accuracy) == (1, 6 / 11)
+
+
+@pytest.mark.model
+def test_a_cued_answer_is_graded_and_kept_out_of_the_response(smol, tmp_path):
+    engine = Engine(smol.generator, Prompt(max_tokens=64, max_step_tokens=64))
+    problem = Problem("0", "What is the capital of France?", "Paris")
+    summary = evaluate(engine, [problem], Strategy(Greedy(), task=Text()), tmp_path)
+    (row,), (tree,) = read_predictions(tmp_path), read_rows(tmp_path / "trees.jsonl")
+    assert (row["correct"], tree["nodes"][-1]["correct"], row["cue"] in row["response"]) == (True, True, False)
+    assert 0 < summary.cue_tokens == row["cue_tokens"] < summary.generated_tokens
 
 
 def test_accuracy_is_broken_down_by_difficulty(tmp_path):
