@@ -26,7 +26,7 @@ _MATH_SHARE = 0.75  # of the gold answers. MATH has a few words among its answer
 _HEAD = 20  # rows that show a file's layout
 _MOST_WORDS = 8  # in a label
 _YES_NO = {("yes",), ("no",), ("maybe",), ("true",), ("false",)}
-_LETTERS = re.compile(r"\(?[A-Ja-j][.)]?|[A-J](?:(?:, ?| and )[A-J])+")
+_LETTERS = re.compile(r"\(?[A-Ja-j][.)]?|\(?[A-J][.)] .+|[A-J](?:(?:, ?| and )[A-J])+")
 _QUANTITY = re.compile(r"[^\w\s]{0,2}\d[\d.,/]*(?: ?[^\d\s]{1,12}){0,2}")
 _DATE = re.compile(r"(?:1\d|20)\d\d(?:s|[-\u2013]\d+|-\d\d-\d\d)?|\d\d?[./]\d\d?[./]\d{2,4}")
 _NUMBER = re.compile(r"\d[\d.,]*")
@@ -60,9 +60,8 @@ def infer_task(files: Files, schema: Schema, response: str | None = None, own_gr
         return _infer([], ())  # a grader needs no answer, so no other column is taken for one
     examples = [example for rows in files for example in _examples(rows, schema.fitted(rows, response))]
     # Several responses to one question are one example of its answer.
-    distinct = list(
-        {(example.question or at, example.answers): example for at, example in enumerate(examples)}.values()
-    )
+    by_question = {(example.question or at, example.answers): example for at, example in enumerate(examples)}
+    distinct = list(by_question.values())
     inferred = _infer(distinct, _labels(examples))
     if inferred.name == "text" and not own_grader:
         _require_short_answers(distinct)

@@ -43,9 +43,6 @@ _USUAL_NAMES = {
     ),  # these name the answer only beside options: elsewhere they are verdicts
     "choices": ("choices options endings", "question.choices"),
     "tests": ("test_list tests test",),
-    "public_tests": ("public_tests",),
-    "test_setup": ("test_setup_code", "test_imports"),
-    "entry_point": ("entry_point",),
     "id": ("id", "unique_id", "uid", "problem_id", "question_id", "task_id"),
     "difficulty": ("difficulty", "level", "difficulty_level"),
     "response": ("response", "completion output generation prediction model_output model_response model_answer"),

@@ -6,6 +6,7 @@ from branchwise.engine.data.columns.columns import Cell, require, text, verbatim
 from branchwise.engine.data.columns.gold import Gold, read_gold
 from branchwise.engine.data.columns.programs import read_tests
 from branchwise.engine.data.readers import Row
+from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.grading import OwnTask, WithGrader
@@ -21,7 +22,7 @@ def base_task(task: Task) -> Task:
 
 
 def interprets_gold(task: Task) -> bool:
-    return isinstance(base_task(task), Math | Choice)
+    return isinstance(base_task(task), Math | Choice | Auto)
 
 
 def is_users_own(task: Task) -> bool:

@@ -130,7 +130,7 @@ def _records(path: Path, lines: Iterator[str], number: int, delimiter: str) -> I
     """Each record with the number of its first line."""
     for line in lines:
         taken = 1
-        if not _NO_VALUE.fullmatch(line):
+        if not _NO_VALUE.fullmatch(line) or line.count('"') % 2:  # an open quote starts a cell of several lines
             reader = csv.reader(itertools.chain([line], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
             try:
                 cells = next(reader)

@@ -70,6 +70,7 @@ def test_the_gold_answers_show_the_task(table, column, question, answers, task):
         ({"question": "q", "choices": ["x", "y"], "label": 0}, "choice"),
         ({"text": "Write f.", "test_list": ["assert f() == 1", "assert f()"]}, "code"),
         ({"question": "q", "answer": "She has three and gets four.\n#### 7"}, "math"),
+        ({"question": "Which? (A) red (B) blue", "answer": "(B) blue"}, "choice"),
         ({"question": "q", "answer": {"age": 34}}, "text"),
     ],
 )

@@ -138,6 +138,12 @@ def test_a_windows_encoding_is_found_however_late_it_shows(tmp_path, encoding, t
     assert read(tmp_path, content)[-1].fields["question"] == text
 
 
+@pytest.mark.parametrize("cell", ['"""\nWrite f.\n"""', "\nWhy?", "---\ntitle"])
+def test_a_cell_may_start_with_a_line_that_holds_no_value(tmp_path, cell):
+    quoted = cell.replace('"', '""')
+    assert [row.fields["question"] for row in read(tmp_path, f'question,answer\n"{quoted}",1\n')] == [cell]
+
+
 def test_an_ascii_file_is_announced_as_that(tmp_path):
     assert read(tmp_path, "question,answer\nfrom a\fPDF,1\n")[0].layout.encoding == "ascii"
 
