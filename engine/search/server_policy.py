@@ -17,7 +17,7 @@ from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Usage
-from branchwise.engine.search.steps import StepBuilder, seed_of
+from branchwise.engine.search.steps import Cued, StepBuilder, seed_of
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.thinking import Thought
 
@@ -67,6 +67,8 @@ class ServerPolicy(Policy):
             parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent), self.listener
         )
         before = [*self._tokens, *(token for node in parent.lineage() for token in node.tokens)]
+        if parent.finished:  # a cue takes the place of the end token
+            before.pop()
         handle.rest = self._take(step, _handle_of(parent).rest)
         while not (step.stop or handle.pruned):
             if step.thought.forced:
@@ -123,7 +125,7 @@ class ServerPolicy(Policy):
     async def _complete(self, step: StepBuilder, before: Sequence[int], most: int) -> tuple[Scored, int]:
         return await self._server.complete(
             [*before, *step.tokens],
-            self._prompt.step_separator,
+            "\n" if isinstance(step.sampling, Cued) else self._prompt.step_separator,
             max_tokens=most,
             seed=step.next_key() % _SEEDS,
             temperature=0 if step.sampling.top_k == 1 else step.sampling.temperature,  # SGLang may ignore it then

@@ -9,10 +9,10 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
 from branchwise.engine.runtime.loader import identify
 from branchwise.engine.serving.config import Release
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
 from branchwise.flows.resources.launch import launch
-from branchwise.flows.resources.models import VerifierRef, other_steps
 from branchwise.flows.resources.stages import check_stages, pin_stages, stages_digest
 from branchwise.flows.resources.verifiers import verifier_digest
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
     settings.check_servable()
-    for warning in other_steps(settings, stored) + settings.advice:
+    for warning in settings.advice:
         log.warning("%s", warning)
     check_stages(settings)
     settings = pin_stages(settings)

@@ -19,11 +19,12 @@ from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.process.logs import log_to_stderr
-from branchwise.flows.resources.models import VerifierRef, load_referenced, load_replica, locate_verifier
+from branchwise.flows.resources.models import load_referenced, load_replica, locate_verifier
 from branchwise.flows.resources.replicas import read_job
 from branchwise.flows.resources.stages import earlier_stages, stages_digest
 from branchwise.flows.resources.verifiers import open_verifier, verifier_digest

@@ -19,7 +19,7 @@ from support.waiting import until
 pytestmark = [pytest.mark.process, pytest.mark.model]
 
 QUESTION = "Ann has 3 pears and buys 4 more. How many pears has she?"
-SHORT = ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=14", "prompt.max_step_tokens=7"]
+SHORT = ["prompt=small", "prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=14", "prompt.max_step_tokens=7"]
 
 
 @pytest.fixture(scope="module")

@@ -21,7 +21,13 @@ from support.processes import processes_using, start
 from support.waiting import free_port, until
 
 KEY = "sk-test"
-TINY_PROMPT = ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=20", "prompt.max_step_tokens=7"]
+TINY_PROMPT = [
+    "prompt=small",
+    "prompt.system=null",
+    "prompt.examples=[]",
+    "prompt.max_tokens=20",
+    "prompt.max_step_tokens=7",
+]
 ENDLESS = {"strategy": "best_of_n", "budget": 10**7}
 
 

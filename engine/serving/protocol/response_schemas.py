@@ -14,6 +14,8 @@ class Step(BaseModel):
     score: float | None
     stop: Stop
     pruned: bool
+    cue: str
+    cue_tokens: int
 
 
 class SearchReport(BaseModel):

@@ -9,7 +9,7 @@ from email.utils import formatdate
 import pytest
 import transformers
 
-from branchwise.engine import BestOfN, DeepConf, Engine, Greedy, InputError, Judge, ModelConfig, Prompt, Strategy
+from branchwise.engine import BestOfN, DeepConf, Engine, Greedy, InputError, Judge, Math, ModelConfig, Prompt, Strategy
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.remote.cards import ModelCard, find_card
@@ -24,7 +24,7 @@ from support.mock_server import DIALECTS, mock_server
 from support.thinker import thinking_tokenizer
 from support.waiting import free_port
 
-PROMPT = Prompt(max_step_tokens=12, max_tokens=80)
+PROMPT = Prompt(max_step_tokens=12, max_tokens=80, cue=False)
 KEY = "sk-secret-of-the-model"
 
 
@@ -150,7 +150,18 @@ def test_a_control_token_in_a_question_is_sent_as_text_or_refused(hf, name):
 def test_a_judge_can_be_on_a_server(hf, name, dialect, tiny, capsys):
     with mock_server(hf, name, ["1"], dialect) as mock:
         judge = ["verifier=judge", f"verifier.uri={name}", f"verifier.url={mock.url}"]
-        main(["solve", "?", f"model.name={tiny}", "prompt.examples=[]", "search=greedy", "budget=70", *judge])
+        main(
+            [
+                "solve",
+                "?",
+                f"model.name={tiny}",
+                "prompt=small",
+                "prompt.examples=[]",
+                "search=greedy",
+                "budget=70",
+                *judge,
+            ]
+        )
     output = capsys.readouterr().out
     assert output.startswith("0.75")
     assert "GFLOP" not in output
@@ -302,3 +313,14 @@ def test_confidence_has_one_scale_at_any_temperature(hf, name, dialect, temperat
     assert greedy.score == pytest.approx(math.exp(-0.5))
     # At a low temperature, the share of rare tokens is lost in rounding.
     assert sampled.score == pytest.approx(greedy.score, abs=0.03 if temperature < 0.5 else 1e-6)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_the_cue_draws_the_answer_through_a_server(hf, name, dialect):
+    reply = "$64 for 16"
+    with mock_server(hf, name, [reply, f"{reply}\nThe answer is 64\nAnd so on"], dialect) as mock:
+        engine = connect(name, mock, replace(PROMPT, cue=True))
+        result = engine.solve("?", Strategy(Greedy(), task=Math()))
+    assert (result.response, result.answer, result.tree[-1].cue) == (reply, "64", "The answer is 64")
+    prompt = mock.bodies[-1]["prompt"]
+    assert (prompt if dialect == "plain" else hf.decode(prompt)).endswith(f"{reply}\nThe answer is")
