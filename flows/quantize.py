@@ -1,20 +1,22 @@
 """`quantize`: an FP8 child of a separate verifier, which takes @champion-fp8 if it scores as its parent does."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.gate import Verdict, agreement, judge_quantized
-from branchwise.engine.verifiers.holdout import GATE_FILE, unseen
+from branchwise.engine.verifiers.holdout import unseen
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.quantization import check_quantizable, quantize
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import VerifierRef, locate_verifier
+from branchwise.flows.resources.models import locate_verifier
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import Registry, check_can_register, find
+from branchwise.flows.train_prm.gate import find_gate, keep_gate
 from branchwise.flows.train_prm.scoring import score_labels
 
 
@@ -36,9 +38,8 @@ def prepare(settings: Settings) -> tuple[VerifierRef, list[Labelled]]:
     if (parent := locate_verifier(settings)) is None:
         raise InputError(f"verifier={settings.verifier.kind} has no weights. Choose verifier=prm or verifier=orm.")
     check_quantizable(parent.source)
-    path = Path(settings.gate.path or Path(parent.source, GATE_FILE)).expanduser()
-    if not (settings.gate.path or path.exists()):
-        raise InputError(f"{parent.uri} comes with no solutions to judge it on. Set gate.path to a label file.")
+    if not (path := Path(settings.gate.path).expanduser() if settings.gate.path else find_gate(parent)):
+        raise InputError(f"{parent.uri} has no solutions here to judge it on. Set gate.path to a label file.")
     return parent, unseen(read_labels(path), parent.trained_on, str(path))
 
 
@@ -46,17 +47,20 @@ def prepare(settings: Settings) -> tuple[VerifierRef, list[Labelled]]:
 def write_fp8(run: Run, parent: VerifierRef) -> tuple[VerifierRef, dict[str, float]]:
     model = run.folder / "model"
     sizes = quantize(parent.source, model, run.tracker.key)
-    if (gate := Path(parent.source, GATE_FILE)).exists():
-        shutil.copyfile(gate, model / GATE_FILE)
-    return VerifierRef.at(str(model)), {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
+    child = VerifierRef.at(str(model))
+    if gate := find_gate(parent):
+        keep_gate(gate, child)
+    return child, {**sizes, "size_ratio": sizes["fp8_bytes"] / sizes["bf16_bytes"]}
 
 
 @stage
 def compare(
     run: Run, settings: Settings, parent: VerifierRef, child: VerifierRef, gate: list[Labelled]
 ) -> dict[str, float]:
-    before, original = score_labels(settings, parent, gate, "the gate with the original")
-    after, quantized = score_labels(settings, child, gate, "the gate in FP8")
+    before = score_labels(settings, parent, gate, "the gate with the original")
+    after = score_labels(settings, child, gate, "the gate in FP8")
+    threshold = parent.card.threshold if parent.card else None
+    original, quantized = (measure(gate, scored, settings.active_task, threshold) for scored in (before, after))
     run.tracker.log_metrics(original.metrics, prefix="parent/")
     run.tracker.log_metrics(quantized.metrics, prefix="gate/")
     changes = {
@@ -64,7 +68,7 @@ def compare(
         for key in ("auroc_within", "weighted_accuracy")
         if key in original.metrics
     }
-    return agreement(before, after) | changes
+    return agreement(*([each.step_scores for each in scored] for scored in (before, after))) | changes
 
 
 @stage

@@ -16,6 +16,6 @@ train() {
 case $model in
 smollm2-360m) train 2 2 0.5 train.problems=600 labels.solutions=6 ;;
 smollm2-1.7b) train 2 5 0.08 train.problems=600 labels.solutions=4 "train.layers=[18]" kv.memory_gb=8 ;;
-smollm3-3b) train 3 8 0 train.problems=330 labels.solutions=2 "train.layers=[21,27]" kv.memory_gb=8 ;;
+smollm3-3b) train 3 8 0 train.problems=330 labels.solutions=2 gate.required=false "train.layers=[21,27]" kv.memory_gb=8 ;;
 *) echo "MODEL is smollm2-360m, smollm2-1.7b or smollm3-3b, not $model." >&2 && exit 2 ;;
 esac

@@ -1,23 +1,28 @@
 """What a worker records of a search, and how feedback on a reply labels the other solutions of its tree."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from branchwise.engine.data.columns.targets import base_task, interprets_gold, read_target
+from branchwise.engine.data.columns.targets import base_task, read_target
 from branchwise.engine.data.readers import make_row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.tree import Tree
+from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.label import Label
+from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.verifiers.labels.record import is_placeholder
 
 
 def record_of(tree: Tree, result: Result, choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    ends = [{"path": node.path, "reply": node.reply} for node in tree.root.walk() if node.finished]
+    ends = [{"path": node.path, "reply": node.answered} for node in tree.root.walk() if node.finished]
     paths = [choice["path"] for choice in choices]
     return {"question": tree.root.text, "nodes": list(map(vars, result.tree)), "solutions": ends, "choices": paths}
 
@@ -34,19 +39,37 @@ async def verdicts_from(
             raise InputError("The answer to a program is its tests, and the gateway runs none. Send `correct`.")
         if isinstance(base_task(task), Choice) and chosen_letters(answer) is None:
             raise InputError("The answer to a multiple-choice question is its option's letter.")
+        if isinstance(label := base_task(task), Label) and label.named(answer) is None:
+            raise InputError("The answer must be one of the task's labels.")
         row = {"question": question, "answer": answer}
-        gold = read_target(make_row("The feedback", row), "answer", task).answer  # as in a data file
-        problem = Problem("feedback", question, gold, row=row)
+        gold = read_target(make_row("The feedback", row), "answer", task)  # as in a data file
+        problem = Problem("feedback", question, gold.answer, row=row, aliases=gold.answers[1:])
         graded = await grade(task, problem, replies)
+        if not any(graded.values()) and (is_placeholder(answer) or not _could_be_right(gold.answer, task)):
+            raise InputError("That is no answer to the question. If the right one is not known, send `correct`.")
         return [graded[reply] for reply in replies]
     if served is None:
         return [None] * len(replies)
 
+    own = task.given(question)
+    ours = await asyncio.to_thread(own.extract, replies[served])
+
     def verdict(reply: str) -> bool | None:
-        theirs, ours = task.extract(reply), task.extract(replies[served])
-        if reply == replies[served] or (theirs is not None and ours is not None and task.same(ours, theirs)):
+        theirs = own.extract(reply)
+        if reply == replies[served] or (theirs is not None and ours is not None and own.same(ours, theirs)):
             return correct
-        # Only mathematics and multiple choice have one right answer.
-        return False if correct and ours is not None and interprets_gold(task) else None
+        return False if correct and ours is not None and _excludes(ours, theirs, base_task(own)) else None
 
     return await asyncio.to_thread(lambda: list(map(verdict, replies)))
+
+
+def _excludes(right: str, other: str | None, task: Task) -> bool:
+    """Says whether one answer's being right makes another wrong. Where no task is known, only two numbers do that."""
+    if isinstance(task, Auto):
+        return all(re.fullmatch(r"-?[\d.,/]+", answer or "") for answer in (right, other))
+    return isinstance(task, Math | Choice | Label)
+
+
+def _could_be_right(gold: str, task: Task) -> bool:
+    """Words that no solution gives are not taken for the answer to a problem in mathematics."""
+    return not (isinstance(task, Math) and re.fullmatch(r"(?:[^\W\d]|[\s'.,!?])*", gold) and len(gold) != 1)

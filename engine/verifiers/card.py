@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, write_document
+from branchwise.engine.search.decision import Training
 
 FORMAT_VERSION = 3  # 2 adds `outputs`, and 3 `task`, `prompt` and `threshold`
 FILE = "branchwise.json"
@@ -38,6 +39,12 @@ class Card:
     def aggregation(self) -> str:
         """A value already speaks for the whole path. A path with a wrong step is as good as that step."""
         return "min" if self.label_kind == "step" and self.kind != "orm" and self.outputs == 1 else "last"
+
+    @property
+    def training(self) -> Training:
+        """Of a head's prompt, a card of an earlier format knows the separator."""
+        separator = {"step_separator": self.step_separator} if self.kind == "head" else None
+        return Training(self.task, self.prompt or separator)
 
     def save(self, folder: Path) -> None:
         write_document(folder / FILE, FORMAT_VERSION, asdict(self))

@@ -1,5 +1,6 @@
 """Decides whether a verifier may take an alias. A refusal is a result, not an error."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
@@ -8,15 +9,23 @@ import numpy as np
 import scipy
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.verifiers.metrics import Report, Scores
+from branchwise.engine.tasks.task import Task
+from branchwise.engine.verifiers.labels.labelled import Labelled
+from branchwise.engine.verifiers.metrics import Report, Scores, measure
+from branchwise.engine.verifiers.offline import Scored
 
-MIN_MIXED_PROBLEMS = 8  # with fewer, a bootstrap interval means little
+MIN_MIXED_PROBLEMS = 8  # with fewer, an interval means little
+
+
+class CannotPassError(InputError):
+    """No verifier could pass the gate with these labels, so none is trained."""
 
 
 @dataclass(frozen=True)
 class GateConfig:
     path: str | None = None  # labels to judge on, in place of a share of the training labels
     fraction: float = 0.25
+    required: bool = True  # False trains on labels with which no verifier could pass
     min_spearman: float = 0.98
     max_drift: float = 0.05
 
@@ -36,19 +45,38 @@ def judge(candidate: Report, champion: Report | None) -> Verdict:
         return Verdict(
             False,
             f"Only {mixed} of the gate's families of problems have both right and wrong solutions, and "
-            f"{MIN_MIXED_PROBLEMS} are needed. Label more kinds of problem, or set gate.path to labels with several "
-            "solutions a problem.",
+            f"{MIN_MIXED_PROBLEMS} are needed.",
         )
     auroc, low, high = (candidate.metrics[f"auroc_within{suffix}"] for suffix in ("", "_low", "_high"))
     found = f"AUROC within a problem is {auroc:.3f} (95% interval {low:.3f} to {high:.3f}, {mixed} families)"
     if low <= 0.5:
         return Verdict(False, f"{found}, not significantly above chance.")
+    if low <= (by_answer := candidate.metrics["answers_auroc_within"]):
+        return Verdict(
+            False,
+            f"{found}, not significantly above the {by_answer:.3f} of a ranking that knows only how common each "
+            "answer is.",
+        )
     if champion is None:
-        return Verdict(True, f"{found}, above chance, and there was no champion.")
+        return Verdict(True, f"{found}, above chance and a ranking by answer alone, and there was no champion.")
     bar = fmean(champion.auroc_by_problem.values())
     if auroc < bar - 1e-9:
         return Verdict(False, f"{found}, below the champion's {bar:.3f}.")
     return Verdict(True, f"{found}, no worse than the champion's {bar:.3f}.")
+
+
+def judge_perfect(gate: Sequence[Labelled], task: Task, trained_on: Iterable[Labelled]) -> Verdict:
+    """Judges a verifier that knows the labels. Where that fails, any would."""
+    scored = [Scored([None] * len(row.steps), float(bool(row.correct))) for row in gate]
+    report = measure(gate, scored, task, trained_on=trained_on)
+    if len(report.auroc_by_problem) < MIN_MIXED_PROBLEMS or judge(report, None).passed:
+        return judge(report, None)
+    return Verdict(
+        False,
+        f"A ranking that knows only how common each answer is has an AUROC of "
+        f"{report.metrics['answers_auroc_within']:.3f} on the gate's {len(report.auroc_by_problem)} families of "
+        "problems, which leaves no room to beat it. It takes more problems, with more varied right answers.",
+    )
 
 
 def agreement(original: Scores, quantized: Scores) -> dict[str, float]:

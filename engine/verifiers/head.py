@@ -76,6 +76,7 @@ class Head(Verifier):
     def __init__(self, card: Card, path: Linear, step: Linear | None = None) -> None:
         self.card, self.path, self.step = replace(card, outputs=2 if step else 1), path, step
         self.taps, self.aggregation, self.trained_on = card.layers, self.card.aggregation, frozenset(card.trained_on)
+        self.threshold, self.trained_under = card.threshold, (card.training,)
 
     async def score(self, node: Node) -> float | None:
         read = encode_step if self.step else encode

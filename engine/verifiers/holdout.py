@@ -7,15 +7,14 @@ from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
-from branchwise.engine.errors import InputError
 from branchwise.engine.problem import family
+from branchwise.engine.verifiers.gate import CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.survey import within
 
 log = logging.getLogger(__name__)
 
-GATE_FILE = "gate.jsonl"  # beside a verifier's weights: the solutions that it was judged on
 MAX_GATE_FAMILIES = 1000  # set aside from the training labels; more would cost time and decide nothing
 
 
@@ -34,20 +33,14 @@ def choose_gate(
     fresh = set(families) - set(spoiled)
     chosen = hold_out(fresh, min(fraction, MAX_GATE_FAMILIES / max(1, len(fresh))), "gate")
     if not chosen:
-        raise InputError("The labels have too few new kinds of problem to set any aside. Add more, or set gate.path.")
+        raise CannotPassError("The labels have too few new kinds of problem to set any aside.")
     return [replace(row, encodings=None) for row in within(labels, chosen)()]
-
-
-def mixed_problems(rows: Iterable[Labelled]) -> int:
-    """How many families have a problem with both right and wrong solutions. Only those can show a verifier's worth."""
-    verdicts = {(row.question, row.correct) for row in rows if row.rankable}
-    return len({family(question) for question, correct in verdicts if correct and (question, False) in verdicts})
 
 
 def training_families(families: Collection[str], gate: Iterable[Labelled]) -> set[str]:
     left = set(families) - {family(row.question) for row in gate}
     if not left:
-        raise InputError("Every labelled problem is one of the gate's, and those are never trained on. Add others.")
+        raise CannotPassError("Every labelled problem is one of the gate's, and those are never trained on.")
     return left
 
 
@@ -56,7 +49,7 @@ def unseen(rows: Iterable[Labelled], trained_on: Collection[str], source: str) -
     seen, everything = frozenset(trained_on), list(rows)
     kept = [row for row in everything if family(row.question) not in seen]
     if not kept:
-        raise InputError(f"Every problem of {source} was trained on, so it can judge nothing. Give other labels.")
+        raise CannotPassError(f"Every problem of {source} was trained on, so it can judge nothing. Give other labels.")
     if dropped := len(everything) - len(kept):
         log.warning("%d solutions in %s are to problems that were trained on, and are left out.", dropped, source)
     return kept

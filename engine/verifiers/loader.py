@@ -11,6 +11,7 @@ from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import digest_files
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.loader import ModelConfig, build_runtime, identify
+from branchwise.engine.search.decision import Training
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import FILE as CARD_FILE
 from branchwise.engine.verifiers.card import Card
@@ -56,6 +57,8 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
     verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
     verifier.scores_steps = "orm" not in (kind, card and card.kind)
     verifier.trained_on = frozenset(card.trained_on if card else ())
+    verifier.threshold = card.threshold if card else None
+    verifier.trained_under = (card.training if card else Training(),)
     return verifier
 
 

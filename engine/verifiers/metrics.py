@@ -1,8 +1,9 @@
 """How well step scores agree with labels. A position with no label, or with no score, counts in nothing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 import numpy as np
@@ -10,10 +11,12 @@ from numpy.typing import ArrayLike
 
 from branchwise.engine.problem import family
 from branchwise.engine.search.voting import Ballot, leaders
-from branchwise.engine.statistics import mean
+from branchwise.engine.statistics import mean, paired_difference
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.verifiers.answer_counts import AnswerCounts
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.offline import Scored
+from branchwise.engine.verifiers.threshold import CANDIDATES, UNCALIBRATED, f1_by_threshold
 
 Scores = Sequence[Sequence[float | None]]  # for each solution, for each step
 
@@ -27,26 +30,43 @@ class Report:
     reliability: list[tuple[float, float, int]]  # mean score, mean label and steps, for each bin of scores
 
 
-def measure(rows: Sequence[Labelled], scored: Sequence[Scored], task: Task, threshold: float = 0.5) -> Report:
-    """The first step that scores under `threshold` is the predicted error."""
-    scores = [each.step_scores for each in scored]
-    reliability, metrics = _step_metrics(rows, scores)
+def measure(
+    rows: Sequence[Labelled],
+    scored: Sequence[Scored],
+    task: Task,
+    threshold: float | None = None,
+    trained_on: Iterable[Labelled] = (),
+) -> Report:
+    """The first step under `threshold` is the predicted error. `trained_on` adds to the counts of each answer."""
+    reliability, metrics = _step_metrics(rows, [each.step_scores for each in scored])
     problems: dict[str, list[tuple[Labelled, float]]] = defaultdict(list)
     for row, (_, score) in zip(rows, scored, strict=True):
         if row.rankable and (row.finished or score is not None):
             problems[row.question].append((row, score or 0.0))
-    variants: dict[str, list[float]] = defaultdict(list)  # of one question: together they are one piece of evidence
-    for question, solutions in problems.items():
-        if len(set(verdicts := [row.correct for row, _ in solutions])) == 2:
-            variants[family(question)].append(_auroc(list(map(bool, verdicts)), [score for _, score in solutions]))
-    auroc = {key: float(np.mean(values)) for key, values in variants.items()}
+    mixed = [solutions for solutions in problems.values() if len({row.correct for row, _ in solutions}) == 2]
+    auroc = _auroc_by_family(mixed)
     metrics |= {"problems": len(problems), "mixed_problems": len(auroc)}
     if auroc:
         metrics |= _with_interval("auroc_within", mean(list(auroc.values())))
+        metrics["answers_auroc_within"] = _auroc_by_answer(mixed, AnswerCounts(chain(rows, trained_on), task))
         metrics |= _voting_metrics(list(problems.values()), task)
-    if len(auroc) == 1:  # resampling one family gives an interval of no width
-        metrics = {key: value for key, value in metrics.items() if not key.endswith(("_low", "_high"))}
-    return Report(metrics | _first_error_metrics(rows, scores, threshold), auroc, reliability)
+    return Report(metrics | _first_error_metrics(rows, scored, threshold), auroc, reliability)
+
+
+def _auroc_by_family(problems: Iterable[Sequence[tuple[Labelled, float]]]) -> dict[str, float]:
+    """Variants of one question are together one piece of evidence."""
+    variants: dict[str, list[float]] = defaultdict(list)
+    for solutions in problems:
+        rows, scores = zip(*solutions, strict=True)
+        variants[family(rows[0].question)].append(_auroc([row.correct for row in rows], scores))
+    return {key: fmean(values) for key, values in variants.items()}
+
+
+def _auroc_by_answer(problems: Sequence[Sequence[tuple[Labelled, float]]], counts: AnswerCounts) -> float:
+    """Returns the AUROC of the better of two rankings that know only how common each answer is."""
+    scores = [[(row, counts.scores(row)) for row, _ in solutions] for solutions in problems]
+    rankings = (_auroc_by_family([(row, both[way]) for row, both in own] for own in scores) for way in (0, 1))
+    return max(fmean(ranking.values()) for ranking in rankings)
 
 
 def _auroc(labels: ArrayLike, scores: ArrayLike) -> float:
@@ -82,13 +102,14 @@ def _step_metrics(rows: Sequence[Labelled], scores: Scores) -> tuple[list[tuple[
 def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]], task: Task) -> dict[str, float]:
     majority, weighted = [], []
     for solutions in problems:
-        answered = [(row, task.extract("\n".join(row.steps)), score) for row, score in solutions if row.finished]
+        own = task.given(solutions[0][0].question)
+        answered = [(row, row.answer(task), score) for row, score in solutions]
         voters = [(row, Ballot(answer, score)) for row, answer, score in answered if answer is not None]
-        majority.append(_chance_right([(row, ballot._replace(score=1)) for row, ballot in voters], "majority", task))
-        weighted.append(_chance_right(voters, "weighted", task))
+        majority.append(_chance_right([(row, ballot._replace(score=1)) for row, ballot in voters], "majority", own))
+        weighted.append(_chance_right(voters, "weighted", own))
     lifts = [ours - theirs for ours, theirs in zip(weighted, majority, strict=True)]
     return (
-        _with_interval("lift", mean(lifts))
+        _with_interval("lift", paired_difference(lifts))
         | _with_interval("majority_accuracy", mean(majority))
         | _with_interval("weighted_accuracy", mean(weighted))
     )
@@ -100,21 +121,12 @@ def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str, task: Ta
     return fmean(fmean(bool(voters[index][0].correct) for index in best) for best in tied) if tied else 0.0
 
 
-def _first_error_metrics(rows: Sequence[Labelled], scores: Scores, threshold: float) -> dict[str, float]:
-    """ProcessBench's F1: the harmonic mean of the accuracy on faulty solutions and on clean ones."""
-    thresholds = np.array([threshold, *np.arange(1, 100) / 100])
-    hits: dict[bool, list[np.ndarray]] = {True: [], False: []}
-    for row, step_scores in zip(rows, scores, strict=True):
-        faulty = False in row.labels
-        error = row.labels.index(False) if faulty else len(row.labels)
-        if row.kind == "step" and None not in (*step_scores, *row.labels[:error]):
-            known = np.array(step_scores, float)
-            hit = known[:error].min(initial=1) >= thresholds
-            hits[faulty].append(hit & (known[error] < thresholds) if faulty else hit)
-    if not (hits[True] and hits[False]):
+def _first_error_metrics(
+    rows: Sequence[Labelled], scored: Sequence[Scored], threshold: float | None
+) -> dict[str, float]:
+    thresholds = np.array([threshold or UNCALIBRATED, *CANDIDATES])
+    if any(row.kind == "value" for row in rows) or (f1 := f1_by_threshold(rows, scored, thresholds)) is None:
         return {}
-    on_faulty, on_clean = np.mean(hits[True], 0), np.mean(hits[False], 0)
-    f1 = 2 * on_faulty * on_clean / np.maximum(on_faulty + on_clean, 1e-12)
     return {
         "first_error_f1": float(f1[0]),
         "first_error_f1_best_threshold": float(f1.max()),

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import NamedTuple, TypeVar
@@ -12,8 +14,10 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import TreeUsage
+from branchwise.engine.search.algorithms import Greedy
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.runtime_policy import RuntimeHandle, handle_of
+from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier, path_score
 from branchwise.engine.verifiers.labels.labelled import Labelled
 
@@ -50,12 +54,20 @@ async def score_steps(
     """Scores one finished solution, from an event loop. Raises `TooLongError` if any step lies beyond a context."""
     await verifier.admit(question, steps)
     if verifier.taps and engine:
+        engine = _as_trained(engine, verifier)
         await off_loop_if_long(len(question) + sum(map(len, steps)), partial(_admit, engine, question, steps))
     async with _open(verifier, engine, question) as tree:
         node = tree.root
         for number, text in enumerate(steps, 1):
             node = await tree.step(node, text, last=number == len(steps))
         return Scored([step.step_score for step in node.lineage()], path_score(node, verifier, aggregation))
+
+
+def _as_trained(engine: Engine, verifier: Verifier) -> Engine:
+    """Gives an engine with no prompt that of the head, and refuses one with another. No task is needed to score."""
+    reader = copy(verifier)
+    reader.trained_under = tuple(replace(each, task=None) for each in verifier.trained_under)
+    return engine.decided(Strategy(Greedy(), reader))[0]
 
 
 def _admit(engine: Engine, question: str, steps: Sequence[str]) -> None:
@@ -78,6 +90,7 @@ def replay(
         raise InputError("A head reads the generator, so it needs an engine.")
     if verifier.taps and engine:
         verifier.check(engine.generator)
+        engine = _as_trained(engine, verifier)
     results: list[list[T | None]] = [[None] * len(row.steps) for row in rows]
     done = 0
 
@@ -131,7 +144,7 @@ class _Replay:
         if engine := self._engine:
             tokens = engine.generator.tokenizer.encode(text if last else text + engine.prompt.step_separator)
             if not tokens:
-                raise InputError(f"The step {text!r:.80} has no text that the tokenizer knows.")
+                raise InputError(f"Step {len(path)} of a solution has no text that the tokenizer knows.")
             self.cache.append(branch, tokens)
             if branch.size > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")

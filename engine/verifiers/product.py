@@ -23,6 +23,9 @@ class Product(Verifier):
         self.calibrated = all(factor.calibrated for factor in factors)
         self.needs_public = any(factor.needs_public for factor in factors)
         self.trained_on = frozenset().union(*(factor.trained_on for factor in factors))
+        self.trained_under = tuple(training for factor in factors for training in factor.trained_under)
+        thresholds = [factor.threshold for factor in factors if factor.threshold]
+        self.threshold = math.prod(thresholds) if thresholds else None
         self._scores: dict[Node, dict[Node, list[float | None]]] = {}  # by root, node and factor
 
     async def score(self, node: Node) -> float | None:

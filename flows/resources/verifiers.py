@@ -9,14 +9,13 @@ from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.product import OwnVerifier, Product
 from branchwise.engine.verifiers.public_tests import PublicTests
 from branchwise.flows.config.plugins import instantiate_subclass
+from branchwise.flows.config.reference import VerifierRef, locate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.resources.models import (
-    VerifierRef,
     judge_model,
     load_judge,
     load_referenced,
-    locate,
     open_verifier_workers,
 )
 

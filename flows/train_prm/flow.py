@@ -11,25 +11,30 @@ import torch
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import atomic_write
+from branchwise.engine.search.decision import name_of
 from branchwise.engine.verifiers.card import Card, Kind
-from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, Verdict, judge
+from branchwise.engine.verifiers.gate import Verdict, judge
 from branchwise.engine.verifiers.head import choose_layers
 from branchwise.engine.verifiers.head_training import train_head
-from branchwise.engine.verifiers.holdout import GATE_FILE, choose_gate, mixed_problems, training_families, unseen
-from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource, write_labels
+from branchwise.engine.verifiers.holdout import unseen
+from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
-from branchwise.engine.verifiers.labels.survey import Survey, survey, within
+from branchwise.engine.verifiers.labels.survey import Survey, within
+from branchwise.engine.verifiers.metrics import measure
+from branchwise.engine.verifiers.threshold import calibrate_threshold
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import first_device
 from branchwise.engine.verifiers.training.launcher import check_trainable, train_reward_model
 from branchwise.flows.config.params import HEAD_SETTINGS
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
-from branchwise.flows.resources.models import VerifierRef, load_engine, unload
+from branchwise.flows.resources.models import load_engine, unload
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import CHAMPION, Registry, check_can_register
-from branchwise.flows.train_prm.labels import check_labels, collect_labels, count_overlap, warn_of_small_gate
+from branchwise.flows.train_prm.gate import GATE_FILE, check_gate_size, find_gate, keep_gate, set_gate_aside
+from branchwise.flows.train_prm.labels import check_labels, collect_labels, training_problems, without_evaluation
 from branchwise.flows.train_prm.promotion import contend, flavor_config
 from branchwise.flows.train_prm.scoring import plot_calibration, score_labels
 
@@ -52,18 +57,20 @@ def train_prm_flow(settings: Settings) -> Run:
     contents = {**inputs.digests, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
     with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
-            stage(check_can_register)(run.tracker)
-            if not (settings.gate.path or inputs.champion):
-                warn_of_small_gate(settings)
-            labels = collect_labels(run, settings)
-            gate, trained = set_gate_aside(run, settings, inputs, labels)
-            overlap = count_overlap(settings, trained.families)
+            stage(check_can_register)(run.tracker, settings.registered_name)
+            labels, evaluated = without_evaluation(settings, collect_labels(run, settings))
+            gate, trained = set_gate_aside(run, settings, labels, inputs.champion, inputs.parent)
             tests = _test_sets(settings, trained.families | (inputs.parent.trained_on if inputs.parent else set()))
             candidate = train(run, settings, inputs, labels, trained)
-            verdict, metrics = measure_and_judge(run, settings, candidate, inputs.champion, {"gate": gate, **tests})
+            held_out, training = {"gate": gate, **tests}, within(labels, trained.families)
+            verdict, figures = measure_and_judge(run, settings, candidate, inputs.champion, held_out, training)
             outcome = register(run, settings, inputs, trained, verdict)
-            counts = {"training_solutions": trained.solutions, "evaluation_problems_trained_on": overlap}
-            run.finish({**outcome, **counts, "metrics": metrics})
+            counts = {
+                "training_solutions": trained.solutions,
+                "evaluation_problems_left_out": 0 if settings.data.split == "all" else len(evaluated),
+                "evaluation_problems_trained_on": sum(key in trained.families for key in evaluated),
+            }
+            run.finish({**outcome, **counts, **figures})
             shutil.rmtree(run.folder / "training", ignore_errors=True)  # optimizer state, several times the model
     return run
 
@@ -90,6 +97,15 @@ def prepare(settings: Settings) -> _Inputs:
     champion = VerifierRef.at(version.uri) if version else None
     if champion and (champion.card is None or champion.card.kind != kind):
         raise InputError(f"The champion {champion.uri} is not a {kind}. Choose another registry.name for this one.")
+    if champion and champion.card and champion.card.task and not settings.labels.path:
+        theirs, ours = name_of(champion.card.task), name_of(settings.task)
+        if theirs != ours:
+            raise InputError(
+                f"The champion {champion.uri} has learned the task {theirs}, and these problems are {ours}. "
+                "Give this task a registry.name of its own."
+            )
+    if not (settings.labels.path or settings.gate.path or (champion and find_gate(champion))):
+        check_gate_size(settings, [problem.question for problem in training_problems(settings)])
     if kind == "head":
         generator = load_engine(settings).generator
         choose_layers(generator, config.layers)
@@ -114,23 +130,6 @@ def warn_of_unused(config: TrainConfig, kinds: Collection[str]) -> None:
     ]
     if unused and not {"prm", "orm"} & set(kinds):
         log.warning("Only verifier=prm and verifier=orm use %s.", ", ".join(unused))
-
-
-@stage
-def set_gate_aside(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource) -> tuple[list[Labelled], Survey]:
-    """Returns the gate's solutions, and what is left to train on. A champion hands its gate on to the next."""
-    families, path = survey(labels()).families, run.folder / GATE_FILE
-    if not path.exists():  # a resumed run keeps its gate, whatever has been promoted since
-        inherited = Path(inputs.champion.source, GATE_FILE) if inputs.champion else None
-        given = Path(settings.gate.path).expanduser() if settings.gate.path else inherited
-        spoiled = {key for other in (inputs.champion, inputs.parent) if other for key in other.trained_on}
-        write_labels(path, choose_gate(labels, families, settings.gate.fraction, given, spoiled))
-        if inputs.champion and not settings.gate.path:
-            log.info("The gate is that of %s. For another task, set registry.name or gate.path.", inputs.champion.uri)
-    gate = list(read_labels(path))
-    if (mixed := mixed_problems(gate)) < MIN_MIXED_PROBLEMS:
-        log.warning("Only %d of the gate's families of problems have right and wrong solutions: none can pass.", mixed)
-    return gate, survey(within(labels, training_families(families, gate))(), "labels outside the gate")
 
 
 @stage
@@ -161,8 +160,8 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
                 replace(card, parent=parent.identity, trained_on=seen).save(exported)
             with atomic_write(model) as scratch:
                 exported.rename(scratch)
-    shutil.copyfile(run.folder / GATE_FILE, model / GATE_FILE)
-    return VerifierRef.at(str(model))
+    keep_gate(run.folder / GATE_FILE, candidate := VerifierRef.at(str(model)))
+    return candidate
 
 
 @stage
@@ -172,16 +171,26 @@ def measure_and_judge(
     candidate: VerifierRef,
     champion: VerifierRef | None,
     held_out: Mapping[str, Sequence[Labelled]],
-) -> tuple[Verdict, dict[str, dict[str, float]]]:
+    training: LabelSource,
+) -> tuple[Verdict, dict[str, Any]]:
+    """Calibrates the candidate's threshold on the gate, writes it to the card, and measures at that threshold."""
     settings = settings.with_verifier(step_separator=None)  # each is served with the one that it was trained on
-    bar = score_labels(settings, champion, held_out["gate"], "gate with the champion")[1] if champion else None
-    reports = {name: score_labels(settings, candidate, rows, name)[1] for name, rows in held_out.items()}
+    gate, task = held_out["gate"], settings.active_task
+    bar = None
+    if champion and champion.card:
+        theirs = score_labels(settings, champion, gate, "gate with the champion")
+        bar = measure(gate, theirs, task, champion.card.threshold)
+    scored = {name: score_labels(settings, candidate, rows, name) for name, rows in held_out.items()}
+    assert candidate.card is not None
+    threshold = calibrate_threshold(gate, scored["gate"])
+    replace(candidate.card, threshold=threshold).save(Path(candidate.source))
+    reports = {name: measure(rows, scored[name], task, threshold, training()) for name, rows in held_out.items()}
     metrics = {name: report.metrics for name, report in reports.items()} | ({"champion": bar.metrics} if bar else {})
     for name, found in metrics.items():
         run.tracker.log_metrics(found, prefix=f"{name}/")
     plot_calibration(reports["gate"], run.folder / "calibration.png")
     run.tracker.log_files(run.folder / "calibration.png")
-    return judge(reports["gate"], bar), metrics
+    return judge(reports["gate"], bar), {"threshold": threshold, "metrics": metrics}
 
 
 @stage
@@ -203,7 +212,12 @@ def register(run: Run, settings: Settings, inputs: _Inputs, trained: Survey, ver
 
 
 def describe(summary: dict[str, Any]) -> str:
-    return f"{summary['uri']} is {'promoted' if summary['promoted'] else 'not promoted'}. {summary['reason']}"
+    text = f"{summary['uri']} is {'promoted' if summary['promoted'] else 'not promoted'}. {summary['reason']}"
+    if left_out := summary.get("evaluation_problems_left_out"):
+        text += f" {left_out} evaluation problems were left out of the labels."
+    if trained_on := summary.get("evaluation_problems_trained_on"):
+        text += f" It was trained on {trained_on} evaluation problems."
+    return text
 
 
 def _test_sets(settings: Settings, trained_on: Collection[str]) -> dict[str, list[Labelled]]:

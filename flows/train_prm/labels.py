@@ -7,13 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from branchwise.engine.data.dataset import digest
+from branchwise.engine.data.dataset import Split, digest
+from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem, family
-from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS
-from branchwise.engine.verifiers.holdout import hold_out
 from branchwise.engine.verifiers.labels.labelled import LabelSource, write_labels
 from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.labels.record import is_record
 from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_labels_over
+from branchwise.engine.verifiers.labels.survey import within
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources.models import load_engine, load_pool
@@ -30,12 +31,12 @@ def check_labels(settings: Settings) -> dict[str, str | None]:
     """Refuses a source that cannot give labels, and returns its digests."""
     if settings.labels.path:
         path = Path(settings.labels.path).expanduser()
-        if path.is_dir():  # a gateway's record, which grows. The run keeps a copy
+        if is_record(path):  # a gateway's record, which grows. The run keeps a copy
             return {"data_digest": None}
         next(read_labels(path), None)
         with path.open("rb") as file:
             return {"data_digest": hashlib.file_digest(file, "sha256").hexdigest()[:16]}
-    problems = _problems(settings)
+    problems = training_problems(settings)
     _sampler(settings, problems)
     identity = load_pool(settings).facts["identity"] if settings.pooled else load_engine(settings).generator.identity
     return {
@@ -48,13 +49,12 @@ def check_labels(settings: Settings) -> dict[str, str | None]:
 @stage
 def collect_labels(run: Run, settings: Settings) -> LabelSource:
     if settings.labels.path:
-        if (path := Path(settings.labels.path).expanduser()).is_dir():
-            if not (run.folder / LABELS).exists():  # clients' text: for its owner only, and not sent to MLflow
-                run.folder.chmod(0o700)
+        if is_record(path := Path(settings.labels.path).expanduser()):
+            if not (run.folder / LABELS).exists():  # clients' text, which is not sent to MLflow
                 write_labels(run.folder / LABELS, read_labels(path))
             path = run.folder / LABELS
         return partial(read_labels, path)
-    sample = _sampler(settings, _problems(settings))
+    sample = _sampler(settings, training_problems(settings))
     with showing_progress("Labelling problems") as progress:
         labels = sample(run.folder / "labels.db", progress=progress)
     write_labels(run.folder / LABELS, labels())
@@ -62,31 +62,32 @@ def collect_labels(run: Run, settings: Settings) -> LabelSource:
     return labels
 
 
-def warn_of_small_gate(settings: Settings) -> None:
-    """Before any sampling. Only families with both right and wrong solutions count, and not all will have both."""
-    if settings.labels.path:
-        return
-    families = {family(problem.question) for problem in _problems(settings)}
-    if (held := len(hold_out(families, settings.gate.fraction, "gate"))) < 1.5 * MIN_MIXED_PROBLEMS:
-        log.warning(
-            "The gate gets %d of these %d families of problems, and needs %d with both right and wrong solutions. "
-            "That is too few problems to count on a promotion: raise train.problems or gate.fraction.",
-            *(held, len(families), MIN_MIXED_PROBLEMS),
-        )
-
-
-def count_overlap(settings: Settings, trained_on: frozenset[str]) -> int:
-    """Warns of the problems that would be both trained and evaluated on."""
-    data = replace(settings.data, limit=None)
-    was_split = data.split == "train" or not (data.split or settings.labels.path)
-    problems = data.load("test" if was_split else data.evaluation_split, allow_none=True, task=settings.active_task)
-    if overlap := sum(family(problem.question) in trained_on for problem in problems):
-        log.warning("%d of the %d evaluation problems of %s are also trained on.", overlap, len(problems), data.name)
-    return overlap
-
-
-def _problems(settings: Settings) -> list[Problem]:
+def training_problems(settings: Settings) -> list[Problem]:
+    if settings.data.split == "test":
+        raise InputError("data.split=test would train on the evaluation problems. Leave it unset, or set it to all.")
     return settings.problems(settings.data.split or "train", settings.train.problems)
+
+
+def without_evaluation(settings: Settings, labels: LabelSource) -> tuple[LabelSource, list[str]]:
+    """Leaves out the problems that `data` evaluates on, unless `data.split=all`. Returns the family of each."""
+    if not settings.labels.path and settings.data.split != "all":  # they were sampled from the training side
+        return labels, []
+    data, families = replace(settings.data, limit=None), {family(row.question) for row in labels()}
+
+    def among_labels(split: Split) -> list[str]:
+        problems = data.load(split, allow_none=True, task=settings.active_task if data.path or data.hub.id else None)
+        return [key for problem in problems if (key := family(problem.question)) in families]
+
+    shared = among_labels("test" if data.split == "train" else data.evaluation_split)
+    if data.split == "all":
+        return labels, shared
+    if not data.split and len(set(shared)) > len(families) / 2:  # the labels were made from this file, so it is split
+        shared = among_labels("test")
+    if shared:
+        log.info("%d evaluation problems of %s are among the labels, and are left out.", len(shared), data.name)
+    if shared and families <= set(shared):
+        raise InputError(f"Every label is to an evaluation problem of {data.name}. Give others, or data.split=all.")
+    return within(labels, families - set(shared)), shared
 
 
 def _sampler(settings: Settings, problems: list[Problem]) -> Callable[..., LabelSource]:

@@ -8,11 +8,12 @@ from typing import Any
 
 from branchwise.engine.problem import family
 from branchwise.engine.verifiers.gate import Verdict, judge
-from branchwise.engine.verifiers.holdout import GATE_FILE
 from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.metrics import measure
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import VerifierRef
 from branchwise.flows.tracking.registry import CHAMPION, Registry, Version
+from branchwise.flows.train_prm.gate import find_gate
 from branchwise.flows.train_prm.scoring import score_labels
 
 log = logging.getLogger(__name__)
@@ -47,10 +48,11 @@ def _judge_against(settings: Settings, candidate: VerifierRef, rival: VerifierRe
     ours, theirs = candidate.card, rival.card
     if not (ours and theirs and (ours.kind, ours.generator_fingerprint) == (theirs.kind, theirs.generator_fingerprint)):
         return Verdict(False, f"{rival.uri} has become the champion, and is of another kind or for another generator.")
-    gates = (path for each in (rival, candidate) if (path := Path(each.source, GATE_FILE)).exists())
+    gates = filter(None, map(find_gate, (rival, candidate)))
     seen, rows = (
         candidate.trained_on | rival.trained_on,
         dict.fromkeys(row for path in gates for row in read_labels(path)),
     )
     gate = sorted((row for row in rows if family(row.question) not in seen), key=lambda row: row.question)
-    return judge(*(score_labels(settings, each, gate, f"both gates with {each.uri}")[1] for each in (candidate, rival)))
+    scores = (score_labels(settings, each, gate, f"both gates with {each.uri}") for each in (candidate, rival))
+    return judge(*(measure(gate, scored, settings.active_task) for scored in scores))

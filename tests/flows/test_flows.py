@@ -6,6 +6,8 @@ import pytest
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 
+from branchwise.engine import load_verifier
+from branchwise.engine.problem import family
 from branchwise.flows import evaluate
 from branchwise.flows.cli import main
 from branchwise.flows.runs.recovery import watched
@@ -121,12 +123,21 @@ def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, la
         main(["rollback", *small])
 
 
-def test_training_on_evaluation_problems_is_counted(run, labels, tmp_path, capsys):
-    problems = write_rows(
-        tmp_path / "test.jsonl", [{"question": row.question, "answer": 7} for row in learnable(70, 1)]
-    )
-    assert run("train-prm", "out", labels, f"data.path={problems}")["evaluation_problems_trained_on"] == 45
-    assert "45 of the 70 evaluation problems" in capsys.readouterr().err
+def test_evaluation_problems_are_left_out_of_training_unless_they_are_asked_for(run, labels, tmp_path, capsys):
+    questions = [row.question for row in learnable(20, 1)]
+    data = f"data.path={write_rows(tmp_path / 'test.jsonl', [{'question': text, 'answer': 7} for text in questions])}"
+
+    def trained_on(output, *overrides):
+        summary = run("train-prm", output, labels, data, "task=math", f"registry.name={output}", *overrides)
+        seen = sum(family(text) in load_verifier(tmp_path / output / "model").trained_on for text in questions)
+        return seen, summary["evaluation_problems_trained_on"], summary["evaluation_problems_left_out"]
+
+    assert trained_on("apart") == (0, 0, 20)
+    assert "20 evaluation problems were left out" in capsys.readouterr().out
+    seen, counted, left_out = trained_on("together", "data.split=all")
+    assert (seen > 10, counted, left_out) == (True, seen, 0)
+    with pytest.raises(SystemExit, match="would train on the evaluation problems"):
+        run("train-prm", "tested", data, "data.split=test")
 
 
 def test_a_prm_is_trained_quantized_warm_started_and_rolled_back_with_its_fp8_child(run, labels, tmp_path):

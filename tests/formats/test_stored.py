@@ -44,7 +44,8 @@ def test_a_verifier_gives_the_scores_that_it_gave(name):
 
 def test_labels_are_read_and_sampled_ones_are_not_sampled_again():
     found = [(row.question, row.steps, row.labels, row.correct) for row in read_labels(Path("labels.jsonl"))]
-    assert found == [(row.question, row.steps, row.labels, row.correct) for row in learnable(12, 2)]
+    recorded = learnable(12, 2, constant=True)
+    assert found == [(row.question, row.steps, row.labels, row.correct) for row in recorded]
     engine, problems = Engine.load("./generator", Prompt(max_tokens=6)), DataConfig("problems.jsonl").load("all")
     strategy = labelling_strategy(Sampling(), 0, Math(), (1,))
     rows = list(sample_labels(engine, problems, Labelling(solutions=1), strategy, Path("labels.db"))())

@@ -125,7 +125,7 @@ class _Labeller:
     async def _grade(self, end: Node | None) -> bool:
         if end is None or not end.finished:
             return False
-        return all((await grade(self.tree.strategy.task, self.problem, [end.reply])).values())
+        return all((await grade(self.tree.strategy.task, self.problem, [end.answered])).values())
 
     def _row(self, end: Node, correct: bool, values: Values) -> Labelled:
         steps, kind, verifier = end.steps(), self.labelling.kind, self.tree.strategy.verifier
@@ -139,6 +139,7 @@ class _Labeller:
             correct=correct,
             finished=end.finished,
             generator=self.generator,
+            cue=end.stated.strip(),
             encodings=np.stack([read(step) for step in steps]) if verifier and verifier.taps else None,
         )
 

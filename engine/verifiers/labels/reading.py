@@ -1,19 +1,18 @@
 """Reads label files: TRL stepwise, PRM800K, Math-Shepherd, ProcessBench, and the trees that `evaluate` leaves."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.data.readers import Row, clean_text, make_row, read_rows, structure
+from branchwise.engine.data.readers import Row, clean_text, read_rows, structure
 from branchwise.engine.errors import InputError
-from branchwise.engine.search.node import Stop
+from branchwise.engine.search.node import Stop, with_stated
 from branchwise.engine.tasks.math import is_correct
 from branchwise.engine.verifiers.labels.labelled import FORMAT_VERSION, Labelled
+from branchwise.engine.verifiers.labels.record import feedback_trees, is_record
 
 Fields = dict[str, Any]
 
@@ -25,27 +24,8 @@ _NESTED = {"completions", "labels", "soft_labels", "steps", "nodes", "question",
 
 def read_labels(path: Path) -> Iterator[Labelled]:
     """A folder is a gateway's record."""
-    for row in _feedback_rows(path) if path.is_dir() else read_rows(path, LABEL_NAMES):
+    for row in feedback_trees(path) if is_record(path) else read_rows(path, LABEL_NAMES):
         yield from parse_labels(row)
-
-
-def _feedback_rows(folder: Path) -> Iterator[Row]:
-    """Yields the last feedback on each reply, newest first. A gateway may be writing and rotating the files."""
-    seen = set()
-    for path in sorted(folder.rglob("feedback-*.jsonl"), key=lambda path: path.name, reverse=True):
-        with suppress(FileNotFoundError):
-            *lines, _unfinished = path.read_bytes().split(b"\n")
-            for number, line in reversed(list(enumerate(lines, 1))):
-                try:
-                    fields = json.loads(line)
-                    key = fields["id"], fields["feedback"]["index"]
-                except (ValueError, KeyError, TypeError):
-                    raise InputError(f"Line {number} of {path} is not a gateway's feedback. Remove it.") from None
-                if key not in seen:
-                    seen.add(key)
-                    yield make_row(f"{path}, line {number}", fields)
-    if not seen:
-        raise InputError(f"{folder} is a folder with no feedback in it. Give a label file, or send POST /v1/feedback.")
 
 
 def label_format(row: Row, strict: bool = False) -> str | None:
@@ -108,15 +88,20 @@ def _mark(value: Any) -> bool | None:
 def _trl(fields: Fields) -> Iterator[Labelled]:
     labels, values = tuple(map(_mark, _items(fields["labels"]))), fields.get("soft_labels")
     implied = False if False in labels else labels[-1] if labels else None
+    kind = fields.get("label_kind") or "step"
+    generator = fields.get("generator") if fields.get("source") == "model-labelled" else None
     yield Labelled(
         question=fields["prompt"],
         steps=_items(fields["completions"]),
         labels=labels,
-        kind=fields.get("label_kind") or "step",
+        kind=kind,
         values=None if values is None else _items(values),
         correct=_mark(fields.get("correct", implied)),
         finished=_mark(fields.get("finished")) is not False,
-        generator=fields.get("generator") if fields.get("source") == "model-labelled" else None,
+        generator=generator,
+        cue=clean_text(fields.get("cue") or ""),
+        # The first release did not mark its clients' text, so a row that looks as that did is taken for it.
+        private=bool(_mark(fields.get("private", kind == "value" and generator is not None))),
     )
 
 
@@ -175,25 +160,36 @@ def _search_tree(fields: Fields) -> Iterator[Labelled]:
     """One row a finished solution. A step's value is the share of right ones among the solutions through it."""
     texts = {tuple(node["path"]): node["text"] for node in fields["nodes"]}
     ends = {tuple(node["path"]): node.get("correct") for node in fields["nodes"] if Stop(node["stop"]).finished}
-    if "feedback" in fields:  # which may say nothing of some solutions
-        ends = {end: verdict for end, verdict in ends.items() if verdict is not None}
     ends = {
         end: verdict for end, verdict in ends.items() if any(texts[end[:n]].strip() for n in range(1, len(end) + 1))
     }
     paths = [[end[:depth] for depth in range(1, len(end) + 1) if texts[end[:depth]].strip()] for end in ends]
-    verdicts = [
-        is_correct(fields["answer"], "".join(map(texts.__getitem__, path))) if given is None else bool(given)
-        for path, given in zip(paths, ends.values(), strict=True)  # a user's own grader leaves its verdicts
-    ]
+    cues = {tuple(node["path"]): node.get("cue") or "" for node in fields["nodes"]}
+    verdicts = []
+    for path, (end, given) in zip(paths, ends.items(), strict=True):
+        if given is None:  # `evaluate` leaves its verdicts for any task but the default one
+            answered = with_stated("".join(map(texts.__getitem__, path)), cues[end])
+            given = any(is_correct(gold, answered) for gold in fields.get("answers") or [fields["answer"]])
+        verdicts.append(bool(given))
     through: dict[tuple[int, ...], list[bool]] = defaultdict(list)
     for path, correct in zip(paths, verdicts, strict=True):
         for step in path:
             through[step].append(correct)
     value = {step: sum(outcomes) / len(outcomes) for step, outcomes in through.items()}
-    for path, correct in zip(paths, verdicts, strict=True):
+    for end, path, correct in zip(ends, paths, verdicts, strict=True):
         steps, values = tuple(texts[step] for step in path), tuple(value[step] for step in path)
         labels = tuple(share > 0 for share in values)
-        yield Labelled(fields["question"], steps, labels, "value", values, correct, generator=fields["generator"])
+        yield Labelled(
+            fields["question"], steps, labels, "value", values, correct, generator=fields["generator"], cue=cues[end]
+        )
+
+
+def _served_tree(fields: Fields) -> Iterator[Labelled]:
+    """The solutions that feedback has labelled. Clients wrote the requests, so one that cannot teach is passed over."""
+    nodes = [node | {"stop": Stop.SEPARATOR} if node.get("correct") is None else node for node in fields["nodes"]]
+    for row in _search_tree(fields | {"nodes": nodes}):
+        if row.question.strip() and len(row.steps) <= MAX_STEPS:
+            yield replace(row, private=True)
 
 
 _FORMATS: dict[str, tuple[set[str], Callable[[Fields], Iterator[Labelled]]]] = {
@@ -202,6 +198,6 @@ _FORMATS: dict[str, tuple[set[str], Callable[[Fields], Iterator[Labelled]]]] = {
     "PRM800K": ({"question", "label"}, _prm800k),
     "Math-Shepherd": ({"input", "label"}, _math_shepherd),
     "search tree": ({"question", "answer", "nodes"}, _search_tree),
-    "served tree with feedback": ({"question", "feedback", "nodes"}, _search_tree),
+    "served tree with feedback": ({"question", "feedback", "nodes"}, _served_tree),
 }
 LABEL_NAMES = frozenset(name for columns, _ in _FORMATS.values() for name in columns)

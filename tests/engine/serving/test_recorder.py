@@ -7,6 +7,7 @@ from branchwise.engine import Code, InputError, Math, Text
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.feedback import verdicts_from
 from branchwise.engine.serving.recorder import Recorder
+from branchwise.engine.tasks.label import Label
 from branchwise.engine.verifiers.labels.reading import read_labels
 
 
@@ -58,6 +59,19 @@ def test_a_full_disk_stops_the_recording_with_one_warning(tmp_path, monkeypatch,
 def test_feedback_labels_only_the_solutions_that_it_says_something_of(task, feedback, expected):
     given = {"correct": None, "answer": None} | feedback
     assert asyncio.run(verdicts_from(task, "?", ["So 5", "It is 5.0", "So 7"], 0, **given)) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "answer"),
+    [(Math(), "n/a"), (Math(), "I don't know"), (Math(), "?"), (Text(), "N/A"), (Label(("5", "7")), "6")],
+)
+def test_what_is_no_answer_is_refused(task, answer):
+    with pytest.raises(InputError, match=r"no answer|labels"):
+        asyncio.run(verdicts_from(task, "?", ["So 5", "So 7"], 0, None, answer))
+
+
+def test_a_word_for_no_answer_is_taken_where_a_solution_gives_it():
+    assert asyncio.run(verdicts_from(Text(), "?", ["None", "Two"], 0, None, "none")) == [True, False]
 
 
 def test_no_test_that_comes_as_an_answer_is_run():

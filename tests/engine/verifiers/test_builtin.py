@@ -23,6 +23,7 @@ SHIPPED = ["smollm2-360m", "smollm2-1.7b", "smollm3-3b"]
 def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(model):
     head = load_verifier(builtin.builtin_head(compose_all([f"model={model}"])[0]["model"]["name"]))
     assert head.card.outputs == 2
+    assert head.threshold >= 0.65
     assert head.card.task == {"_target_": "branchwise.engine.Math"}
     assert validate(Prompt, head.card.prompt, "prompt") == Prompt.preset("small")
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}

@@ -3,12 +3,12 @@ from random import Random
 
 import pytest
 
-from branchwise.engine import Math
-from branchwise.engine.verifiers.gate import GateConfig, agreement, judge, judge_quantized
-from branchwise.engine.verifiers.holdout import mixed_problems
+from branchwise.engine import Choice, Math
+from branchwise.engine.verifiers.gate import GateConfig, agreement, judge, judge_perfect, judge_quantized
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.offline import Scored
+from branchwise.engine.verifiers.threshold import calibrate_threshold, first_error
 from support.labels import learnable
 
 
@@ -38,7 +38,8 @@ def test_variants_of_one_question_are_one_piece_of_evidence():
         Labelled(f"add {n} and 1", ("so 1",), (right,), correct=right) for n in range(20) for right in (True, False)
     ]
     metrics = measured(rows, [[0.9], [0.1]] * 20).metrics
-    assert (metrics["mixed_problems"], metrics["auroc_within"], "auroc_within_low" in metrics) == (1, 1, False)
+    assert (metrics["mixed_problems"], metrics["auroc_within"]) == (1, 1)
+    assert metrics["auroc_within_low"] < 0.5
 
 
 def test_lift_is_weighted_voting_minus_majority_voting():
@@ -57,9 +58,9 @@ def test_a_tied_vote_is_worth_the_same_in_any_order_of_the_rows(answers, order):
 
 
 @pytest.mark.parametrize(("kind", "mixed"), [("value", 0), ("step", 1)])
-def test_the_count_of_mixed_problems_before_training_is_that_of_the_gate(kind, mixed):
+def test_an_unfinished_solution_counts_only_where_its_steps_are_labelled(kind, mixed):
     rows = [Labelled("q", ("so 1",), (right,), kind, correct=right, finished=right) for right in (True, False)]
-    assert mixed_problems(rows) == measured(rows, [[0.9], [0.1]]).metrics["mixed_problems"] == mixed
+    assert measured(rows, [[0.9], [0.1]]).metrics["mixed_problems"] == mixed
 
 
 def test_first_error_f1_is_the_harmonic_mean_over_faulty_and_clean_solutions():
@@ -102,3 +103,41 @@ def test_the_first_error_is_found_under_a_given_threshold():
     scored = [Scored(scores, None) for scores in [(0.9, 0.695), (0.9, 0.9)]]
     usual, given = (measure(rows, scored, Math(), threshold).metrics for threshold in (0.5, 0.8))
     assert (usual["first_error_f1"], usual["best_threshold"], given["first_error_f1"]) == (0, 0.7, 1)
+
+
+def choices(problems, rng, start=0):
+    """B is right in most problems, and each sample picks a letter at random."""
+    rows = []
+    for row in learnable(problems, 1, start=start):
+        gold = rng.choices("ABCD", [2, 6, 1, 1])[0]
+        for letter in rng.choices("ABCD", k=6):
+            right = letter == gold
+            rows.append(Labelled(row.question, (f"The answer is {letter}.",), (right,), "value", correct=right))
+    return rows
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_fixed_ranking_of_the_letters_is_refused_and_a_verifier_that_knows_more_passes(seed):
+    rng = Random(seed)
+    gate, training = choices(60, rng), choices(180, rng, start=60)
+
+    def verdict(score):
+        return judge(measure(gate, [Scored([s], s) for s in map(score, gate)], Choice(), trained_on=training), None)
+
+    fixed = verdict(lambda row: {"B": 0.6, "A": 0.2}.get(row.steps[0][-2], 0.1) + rng.random() / 20)
+    assert (fixed.passed, "how common each answer is" in fixed.reason) == (False, True)
+    assert verdict(lambda row: (row.correct + rng.random()) / 2).passed
+
+
+def test_no_verifier_can_pass_where_one_answer_is_always_right():
+    assert judge_perfect(learnable(8), Math(), []).passed
+    assert "no room to beat it" in judge_perfect(learnable(30, constant=True), Math(), []).reason
+
+
+@pytest.mark.parametrize("kind", ["step", "value"])
+def test_the_threshold_lies_midway_between_right_and_wrong_steps(kind):
+    rows = [Labelled("q", ("a", "b"), (True, right), kind, correct=right) for right in (True, False)]
+    clean, faulty = Scored((0.95, 0.9), None), Scored((0.95, 0.7), None)
+    assert (threshold := calibrate_threshold(rows, [clean, faulty])) == 0.81
+    assert [first_error(each, threshold)["first_error"] for each in (clean, faulty)] == [None, 1]
+    assert calibrate_threshold(rows, [clean, clean]) is None
