@@ -1,5 +1,1 @@
-# @package _global_
-defaults:
-  - override /prompt: choice
-task:
-  _target_: branchwise.engine.Choice
+_target_: branchwise.engine.Choice

@@ -1,6 +1,2 @@
-# @package _global_
-defaults:
-  - override /prompt: chat
-task:
-  _target_: branchwise.engine.Text
-  ignore_case: true
+_target_: branchwise.engine.Text
+ignore_case: true # false also makes articles and punctuation count
