@@ -4,6 +4,7 @@ defaults:
   - override /model: llama-3.2-1b
   - override /verifier: rlhflow-8b
   - override /prompt: boxed
+  - override /task: math
   - override /data: math500
   - override /search: dvts
 

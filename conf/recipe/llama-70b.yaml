@@ -4,6 +4,7 @@ defaults:
   - override /model: llama-3.1-70b
   - override /verifier: qwen2.5-math-prm-7b
   - override /prompt: boxed
+  - override /task: math
   - override /data: math500
   - override /search: beam
 

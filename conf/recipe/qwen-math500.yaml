@@ -4,6 +4,7 @@ defaults:
   - override /model: qwen2.5-math-7b
   - override /verifier: qwen2.5-math-prm-7b
   - override /prompt: boxed
+  - override /task: math
   - override /data: math500
   - override /search: beam
 

@@ -55,9 +55,12 @@ class Label(Task):
 
     def _stated(self, reply: str) -> str | None:
         """Finds a label that is announced, or that stands alone on the first or last line, maybe after a colon."""
-        if announced := next((mark.text.strip() for mark in marks(reply) if mark.kind != "aside"), None):
-            line = announced.partition("\n")[0]
-            return self.named(line) or self.named(first_clause(line)) or self._mentioned(line)
+        for mark in sorted(marks(reply), key=lambda mark: -len(mark.before)):
+            line = mark.text.strip().partition("\n")[0]
+            if label := self.named(line) or self.named(first_clause(line)):  # even one that reads as a remark: "valid"
+                return label
+            if mark.kind != "aside":
+                return self._mentioned(line)
         lines = reply.strip().splitlines() or [""]
         alone = [self.named(line) or self.named(line.rpartition(":")[2]) for line in lines]
         return (alone[0] or alone[-1]) if len(set(alone) - {None}) == 1 else None

@@ -20,6 +20,7 @@ from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
+from branchwise.engine.search.decision import target_of
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.params import used_settings
 from branchwise.flows.config.settings import Settings
@@ -260,7 +261,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
     if changed := next(
-        (key for key in _changes(state["identity"], identity) if not key.startswith(_FREE_WITHIN)), None
+        (key for key in _changes(_upgraded(state["identity"]), identity) if not key.startswith(_FREE_WITHIN)), None
     ):
         saved = shlex.join(["--config-dir", str(folder), "--config-name", "config"])
         raise InputError(
@@ -270,6 +271,15 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     if state.get("code_digest") != _code_digest() and not (folder / _SUMMARY).exists():
         log.warning("Another version of Branchwise began this run. Its results so far are kept as they are.")
     return state
+
+
+def _upgraded(identity: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Migrates that of a run from before the cue. There no task meant math, and `task=math` went into `plugins`."""
+    if "cue" in identity["prompt"]:
+        return identity
+    math, task = {"_target_": target_of("math")}, identity.get("task") or {}
+    kept = {key: value for key, value in identity.items() if not (key == "plugins" and task == math)}
+    return kept | {"prompt": identity["prompt"] | {"cue": False}, "task": task if task.get("_target_") else math}
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -67,7 +67,14 @@ def test_a_mistake_gets_one_message(override, message):
 
 
 def test_values_are_read_as_people_type_them():
-    found = settings("data.path=données (1).jsonl", r"prompt.step_separator=\n\n", "run_name=7", "+tags.week=52")
+    found = settings(
+        "task=math",
+        "prompt=small",
+        "data.path=données (1).jsonl",
+        r"prompt.step_separator=\n\n",
+        "run_name=7",
+        "+tags.week=52",
+    )
     assert (found.data.path, found.prompt.step_separator) == ("données (1).jsonl", "\n\n")
     assert (found.run_name, found.tags) == ("7", {"week": "52"})
 
@@ -87,7 +94,6 @@ def test_a_users_own_grader_is_found_and_a_broken_one_is_named(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     grader = settings("grader._target_=own_grader.ends", "+grader.mark=x").active_task
     assert [grader.is_correct(Problem("1", "?", ""), response) for response in ("ax", "xa")] == [True, False]
-    assert "Set task, or vote=best" in settings("grader._target_=own_grader.ends", "+grader.mark=x").advice[0]
     before = digest(section := {"_target_": "own_grader.ends"})
     assert before == digest(section) != digest({**section, "mark": "y"})
     (tmp_path / "own_grader.py").write_text("def ends(problem, response, mark): ...")
@@ -146,8 +152,8 @@ def test_a_stored_config_takes_the_defaults_of_later_settings_and_one_from_a_lat
     del config["plan"], config["reuse"], config["serve"]["queue"]
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert settings(folder=tmp_path, name="config") == expected
-    (tmp_path / "config.yaml").write_text(to_yaml(config | {"format_version": 2}))
-    with pytest.raises(InputError, match="format 2"):
+    (tmp_path / "config.yaml").write_text(to_yaml(config | {"format_version": 3}))
+    with pytest.raises(InputError, match="format 3"):
         settings(folder=tmp_path, name="config")
 
 
