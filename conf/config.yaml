@@ -161,6 +161,7 @@ train:
 gate:
   path: null # labels to judge on. null: the champion's, or a share of the training labels
   fraction: 0.25
+  required: true # false: train even when the labels are such that no verifier could pass
   min_spearman: 0.98 # between an FP8 version's step scores and its parent's
   max_drift: 0.05 # their mean absolute difference
 

@@ -25,6 +25,7 @@ from branchwise.flows.config.compose import compose_all, with_defaults
 from branchwise.flows.config.run_options import Alias, Count, RunOptions, is_harmless
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.runs.prefect_api import final_state
+from branchwise.flows.runs.prefect_internals import own_temporary_server
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.tracker import outbox
 from branchwise.flows.train_prm import flow as training
@@ -32,6 +33,8 @@ from branchwise.flows.train_prm import flow as training
 __all__ = ["deploy", "evaluate", "pipeline", "quantize", "train_prm"]
 
 log = logging.getLogger(__name__)
+
+own_temporary_server()  # with a login, in place of Prefect's own. It starts only if a flow runs with no server set
 
 
 def _public(command: str, purpose: str, work: Callable[[Settings], Run], *defaults: str) -> Any:

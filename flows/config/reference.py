@@ -76,7 +76,7 @@ class VerifierRef:
 
     @property
     def training(self) -> Training:
-        return Training(self.card.task, self.card.prompt) if self.card else Training()
+        return self.card.training if self.card else Training()
 
 
 def locate(uri: str, generator: ModelConfig) -> VerifierRef:

@@ -103,10 +103,6 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
     return _workers(options, stored.digest, settings.cluster, settings.replicas or 1)
 
 
-def other_steps(settings: Settings, stored: VerifierRef | None) -> list[str]:
-    return []
-
-
 def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
     return _verifier(stored.source, stored.digest, options)
 
