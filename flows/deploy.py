@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from branchwise.engine.concurrency import run_sync
+from branchwise.engine.data.columns import MAX_PROBLEMS
 from branchwise.engine.errors import InputError, WorkerError, first_line
-from branchwise.engine.problem import Problem
+from branchwise.engine.problem import Problem, family
 from branchwise.engine.serving.canary import CanaryResult, try_candidate
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.server import listen
@@ -42,10 +45,27 @@ def deploy_flow(settings: Settings) -> Run:
 
 
 def prepare(settings: Settings) -> tuple[Release, list[Problem]]:
-    if not Deployment(settings.serve).running:
+    if (deployment := Deployment(settings.serve)).running:
+        deployment.require_same_key()
+    else:
         listen(settings.serve).close()
-    problems = settings.problems(limit=settings.deploy.canaries)
-    return make_release(settings, locate_verifier(settings)), problems
+    stored = locate_verifier(settings)
+    problems = _canaries(settings, stored.trained_on if stored else frozenset())
+    return make_release(settings, stored), problems
+
+
+def _canaries(settings: Settings, trained_on: frozenset[str]) -> list[Problem]:
+    """Returns the user's problems that can test a release. The built-in ones say nothing about another task."""
+    if not (settings.data.path or settings.data.hub.id):
+        if settings.deploy.min_accuracy:
+            raise InputError("deploy.min_accuracy needs problems to measure on. Set data.path.")
+        return []
+    problems = settings.problems(limit=MAX_PROBLEMS)
+    if settings.data.split in ("all", "train"):
+        return problems
+    if not (unseen := [problem for problem in problems if family(problem.question) not in trained_on]):
+        raise InputError("The verifier was trained on all of these problems. Give others, or set data.split=all.")
+    return unseen
 
 
 @stage
@@ -62,13 +82,17 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
                 return CanaryResult(False, "It has not started within deploy.start_seconds.", {})
             except (InputError, WorkerError) as error:
                 return CanaryResult(False, f"It does not start: {first_line(error)}", {})
-            log.info("Trying it on %d canaries.", len(problems))
-            verdict = await try_candidate(
-                channel, problems, release.concurrency, settings.deploy.min_accuracy, settings.active_task
-            )
+            places, started = asyncio.Semaphore(release.concurrency), time.monotonic()
+
+            async def search(question: str, candidate: bool) -> Any:
+                async with places:
+                    return await channel.call("search", question=question, candidate=candidate)
+
+            verdict = await try_candidate(search, problems, settings.deploy, settings.active_task)
+            seconds = time.monotonic() - started
             if verdict.passed:
-                await channel.call("switch", note=note)
-            return verdict
+                await channel.call("switch", note=note | {"reason": verdict.reason})
+            return replace(verdict, figures=verdict.figures | {"seconds": seconds})
 
     unload()  # what earlier stages have loaded
     with deployment.changing():

@@ -1,23 +1,30 @@
-"""Tries a candidate on a few problems, beside the release that it would replace."""
+"""Tries a candidate beside the release that it would replace, on as many problems as it takes to decide."""
 
 import asyncio
-import time
-from collections.abc import Mapping, Sequence
+import logging
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import scipy
-
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
+from branchwise.engine.search.node import with_stated
+from branchwise.engine.serving.config import DeployConfig
+from branchwise.engine.statistics import against_constant, paired_difference, proportion
+from branchwise.engine.tasks.constant import constant_accuracy
 from branchwise.engine.tasks.grading import grade
 from branchwise.engine.tasks.task import Task
-from branchwise.engine.workers.rpc import RpcChannel
+
+log = logging.getLogger(__name__)
 
 Found = Mapping[str, Any]  # the outcome of a search, as a running release gives it
+Outcome = Found | Exception | None
+Search = Callable[[str, bool], Awaitable[Found | None]]  # of a question, by the candidate or else by what is served
 
-_SIGNIFICANCE = 0.05
+_MARGIN = 0.1  # of accuracy. More problems are drawn for as long as a difference this large is in doubt
 _LEAST_SPREAD = 1e-6
+_PROBES = "What is 2 + 3?", "What is the capital of France?"
 
 
 @dataclass(frozen=True)
@@ -27,70 +34,124 @@ class CanaryResult:
     figures: dict[str, float]
 
 
-async def try_candidate(
-    channel: RpcChannel, problems: Sequence[Problem], concurrency: int, min_accuracy: float, task: Task
-) -> CanaryResult:
-    """`channel` leads to a gateway's control, which has prepared the candidate."""
-    places = asyncio.Semaphore(concurrency)
+@dataclass(frozen=True)
+class Tally:
+    """The canaries so far."""
 
-    async def search(problem: Problem, candidate: bool) -> Found | Exception | None:
-        async with places:
-            try:
-                found: Found | None = await channel.call("search", question=problem.question, candidate=candidate)
-            except (InputError, RuntimeError) as error:
-                return error
-            return found
+    marks: Sequence[bool]  # the candidate's
+    changes: Sequence[int]  # its mark less the served release's, on those that both have answered
+    constant: float  # the accuracy of a constant answer
 
-    started = time.monotonic()
-    new = await asyncio.gather(*(search(problem, True) for problem in problems))
-    seconds = time.monotonic() - started
-    old = await asyncio.gather(*(search(problem, False) for problem in problems))
-    verdict = await judge(problems, new, old, min_accuracy, task)
-    return CanaryResult(verdict.passed, verdict.reason, verdict.figures | {"seconds": seconds})
+    @property
+    def figures(self) -> dict[str, float]:
+        figures = {"problems": len(self.marks), "accuracy": sum(self.marks) / len(self.marks)}
+        changes = {"gained": self.changes.count(1), "lost": self.changes.count(-1)}
+        return figures | changes | {"constant_accuracy": self.constant}
 
 
-async def judge(
-    problems: Sequence[Problem],
-    new: Sequence[Found | Exception | None],
-    old: Sequence[Found | Exception | None],
-    min_accuracy: float,
-    task: Task,
-) -> CanaryResult:
-    """A problem that is too long for the candidate is left out, and one that the old release fails is not compared."""
-    errors = [found for found in new if isinstance(found, Exception)]
-    searches = [found["search"] for found in new if isinstance(found, Mapping)]
-    if fatal := [error for error in errors if not (searches and isinstance(error, TooLongError))]:
-        return CanaryResult(False, f"A canary failed: {first_line(fatal[0])}", {})
-    ours, theirs = await _marks(problems, new, task), await _marks(problems, old, task)
-    gained, lost = (sum(ours[at] - theirs[at] == change for at in ours.keys() & theirs.keys()) for change in (1, -1))
-    accuracy = sum(ours.values()) / len(ours)
-    figures = {"problems": len(ours), "accuracy": accuracy, "gained": gained, "lost": lost}
-    figures["generated_tokens"] = sum(search["usage"]["generated_tokens"] for search in searches)
+async def try_candidate(search: Search, problems: Sequence[Problem], config: DeployConfig, task: Task) -> CanaryResult:
+    """Doubles the number of canaries until the outcome is clear. With no `problems`, it only has to answer."""
+    if not problems:
+        return await _check_that_it_answers(search)
+    # At random, since a file may be sorted by its answers or their difficulty.
+    pool = random.Random(0).sample(problems, min(len(problems), max(config.canaries, config.max_canaries)))
+    overall = await asyncio.to_thread(constant_accuracy, pool, task)
+    new: list[Outcome] = []
+    ours: dict[int, bool] = {}
+    theirs: dict[int, bool] = {}
+    while True:
+        drawn = dict(enumerate(pool[len(new) : max(config.canaries, 2 * len(new))], len(new)))
+        log.info("Trying it on %d %scanaries.", len(drawn), "more " * bool(new))
+        questions = [problem.question for problem in drawn.values()]
+        new += await _outcomes(search, questions, candidate=True)
+        if fault := find_fault(new):
+            return CanaryResult(False, fault, {})
+        ours |= await _marks(drawn, new[-len(drawn) :], task)
+        theirs |= await _marks(drawn, await _outcomes(search, questions, candidate=False), task)
+        # With the larger of the two, no luck of the draw lets a release pass that always gives one answer.
+        constant = max(overall, await asyncio.to_thread(constant_accuracy, [pool[at] for at in ours], task))
+        tally = Tally(list(ours.values()), [ours[at] - theirs[at] for at in ours if at in theirs], constant)
+        if verdict := decide(tally, config.min_accuracy, is_last=len(new) == len(pool)):
+            return CanaryResult(*verdict, tally.figures | _cost(new))
+
+
+def decide(tally: Tally, min_accuracy: float, is_last: bool) -> tuple[bool, str] | None:
+    """Returns whether the candidate passes and why, or None if that takes more canaries and there are more."""
+    right, tried, constant = sum(tally.marks), len(tally.marks), tally.constant
+    accuracy, merit = proportion(right, tried), against_constant(right, tried, constant)
+    score = f"It solves {right} of {tried} canaries, and a constant answer would solve {constant:.0%}."
+    in_doubt = merit != "better" or accuracy.low < min_accuracy
+    if tally.changes:
+        change, lost, gained = paired_difference(tally.changes), tally.changes.count(-1), tally.changes.count(1)
+        comparison = f"It loses {lost} canaries that the served release solves, and gains {gained}."
+        in_doubt |= change.low <= -_MARGIN
+        if change.high < 0 or (is_last and change.low <= -_MARGIN and change.value < -_MARGIN / 2):
+            return False, f"{comparison} {score}"
+        score += f" {comparison}"
+    if merit == "no better" and (is_last or accuracy.high < constant + _MARGIN):
+        return False, f"It is no better than a constant answer. {score}"
+    if (accuracy.value if is_last else accuracy.high) < min_accuracy:
+        return False, f"Its accuracy on the canaries is {accuracy.value:.0%}, under deploy.min_accuracy."
+    if is_last and merit == "doubtful" and right < tried:
+        return False, f"It may be no better than a constant answer: more problems would tell. {score}"
+    return (True, score) if is_last or not in_doubt else None
+
+
+def find_fault(outcomes: Sequence[Outcome]) -> str | None:
+    """Says what is broken in a candidate, whatever its answers. A problem that is too long for it is left out."""
+    searches = [found["search"] for found in outcomes if isinstance(found, Mapping)]
+    for error in outcomes:
+        if isinstance(error, Exception) and not (searches and isinstance(error, TooLongError)):
+            return f"A canary failed: {first_line(error)}"
+    if any(search["deadline_reached"] for search in searches):
+        return "A canary did not end within serve.deadline."
+    if searches[0]["verifier"] in ("none", "confidence"):
+        return None
     scored = [step for search in searches for step in search["tree"] if step["score"] is not None]
     scores = [step["score"] for step in scored]
-    trained = searches[0]["verifier"] not in ("none", "confidence")
-    if any(search["deadline_reached"] for search in searches):
-        return CanaryResult(False, "A canary did not end within serve.deadline.", figures)
-    if trained and not scored and any(search["unscored_steps"] for search in searches):
-        return CanaryResult(False, "No step of the canaries fits the verifier's context.", figures)
-    if trained and len({step["text"].strip() for step in scored}) > 1 and max(scores) - min(scores) < _LEAST_SPREAD:
-        return CanaryResult(False, "The verifier gives every step the same score.", figures)
-    if accuracy < min_accuracy:
-        return CanaryResult(
-            False, f"Its accuracy on the canaries is {accuracy:.0%}, under deploy.min_accuracy.", figures
-        )
-    if lost and scipy.stats.binomtest(lost, lost + gained, alternative="greater").pvalue < _SIGNIFICANCE:
-        return CanaryResult(
-            False, f"It loses {lost} canaries that the served release solves, and gains {gained}.", figures
-        )
-    return CanaryResult(True, f"It solves {sum(ours.values())} of {len(ours)} canaries.", figures)
+    if not scored and any(search["unscored_steps"] for search in searches):
+        return "No step of the canaries fits the verifier's context."
+    if len({step["text"].strip() for step in scored}) > 1 and max(scores) - min(scores) < _LEAST_SPREAD:
+        return "The verifier gives every step the same score."
+    return None
 
 
-async def _marks(
-    problems: Sequence[Problem], outcomes: Sequence[Found | Exception | None], task: Task
-) -> dict[int, bool]:
+async def _check_that_it_answers(search: Search) -> CanaryResult:
+    outcomes = await _outcomes(search, _PROBES, candidate=True)
+    if fault := find_fault(outcomes):
+        return CanaryResult(False, fault, {})
+    if not any(found["text"] or found["reasoning"] for found in outcomes if isinstance(found, Mapping)):
+        return CanaryResult(False, "Its replies are empty.", {})
+    reason = "Checked only that it answers, since no problems were given. To test its accuracy, set data.path."
+    return CanaryResult(True, reason, _cost(outcomes))
+
+
+async def _outcomes(search: Search, questions: Sequence[str], candidate: bool) -> list[Outcome]:
+    async def outcome(question: str) -> Outcome:
+        try:
+            return await search(question, candidate)
+        except (InputError, RuntimeError) as error:
+            return error
+
+    return await asyncio.gather(*map(outcome, questions))
+
+
+async def _marks(problems: Mapping[int, Problem], outcomes: Sequence[Outcome], task: Task) -> dict[int, bool]:
     return {
-        index: found["search"]["finished"] and all((await grade(task, problem, [found["text"]])).values())
-        for index, (problem, found) in enumerate(zip(problems, outcomes, strict=True))
+        at: found["search"]["finished"] and all((await grade(task, problem, [_answered(found)])).values())
+        for (at, problem), found in zip(problems.items(), outcomes, strict=True)
         if isinstance(found, Mapping)
     }
+
+
+def _answered(found: Found) -> str:
+    """Returns the reply as the task reads it, with any cued answer."""
+    search = found["search"]
+    return with_stated(
+        found["text"], "".join(step.get("cue", "") for step in search["tree"] if step["path"] == search["path"])
+    )
+
+
+def _cost(outcomes: Sequence[Outcome]) -> dict[str, float]:
+    usages = [found["search"]["usage"] for found in outcomes if isinstance(found, Mapping)]
+    return {"generated_tokens": sum(usage["generated_tokens"] for usage in usages)}

@@ -57,10 +57,11 @@ class DeployConfig:
     summary_seconds: float
     on_promotion: bool
     start_seconds: float = 1800
+    max_canaries: int = 256
 
     def __post_init__(self) -> None:
         require_positive("deploy", canaries=self.canaries, summary_seconds=self.summary_seconds)
-        require_positive("deploy", start_seconds=self.start_seconds)
+        require_positive("deploy", start_seconds=self.start_seconds, max_canaries=self.max_canaries)
         if not 0 <= self.min_accuracy <= 1:
             raise InputError(f"deploy.min_accuracy must be from 0 to 1, not {self.min_accuracy}.")
 

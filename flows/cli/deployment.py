@@ -31,8 +31,9 @@ def manage(invocation: Invocation) -> None:
     if (status := deployment.call("status")) is None:
         raise WorkerError("The deployment is still starting.")
     processes = ", ".join(f"{name} {pid or 'starting'}" for name, pid in status.pop("processes").items())
-    run = status.pop("note").get("mlflow_run_id")
-    for name, value in (status | {"processes": processes, "mlflow_run_id": run, "files": deployment.folder}).items():
+    note = status.pop("note")
+    status |= {"canaries": note.get("reason"), "processes": processes, "mlflow_run_id": note.get("mlflow_run_id")}
+    for name, value in (status | {"files": deployment.folder}).items():
         print(f"{name}: {plain(str(value))}")
     if not status["ready"]:
         raise WorkerError("The deployment is not ready. Its gateway.log says why.")

@@ -17,3 +17,4 @@ def _roll_back(settings: Settings) -> None:
     print(f"@champion is now {new.uri}, in place of version {old.number}.")
     if child := registry.aliased(CHAMPION_FP8):
         print(f"@{CHAMPION_FP8} is {child.uri}.")
+    print("A deployment keeps its release. To change that too, run `branchwise deploy rollback`.")

@@ -4,17 +4,22 @@ import json
 import os
 import socket
 
+import httpx
+import numpy as np
 import psutil
 import pytest
 
+from branchwise.engine.models.checkpoint import Weights
+from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.head import Head, Linear
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.process.home import home
 from branchwise.flows.schedule import jobs
 from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
-from support.coin import save_coin, save_coin_head
-from support.labels import learnable, write_rows
+from support.coin import copier_problems, save_copier
+from support.labels import write_rows
 from support.reward_models import save_trl
 from support.servers import Server, under_load
 from support.waiting import free_port, until
@@ -27,15 +32,24 @@ def no_gateway_runs():
     return not any("branchwise.flows.resources.gateway_main" in (child["cmdline"] or []) for child in own)
 
 
+def save_head(folder, copier, sign):
+    """It scores the copier's guesses above its copies if `sign` is 1, and below them if it is -1."""
+    fingerprint = Weights(copier).fingerprint()
+    card = Card("head", "value", "\n", (), generator=copier, generator_fingerprint=fingerprint, layers=(1,))
+    Head(card, Linear(sign * np.eye(64, dtype=np.float32)[6], 0.0)).save(folder)
+    return str(folder)
+
+
 @pytest.mark.timeout(900)
-def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_is_refused(tmp_path, tiny, capsys):
-    coin, server = save_coin(tmp_path / "coin"), Server(home(), free_port())
-    good, broken = (str(save_coin_head(tmp_path / digit, coin, digit)) for digit in "12")
-    questions = sorted({row.question for row in learnable(60, 1)})
-    problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in questions])
+def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_is_refused(
+    tmp_path, tiny, capsys, monkeypatch
+):
+    model, server = save_copier(tmp_path / "copier"), Server(home(), free_port())
+    good, broken = (save_head(tmp_path / name, model, sign) for name, sign in {"good": -1, "broken": 1}.items())
+    problems = write_rows(tmp_path / "problems.jsonl", copier_problems(120))
     port, prompt = f"serve.port={server.port}", ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8"]
-    common = [f"model.name={coin}", *prompt, f"data.path={problems}", "data.limit=null", port]
-    common += ["search=best_of_n", "budget=16", "vote=best", "deploy.summary_seconds=1"]
+    common = [f"model.name={model}", "prompt=small", "task=math", *prompt, f"data.path={problems}", "data.limit=null"]
+    common += ["search=best_of_n", "budget=24", "vote=best", "deploy.summary_seconds=1", port]
 
     def run(command, output, *overrides):
         main([command, *common, f"output={tmp_path / output}", *overrides])
@@ -53,9 +67,16 @@ def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_i
         _, before = status()
         with pytest.raises(SystemExit, match="a deployment that has ended"):
             run("deploy", "first", f"verifier.uri={good}")
+        with monkeypatch.context() as patch:
+            patch.setenv("BRANCHWISE_API_KEY", "a-key-that-would-guard-nothing")
+            with pytest.raises(SystemExit, match="was not started with the key"):
+                run("deploy", "keyed", f"verifier.uri={good}")
         with under_load(server) as replies:
             with pytest.raises(SystemExit, match=r"refused.*loses \d+ canaries"):
                 run("deploy", "broken", f"verifier.uri={broken}")
+            ones = write_rows(tmp_path / "ones.jsonl", [row | {"answer": "1"} for row in copier_problems(16)])
+            with pytest.raises(SystemExit, match="no better than a constant answer"):
+                run("deploy", "constant", f"verifier.uri={good}", f"data.path={ones}")
             assert status() == (good, before)
 
             training = ["verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"]
@@ -85,6 +106,9 @@ def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_i
         with socket.create_connection(("127.0.0.1", control["port"])) as stranger:
             stranger.sendall(b"0" * len(control["secret"]))
             assert stranger.recv(1) == b""
+        with pytest.raises(httpx.TransportError):  # as from a web page
+            httpx.post(f"http://127.0.0.1:{control['port']}", json={"id": 0, "call": "stop"})
+        assert status() == (good, before)
     finally:
         main(["deploy", "stop", port])
     assert not psutil.pid_exists(int(before["generator"]))
