@@ -106,7 +106,7 @@ def _labels(examples: Iterable[_Example]) -> tuple[str, ...]:
     """Returns the commonest spelling of each, sorted, so that the order of the rows changes nothing."""
     spellings: dict[tuple[str, ...], str] = {}
     counts = Counter(answer for example in examples for answer in example.answers)
-    for answer, _ in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
+    for answer, _ in sorted(counts.items(), key=lambda item: (-item[1], item[0].swapcase())):
         spellings.setdefault(label_words(answer), " ".join(answer.split()))
     return tuple(sorted(spellings.values(), key=lambda label: (label.isdigit() and len(label), label.casefold())))
 
