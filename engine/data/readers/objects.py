@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -88,7 +89,8 @@ def _too_deep(value: Any) -> bool:
 
 
 # Not strict, to allow a raw tab or line break inside a string. NaN is how pandas spells an empty cell.
-_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object, parse_constant=lambda _: None)
+_CONSTANTS = {"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}
+_DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object, parse_constant=_CONSTANTS.get)
 
 
 class _Scanner:

@@ -144,6 +144,11 @@ def test_a_cell_may_start_with_a_line_that_holds_no_value(tmp_path, cell):
     assert [row.fields["question"] for row in read(tmp_path, f'question,answer\n"{quoted}",1\n')] == [cell]
 
 
+def test_an_infinity_stays_a_value_and_nan_is_a_blank(tmp_path):
+    (row,) = read(tmp_path, '{"question": [1, -Infinity], "answer": NaN}')
+    assert row.fields == {"question": [1, float("-inf")], "answer": None}
+
+
 def test_an_ascii_file_is_announced_as_that(tmp_path):
     assert read(tmp_path, "question,answer\nfrom a\fPDF,1\n")[0].layout.encoding == "ascii"
 
