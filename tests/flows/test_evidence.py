@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def evaluate(folder, tmp_path):
-    def call(output, *overrides):
+    def call(output, *overrides, command="evaluate"):
         prompt = ["prompt=small", "task=math", "prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8"]
         given = [
             f"model.name={folder / 'coin'}",
@@ -36,7 +36,7 @@ def evaluate(folder, tmp_path):
             "search=best_of_n",
             "search.n=4",
         ]
-        main(["evaluate", *prompt, *given, f"output={tmp_path / output}", *overrides])
+        main([command, *prompt, *given, f"output={tmp_path / output}", *overrides])
         return json.loads((tmp_path / output / "summary.json").read_text())
 
     return call
@@ -69,3 +69,13 @@ def test_a_sweep_is_on_the_same_problems_and_recommends_no_constant_answer(evalu
     assert parts[0]["accuracy"] > 0.8
     printed = capsys.readouterr().out
     assert (sweep["best"], "No run is recommended" in printed, "deploy" in printed) == (None, True, False)
+
+
+def test_a_pipeline_whose_release_is_refused_still_reports_and_recommends_nothing(evaluate, folder, capsys):
+    head = "verifier=head", f"verifier.uri={folder / 'head'}"
+    summary = evaluate("out", *head, "pipeline.deploy=true", "data.test_fraction=0.99", command="pipeline")
+    assert {name: counts(row) for name, row in summary["evaluations"].items()} == dict.fromkeys(
+        ("greedy", "majority", "head"), (7, 5, 0)
+    )
+    assert (summary["best"], "constant" in summary["deploy_refused"]) == (None, True)
+    assert "The release was refused" in capsys.readouterr().out

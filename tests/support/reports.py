@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from branchwise.engine import Problem, Strategy
+from branchwise.engine import Math, Problem, Strategy
 from branchwise.engine.evaluation.report import Source
 from branchwise.engine.files import write_document
 from branchwise.engine.search.algorithms import Beam
@@ -21,7 +21,7 @@ def searched(folder, search=None, problems=6, budget=400, **summary):
         Problem(f"p{n}", f"question {n}", "5" if n % 2 else "7", difficulty=f"level {n % 2}") for n in range(problems)
     ]
     verifier = Rule(lambda node: {"add them": 0.8, "so 7": 0.9}.get(node.text.strip(), 0.2))
-    strategy = Strategy(search or Beam(), verifier=verifier, budget=budget)
+    strategy = Strategy(search or Beam(), verifier=verifier, budget=budget, task=Math())
     found = evaluate(scripted_engine(SOLUTIONS, step_separator="\n"), rows, strategy, folder)
     what = {"strategy": folder.name, "setup": {}, "budget": budget, "seed": 0}
     write_document(folder / "summary.json", 1, what | asdict(found) | summary)
