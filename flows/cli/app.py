@@ -133,7 +133,13 @@ _COMMANDS = {
         actions="schedule:manage",
         uses_prefect=True,
     ),
-    "ui": _Command("ui:main", "serve MLflow's UI, or Prefect's, behind a login", "--port 5001", arguments=_server),
+    "ui": _Command(
+        "ui:main",
+        "serve MLflow's UI, or Prefect's, behind a login",
+        "--port 5001",
+        arguments=_server,
+        uses_prefect=True,
+    ),
     "plan": _Command(
         "plan:main", "calculate how many searches fit on a GPU", "model=smollm2-1.7b plan.memory_gb=24 plan.paths=8"
     ),

@@ -58,7 +58,7 @@ def start(
     It has a session of its own, so that Ctrl-C leaves it up while runs are closed.
     """
     address = listener.getsockname()
-    command = [sys.executable, "-P", "-m", "uvicorn", "--app-dir", os.devnull, "--log-level", "error"]
+    command = [sys.executable, "-P", "-Wignore", "-m", "uvicorn", "--app-dir", os.devnull, "--log-level", "error"]
     with listener, log.open("wb") if log else nullcontext() as output:
         server = subprocess.Popen(
             [*command, "--fd", str(listener.fileno()), "--factory", program.factory],

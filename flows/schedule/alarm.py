@@ -1,8 +1,8 @@
 """Decides whether a scheduled evaluation has got worse. Two tests must agree.
 
 The problems: tonight is compared as `compare` would, with a baseline that stays put, so that small losses add up.
-The nights: the latest ones differ from the earlier ones by more than sampling explains. Alone, the first test would be
-wrong once in every few months. This one spends a single error rate over all the nights that a baseline will ever see.
+The nights: the latest ones differ from the earlier ones by more than sampling explains. The first test alone, repeated
+every night, would soon be wrong. This one spends a single error rate over all the nights that a baseline will ever see.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 from numpy.typing import NDArray
 
-from branchwise.engine.evaluation.comparison import Evaluation, difference
+from branchwise.engine.evaluation.comparison import Evaluation, difference, shared_problems
 
 Night = TypeVar("Night")
 
@@ -30,7 +30,7 @@ def judge(tonight: Evaluation, nights: Sequence[Night], read: Callable[[Night], 
     ends = _WINDOWS[-1]
     earlier = [read(night) for night in (*nights[:ends], *nights[ends:][-ends:])]
     baseline, level = earlier[0], _FALSE_ALARMS / (len(nights) * (len(nights) + 1))  # these levels add up to the whole
-    shared = [key for key in tonight.correct if all(key in run.correct for run in earlier)]
+    shared = shared_problems([*earlier, tonight])
     right = np.array([[run.correct[key] for key in shared] for run in (*earlier, tonight)], bool)
     if _has_fallen(right, level):
         # Against last night too, since a drop may follow a gain that was too small to move the baseline.

@@ -14,6 +14,7 @@ from prefect import get_client
 from prefect.blocks.system import Secret
 from prefect.filesystems import LocalFileSystem
 from prefect.results import ResultStore
+from prefect.serializers import PickleSerializer
 from prefect.states import Completed
 from pydantic import ValidationError
 
@@ -154,7 +155,7 @@ def test_a_run_loads_no_block_and_no_stored_result(tmp_path):
     with pytest.raises(ValidationError, match="valid integer"):
         jobs.evaluation("absent", budget={"$ref": str(block)})
 
-    store = ResultStore(result_storage=LocalFileSystem(basepath=str(tmp_path)), serializer="pickle")
+    store = ResultStore(result_storage=LocalFileSystem(basepath=str(tmp_path)), serializer=PickleSerializer())
     store.persist_result_record(record := store.create_result_record("pickled", "result"))
     with pytest.raises(InputError, match="loads none"):
         Completed(data=record.metadata).result(retry_result_failure=False)
