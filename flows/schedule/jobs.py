@@ -25,6 +25,7 @@ from pydantic import validate_call
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
+from branchwise.engine.verifiers.gate import CannotPassError
 from branchwise.flows import deploy
 from branchwise.flows.config.compose import upgraded, versioned
 from branchwise.flows.config.run_options import Alias, Count, RunOptions
@@ -70,12 +71,12 @@ def evaluation(
 ) -> State | None:
     """A run with options is only measured: it raises no alarm, and becomes no baseline."""
     options = _checked(budget, seed, limit, alias)
-    return _run_alone(name, options, _evaluate if options == RunOptions() else _measure)
+    return _run_alone(name, "evaluate", options, _evaluate if options == RunOptions() else _measure)
 
 
 @flow(name="scheduled-retraining", validate_parameters=False)
 def retraining(name: str, seed: int | None = None, limit: Count | None = None) -> State | None:
-    return _run_alone(name, _checked(None, seed, limit, None), _retrain)
+    return _run_alone(name, "train-prm", _checked(None, seed, limit, None), _retrain)
 
 
 @validate_call
@@ -84,7 +85,7 @@ def _checked(budget: Count | None, seed: int | None, limit: Count | None, alias:
 
 
 def _run_alone(
-    name: str, options: RunOptions, work: Callable[[str, Settings, str | None], State | None]
+    name: str, command: str, options: RunOptions, work: Callable[[str, Settings, str | None], State | None]
 ) -> State | None:
     """Runs a job under a file lock. A Prefect concurrency slot would stay taken if the machine went down."""
     log_to_stderr()
@@ -99,7 +100,9 @@ def _run_alone(
     with lock:
         try:
             _close_killed_runs(name)
-            return work(name, *_open_job(name, options))
+            settings, baseline = _open_job(name, options, command)
+            log.info("%s", settings.decided)
+            return work(name, settings, baseline)
         except Exception as error:
             log.error("%s failed: %s", name, first_line(error))
             raise
@@ -147,7 +150,11 @@ def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
 
 
 def _retrain(name: str, settings: Settings, _: str | None) -> State | None:
-    best = train_prm_flow(settings).summary
+    try:
+        best = train_prm_flow(settings).summary
+    except CannotPassError as error:  # a week with too few labels is no failure
+        log.info("%s", error)
+        return Completed(name=REFUSED, message=str(error))
     log.info("%s", describe(best))
     if not best["promoted"]:
         return Completed(name=REFUSED, message=best["reason"])
@@ -161,10 +168,10 @@ def _retrain(name: str, settings: Settings, _: str | None) -> State | None:
     return None
 
 
-def _open_job(name: str, options: RunOptions) -> tuple[Settings, str | None]:
+def _open_job(name: str, options: RunOptions, command: str = "evaluate") -> tuple[Settings, str | None]:
     job = read_document(job_file(name), _FORMAT_VERSION)
     os.chdir(job["folder"])  # the base of the job's relative paths
-    settings = options.apply(upgraded(job["config"]))
+    settings = options.apply(upgraded(job["config"]), command)
     run_name = f"{name}, {time.strftime('%Y-%m-%d %H:%M:%S UTC', time.gmtime())}"
     return replace(settings, output=None, run_name=run_name, tags={**settings.tags, "schedule": name}), job["baseline"]
 

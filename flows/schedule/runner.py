@@ -21,8 +21,9 @@ from branchwise.engine.credentials import redact
 from branchwise.engine.data.dataset import digest
 from branchwise.engine.errors import InputError
 from branchwise.flows.config.compose import Config
-from branchwise.flows.config.schedule import ScheduledJob
+from branchwise.flows.config.schedule import ScheduleConfig, ScheduledJob
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.validation import validate
 from branchwise.flows.process.home import home, login_file, own_login, worker_environment
 from branchwise.flows.resources.models import unload
 from branchwise.flows.runs.prefect_api import connect
@@ -36,7 +37,7 @@ log = logging.getLogger(__name__)
 
 def serve(compose: Callable[[Sequence[str]], Config]) -> None:
     """Serves the scheduled jobs until stopped. `compose` returns the command's config with further overrides."""
-    schedule = Settings.parse(compose(())).schedule
+    schedule = validate(ScheduleConfig, compose(())["schedule"], "schedule")
     wanted = {name: job for name, job in schedule.jobs.items() if job}
     if not wanted:
         raise InputError("schedule.jobs is empty, so there is nothing to serve.")
@@ -124,7 +125,7 @@ def _split_problems(
 def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
     """Validates a job before it is scheduled, and returns its pinned baseline. An alias need not resolve yet."""
     with _naming(name):
-        settings = Settings.parse(config)
+        settings = Settings.parse(config, "train-prm" if job.flow == "retrain" else "evaluate")
         if settings.cascade.stages:
             raise InputError("A cascade cannot be scheduled. Schedule the jobs of each stage.")
         if job.flow == "retrain":

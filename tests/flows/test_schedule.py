@@ -29,7 +29,7 @@ from branchwise.flows.schedule.runner import _check, _split_problems
 from branchwise.flows.tracking.lookup import search_runs
 from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
-from support.coin import save_coin, save_coin_head
+from support.coin import copier_problems, save_coin, save_coin_head, save_copier
 from support.labels import learnable, write_rows
 from support.mlflow_server import Server
 from support.prefect_server import Prefect
@@ -200,10 +200,10 @@ def test_two_homes_with_one_job_name_leave_each_others_runs_alone(small, tmp_pat
 
 @pytest.mark.process
 def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_fp8_alias(tmp_path, tiny):
-    questions = {row.question for row in learnable(60, 1)}
-    problems = write_rows(tmp_path / "ones.jsonl", [{"question": text, "answer": "1"} for text in sorted(questions)])
+    problems = write_rows(tmp_path / "problems.jsonl", copier_problems(60))
     overrides = (
-        *(f"model.name={save_coin(tmp_path / 'coin')}", f"data.path={problems}", "data.limit=null"),
+        *(f"model.name={save_copier(tmp_path / 'copier')}", f"data.path={problems}", "data.limit=null"),
+        *("prompt=small", "task=math"),
         *("prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8", "registry.name=retrained"),
         *("verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"),
         *("gate.fraction=0.5", "gate.min_spearman=0.9"),
