@@ -184,8 +184,9 @@ serve: # `concurrency` requests are searched at once. An API key goes in the var
   record_mb: 1024 # the most that it holds, in MiB. The oldest files are removed
 
 deploy:
-  canaries: 16 # problems of `data` that a release is tried on
-  min_accuracy: 0.0 # on them. Whatever this is, it must not be significantly worse than the release that it replaces
+  canaries: 16 # problems of `data` that a release is tried on first. While the outcome is in doubt, the number doubles
+  max_canaries: 256 # up to this many
+  min_accuracy: 0.0 # on them. Whatever this is, it must beat a constant answer, and be no worse than the release that it replaces
   summary_seconds: 60 # between summaries of the metrics in its MLflow run
   on_promotion: false # scheduled retraining deploys what it promotes
   start_seconds: 1800 # that a release may take to load
