@@ -25,6 +25,7 @@ from branchwise.engine.serving.profile import Profile, writes_one_solution
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.text_stream import TextStream
 from branchwise.engine.verifiers.offline import score_steps
+from branchwise.engine.verifiers.threshold import first_error
 from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
@@ -120,7 +121,8 @@ class GeneratorWorker(Service):
         if verifier is None or isinstance(verifier, Confidence):
             raise InputError("This server has no trained verifier to score with. Start it with verifier=head or prm.")
         engine = Engine(self._generator, made.prompt)
-        return (await score_steps(verifier, engine, question, steps, made.default.aggregation))._asdict()
+        scored = await score_steps(verifier, engine, question, steps, made.default.aggregation)
+        return scored._asdict() | first_error(scored, verifier.threshold)
 
     async def grade(self, profile: str, request: str, **feedback: Any) -> list[bool | None]:
         return await verdicts_from(self._profiles[profile][0].default.task, **feedback)

@@ -35,7 +35,7 @@ class RemoteVerifier(Verifier):
     ) -> None:
         self.aggregation, self.scores_steps = traits["aggregation"], traits["scores_steps"]
         self._score, self._free, self._name = score, free, name
-        self._admits = traits.get("admits", False)
+        self._admits, self.threshold = traits.get("admits", False), traits.get("threshold")
         self._trees: dict[Node, _Tree] = {}
 
     async def score(self, node: Node) -> float | None:
@@ -90,7 +90,7 @@ class VerifierWorkers(RemoteVerifier):
 
     @property
     def traits(self) -> dict[str, Any]:
-        return {"aggregation": self.aggregation, "scores_steps": self.scores_steps}
+        return {"aggregation": self.aggregation, "scores_steps": self.scores_steps, "threshold": self.threshold}
 
     @property
     def handlers(self) -> Handlers:

@@ -40,6 +40,7 @@ class VerifierWorker(Service):
         return {
             "aggregation": verifier.aggregation,
             "scores_steps": verifier.scores_steps,
+            "threshold": verifier.threshold,
             "admits": True,  # one that was started before an upgrade does not
             "trained_on": sorted(verifier.trained_on),
         }

@@ -106,7 +106,14 @@ def test_a_verifier_is_trained_on_the_servers_samples(llama, tiny, tmp_path):
     (tmp_path / "problems.json").write_text(json.dumps(rows))
     (tmp_path / "even.py").write_text("def grade(problem, response):\n    return len(response) % 2 == 0\n")
     overrides = [f"model.name={SMOL}", f"model.url={llama.url}", *SHORT, "data.path=problems.json", "data.split=all"]
-    overrides += ["verifier=prm", f"train.backbone={tiny}", "train.max_steps=1", "labels.solutions=4", "vote=best"]
+    overrides += [
+        "verifier=prm",
+        f"train.backbone={tiny}",
+        "gate.required=false",
+        "train.max_steps=1",
+        "labels.solutions=4",
+        "vote=best",
+    ]
     overrides += [r"prompt.final_step='\w'", "prompt.step_separator=' '"]  # so that a solution is a word
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)

@@ -94,6 +94,8 @@ class Score(BaseModel):
     verifier: str
     score: float | None
     step_scores: list[float | None]
+    threshold: float
+    first_error: int | None  # the index of the first step that scores under the threshold
 
 
 class Feedback(BaseModel):

@@ -3,22 +3,20 @@
 import json
 import os
 import socket
+from dataclasses import replace
 
 import httpx
-import numpy as np
 import psutil
 import pytest
 
-from branchwise.engine.models.checkpoint import Weights
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head, Linear
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.process.home import home
 from branchwise.flows.schedule import jobs
 from branchwise.flows.tracking.registry import resolve
 from branchwise.flows.tracking.tracker import client
-from support.coin import copier_problems, save_copier
+from support.coin import copier_problems, save_copier, save_copier_head
 from support.labels import write_rows
 from support.reward_models import save_trl
 from support.servers import Server, under_load
@@ -32,20 +30,13 @@ def no_gateway_runs():
     return not any("branchwise.flows.resources.gateway_main" in (child["cmdline"] or []) for child in own)
 
 
-def save_head(folder, copier, sign):
-    """It scores the copier's guesses above its copies if `sign` is 1, and below them if it is -1."""
-    fingerprint = Weights(copier).fingerprint()
-    card = Card("head", "value", "\n", (), generator=copier, generator_fingerprint=fingerprint, layers=(1,))
-    Head(card, Linear(sign * np.eye(64, dtype=np.float32)[6], 0.0)).save(folder)
-    return str(folder)
-
-
 @pytest.mark.timeout(900)
 def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_is_refused(
     tmp_path, tiny, capsys, monkeypatch
 ):
     model, server = save_copier(tmp_path / "copier"), Server(home(), free_port())
-    good, broken = (save_head(tmp_path / name, model, sign) for name, sign in {"good": -1, "broken": 1}.items())
+    good, broken = (str(save_copier_head(tmp_path / name, model, mark)) for name, mark in [("good", "+"), ("bad", "$")])
+    replace(Card.find(tmp_path / "good"), threshold=0.65).save(tmp_path / "good")
     problems = write_rows(tmp_path / "problems.jsonl", copier_problems(120))
     port, prompt = f"serve.port={server.port}", ["prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8"]
     common = [f"model.name={model}", "prompt=small", "task=math", *prompt, f"data.path={problems}", "data.limit=null"]
@@ -65,6 +56,8 @@ def test_retraining_ends_in_a_swap_that_drops_no_request_and_a_broken_verifier_i
         first = run("deploy", "first", f"verifier.uri={good}")
         assert (first["deployed"], first["canary_accuracy"]) == (True, 1)
         _, before = status()
+        scored = server.post({"question": "Copy 1", "steps": ["+1\n", "$2"]}, "score").json()
+        assert (scored["threshold"], scored["first_error"]) == (0.65, 0)
         with pytest.raises(SystemExit, match="a deployment that has ended"):
             run("deploy", "first", f"verifier.uri={good}")
         with monkeypatch.context() as patch:

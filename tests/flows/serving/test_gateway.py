@@ -134,7 +134,9 @@ def test_the_bodies_that_harnesses_send_are_answered_at_the_cost_of_one_solution
         assert reply.status_code == 200, (request["client"], reply.text)
         if not request["body"].get("stream"):
             assert reply.json()["search"]["strategy"] == "greedy"
-            assert reply.json()["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
+            tree = server.post(request["body"] | {"include": ["tree"]}, request["route"]).json()["search"]["tree"]
+            unseen = reply.json()["usage"]["completion_tokens_details"]["reasoning_tokens"]
+            assert unseen == sum(step["cue_tokens"] for step in tree)
 
 
 def test_a_stop_string_ends_the_search_and_greedy_text_is_streamed_as_it_comes(server):
@@ -197,6 +199,8 @@ def test_a_given_solution_gets_the_verifiers_scores(server, prm):
     reply = server.post({"question": QUESTION, "steps": ["Add them.", "So 4"]}, "score").json()
     assert reply["step_scores"] == pytest.approx(trl_scores(prm, QUESTION, ["Add them.", "So 4"]), abs=1e-4)
     assert reply["score"] == min(reply["step_scores"])
+    wrong = [index for index, score in enumerate(reply["step_scores"]) if score < 0.5]
+    assert (reply["threshold"], reply["first_error"]) == (0.5, min(wrong, default=None))
     assert server.post({"question": QUESTION, "steps": ["a" * 2000]}, "score").status_code == 400
 
 
