@@ -9,17 +9,23 @@ from branchwise.engine.verifiers.labels.labelled import Labelled
 
 Answer = str | None
 
+_MERGED = 24  # the commonest spellings, which count together where the task takes them for the same answer
+
 
 class AnswerCounts:
     """Counts the families of problems in which each answer was given, and those in which it was right."""
 
     def __init__(self, rows: Iterable[Labelled], task: Task) -> None:
         self._task = task
+        found = Counter((family(row.question), row.answer(task), bool(row.correct)) for row in rows if row.rankable)
+        self._spelling: dict[Answer, str] = {}
+        for answer, _ in Counter(answer for _, answer, _ in found if answer).most_common(_MERGED):
+            usual = dict.fromkeys(self._spelling.values())
+            self._spelling[answer] = next((other for other in usual if task.same(other, answer)), answer)
         self._families: dict[str, dict[Answer, bool]] = defaultdict(dict)
-        for row in rows:
-            if row.rankable:
-                own, answer = self._families[family(row.question)], row.answer(task)
-                own[answer] = own.get(answer, False) or bool(row.correct)
+        for key, spelt, correct in found:
+            own, merged = self._families[key], self._spelling.get(spelt, spelt)
+            own[merged] = own.get(merged, False) or correct
         pairs = [pair for own in self._families.values() for pair in own.items()]
         self._given = Counter(answer for answer, _ in pairs)
         self._right = Counter(answer for answer, right in pairs if right)
@@ -27,6 +33,7 @@ class AnswerCounts:
 
     def scores(self, row: Labelled) -> tuple[float, float]:
         """Returns how often the row's answer is right in the other families: as a count, and as a share."""
-        answer, own = row.answer(self._task), self._families.get(family(row.question), {})
+        spelt, own = row.answer(self._task), self._families.get(family(row.question), {})
+        answer = self._spelling.get(spelt, spelt)
         right, given = self._right[answer] - own.get(answer, False), self._given[answer] - (answer in own)
         return right, (right + self._usual) / (given + 1)

@@ -141,3 +141,10 @@ def test_the_threshold_lies_midway_between_right_and_wrong_steps(kind):
     assert (threshold := calibrate_threshold(rows, [clean, faulty])) == 0.81
     assert [first_error(each, threshold)["first_error"] for each in (clean, faulty)] == [None, 1]
     assert calibrate_threshold(rows, [clean, clean]) is None
+
+
+def test_the_ranking_by_answer_does_not_know_how_an_answer_is_spelt():
+    rows = [
+        replace(row, steps=(row.steps[-1][-1] + ".0" * row.correct,), labels=(row.correct,)) for row in learnable(20)
+    ]
+    assert measured(rows, [[0.5]] * len(rows)).metrics["answers_auroc_within"] <= 0.5

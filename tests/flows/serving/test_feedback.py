@@ -41,7 +41,7 @@ def test_a_verifier_learns_from_feedback_and_replaces_the_served_one_under_load(
         before = answers()
         assert {reply["choices"][0]["message"]["content"][0] for reply in before} == {"+", "$"}
         for number, (reply, gold) in enumerate(zip(before, golds.values(), strict=True)):
-            given = {"answer": int(gold)} if number % 2 else {"correct": reply["search"]["answer"] == gold}
+            given = {"answer": int(gold)} if number % 2 else {"correct": int(reply["search"]["answer"]) == int(gold)}
             labelled = server.post({"id": reply["id"], **given}, "feedback").json()
             assert labelled["right_solutions"] + labelled["wrong_solutions"] > 0
         refused = [
@@ -61,7 +61,7 @@ def test_a_verifier_learns_from_feedback_and_replaces_the_served_one_under_load(
             jobs.retraining("weekly")
             after = answers()
         assert replies.keys() == {(200, "confidence"), (200, resolve("models:/traffic@champion").uri)}
-        right = [reply["search"]["answer"] == gold for reply, gold in zip(after, golds.values(), strict=True)]
+        right = [int(reply["search"]["answer"]) == int(gold) for reply, gold in zip(after, golds.values(), strict=True)]
         assert sum(right) > 0.85 * len(right)  # a sample picked blindly is right 5 times in 8
         assert not (resolve("models:/traffic@champion").folder() / "gate.jsonl").exists()
         assert server.post({"id": before[0]["id"], "answer": "1"}, "feedback").status_code == 200
