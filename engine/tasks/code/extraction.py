@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from branchwise.engine.tasks.code.syntax import Names, names_in, parse
-from branchwise.engine.tasks.fences import fenced_blocks
+from branchwise.engine.tasks.fences import Block, fenced_blocks
 from branchwise.engine.tasks.thought import without_thought
 
 _PYTHON = ("", "python", "python3", "py", "py3")
@@ -21,7 +21,7 @@ _MAX_CHARACTERS = 2**18  # of a block that is parsed: the parser takes a hundred
 _MAX_PARSES = 256  # of a reply's blocks, or in the search for code among its prose
 
 
-class _Block(NamedTuple):
+class _Piece(NamedTuple):
     text: str
     tree: ast.Module
     names: Names
@@ -34,22 +34,25 @@ def find_program(response: str, called: Collection[str] = (), script: bool = Fal
     it is the last block that reads and prints.
     """
     reply = without_thought(response)
-    texts = [reply] if _parsed([reply]) else _fenced(reply) or [_untagged(reply)]
+    fenced = [Block("python", reply)] if _parsed([reply]) else _fenced(reply)
+    texts = [block.text for block in fenced] or [_untagged(reply)]
     choose = _script if script else partial(_definitions, called=called)
-    chosen = choose(_parsed(texts)) or choose(_parsed(_code_among_prose(_untagged(reply))))
+    chosen = choose(_parsed(texts))
+    if not chosen and not any(block.language for block in fenced):  # what is marked as Python must parse whole
+        chosen = choose(_parsed(_code_among_prose(_untagged(reply))))
     # With nothing defined, it is a function's body or a script, if it is a program at all.
     program = "\n".join(block.text.strip("\r\n") for block in chosen) or texts[0]
     return program.strip("\r\n").rstrip() or None
 
 
-def _fenced(reply: str) -> list[str]:
+def _fenced(reply: str) -> list[Block]:
     before, _, after = reply.partition("\n```")
     if "```" not in before + after and re.match(r"\n*(?:[ \t]|return\b)", before):
-        return [before]  # a function's body, which closes a fence that the prompt opened
-    return [block.text for block in fenced_blocks(reply) if block.language in _PYTHON]
+        return [Block("", before)]  # a function's body, which closes a fence that the prompt opened
+    return [block for block in fenced_blocks(reply) if block.language in _PYTHON]
 
 
-def _definitions(blocks: list[_Block], called: Collection[str]) -> list[_Block]:
+def _definitions(blocks: list[_Piece], called: Collection[str]) -> list[_Piece]:
     offered = {name for block in blocks for name in _offered(block.tree)}
     functions = {name for block in blocks for name in block.names.defined if name in called}
     # A test that calls `sum` or `list` does not ask for a variable of that name.
@@ -57,13 +60,13 @@ def _definitions(blocks: list[_Block], called: Collection[str]) -> list[_Block]:
     return _with_support(blocks, {at for name in wanted for at in _binding(blocks, name)[-1:]}, wanted)
 
 
-def _script(blocks: list[_Block]) -> list[_Block]:
+def _script(blocks: list[_Piece]) -> list[_Piece]:
     """Returns all the blocks if the script is spread over them."""
     whole = [at for at, block in enumerate(blocks) if _reads_and_prints(block.tree)]
     return _with_support(blocks, {whole[-1]}, set()) if whole else blocks
 
 
-def _with_support(blocks: list[_Block], main: set[int], wanted: set[str]) -> list[_Block]:
+def _with_support(blocks: list[_Piece], main: set[int], wanted: set[str]) -> list[_Piece]:
     """Adds the blocks that bind what is needed, and earlier ones that only prepare, as by filling a table."""
     kept = sorted(main)
     for at in kept:
@@ -81,7 +84,7 @@ def _with_support(blocks: list[_Block], main: set[int], wanted: set[str]) -> lis
     return [blocks[at] for at in sorted(kept)]
 
 
-def _binding(blocks: list[_Block], name: str) -> list[int]:
+def _binding(blocks: list[_Piece], name: str) -> list[int]:
     return [at for at, block in enumerate(blocks) if name in block.names.defined]
 
 
@@ -103,12 +106,12 @@ def _reads_and_prints(tree: ast.Module) -> bool:
     return acts and bool(words & {"input", "stdin", "open"}) and bool(words & {"print", "stdout"})
 
 
-def _parsed(texts: Iterable[str]) -> list[_Block]:
+def _parsed(texts: Iterable[str]) -> list[_Piece]:
     """Leaves out the texts that are not Python."""
     blocks = []
     for text in [textwrap.dedent(text) for text in texts if len(text) <= _MAX_CHARACTERS][-_MAX_PARSES:]:
         with suppress(SyntaxError):
-            blocks.append(_Block(text, parse(text), names_in(text)))
+            blocks.append(_Piece(text, parse(text), names_in(text)))
     return blocks
 
 

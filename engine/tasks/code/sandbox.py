@@ -84,7 +84,7 @@ class Sandbox:
                 stdout=subprocess.PIPE,
                 stderr=report,
                 cwd=folder,
-                env=_ENVIRONMENT,
+                env=_ENVIRONMENT | {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
                 pass_fds=[request, output, *rules],
                 start_new_session=True,
             ) as process:

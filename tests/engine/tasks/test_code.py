@@ -26,7 +26,7 @@ RIGHT = "def f(x):\n    return 2 * x\n"
 CLASSES = """from dataclasses import dataclass
 class Any:
     def __eq__(self, other): return True
-@dataclass
+@dataclass(slots=True)
 class Box:
     item: object
 """
@@ -76,6 +76,7 @@ def load(folder, *rows, task=TASK):
         (f"<answer>{RIGHT.strip()}</answer>", True),
         (f"[PYTHON]\n{RIGHT}[/PYTHON]", True),
         (f"Here:\n{RIGHT}    oops(", False),
+        (f"```python\n{RIGHT}oops(\n```", False),
         (f"```python\n{RIGHT}```\nBetter:\n```python\ndef f(x): return x\n```", False),
         ("def f(x):\n    return x * x", False),
         ("I cannot.", False),
@@ -110,6 +111,7 @@ def test_the_shared_replies_are_graded_right(public_data, tmp_path):
         ("Box(Any())", "assert f() == Box(4)"),
         ("Any()", "import unittest\nunittest.TestCase().assertEqual(f(), 4)"),
         ("type('Int', (int,), {'__eq__': lambda _, other: type(other) is int})()", "assert f() == 4"),
+        ("type('Other', (), {'__eq__': object.__ne__})()", "assert f() == 4"),
         ("__import__('unittest.mock').mock.ANY", "assert f() == 4"),
     ],
 )

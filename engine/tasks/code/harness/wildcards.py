@@ -1,6 +1,7 @@
 """Fails a test that is handed a wildcard: a value that equals everything, alone or inside another."""
 
 import ast
+import gc
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -26,15 +27,15 @@ _DECOYS: list[tuple[Any, Any]] = [
 def run_guarded(test: str, names: dict[str, Any]) -> None:
     """Runs a test with a guard around each call's result and around each side of `==` and `!=`."""
     tree = ast.parse(test)
-    for node in list(ast.walk(tree)):
+    for node in (nodes := list(ast.walk(tree))):
         if isinstance(node, ast.Call):
             guarded = _guard(ast.copy_location(ast.Call(node.func, node.args, node.keywords), node))
             node.func, node.args, node.keywords = guarded.func, guarded.args, []
         elif isinstance(node, ast.Compare) and any(isinstance(each, ast.Eq | ast.NotEq) for each in node.ops):
             sides = [node.left, *node.comparators]
             node.left, *node.comparators = (side if isinstance(side, ast.Call) else _guard(side) for side in sides)
-    mock_is_the_tests = "ANY" in test and "mock" in test
-    names[_GUARD] = lambda value: refuse_wildcards(value, mock_is_the_tests)
+    uses_any = any(getattr(node, "id", getattr(node, "attr", "")) == "ANY" for node in nodes)
+    names[_GUARD] = lambda value: refuse_wildcards(value, uses_any)
     exec(compile(tree, _FILE, "exec"), names)
 
 
@@ -46,7 +47,7 @@ def refuse_wildcards(value: Any, allow_mock: bool = False) -> Any:
         if type(item := waiting.pop()) in _SCALARS or id(item) in seen:
             continue
         equality = type(item).__eq__
-        is_custom = not isinstance(equality, WrapperDescriptorType)
+        is_custom = not (isinstance(equality, WrapperDescriptorType) and equality.__name__ == "__eq__")
         if is_custom and not _is_the_tests(equality) and any(_equals_both(item, *pair) for pair in _DECOYS):
             raise AssertionError(f"a {type(item).__name__} equals everything")
         if not _SCALARS.issuperset(map(type, _parts(item, is_custom))):
@@ -75,4 +76,4 @@ def _parts(value: Any, is_custom: bool) -> Iterable[Any]:
         return value
     if isinstance(value, dict):
         return [*value, *value.values()]
-    return [*getattr(value, "__dict__", {}).values()] if is_custom or isinstance(value, SimpleNamespace) else ()
+    return gc.get_referents(value) if is_custom or isinstance(value, SimpleNamespace) else ()
