@@ -152,9 +152,9 @@ def _read_inputs(row: Row, names: tuple[str, ...], public_count: int) -> Tests:
         raise InputError(f"{row.where}: cannot read its canonical_solution, assertion and atol: {error}.") from None
     suite = Suite([], "", preamble, [], function, inputs, reference, tolerance, compare)
     setup = "\n".join(line for line in script.splitlines() if line.startswith(("import ", "from ")))
-    used = _cells(row, "entry_point", "canonical_solution", "assertion", "atol")
+    used = [name for name in ("entry_point", "canonical_solution", "assertion", "atol") if name in row.fields]
     public = Suite(shown[:public_count], setup)
-    return Tests([cell.name for cell in (*cells, *used)], suite, public or None)
+    return Tests([*(cell.name for cell in cells), *used], suite, public or None)
 
 
 def _cells(row: Row, *names: str, read: Any = lambda row, cell: cell.value) -> list[Cell]:

@@ -38,7 +38,8 @@ def find_program(response: str, called: Collection[str] = (), script: bool = Fal
     texts = [block.text for block in fenced] or [_untagged(reply)]
     choose = _script if script else partial(_definitions, called=called)
     chosen = choose(_parsed(texts))
-    if not chosen and not any(block.language for block in fenced):  # what is marked as Python must parse whole
+    marked = [block.text for block in fenced if block.language]  # as Python, so that a syntax error is the program's
+    if not chosen and len(_parsed(marked)) == len(marked):
         chosen = choose(_parsed(_code_among_prose(_untagged(reply))))
     # With nothing defined, it is a function's body or a script, if it is a program at all.
     program = "\n".join(block.text.strip("\r\n") for block in chosen) or texts[0]

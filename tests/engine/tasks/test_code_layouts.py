@@ -106,6 +106,11 @@ LAYOUTS = {
         "def f(z): return [round(abs(z), 2)]",
         "def f(z): return [round(abs(z))]",
     ),
+    "EvalPlus, infinity": (
+        by_reference("def f(x): return min(x, 9)", "assert f(1) == 1", [1], [float("inf")]),
+        "def f(x): return x if x < 9 else 9",
+        "def f(x): return x",
+    ),
     "EvalPlus, arguments that are changed": (
         by_reference("def f(xs): return xs.pop()", "assert f([1]) == 1", [[1]], [[2, 91]]),
         "def f(xs): return xs.pop()",
