@@ -89,7 +89,7 @@ class Sandbox:
                 start_new_session=True,
             ) as process:
                 try:
-                    succeeded, seconds, memory_mb = map(float, process.communicate()[0].split() or [0, 0, 0])
+                    succeeded, seconds, memory_mb = map(float, (process.communicate()[0] or b"0 0 0").split())
                 finally:
                     process.terminate()
             said = os.pread(report, 4096, 0).decode(errors="replace")

@@ -31,7 +31,7 @@ def contest(**columns):
 
 
 def by_reference(solution, assertion, *inputs, **columns):
-    row = {"prompt": f'"""Write f.\n{assertion}\n"""\n', "entry_point": "f", "canonical_solution": solution}
+    row = {"prompt": f'"""\nWrite f.\n{assertion}\n"""\n', "entry_point": "f", "canonical_solution": solution}
     return row | {"assertion": assertion, "base_input": inputs[:1], "plus_input": inputs[1:], "atol": 0} | columns
 
 

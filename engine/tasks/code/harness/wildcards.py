@@ -33,7 +33,8 @@ def run_guarded(test: str, names: dict[str, Any]) -> None:
             node.func, node.args, node.keywords = guarded.func, guarded.args, []
         elif isinstance(node, ast.Compare) and any(isinstance(each, ast.Eq | ast.NotEq) for each in node.ops):
             sides = [node.left, *node.comparators]
-            node.left, *node.comparators = (side if isinstance(side, ast.Call) else _guard(side) for side in sides)
+            sides = [side if isinstance(side, ast.Call) else _guard(side) for side in sides]
+            node.left, node.comparators = sides[0], sides[1:]
     uses_any = any(getattr(node, "id", getattr(node, "attr", "")) == "ANY" for node in nodes)
     names[_GUARD] = lambda value: refuse_wildcards(value, uses_any)
     exec(compile(tree, _FILE, "exec"), names)
