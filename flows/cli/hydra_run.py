@@ -7,7 +7,7 @@ from pathlib import Path
 from branchwise.engine.errors import InputError
 from branchwise.flows import evaluate, sweep
 from branchwise.flows.cli.invocation import Invocation
-from branchwise.flows.cli.run_flows import print_evaluation, print_sweep
+from branchwise.flows.cli.results import print_evaluation, print_sweep
 from branchwise.flows.config.compose import Config
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.logs import log_to_stderr

@@ -18,8 +18,9 @@ from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.labels.sampling import label_as_entry, labelling_strategy
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.batch_worker import BatchJob
+from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import VerifierRef, load_judge, load_pool, locate_verifier, open_verifier_workers
+from branchwise.flows.resources.models import load_judge, load_pool, locate_verifier, open_verifier_workers
 from branchwise.flows.resources.verifiers import open_verifier
 
 Kind = Literal["evaluate", "label"]
