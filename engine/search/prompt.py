@@ -39,7 +39,7 @@ class Prompt:
     stop: tuple[str, ...] = ()  # a reply ends before the first of these
     ignore_eos: bool = False  # only a stop string or max_tokens ends a solution
     json_schema: dict[str, Any] | None = field(default=None, hash=False)  # that every reply follows
-    instruction: str | None = None  # follows each question, in its turn
+    instruction: str | None = None  # follows the question, in its turn
     cue: bool = True  # a finished solution that does not state its answer is made to
 
     def __post_init__(self) -> None:
@@ -99,9 +99,7 @@ class Prompt:
         system = "\n\n".join(turn["content"] for turn in history if turn["role"] == "system") or self.system
         turns = [("system", system)] if system else []
         for example in self.examples:
-            turns += [("user", self._asking(example.question)), ("assistant", example.solution)]
+            turns += [("user", example.question), ("assistant", example.solution)]
         turns += [(turn["role"], turn["content"]) for turn in history if turn["role"] != "system"]
-        return [{"role": role, "content": content} for role, content in [*turns, ("user", self._asking(question))]]
-
-    def _asking(self, question: str) -> str:
-        return f"{question}\n\n{self.instruction}" if self.instruction else question
+        turns.append(("user", f"{question}\n\n{self.instruction}" if self.instruction else question))
+        return [{"role": role, "content": content} for role, content in turns]

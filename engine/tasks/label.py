@@ -82,7 +82,7 @@ class Label(Task):
 def instruction(labels: Sequence[str]) -> str:
     """Returns what a prompt says after each text."""
     listed = "".join(f"\n- {label}" for label in labels)
-    return f"Which of these labels fits the text above best?{listed}\n\nReply with the label alone."
+    return f"Which of these labels fits the text above best?{listed}"
 
 
 def label_words(text: str) -> tuple[str, ...]:

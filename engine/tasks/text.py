@@ -75,6 +75,8 @@ class Text(Task):
 def _is_bare(reply: str) -> bool:
     """Says whether a reply is a name or a short phrase, and no sentence."""
     words = reply.split()
+    if len(words) == 1 and not reply.endswith(":"):
+        return True
     if "\n" in reply or not 0 < len(words) <= _BARE_WORDS or reply.endswith(":") or _VERBS & set(words_of(reply)):
         return False
     is_name = not any(word.islower() and word not in _LINKS for word in words)
