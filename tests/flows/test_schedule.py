@@ -200,7 +200,7 @@ def test_two_homes_with_one_job_name_leave_each_others_runs_alone(small, tmp_pat
 
 @pytest.mark.process
 def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_fp8_alias(tmp_path, tiny):
-    problems = write_rows(tmp_path / "problems.jsonl", copier_problems(60))
+    problems = write_rows(tmp_path / "problems.jsonl", copier_problems(120))
     overrides = (
         *(f"model.name={save_copier(tmp_path / 'copier')}", f"data.path={problems}", "data.limit=null"),
         *("prompt=small", "task=math"),
