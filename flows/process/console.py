@@ -40,7 +40,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
-    Console(width=200).print(table)  # wide, since a figure that is cut to fit is worse than a long line
+    Console(width=1000).print(table)  # wide, since a figure that is cut to fit is worse than a long line
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def start(
 
     It has a session of its own, so that Ctrl-C leaves it up while runs are closed.
     """
-    address = listener.getsockname()
+    host, port = listener.getsockname()
     command = [sys.executable, "-P", "-Wignore", "-m", "uvicorn", "--app-dir", os.devnull, "--log-level", "error"]
     with listener, log.open("wb") if log else nullcontext() as output:
         server = subprocess.Popen(
@@ -71,7 +71,7 @@ def start(
         )
     end_with_this_process(server)
     try:
-        with closing(HTTPConnection(*address, timeout=_START_SECONDS)) as probe:
+        with closing(HTTPConnection(host, port, timeout=_START_SECONDS)) as probe:
             probe.request("GET", program.health)  # it waits in the socket's backlog
             probe.getresponse().read()
     except OSError:

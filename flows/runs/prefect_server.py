@@ -14,4 +14,4 @@ def create_app() -> App:
     }
     from prefect.server.api import server  # it reads its settings when it is imported
 
-    return same_origin_only(server.create_app(final=True))  # type: ignore[arg-type]
+    return same_origin_only(server.create_app(final=True))

@@ -25,4 +25,4 @@ def create_app() -> App:
         handlers.initialize_backend_stores(tracking_uri(), tracking_uri(), _PROXIED)
     from mlflow.server.fastapi_app import app
 
-    return same_origin_only(with_login(app, os.environ[LOGIN_VARIABLE], MLFLOW.health))  # type: ignore[arg-type]
+    return same_origin_only(with_login(app, os.environ[LOGIN_VARIABLE], MLFLOW.health))

@@ -206,7 +206,7 @@ def test_retraining_labels_trains_and_quantizes_a_separate_model_through_to_its_
         *("prompt=small", "task=math"),
         *("prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8", "registry.name=retrained"),
         *("verifier=prm", f"train.backbone={tiny}", "train.learning_rate=2e-3", "train.pack_tokens=128"),
-        *("gate.fraction=0.5", "gate.min_spearman=0.9"),
+        *("train.epochs=20", "gate.fraction=0.5", "gate.min_spearman=0.9"),
     )
     job = ScheduledJob("retrain", "", overrides=overrides)
     config = _split_problems({"prm": job}, lambda more: compose_all(more)[0])["prm"]
