@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Trains a head of verifier=builtin, in an empty folder: train.sh MODEL GSM8K_TRAIN.jsonl
 # The same command resumes. Each head takes under an hour on two cores.
+# A card gets the threshold of its own gate. docs/verifiers.md says where those of the shipped heads come from.
 set -euo pipefail
 model=$1 gsm8k=$2 here=$(dirname "$0")
 

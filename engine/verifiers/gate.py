@@ -10,15 +10,12 @@ import scipy
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.verifiers.errors import CannotPassError as CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import Report, Scores, measure
 from branchwise.engine.verifiers.offline import Scored
 
 MIN_MIXED_PROBLEMS = 8  # with fewer, an interval means little
-
-
-class CannotPassError(InputError):
-    """No verifier could pass the gate with these labels, so none is trained."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from branchwise.engine.problem import family
-from branchwise.engine.verifiers.gate import CannotPassError
+from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.survey import within

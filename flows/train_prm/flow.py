@@ -97,11 +97,11 @@ def prepare(settings: Settings) -> _Inputs:
     champion = VerifierRef.at(version.uri) if version else None
     if champion and (champion.card is None or champion.card.kind != kind):
         raise InputError(f"The champion {champion.uri} is not a {kind}. Choose another registry.name for this one.")
-    if champion and champion.card and champion.card.task and not settings.labels.path:
+    if champion and champion.card and champion.card.task:
         theirs, ours = name_of(champion.card.task), name_of(settings.task)
-        if theirs != ours:
+        if theirs != ours and not (settings.labels.path and "auto" in (theirs, ours)):
             raise InputError(
-                f"The champion {champion.uri} has learned the task {theirs}, and these problems are {ours}. "
+                f"The champion {champion.uri} has learned the task {theirs}, and this one would learn {ours}. "
                 "Give this task a registry.name of its own."
             )
     if not (settings.labels.path or settings.gate.path or (champion and find_gate(champion))):

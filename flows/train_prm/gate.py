@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from branchwise.engine.problem import family
-from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, CannotPassError, judge_perfect
+from branchwise.engine.verifiers.errors import CannotPassError
+from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, judge_perfect
 from branchwise.engine.verifiers.holdout import choose_gate, hold_out, training_families
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource, write_labels
 from branchwise.engine.verifiers.labels.reading import read_labels
@@ -80,15 +81,20 @@ def _first_usable_gate(
         except CannotPassError as error:
             reason = str(error)
             continue
-        passed, reason = judge_perfect(gate, settings.active_task, rest()) if settings.gate.required else (True, "")
-        if passed and settings.gate.required and found.kind == "value" and found.right + found.wrong:
-            passed = min(found.right, found.wrong) >= MIN_MIXED_PROBLEMS
-            reason = "The labels have too few right or wrong solutions to learn from."
-        if passed:
+        if not (reason := _obstacle(gate, rest, found, settings) if settings.gate.required else ""):
             log.info("The gate is %s.", name)
             return gate
     cause = "Set gate.path to other labels." if settings.gate.path else found.likely_cause
     raise CannotPassError(f"{_STOPPED} {reason} {cause}")
+
+
+def _obstacle(gate: list[Labelled], rest: LabelSource, found: Survey, settings: Settings) -> str:
+    """Returns why no verifier could pass, or nothing if one could."""
+    if not (perfect := judge_perfect(gate, settings.active_task, rest())).passed:
+        return perfect.reason
+    if found.kind == "value" and found.right + found.wrong and min(found.right, found.wrong) < MIN_MIXED_PROBLEMS:
+        return "The labels have too few right or wrong solutions to learn from."
+    return ""
 
 
 def _gates_to_try(settings: Settings, champion: VerifierRef | None) -> Iterator[tuple[str, Path | None, float]]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine.verifiers.gate import CannotPassError
+from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.train_prm.gate import check_gate_size
@@ -50,3 +50,5 @@ def test_labels_that_cannot_pass_stop_the_run_before_training(run, tmp_path, row
 def test_a_gate_that_is_too_small_takes_half_of_the_labels(run, tmp_path):
     summary = run("train-prm", "out", "task=math", f"labels.path={write_rows(tmp_path / 'few.jsonl', learnable(24))}")
     assert (summary["promoted"], summary["metrics"]["gate"]["mixed_problems"]) == (True, 12)
+    with pytest.raises(SystemExit, match=r"learned the task math.*registry\.name"):
+        run("train-prm", "other", "task=text", f"labels.path={tmp_path / 'few.jsonl'}")

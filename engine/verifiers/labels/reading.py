@@ -88,7 +88,7 @@ def _mark(value: Any) -> bool | None:
 def _trl(fields: Fields) -> Iterator[Labelled]:
     labels, values = tuple(map(_mark, _items(fields["labels"]))), fields.get("soft_labels")
     implied = False if False in labels else labels[-1] if labels else None
-    kind = fields.get("label_kind") or "step"
+    kind: Any = fields.get("label_kind") or "step"
     generator = fields.get("generator") if fields.get("source") == "model-labelled" else None
     yield Labelled(
         question=fields["prompt"],

@@ -9,7 +9,7 @@ from hashlib import sha256
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import family
 from branchwise.engine.verifiers.card import LabelKind
-from branchwise.engine.verifiers.gate import CannotPassError
+from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 
 _RARE = 0.1
