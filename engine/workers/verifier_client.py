@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from branchwise.engine.loop_thread import LoopThread
+from branchwise.engine.search.decision import Training
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.workers.config import Launch
@@ -87,6 +88,7 @@ class VerifierWorkers(RemoteVerifier):
             lambda: uuid.uuid4().hex,
         )
         self.trained_on = frozenset(scorers.traits["trained_on"])
+        self.trained_under = tuple(Training(**each) for each in scorers.traits.get("trained_under", ()))
 
     @property
     def traits(self) -> dict[str, Any]:
