@@ -110,4 +110,6 @@ def trainings(config: Mapping[str, Any], command: str) -> list[Training]:
     for uri in uris:
         with suppress(InputError):
             found.append(locate(uri, model).training)
+    if command == "train-prm" and not Path(config["labels"]["path"] or ".").expanduser().is_dir():
+        return [each for each in found if each.task]  # of a label file, a card that names no task says nothing
     return found

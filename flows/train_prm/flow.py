@@ -12,6 +12,7 @@ import torch
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import atomic_write
 from branchwise.engine.search.decision import name_of
+from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.verifiers.card import Card, Kind
 from branchwise.engine.verifiers.gate import Verdict, judge
 from branchwise.engine.verifiers.head import choose_layers
@@ -138,7 +139,10 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
     separator = (kind != "head" and settings.verifier.step_separator) or settings.prompt.step_separator
     # The run's key, so that a resumed run finds the version that it may have registered already.
     card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.key)
-    card = replace(card, task=settings.task, prompt=asdict(settings.prompt))
+    # Imported labels do not say what they were written under, so a default is not put on the card as if they did.
+    unknown = not trained.generators and name_of(settings.task) == "auto"
+    unread = unknown and kind != "head" and settings.prompt == Prompt.preset("chat")
+    card = replace(card, task=None if unknown else settings.task, prompt=None if unread else asdict(settings.prompt))
     with showing_progress(f"Training the {kind}") as progress:
         if kind == "head":
             engine = load_engine(settings)

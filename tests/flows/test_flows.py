@@ -95,6 +95,7 @@ def test_the_champion_changes_only_through_the_gate_or_a_rollback(run, small, la
     first = run("train-prm", "first", labels)
     assert (first["version"], first["promoted"], first["training_solutions"]) == (1, True, 45 * 6)
     assert run("train-prm", "first", labels) == first
+    assert load_verifier(tmp_path / "first/model").card.task is None
     assert {"data_digest", "verifier_id", "backbone"} <= resolve(first["uri"]).tags.keys()
     assert run("evaluate", "search", "verifier=head", "search=mcts")["verifier"] == first["uri"]
     assert f"uri: {first['uri']}" in (tmp_path / "search/config.yaml").read_text()
