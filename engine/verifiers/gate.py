@@ -10,7 +10,6 @@ import scipy
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.task import Task
-from branchwise.engine.verifiers.errors import CannotPassError as CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import Report, Scores, measure
 from branchwise.engine.verifiers.offline import Scored

@@ -10,7 +10,7 @@ from itertools import compress
 import numpy as np
 import pytest
 
-from branchwise.engine import Engine, Prompt, load_verifier
+from branchwise.engine import Engine, load_verifier
 from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.flows.tracking.connection import tracking_uri
 from branchwise.flows.tracking.registry import Registry, resolve
@@ -41,7 +41,7 @@ def test_plain_mlflow_loads_a_head_and_a_prm_and_gives_our_scores(run, labels, t
     given = json.dumps([{"question": row.question, "steps": row.steps} for row in rows])
     done = subprocess.run([sys.executable, "-P", "-c", _PLAIN, tracking_uri(), given, *uris], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
-    engine = Engine.load(tiny, Prompt(system=None, examples=()))
+    engine = Engine.load(tiny)  # the head brings the prompt that it was trained under
     for name, theirs in zip(("head", "prm"), json.loads(done.stdout), strict=True):
         ours = score_solutions(load_verifier(tmp_path / name / "model"), engine, rows)
         np.testing.assert_allclose(
