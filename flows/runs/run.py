@@ -21,6 +21,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
 from branchwise.engine.search.decision import target_of
+from branchwise.engine.verifiers.builtin import BUILTIN
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.params import used_settings
 from branchwise.flows.config.settings import Settings
@@ -274,11 +275,13 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _upgraded(identity: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Migrates that of a run from before the cue. There no task meant math, and `task=math` went into `plugins`."""
+    """Migrates that of a run from before the cue, in which no task meant math."""
     if "cue" in identity["prompt"]:
         return identity
     math, task = {"_target_": target_of("math")}, identity.get("task") or {}
-    kept = {key: value for key, value in identity.items() if not (key == "plugins" and task == math)}
+    # `task=math` went into the first digest. The cards of the heads that ship have gained fields, and kept their ids.
+    stale = {"plugins": task == math, "verifier_digest": identity["verifier"].get("uri") == BUILTIN}
+    kept = {key: value for key, value in identity.items() if not stale.get(key)}
     return kept | {"prompt": identity["prompt"] | {"cue": False}, "task": task if task.get("_target_") else math}
 
 
