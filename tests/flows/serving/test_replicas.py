@@ -24,6 +24,7 @@ def test_replicas_take_prompts_by_prefix_stand_in_for_each_other_and_share_the_b
     server = Server(home(), free_port())
     port = f"serve.port={server.port}"
     settings = [port, f"kv.bus={bus.url}", "kv.pages=512", f"serve.max_budget={10**7}", "deploy.canaries=2"]
+    settings += ["prompt=small", "task=math"]
     said = []
 
     def processes():
