@@ -4,18 +4,24 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.fences import fenced_blocks
 from branchwise.engine.tasks.marks import reply_of
 from branchwise.engine.tasks.math import Math
+from branchwise.engine.tasks.math.equivalence import equivalent, plain
 from branchwise.engine.tasks.math.extraction import marked_answer
+from branchwise.engine.tasks.math.normalization import normalize
+from branchwise.engine.tasks.math.numbers import parse_number
 from branchwise.engine.tasks.options import listed_options
 from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.text import Text
 
 _ASKS = re.compile(r"[?\uff1f\u061f\d]")  # a question mark, or a number to work with
+_FORMULA = re.compile(r"\\(?:d?frac|sqrt|pi|cdot|times)|\w\^[\d{]")
 _BARE_WORDS, _SHORT_CHARACTERS = 3, 80  # the most in a reply that is its own answer, and in a short answer
 _ENOUGH = 3  # solutions, to tell that a question has no short answer
 
@@ -37,9 +43,9 @@ class Auto(Task):
         return answer if 0 < len(answer) <= _SHORT_CHARACTERS else None
 
     def same(self, first: str, second: str) -> bool:
-        if None not in (values := (_value(first), _value(second))):
-            return values[0] == values[1]
-        return Text().same(first, second) or Math().same(first, second)
+        """Only two formulas in LaTeX go to the algebra, since these answers may be any text."""
+        (ours, is_formula), (theirs, is_also) = _meaning(first), _meaning(second)
+        return ours == theirs or (is_formula and is_also and equivalent(first, second))
 
     def is_open(self, answers: Sequence[str | None]) -> bool:
         """Numbers may yet agree. Words that have not by now will not, and nor will long JSON."""
@@ -47,7 +53,7 @@ class Auto(Task):
         numbers = sum(len(answer) <= _SHORT_CHARACTERS and any(map(str.isdigit, answer)) for answer in given)
         if len(answers) < _ENOUGH or 2 * numbers > len(answers):
             return False
-        return len({_value(answer) or answer.casefold() for answer in given}) == len(given)
+        return len(set(map(_meaning, given))) == len(given)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
         answer = self.extract(response)
@@ -70,6 +76,16 @@ class _Asked(Auto):
 
     def cue(self, response: str) -> Cue | None:
         return None if self.extract(response) or marked_answer(response) or fenced_blocks(response) else Cue()
+
+
+@lru_cache(maxsize=4096)
+def _meaning(answer: str) -> tuple[Fraction | str, bool]:
+    """Returns what is equal for equal answers, and whether the answer is a formula."""
+    if len(answer) <= _SHORT_CHARACTERS and (number := parse_number(plain(normalize(answer)))) is not None:
+        return number, False
+    if (value := _value(answer)) is not None:
+        return value, False
+    return Text().canonical(plain(answer)), bool(_FORMULA.search(answer))
 
 
 def _value(text: str) -> str | None:

@@ -49,13 +49,13 @@ class Text(Task):
         return next(iter(_readings(response)), None)
 
     def same(self, first: str, second: str) -> bool:
-        return self._canonical(first) == self._canonical(second)
+        return self.canonical(first) == self.canonical(second)
 
     def is_correct(self, problem: Problem, response: str) -> bool:
-        golds = set(map(self._canonical, problem.answers))
-        return any(self._canonical(reading) in golds for reading in _readings(response))
+        golds = set(map(self.canonical, problem.answers))
+        return any(self.canonical(reading) in golds for reading in _readings(response))
 
-    def _canonical(self, text: str) -> str:
+    def canonical(self, text: str) -> str:
         """Returns JSON in one layout, a phrase as its words, and other text without the marks around it."""
         text = unicodedata.normalize("NFC", text.strip())
         try:

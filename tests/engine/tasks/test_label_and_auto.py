@@ -36,6 +36,8 @@ def test_labels_that_cannot_classify_are_refused(labels):
     ("first", "second", "same"),
     [
         ("So the answer is 1/2.", r"We get \boxed{0.5}", True),
+        (r"\boxed{\sqrt{8}}", r"\boxed{2\sqrt{2}}", True),
+        (r"\boxed{\frac{1}{2}}", "The answer is $0.50.", True),
         ("Paris", "The answer is paris.", True),
         ("The answer is B.", "The answer is Rome.", True),
         ('{"a": 1, "b": [2]}', '```json\n{"b":[2.0],"a":1}\n```', True),
@@ -52,3 +54,8 @@ def test_with_no_task_replies_vote_on_what_they_give(first, second, same):
 
 def test_with_no_task_a_number_in_prose_is_no_answer():
     assert Auto().extract("I am sorry that you were charged 2 times for the camera.") is None
+
+
+def test_with_no_task_odd_short_replies_take_no_algebra(monkeypatch):
+    monkeypatch.setattr("branchwise.engine.tasks.math.equivalence.same_by_algebra", pytest.fail)
+    assert not Auto().same("x7(q", "2k+)z")
