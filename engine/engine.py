@@ -11,7 +11,7 @@ from branchwise.engine.models.tokenizer import Message
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, load_generator
 from branchwise.engine.search.decision import Input, built_in, decide_prompt, decide_task, section_of
-from branchwise.engine.search.lookahead import Lengths
+from branchwise.engine.search.forecast import History
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
@@ -30,8 +30,8 @@ _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokeni
 class Engine:
     """Use it from one thread at a time. Searches that are awaited together share batches and prefix pages."""
 
-    def __init__(self, generator: Generator, prompt: Prompt | None = None) -> None:
-        """With no `prompt`, each search takes that of its verifier or its task."""
+    def __init__(self, generator: Generator, prompt: Prompt | None = None, history: History | None = None) -> None:
+        """With no `prompt`, each search takes that of its verifier or its task. Engines may share a `history`."""
         self._own_prompt = asdict(prompt) if prompt else {}
         prompt = prompt or Prompt.preset("chat")
         if prompt.thinking and not generator.tokenizer.thinks(prompt.system):
@@ -40,7 +40,7 @@ class Engine:
                 "Choose another prompt, such as boxed, or a thinking model."
             )
         self.generator, self.prompt = generator, prompt
-        self._lengths = Lengths()
+        self.history = history or History()
 
     @classmethod
     def load(
@@ -73,8 +73,8 @@ class Engine:
             raise InputError("The prompt has no text that the tokenizer knows.")
         engine._admit(len(tokens), strategy)
         known = self.generator, engine.prompt, strategy, question, tokens
-        policy = ServerPolicy(*known) if self.generator.server else RuntimePolicy(*known, self._lengths)
-        return Tree(policy, engine.prompt, strategy, question, public)
+        policy = ServerPolicy(*known) if self.generator.server else RuntimePolicy(*known)
+        return Tree(policy, engine.prompt, strategy, question, public, self.history)
 
     def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":
         """Returns both with the task and the prompt that they leave open. Refuses a verifier trained under others."""
@@ -82,7 +82,7 @@ class Engine:
         if strategy.task is UNDECIDED:
             strategy = replace(strategy, task=built_in(decide_task({}, trained, Input()).section))
         fields = decide_prompt(self._own_prompt, section_of(strategy.task), trained, Input()).section
-        return self if fields == self._own_prompt else self._under(Prompt.of(fields)), strategy
+        return self if fields == self._own_prompt else Engine(self.generator, Prompt.of(fields), self.history), strategy
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""
@@ -114,11 +114,6 @@ class Engine:
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens
-
-    def _under(self, prompt: Prompt) -> "Engine":
-        engine = Engine(self.generator, prompt)
-        engine._lengths = self._lengths
-        return engine
 
     def _check_strategy(self, strategy: Strategy) -> None:
         if server := self.generator.server:

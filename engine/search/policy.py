@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from branchwise.engine.runtime.requests import Sampling
-from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Handle, Node
 from branchwise.engine.search.result import Usage
@@ -20,8 +20,7 @@ class Policy(ABC):
     masks = False  # whether it can hold a step to a grammar
     listener: Callable[[bytes], None] | None = None  # gets each token's text, for a search that writes one solution
 
-    @abstractmethod
-    async def open(self, root: Node, budget: Budget) -> None:
+    async def open(self) -> None:  # noqa: B027
         """Processes the prompt."""
 
     @abstractmethod
@@ -44,25 +43,12 @@ class Policy(ABC):
         """Frees the node's subtree, whose handles are `pruned` from then on. Releasing the root ends the search."""
 
     @abstractmethod
+    def discard(self, node: Node) -> None:
+        """Releases a step that the budget turned out not to cover, and counts its work as discarded."""
+
+    @abstractmethod
     def cost(self) -> Usage:
-        """Returns the generator's share of the usage, less the generated tokens. It is complete after `drain`."""
-
-    # The rest only change a search's speed.
-
-    async def drain(self) -> None:  # noqa: B027
-        """Drops the work that it has begun ahead of need."""
+        """Returns the generator's share of the usage, less the generated tokens."""
 
     def remember(self) -> None:  # noqa: B027
         """As `Tree.remember`."""
-
-    def on_expand(self, node: Node, children: int) -> None:  # noqa: B027
-        """Is told that the algorithm asks for children."""
-
-    def on_child(self, child: Node, sampling: Sampling) -> None:  # noqa: B027
-        """Is told that one of those has been scored."""
-
-    def on_rollout(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> None:  # noqa: B027
-        """Is told that the algorithm asks for a rollout, which may have to wait for the budget."""
-
-    def on_settled(self, claim: Claim) -> None:  # noqa: B027
-        """Is told that a claim has ended."""

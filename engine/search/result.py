@@ -23,7 +23,7 @@ class Usage:
     recomputed_tokens: int | None = 0
     scored_tokens: int = 0  # read by a separate verifier
     flops: int | None = 0  # 2 x parameters x tokens run, over both models, less cached and recomputed tokens
-    discarded_tokens: int = 0  # run early to keep a GPU busy, and then not needed. They are not in `flops` either
+    discarded_tokens: int = 0  # run before they were sure to be needed, and then not. They are not in `flops` either
 
     def __add__(self, other: "Usage") -> "Usage":
         sums: Any = map(total, zip(astuple(self), astuple(other), strict=True))

@@ -16,7 +16,6 @@ async def search(tree: Tree) -> Result:
 
 
 async def conclude(tree: Tree) -> Result:
-    await tree.policy.drain()
     strategy, nodes = tree.strategy, list(tree.root.walk())[1:]
 
     def score(node: Node) -> float:

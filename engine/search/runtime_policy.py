@@ -8,9 +8,8 @@ from branchwise.engine.kv import Branch
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling, State, TreeUsage
 from branchwise.engine.runtime.runtime import PrunedError
-from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
-from branchwise.engine.search.lookahead import Lengths, Lookahead
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
@@ -40,13 +39,7 @@ class RuntimePolicy(Policy):
     masks = True
 
     def __init__(
-        self,
-        generator: Generator,
-        prompt: Prompt,
-        strategy: Strategy,
-        question: str,
-        tokens: Sequence[int],
-        lengths: Lengths | None = None,
+        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
     ) -> None:
         self.generator, self.prompt, self._runtime = generator, prompt, generator.runtime
         self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
@@ -54,20 +47,30 @@ class RuntimePolicy(Policy):
         self.thought = Thought.after(tokens, generator.tokenizer, prompt)
         self.constraints = Constraints.of(prompt, generator.tokenizer)
         self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
-        self._seed, self._sampling = seed_of(strategy.seed, question), strategy.sampling
-        self._lengths = lengths or Lengths()
-        self._lookahead: Lookahead | None = None
+        self._seed, self._discarded = seed_of(strategy.seed, question), 0
+        self._apart: dict[Claim, TreeUsage] = {}  # of the optimistic rollouts
 
-    async def open(self, root: Node, budget: Budget) -> None:
+    async def open(self) -> None:
         self.root.state = (await self._runtime.prefill(self.root.branch, self.usage)).state
-        if self._runtime.fill_rows:
-            known = budget, root, self.usage, self._sampling, self._lengths, self.prompt.max_step_tokens
-            self._lookahead = Lookahead(self._runtime, self, self._decode, *known)
-            self._lookahead.open()
 
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        early = self._lookahead and await self._lookahead.take((parent, index), sampling, claim)
-        return early or await self._decode(parent, index, sampling, claim, self.usage)
+        if parent.pruned:
+            raise PrunedError
+        started, path, above, cache = time.time(), (*parent.path, index), handle_of(parent), self._runtime.cache
+        step, usage = self._builder(parent, path, sampling, claim), self._usage_of(claim)
+        if parent.finished:
+            cache.truncate(above.branch, above.branch.size - 1)
+        branch, before = cache.fork(above.branch), usage.computed
+        try:
+            output = await self._runtime.decode(branch, usage, above.state, step)
+        except BaseException:
+            cache.prune(branch)
+            if claim.provisional:
+                self._discarded += usage.computed - before
+            raise
+        assert step.stop is not None
+        handle, pooled = RuntimeHandle(branch, output.state), len(step.tokens) - step.stop.terminal
+        return step.node(path, handle, started, features=output.features, pooled=pooled)
 
     def room(self, node: Node) -> int:
         return self._longest - handle_of(node).branch.size
@@ -80,54 +83,28 @@ class RuntimePolicy(Policy):
         if node.parent is None:
             self._runtime.state_cache.forget(self.usage)
 
+    def discard(self, node: Node) -> None:
+        self.release(node)
+        self._discarded += node.pooled
+
     def cost(self) -> Usage:
+        usages = [self.usage, *self._apart.values()]
         return Usage(
             prompt_tokens=self.root.branch.size,
-            cached_tokens=self.usage.cached,
-            recomputed_tokens=self.usage.recomputed,
-            flops=2 * self.generator.parameters * self.usage.computed,
-            discarded_tokens=self.usage.discarded,
+            cached_tokens=sum(usage.cached for usage in usages),
+            recomputed_tokens=sum(usage.recomputed for usage in usages),
+            flops=2 * self.generator.parameters * (sum(usage.computed for usage in usages) - self._discarded),
+            discarded_tokens=sum(usage.discarded for usage in usages) + self._discarded,
         )
-
-    async def drain(self) -> None:
-        if self._lookahead:
-            await self._lookahead.close()
 
     def remember(self) -> None:
         self.usage.known = self.usage.known or {}
 
-    def on_expand(self, node: Node, children: int) -> None:
-        if self._lookahead:
-            self._lookahead.expanding(node, children)
-
-    def on_child(self, child: Node, sampling: Sampling) -> None:
-        if self._lookahead:
-            self._lookahead.expanded(child, sampling)
-
-    def on_rollout(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> None:
-        if self._lookahead:
-            self._lookahead.rolling_out(claim, (parent, index), sampling)
-
-    def on_settled(self, claim: Claim) -> None:
-        if self._lookahead:
-            self._lookahead.settled(claim)
-
-    async def _decode(self, parent: Node, index: int, sampling: Sampling, claim: Claim, usage: TreeUsage) -> Node:
-        if parent.pruned:
-            raise PrunedError
-        started, path, above, cache = time.time(), (*parent.path, index), handle_of(parent), self._runtime.cache
-        step = self._builder(parent, path, sampling, claim)
-        if parent.finished:
-            cache.truncate(above.branch, above.branch.size - 1)
-        branch = cache.fork(above.branch)
-        try:
-            output = await self._runtime.decode(branch, usage, above.state, step)
-        except BaseException:
-            cache.prune(branch)
-            raise
-        assert step.stop is not None
-        handle, pooled = RuntimeHandle(branch, output.state), len(step.tokens) - step.stop.terminal
-        return step.node(path, handle, started, features=output.features, pooled=pooled)
+    def _usage_of(self, claim: Claim) -> TreeUsage:
+        """Keeps an optimistic rollout from sharing rows. Timing decides when it starts, and must not decide `flops`."""
+        if claim.optimistic and claim not in self._apart:
+            self._apart[claim] = TreeUsage(self.usage.taps, grams=self.usage.grams)
+        return self._apart.get(claim, self.usage)
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         stream = self._seed + repr(path).encode()

@@ -11,7 +11,7 @@ from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.runtime.runtime import PrunedError
-from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
@@ -56,9 +56,6 @@ class ServerPolicy(Policy):
         self._tokens, self._free = tokens, generator.context - len(tokens)
         self._seed, self._discarded = seed_of(strategy.seed, question), 0
 
-    async def open(self, root: Node, budget: Budget) -> None:
-        pass
-
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
         started, path, handle = time.time(), (*parent.path, index), _Handle(parent.pruned)
         _handle_of(parent).children.append(handle)
@@ -91,6 +88,10 @@ class ServerPolicy(Policy):
             handle = doomed.pop()
             doomed += handle.children
             handle.pruned, handle.children = True, []
+
+    def discard(self, node: Node) -> None:
+        self.release(node)
+        self._discarded += len(node.tokens)
 
     def cost(self) -> Usage:
         return Usage(len(self._tokens), None, recomputed_tokens=None, flops=None, discarded_tokens=self._discarded)

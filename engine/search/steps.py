@@ -122,15 +122,16 @@ class StepBuilder:
         self.tokens.append(token)
         self.data += (spelling := self.tokenizer.token_bytes(token))
         self.logprob += logprob
-        self.claim.used += 1
+        claim = self.claim
+        claim.used += 1
         if self.steering:
             self._follow(token, spelling)
             if self.stop:
                 return NextAction.END
         if self._mark is None:
             self.stop = self._stop_after_cue(token)
-        elif spelling and self._mark not in spelling and len(self.tokens) < self._limit:  # an end token spells nothing
-            return _CONTINUE
+        elif spelling and self._mark not in spelling and len(self.tokens) < self._limit and claim.used < claim.granted:
+            return _CONTINUE  # an end token spells nothing, and an optimistic claim's grant may shrink at any time
         else:
             self.stop = self._stop(token)
         if self.stop is None:
@@ -187,7 +188,7 @@ class StepBuilder:
             return Stop.ANSWER
         if len(self.tokens) == self.room:
             return Stop.LENGTH_LIMIT
-        if self.claim.used == self.claim.granted:
+        if self.claim.used >= self.claim.granted:
             return Stop.BUDGET
         if not separated and len(self.tokens) < prompt.max_step_tokens:
             return None

@@ -3,7 +3,9 @@
 import asyncio
 import bisect
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from random import Random
 from typing import Protocol
@@ -12,6 +14,7 @@ from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
+from branchwise.engine.search.forecast import History
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
@@ -45,10 +48,17 @@ class Tree:
     """
 
     def __init__(
-        self, policy: Policy, prompt: Prompt, strategy: SearchSettings, question: str, public: str | None = None
+        self,
+        policy: Policy,
+        prompt: Prompt,
+        strategy: SearchSettings,
+        question: str,
+        public: str | None = None,
+        history: History | None = None,
     ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
-        self.budget, self.task = Budget(strategy.budget or prompt.budget), strategy.task.given(question)
+        self.budget = Budget(strategy.budget or prompt.budget, prompt.max_step_tokens, history or History())
+        self.task = strategy.task.given(question)
         self.root = Node(
             None,
             (),
@@ -61,12 +71,14 @@ class Tree:
         self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
         self.weights: dict[Node, float] = {}  # of solutions in the vote, where an algorithm has its own
+        # A claim has room for a cue, and for one token more, so that a step's own limit is not taken for the budget's.
+        self._spare = 1 + (CUE_TOKENS if prompt.cue else 0)
         self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
 
     async def __aenter__(self) -> "Tree":
         try:
-            await self.policy.open(self.root, self.budget)
+            await self.policy.open()
         except BaseException:
             self.prune(self.root)
             raise
@@ -75,12 +87,13 @@ class Tree:
     async def __aexit__(self, *_: object) -> None:
         self.prune(self.root)
         await self.halt()
+        self.budget.close()
 
     async def halt(self) -> None:
-        """Drops the steps that are still being written. Their tokens count as spent."""
+        """Drops the steps that are still being written. Those that the budget had granted count as spent."""
         for task in self._growing:
             task.cancel()
-        await asyncio.gather(*self._growing, self.policy.drain(), return_exceptions=True)
+        await asyncio.gather(*self._growing, return_exceptions=True)
 
     @property
     def remaining(self) -> int:
@@ -99,7 +112,6 @@ class Tree:
 
     async def expand(self, node: Node, k: int, *, temperature: float | None = None) -> list[Node]:
         """Samples and scores `k` next steps. Returns fewer, then none, as the budget runs out."""
-        self.policy.on_expand(node, k)
         tasks = [self._start(node, temperature, to_end=False) for _ in range(k)]
         return [child for child in await asyncio.gather(*tasks) if child is not None]
 
@@ -152,8 +164,10 @@ class Tree:
         """From now on, a sample that repeats the start of an earlier one costs nothing until they part.
 
         It keeps a hidden state for each token, and pays most while the earlier steps are neither evicted nor pruned.
+        A rollout then waits until the budget is sure to cover it.
         """
         self.policy.remember()
+        self.budget.optimistic = False  # an optimistic rollout shares nothing with the others
 
     def evict(self, node: Node) -> None:
         """Frees the pages that only this node holds. It can still grow, at the cost of computing them again."""
@@ -177,36 +191,60 @@ class Tree:
         if text:
             sampling = Prefilled(**vars(sampling), text=text)
         room = 0 if parent.terminal else self.room(parent)
-        cue = CUE_TOKENS if self.prompt.cue else 0
-        # One more than a step can use, so that a step which hits its own limit is not taken for the budget's end.
-        claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + 1 + cue))
-        index = self._next_index(parent)
-        task = asyncio.create_task(self._grow(parent, index, sampling, claim, to_end))
+        claim = self.budget.claim(room if to_end else min(room, self.prompt.max_step_tokens + self._spare), to_end)
+        task = asyncio.create_task(self._grow(parent, self._next_index(parent), sampling, claim))
         self._growing.add(task)
         task.add_done_callback(self._growing.discard)
         task.add_done_callback(lambda _: self.budget.settle(claim))
-        task.add_done_callback(lambda _: self.policy.on_settled(claim))
-        if to_end and room:
-            self.policy.on_rollout(parent, index, sampling, claim)
         return task
 
-    async def _grow(self, parent: Node, index: int, sampling: Sampling, claim: Claim, to_end: bool) -> Node | None:
+    async def _grow(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node | None:
+        written = deque(await self._write_ahead(parent, index, sampling, claim) if claim.optimistic else ())
         await claim.served.wait()
         if not claim.granted:
             return None
+        node = parent
+        with suppress(PrunedError):
+            while True:
+                passed, node = node, written.popleft() if written else await self._write(node, index, sampling, claim)
+                await self._attach(passed, node, claim)
+                if passed is not parent:
+                    self.policy.evict(passed)  # seldom wanted again, and its full pages stay in the index
+                if node.terminal or not claim.rollout:
+                    return node
+                index = self._next_index(node)
+        return None
+
+    async def _write_ahead(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> list[Node]:
+        """Writes a rollout's steps until its claim is served, and returns those that the grant leaves as they are.
+
+        A step depends only on its path, so one that is written now is the one that would be written then.
+        """
+        steps: list[Node] = []
+        kept: list[Node] = []
         try:
-            node = await self._step(parent, index, sampling, claim)
-            while to_end and not node.terminal:
-                passed, node = node, await self._step(node, self._next_index(node), sampling, claim)
-                self.policy.evict(passed)  # seldom wanted again, and its full pages stay in the index
-        except PrunedError:
-            return None
-        if not to_end:
-            self.policy.on_child(node, sampling)
+            with suppress(Exception):  # if the step is needed, it is written again and raises then
+                node = parent
+                while not node.terminal and await self.budget.admit(claim):
+                    steps.append(node := await self._write(node, 0 if steps else index, sampling, claim))
+            await claim.served.wait()
+            kept = [step for step in steps if _stands(step, claim.granted + parent.path_tokens)]
+        finally:
+            for step in steps[len(kept) :]:
+                self.policy.discard(step)
+            self.budget.keep(claim, sum(len(step.tokens) for step in kept))
+        return kept
+
+    async def _write(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
+        node = await self.policy.step(parent, index, sampling, claim)
+        if claim.rollout:
+            self.budget.wrote(claim, len(node.tokens))
+            if node.terminal and node.stop != Stop.BUDGET:
+                self.budget.end(claim, self._spare)
         return node
 
-    async def _step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        node = await self.policy.step(parent, index, sampling, claim)
+    async def _attach(self, parent: Node, node: Node, claim: Claim) -> None:
+        """Cues and scores a step that the budget has paid for, and makes it part of the tree."""
         try:
             if node.pruned:
                 raise PrunedError
@@ -223,7 +261,6 @@ class Tree:
         if node.finished:
             self._answers[node] = self.task.extract(node.answered)
         bisect.insort(parent.children, node, key=lambda child: child.path)
-        return node
 
     async def _cue(self, node: Node, claim: Claim) -> None:
         """Has the generator state the answer of a solution that does not, from the pages that it still holds."""
@@ -245,3 +282,9 @@ class Tree:
     def _next_index(parent: Node) -> int:
         parent.requested += 1
         return parent.requested - 1
+
+
+def _stands(step: Node, limit: int) -> bool:
+    """Returns whether a step would have been the same had its path been held to `limit` tokens from the start."""
+    at_limit = step.path_tokens == limit and step.stop in (Stop.BUDGET, Stop.LENGTH_LIMIT)
+    return (step.path_tokens < limit or at_limit) and not step.pruned

@@ -14,6 +14,7 @@ from branchwise.engine.errors import InputError, PluginError, TooLongError
 from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
+from branchwise.engine.search.forecast import History
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
@@ -44,6 +45,7 @@ class GeneratorWorker(Service):
         super().__init__(generator.backend)
         self._generator, self._channel, self._pulse, self._read = generator, channel, pulse, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
+        self._history = History()
 
     @property
     def handlers(self) -> Handlers:
@@ -74,13 +76,13 @@ class GeneratorWorker(Service):
         for stage in made.earlier_stages:
             # The request's strategy and budget are for the last stage, and no text is certain before it.
             own, cheap = made.of_stage(stage), replace(asked, strategy=None, budget=None, streams_text=False)
-            name, tree = await _tree(own, stage.engine.generator, None, cheap)
+            name, tree = await _tree(own, stage.engine.generator, stage.engine.history, None, cheap)
             result, found = await self._run(request, name, tree, cheap, progress, ends, spent)
             assert stage.threshold is not None
             if found["search"]["deadline_reached"] or is_final(result.answer, result.score, stage.threshold):
                 return _from_stage(found, stage.name, stage.engine.generator)
             spent = result.usage
-        name, tree = await _tree(made, self._generator, self._remote(traits, request), asked)
+        name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), asked)
         _, found = await self._run(request, name, tree, asked, progress, ends, spent)
         return _from_stage(found, made.stage, self._generator) if made.stage else found
 
@@ -150,9 +152,11 @@ async def _as_own_fault(method: Callable[..., Awaitable[Any]], /, **arguments: A
         raise RuntimeError(str(error)) from error
 
 
-async def _tree(made: Profile, generator: Generator, remote: Verifier | None, query: Query) -> tuple[str, Tree]:
+async def _tree(
+    made: Profile, generator: Generator, history: History, remote: Verifier | None, query: Query
+) -> tuple[str, Tree]:
     name, strategy = made.strategy_for(query)
-    engine = Engine(generator, made.prompt_for(query, generator.tokenizer))
+    engine = Engine(generator, made.prompt_for(query, generator.tokenizer), history)
     if query.json_schema is not None:  # compiled now, on a thread, so that the tree finds it ready
         await asyncio.to_thread(compile_schema, query.json_schema, generator.tokenizer)
     size = len(query.text) + len(str(query.template_args))

@@ -39,9 +39,8 @@ def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny,
     usage = found.usage
     assert usage.generated_tokens == expected.usage.generated_tokens
     assert usage.flops == pytest.approx(expected.usage.flops, rel=0.05)
-    useful = usage.flops * plain.rows // expected.usage.flops
+    useful = usage.flops * (plain.rows - expected.usage.discarded_tokens) // expected.usage.flops
     assert useful + usage.discarded_tokens + usage.recomputed_tokens == executor.rows
-    assert not fill_rows or executor.rows / executor.passes > plain.rows / plain.passes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

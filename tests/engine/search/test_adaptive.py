@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from branchwise.engine import Adaptive, BestOfN, Confidence, InputError, Strategy
+from branchwise.engine import Adaptive, BestOfN, Confidence, InputError
+from support.arithmetic import math_strategy
 from support.fakes import Rule, scripted_engine
 
 FORK = ["start\ngood\nso 1", "start\nbad\nand on\nso 2", "other\ngood\nso 3"]
@@ -16,24 +17,24 @@ def texts(result):
 
 
 def test_a_greedy_solution_that_convinces_the_verifier_is_all_that_is_sampled():
-    result = scripted_engine(FORK).solve("?", Strategy(Adaptive(), Rule(lambda node: 0.95), 400))
+    result = scripted_engine(FORK).solve("?", math_strategy(Adaptive(), Rule(lambda node: 0.95), 400))
     assert (result.answer, result.usage.generated_tokens) == ("1", len(FORK[0]) + 1)
 
 
 @pytest.mark.parametrize("verifier", [None, Confidence()])
 def test_scores_that_are_no_probabilities_do_not_settle_it_at_once(verifier):
-    result = scripted_engine(["so 1"]).solve("?", Strategy(Adaptive(), verifier, 100))
+    result = scripted_engine(["so 1"]).solve("?", math_strategy(Adaptive(), verifier, 100))
     assert 1 < result.solutions < 6
 
 
 def test_a_problem_with_no_convincing_answer_gets_the_whole_budget():
     engine = scripted_engine([f"so {number}" for number in range(100, 999)])
-    assert engine.solve("?", Strategy(Adaptive(), Rule(lambda node: 0.01), 300)).usage.generated_tokens == 300
+    assert engine.solve("?", math_strategy(Adaptive(), Rule(lambda node: 0.01), 300)).usage.generated_tokens == 300
 
 
 @pytest.mark.parametrize("retries", [0, 1, 2])
 def test_a_bad_step_is_dropped_unfinished_and_drawn_again_from_the_step_before(retries):
-    result = scripted_engine(FORK).solve("?", Strategy(Adaptive(margin=9, retries=retries), JUDGE, 900))
+    result = scripted_engine(FORK).solve("?", math_strategy(Adaptive(margin=9, retries=retries), JUDGE, 900))
     bad = [step for step in result.tree if step.text == "bad\n"]
     assert bad
     assert all(step.pruned for step in bad)
@@ -42,14 +43,14 @@ def test_a_bad_step_is_dropped_unfinished_and_drawn_again_from_the_step_before(r
 
 
 def test_nothing_is_dropped_for_being_weak_when_the_best_solution_is_weak_too():
-    result = scripted_engine(FORK[1::-1]).solve("?", Strategy(Adaptive(margin=9), Rule(lambda node: 0.02), 300))
+    result = scripted_engine(FORK[1::-1]).solve("?", math_strategy(Adaptive(margin=9), Rule(lambda node: 0.02), 300))
     assert not any(step.pruned for step in result.tree)
 
 
 @given(st.integers(0, 99), st.integers(1, 4))
 def test_each_distinct_prefix_is_computed_once(seed, wave):
     solutions = ["\n".join([*steps, "so 7"]) for steps in product(["abc", "abdd", "e"], repeat=3)]
-    result = scripted_engine(solutions).solve("?", Strategy(Adaptive(margin=9, wave=wave), None, 400, seed=seed))
+    result = scripted_engine(solutions).solve("?", math_strategy(Adaptive(margin=9, wave=wave), None, 400, seed=seed))
     steps, fed = texts(result), set()
     for step in result.tree:
         text = "".join(steps[step.path[:depth]] for depth in range(1, len(step.path) + 1))
@@ -67,7 +68,7 @@ def test_remembering_changes_no_tree(seed, pages):
         await BestOfN()(tree)
 
     plain, frugal = (
-        scripted_engine(solutions, pages, max_tokens=48).solve("?", Strategy(search, budget=200, seed=seed))
+        scripted_engine(solutions, pages, max_tokens=48).solve("?", math_strategy(search, budget=200, seed=seed))
         for search in (BestOfN(), remembering)
     )
     assert frugal.tree == plain.tree

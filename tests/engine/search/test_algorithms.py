@@ -21,9 +21,11 @@ from branchwise.engine import (
     ParticleFilter,
     Rebase,
     Stop,
-    Strategy,
 )
 from branchwise.engine.benchmark.workloads.bookkeeping import per_node
+from branchwise.engine.concurrency import run_sync
+from branchwise.engine.search import run
+from support.arithmetic import math_strategy
 from support.fakes import Rule, scripted_engine
 
 GUIDED = [Beam(), MCTS(), DVTS(), Rebase(), ParticleFilter(), BestFirst()]
@@ -37,16 +39,17 @@ GUIDE = Rule(lambda node: 0.05 if "l" in node.response else 0.9)
 @given(st.sampled_from(SEARCHES), st.integers(1, 300), st.integers(0, 9))
 def test_the_budget_holds_and_reported_tokens_equal_sampled_ones(search, budget, seed):
     engine = scripted_engine(RAGGED)
-    result = engine.solve("?", Strategy(search, budget=budget, seed=seed))
+    result = run_sync(run.search(tree := engine.tree("?", math_strategy(search, budget=budget, seed=seed))))
     runtime = engine.generator.runtime
-    assert result.usage.generated_tokens == runtime.executor.sampled == sum(step.tokens for step in result.tree)
+    assert result.usage.generated_tokens == sum(step.tokens for step in result.tree)
+    assert result.usage.generated_tokens + tree.budget.discarded == runtime.executor.sampled
     assert 0 < result.usage.generated_tokens <= budget
     assert runtime.cache.used_pages == 0
 
 
 @given(st.sampled_from(SEARCHES), st.integers(1, 300), st.integers(1, 5))
 def test_timing_does_not_decide_who_gets_the_last_tokens(search, budget, rows):
-    strategy = Strategy(search, budget=budget)
+    strategy = math_strategy(search, budget=budget)
     slow = scripted_engine(RAGGED, pages=25, batch_tokens=rows)
     assert slow.solve("?", strategy).tree == scripted_engine(RAGGED).solve("?", strategy).tree
 
@@ -54,7 +57,7 @@ def test_timing_does_not_decide_who_gets_the_last_tokens(search, budget, rows):
 @given(st.sampled_from(SEARCHES), st.integers(8, 16), st.integers(0, 99))
 def test_trees_that_compete_for_a_small_pool_are_those_of_an_ample_one(search, pages, seed):
     solutions = ["\n".join([*steps, "so 7"]) for steps in product(["a", "bb", "ccc"], repeat=3)]
-    strategy = Strategy(search, budget=100, seed=seed)
+    strategy = math_strategy(search, budget=100, seed=seed)
 
     async def trees(pages):
         engine = scripted_engine(solutions, pages, max_tokens=24, max_step_tokens=6)
@@ -65,8 +68,8 @@ def test_trees_that_compete_for_a_small_pool_are_those_of_an_ample_one(search, p
 
 def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
     engine = scripted_engine(RAGGED)
-    assert engine.solve("?", Strategy(BestOfN(), budget=500)).usage.generated_tokens == 500
-    few, many = (engine.solve("?", Strategy(BestOfN(n), budget=9999)).tree for n in (4, 16))
+    assert engine.solve("?", math_strategy(BestOfN(), budget=500)).usage.generated_tokens == 500
+    few, many = (engine.solve("?", math_strategy(BestOfN(n), budget=9999)).tree for n in (4, 16))
     assert few == tuple(step for step in many if step.path[0] < 4)
 
 
@@ -74,7 +77,7 @@ def test_best_of_n_fills_the_budget_and_fewer_are_a_prefix_of_more():
 def test_guided_search_finds_what_sampling_misses(search):
     def solved(search):
         engine = scripted_engine(MAZE, max_step_tokens=5, max_tokens=16)
-        return sum(engine.solve("?", Strategy(search, GUIDE, 110, seed=seed)).answer == "7" for seed in range(30))
+        return sum(engine.solve("?", math_strategy(search, GUIDE, 110, seed=seed)).answer == "7" for seed in range(30))
 
     assert solved(search) >= solved(BestOfN()) + 5
 
@@ -82,7 +85,7 @@ def test_guided_search_finds_what_sampling_misses(search):
 def test_mcts_expands_the_best_child_first():
     expanded = {}
     watcher = Rule(lambda node: expanded.setdefault(node.parent.response) or GUIDE.rule(node))
-    scripted_engine(MAZE, max_step_tokens=5).solve("?", Strategy(MCTS(children=8, parallel=1), watcher))
+    scripted_engine(MAZE, max_step_tokens=5).solve("?", math_strategy(MCTS(children=8, parallel=1), watcher))
     assert list(expanded)[:4] == ["", "r", "r\nr", "r\nr\nr"]
 
 
@@ -92,14 +95,14 @@ def test_a_guided_search_keeps_enough_back_to_finish_a_long_solution(search, ste
     engine = scripted_engine(
         [f"{letter * 39}\n" * steps + "so 1" for letter in "abcd"], max_step_tokens=64, max_tokens=192
     )
-    assert engine.solve("?", Strategy(search, budget=384)).answer == "1"
+    assert engine.solve("?", math_strategy(search, budget=384)).answer == "1"
 
 
 def grown(search, seed=0):
     """The nodes below each first step, where those that start with `a` score 0.9 and the others 0.5."""
     engine = scripted_engine([f"{a}{b}\n{c}\n{d}\nso 1" for a, b, c, d in product("ab", *["0123456789"] * 3)])
     tree = engine.solve(
-        "?", Strategy(search, Rule(lambda n: 0.9 if n.response[0] == "a" else 0.5), 9999, seed=seed)
+        "?", math_strategy(search, Rule(lambda n: 0.9 if n.response[0] == "a" else 0.5), 9999, seed=seed)
     ).tree
     return [(top.text[0], sum(s.path[:-1] == top.path for s in tree)) for top in tree if len(top.path) == 1]
 
@@ -136,7 +139,7 @@ def test_a_beam_holds_pages_only_for_its_open_paths():
     engine, held = scripted_engine(MAZE, max_step_tokens=5), []
     cache = engine.generator.runtime.cache
     watcher = Rule(lambda node: held.append(len(cache.resident)) or 0.5)
-    engine.solve("?", Strategy(Beam(width=2, children=2, restart=False), watcher, 999))
+    engine.solve("?", math_strategy(Beam(width=2, children=2, restart=False), watcher, 999))
     assert max(held) == 1 + 2 + 4  # the root, the beam and its children
 
 
@@ -145,14 +148,14 @@ def test_best_first_goes_back_when_the_best_step_leads_nowhere():
     expanded = {}
     watcher = Rule(lambda node: expanded.setdefault(node.parent.response) or scores.get(node.response, 0.9))
     engine = scripted_engine(["a\nx\nso 1", "b\ny\nso 2"], max_step_tokens=5, max_tokens=12)
-    assert engine.solve("?", Strategy(BestFirst(children=8), watcher, 200)).answer == "2"
+    assert engine.solve("?", math_strategy(BestFirst(children=8), watcher, 200)).answer == "2"
     assert list(expanded)[:4] == ["", "a", "b", "b\ny"]
 
 
 def test_sampling_stops_once_the_vote_is_settled_and_not_before():
-    agreed = scripted_engine(["so 1"]).solve("?", Strategy(EarlyStop(), None, 500))
+    agreed = scripted_engine(["so 1"]).solve("?", math_strategy(EarlyStop(), None, 500))
     assert agreed.solutions == 4  # 1 - 1/2^5 is the first over 0.95
-    split = scripted_engine([f"so {n}" for n in range(10)]).solve("?", Strategy(EarlyStop(), None, 100))
+    split = scripted_engine([f"so {n}" for n in range(10)]).solve("?", math_strategy(EarlyStop(), None, 100))
     assert split.usage.generated_tokens == 100
 
 
@@ -167,7 +170,7 @@ def test_the_calls_for_each_node_do_not_grow_with_the_tree(name):
 
 
 def test_mcts_ends_when_every_child_is_terminal():
-    result = scripted_engine(["so 1", "so 2"]).solve("?", Strategy(MCTS(children=3), budget=100_000))
+    result = scripted_engine(["so 1", "so 2"]).solve("?", math_strategy(MCTS(children=3), budget=100_000))
     assert (result.solutions, result.usage.generated_tokens) == (3, 15)
 
 
@@ -176,14 +179,14 @@ def test_only_finished_solutions_vote_each_once():
         await tree.expand(tree.root, 4)
 
     for seed in range(8):
-        result = scripted_engine(["so 1", "9\nso 9", "9\nso 9"]).solve("?", Strategy(one_level, None, seed=seed))
+        result = scripted_engine(["so 1", "9\nso 9", "9\nso 9"]).solve("?", math_strategy(one_level, None, seed=seed))
         finished = sum(step.stop.finished for step in result.tree)
         assert (result.solutions, result.answer) == (finished, "1" if finished else None)
 
 
 @pytest.mark.parametrize("search", SEARCHES, ids=repr)
 def test_an_answer_at_the_depth_limit_is_returned_and_a_later_one_is_unfinished(search):
-    reached, missed = (scripted_engine(["a\nb\nso 3"], max_steps=n).solve("?", Strategy(search)) for n in (3, 2))
+    reached, missed = (scripted_engine(["a\nb\nso 3"], max_steps=n).solve("?", math_strategy(search)) for n in (3, 2))
     assert (reached.answer, reached.finished) == ("3", True)
     assert (missed.answer, missed.finished, missed.response, missed.stop) == (None, False, "a\nb", Stop.DEPTH_LIMIT)
 
@@ -193,7 +196,7 @@ def test_a_finished_long_path_beats_an_unfinished_short_one_under_product_scorin
         await tree.expand(tree.root, 1)
         await tree.rollout(tree.root)
 
-    result = scripted_engine(["1\n2\n3\n4\nso 5"]).solve("?", Strategy(both, Rule(lambda node: 0.5, "product")))
+    result = scripted_engine(["1\n2\n3\n4\nso 5"]).solve("?", math_strategy(both, Rule(lambda node: 0.5, "product")))
     assert (result.answer, result.score) == ("5", 0.5**5)
 
 
@@ -204,12 +207,12 @@ def test_a_step_is_scored_while_its_siblings_decode():
     async def one_level(tree):
         await tree.expand(tree.root, 6)
 
-    engine.solve("?", Strategy(one_level, Rule(lambda node: sampled_when_scored.append(executor.sampled) or 0.5)))
+    engine.solve("?", math_strategy(one_level, Rule(lambda node: sampled_when_scored.append(executor.sampled) or 0.5)))
     assert sampled_when_scored[0] < executor.sampled / 2
 
 
 def test_problems_share_batches_and_a_cancelled_one_frees_its_pages():
-    engine, strategy = scripted_engine(["x" * 90]), Strategy(Greedy())
+    engine, strategy = scripted_engine(["x" * 90]), math_strategy(Greedy())
 
     async def scenario():
         doomed, other = (asyncio.create_task(engine.search(question, strategy)) for question in "?!")
@@ -226,4 +229,4 @@ def test_problems_share_batches_and_a_cancelled_one_frees_its_pages():
 
 def test_a_guided_search_without_a_verifier_is_refused():
     with pytest.raises(InputError, match="verifier=confidence"):
-        Strategy(Beam(), None)
+        math_strategy(Beam(), None)

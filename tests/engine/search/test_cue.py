@@ -28,11 +28,11 @@ def cued_engine(answers, **prompt):
     return engine
 
 
-@pytest.mark.parametrize(("overlaps", "fill_rows"), [(False, 0), (True, 0), (True, 48)])
-def test_the_cue_draws_the_answer_and_stays_out_of_the_reply(overlaps, fill_rows):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_cue_draws_the_answer_and_stays_out_of_the_reply(overlaps):
     engine = cued_engine({"She pays $64 for 16 glasses": " 64. Or so", "64 it is": " 64"}, max_step_tokens=40)
     runtime = engine.generator.runtime
-    runtime.executor.overlaps, runtime.fill_rows = overlaps, fill_rows
+    runtime.executor.overlaps = overlaps
     result = engine.solve("?", Strategy(BestOfN(6), budget=999, task=Asking()))
     assert (result.answer, result.solutions) == ("64", 6)
     assert set(result.responses) == {"She pays $64 for 16 glasses", "64 it is"}

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,7 +13,7 @@ from branchwise.engine import Beam, Math, Strategy
 from branchwise.engine.files import short_digest
 from branchwise.engine.search import algorithms
 from support.fakes import Rule, scripted_engine
-from support.models import save_tiny, tiny_engine, tiny_model
+from support.models import PROMPT, save_tiny, tiny_engine, tiny_model
 
 SOLUTIONS = [
     "\n".join([*steps, f"so {max(len(''.join(steps)) % 5, 2)}"])
@@ -42,10 +43,10 @@ def digest(results):
 
 
 @pytest.mark.parametrize("name", algorithms.__all__)
-@pytest.mark.parametrize(("overlaps", "fill_rows"), [(False, 0), (True, 0), (False, 5), (True, 48)])
-def test_each_algorithm_grows_the_trees_that_it_always_has(name, overlaps, fill_rows):
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_each_algorithm_grows_the_trees_that_it_always_has(name, overlaps):
     engine, search = scripted_engine(SOLUTIONS, max_step_tokens=10, max_tokens=40), getattr(algorithms, name)()
-    engine.generator.runtime.executor.overlaps, engine.generator.runtime.fill_rows = overlaps, fill_rows
+    engine.generator.runtime.executor.overlaps = overlaps
     strategies = [
         Strategy(search, ARBITRARY, budget, seed=seed, task=Math()) for budget, seed in product((30, 120, 300), (0, 1))
     ]
@@ -56,6 +57,6 @@ def test_a_model_and_its_sampler_grow_the_trees_that_they_always_have(tmp_path):
     model, frozen = tiny_model(), np.random.RandomState(0)  # torch's draws differ between processors and releases
     for name, weight in sorted(model.named_parameters()):
         weight.data = torch.from_numpy(frozen.randint(-64, 65, weight.shape) / 256 + ("norm" in name)).float()
-    engine = tiny_engine(save_tiny(tmp_path, model))
+    engine = tiny_engine(save_tiny(tmp_path, model), prompt=replace(PROMPT, cue=False))
     results = [engine.solve("Why?", Strategy(Beam(), budget=150, seed=seed, task=Math())) for seed in (0, 1)]
     assert digest(results) == "755062f92b8e9cc5"

@@ -17,6 +17,7 @@ from branchwise.engine.remote.replies import Reply
 from branchwise.engine.remote.server import _PROBE
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search import algorithms
+from branchwise.engine.search.forecast import History
 from branchwise.engine.verifiers.head import Tap
 from branchwise.flows.cli import main
 from support.fakes import Rule
@@ -82,10 +83,34 @@ def test_each_algorithm_is_seeded_and_keeps_to_its_budget(hf, name, algorithm):
     with mock_server(hf, name, solutions, "vllm") as mock:
         engine = connect(name, mock)
         first, again = engine.solve("?", strategy), engine.solve("?", strategy)
-    assert first == again
+    assert first == replace(again, usage=replace(again.usage, discarded_tokens=first.usage.discarded_tokens))
     assert first.response in solutions
     assert first.usage.generated_tokens <= 100
     assert len(set(first.responses)) > 1 or algorithm in ("Greedy", "Adaptive", "EarlyStop")
+
+
+def test_best_of_eight_thoughts_are_asked_for_together(hf, name):
+    solutions = [f"<think>{letter * 40}</think>{letter}" for letter in "abcd"]
+    with mock_server(hf, name, solutions, "vllm", max_model_len=32768) as mock:
+        engine = connect(name, mock, replace(Prompt.preset("thinking"), cue=False))
+        mock.pause = 0.3
+        result = engine.solve("?", Strategy(BestOfN(8), budget=16384))
+    assert mock.most_running >= 6
+    assert (len(result.responses), result.usage.discarded_tokens) == (8, 0)
+
+
+@pytest.mark.parametrize("budget", [40, 47, 61])
+def test_rollouts_past_the_budget_are_cut_as_if_each_had_waited_its_turn(hf, name, budget):
+    async def one_by_one(tree):
+        while tree.remaining:
+            await tree.rollout(tree.root)
+
+    with mock_server(hf, name, ["a\nSo 1", "bbbbbbb\ncccccccc\nSo 2", "d\ne\nf\nSo 3"], "vllm") as mock:
+        engine = connect(name, mock, replace(PROMPT, max_step_tokens=9))
+        engine.history = History(length=1, rollouts=64, credit=0.5)
+        found, expected = (engine.solve("?", Strategy(each, budget=budget)) for each in (BestOfN(8), one_by_one))
+    assert found.usage.discarded_tokens > 0
+    assert found == replace(expected, usage=replace(expected.usage, discarded_tokens=found.usage.discarded_tokens))
 
 
 def test_a_thought_is_held_to_its_limits(hf, name):

@@ -5,6 +5,7 @@ import pytest
 
 from branchwise.engine import BestOfN, Greedy, InputError, Prompt, Stop, Strategy, TooLongError
 from branchwise.engine.search.runtime_policy import handle_of
+from support.arithmetic import math_strategy
 from support.fakes import scripted_engine
 from support.models import tiny_engine
 
@@ -25,13 +26,13 @@ from support.models import tiny_engine
     ],
 )
 def test_each_way_to_end_has_a_name_and_no_step_is_empty(text, limits, steps, stop):
-    result = scripted_engine([text], **limits).solve("?", Strategy(Greedy()))
+    result = scripted_engine([text], **limits).solve("?", math_strategy(Greedy()))
     assert ([step.text for step in result.steps], result.stop) == (steps, stop)
     assert result.answer == ("4" if stop.finished else None)
 
 
 def test_a_character_cut_by_the_step_limit_is_whole_in_the_response():
-    assert scripted_engine(["ππ 4"], max_step_tokens=3).solve("?", Strategy(Greedy())).response == "ππ 4"
+    assert scripted_engine(["ππ 4"], max_step_tokens=3).solve("?", math_strategy(Greedy())).response == "ππ 4"
 
 
 def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_template_trims(tiny):

@@ -17,6 +17,7 @@ from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.sampling import labelling_strategy
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
+from support.arithmetic import math_strategy
 from support.fakes import Rule, scripted_engine
 from support.models import save_tiny, tiny_engine
 from support.thinker import save_thinker
@@ -28,30 +29,30 @@ THINKING = Prompt(max_step_tokens=12, max_steps=3, max_tokens=60, thinking=True)
 def test_nothing_in_a_thought_is_an_answer_or_ends_the_solution():
     thought = "a\nb\n\\boxed{1}\nc\nd"
     text = f"<think>\n{thought}\n</think>\nSo \\boxed{{2}}\nmore"
-    result = scripted_engine([text], final_step=BOXED, max_steps=2).solve("?", Strategy(Greedy()))
+    result = scripted_engine([text], final_step=BOXED, max_steps=2).solve("?", math_strategy(Greedy()))
     assert (result.answer, result.reasoning, result.stop) == ("2", thought, "answer")
     assert result.response == result.responses[0] == "So \\boxed{2}"
 
 
 def test_an_unclosed_thought_has_no_response():
-    result = scripted_engine(["<think>\\boxed{1}\n" + "a" * 200], final_step=BOXED).solve("?", Strategy(Greedy()))
+    result = scripted_engine(["<think>\\boxed{1}\n" + "a" * 200], final_step=BOXED).solve("?", math_strategy(Greedy()))
     assert (result.answer, result.response, result.finished) == (None, "", False)
     assert result.reasoning.startswith("\\boxed{1}")
 
 
 def test_an_empty_box_does_not_end_a_solution():
     engine = scripted_engine(["Use \\boxed{}.\nOr \\boxed{ }.\n\\boxed{3}\n4"], final_step=BOXED)
-    assert engine.solve("?", Strategy(Greedy())).answer == "3"
+    assert engine.solve("?", math_strategy(Greedy())).answer == "3"
 
 
 def test_short_paragraphs_of_a_thought_are_joined_into_steps():
     engine = scripted_engine(["<think>a\nb\ncc\nd\ne</think>f\ng\n"], thought_step_tokens=10)
-    steps = engine.solve("?", Strategy(Greedy())).steps
+    steps = engine.solve("?", math_strategy(Greedy())).steps
     assert [step.text for step in steps] == ["<think>a\nb\n", "cc\nd\ne</think>f\n", "g\n"]
 
 
 def test_the_end_of_the_text_inside_a_thought_closes_it():
-    result = scripted_engine(["<think>a", "<think>a\n</think>\n\n7"]).solve("?", Strategy(Greedy()))
+    result = scripted_engine(["<think>a", "<think>a\n</think>\n\n7"]).solve("?", math_strategy(Greedy()))
     assert (result.reasoning, result.answer) == ("a", "7")
 
 
@@ -84,12 +85,12 @@ def test_the_budget_closes_the_thought_and_the_model_goes_on_as_transformers_wou
 
 def test_forced_tokens_give_the_same_tree_however_the_runtime_feeds_them(thinker):
     prompt, found = replace(THINKING, thinking_budget=30, min_thinking=20), []
-    for overlaps, speculate, fill_rows in [(False, False, 0), (True, False, 0), (False, True, 0), (True, False, 16)]:
-        engine = tiny_engine(thinker, prompt=prompt, speculate=speculate, fill_rows=fill_rows)
+    for overlaps, speculate in [(False, False), (True, False), (False, True)]:
+        engine = tiny_engine(thinker, prompt=prompt, speculate=speculate)
         engine.generator.runtime.executor.overlaps = overlaps
         hot = Sampling(3, None)
         found.append([paths(engine, Strategy(search, budget=1500, sampling=hot)) for search in (BestOfN(), Adaptive())])
-    assert found == found[:1] * 4
+    assert found == found[:1] * 3
     tokenizer = engine.generator.tokenizer
     (closer,) = tokenizer.encode("</think>")
     assert all(20 <= tokens.index(closer) <= 31 for tokens in found[0][0])
@@ -117,7 +118,9 @@ def test_labels_follow_the_reply_and_have_a_heads_input_for_each_step_of_the_tho
 
 def test_a_verifier_prunes_a_chain_inside_its_thought():
     engine = scripted_engine([f"<think>a\n{word}\nb\nc\n</think>{len(word)}" for word in ("good", "bad")])
-    result = engine.solve("?", Strategy(Adaptive(margin=9), Rule(lambda node: 0.1 if "bad" in node.response else 0.9)))
+    result = engine.solve(
+        "?", math_strategy(Adaptive(margin=9), Rule(lambda node: 0.1 if "bad" in node.response else 0.9))
+    )
     assert {step.text for step in result.tree if step.pruned} == {"bad\n"}
     assert result.answer == "4"
 
@@ -137,12 +140,14 @@ def unsure_engine(solutions):
 
 def test_deepconf_lets_confident_chains_outvote_and_stops_the_others_midway():
     engine = unsure_engine([f"aaa\n{word}\nbbb\nbbb\n{n}" for word, n in [("aaa", 1), ("?xx", 2), ("?yy", 2)]])
-    assert engine.solve("q", Strategy(BestOfN(), None, 600)).answer == "2"
-    settled = engine.solve("q", Strategy(DeepConf(12, keep=0.1, window=4), None, 600))
+    assert engine.solve("q", math_strategy(BestOfN(), None, 600)).answer == "2"
+    settled = engine.solve("q", math_strategy(DeepConf(12, keep=0.1, window=4), None, 600))
     assert (settled.answer, settled.usage.generated_tokens) == ("1", 12 * 18)
 
     engine = unsure_engine([f"aaa\n{word}\nbbb\n{n}" for word, n in product(["aaa", "?xx"], range(9))])
-    later = [step for step in engine.solve("q", Strategy(DeepConf(8, 0.1, 4), None, 400)).tree if step.path[0] >= 8]
+    later = [
+        step for step in engine.solve("q", math_strategy(DeepConf(8, 0.1, 4), None, 400)).tree if step.path[0] >= 8
+    ]
     stopped = {step.path[0] for step in later if "?" in step.text and step.stop != "budget"}
     assert stopped
     assert all(step.pruned and len(step.path) <= 2 for step in later if step.path[0] in stopped)
@@ -166,7 +171,9 @@ def test_sampling_comes_from_the_generation_config_unless_it_is_given(tmp_path):
 @pytest.mark.parametrize("template", ["opens", "switch"])
 def test_a_json_schema_binds_the_reply_and_not_the_thought(tmp_path, template):
     prompt = replace(THINKING, thinking_budget=9, json_schema={"enum": ["yes", "no"]})
-    result = tiny_engine(save_thinker(tmp_path, template), prompt=prompt).solve("?", Strategy(BestOfN(8), budget=999))
+    result = tiny_engine(save_thinker(tmp_path, template), prompt=prompt).solve(
+        "?", math_strategy(BestOfN(8), budget=999)
+    )
     assert (set(result.responses), bool(result.reasoning)) == ({'"yes"', '"no"'}, True)
 
 
