@@ -35,7 +35,6 @@ model:
   devices: auto # cpu, cuda or cuda:N
   context: null # null: the model's own
   batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
-  fill_rows: null # fill passes up to this many rows with steps that may be needed later. null: 0 on a CPU, 128 on a GPU
   quantize: null # int8: round the weights as they load, for speed on a CPU
   cuda_graphs: false # replay each pass as a CUDA graph
   speculate: null # speculative decoding: true, false, or the most tokens to draft at a time. null: true on a CPU

@@ -58,8 +58,8 @@ class NullModel:
         return self.tokenizer.encode("\n")[-1]
 
 
-def null_runtime(null_model: NullModel, fills: bool = True, scores: bool = False) -> Runtime:
+def null_runtime(null_model: NullModel, scores: bool = False) -> Runtime:
     backbone = Backbone(cast(Decoder, null_model), KVStore(KVShape(1, 1, 1, torch.float32), _PAGES))
     executor = ModelExecutor(backbone, (lambda hidden: hidden[:, 0] % 3) if scores else (lambda hidden: hidden), scores)
     executor.overlaps = True
-    return Runtime(executor, TreeCache(_PAGES), GPU_ROWS[0], fill_rows=GPU_ROWS[1] if fills else 0)
+    return Runtime(executor, TreeCache(_PAGES), GPU_ROWS)

@@ -129,8 +129,11 @@ class TreeCache:
         start, copy = branch.length, self.extend(branch, count)
         return Write(branch.between(start, branch.length).tolist(), start, branch.pages, copy)
 
-    def extend(self, branch: Branch, count: int) -> tuple[int, int] | None:
-        """Does `reserve` for tokens that are known to fit, and returns only the write's `copy`."""
+    def extend(self, branch: Branch, count: int, unconfirmed: int = 0) -> tuple[int, int] | None:
+        """Does `reserve` for tokens that are known to fit, and returns only the write's `copy`.
+
+        A page with any of the branch's last `unconfirmed` tokens stays out of the prefix cache until `publish`.
+        """
         pool, size, table = self.pool, self.page_size, branch.table
         first, end, copy = branch.length // size, branch.length + count, None
         if self._must_copy(branch):
@@ -143,27 +146,35 @@ class TreeCache:
                 branch.revision = _next_revision()
             pool.filled[table[column]] = min(end - column * size, size)
             pool.withdraw(table[column])  # a branch that has since released it may have filled it
-        unread = end == branch.size and bool(branch.own) and branch.own[-1] < 0
-        if (full := (end - unread) // size) > first:
+        if (full := min(end, branch.size - unconfirmed) // size) > first:
             self._publish(branch, first, full)
         self._advance(branch, end)
         return copy
 
     def take_slot(self, branch: Branch) -> bool:
-        """Reserves a branch's one new token by the fast path: only in the middle of a page that it wrote last."""
-        length, size = branch.length, self.page_size
-        used = length % size
-        if 0 < used < size - 1 and branch.size - 1 == length == branch.reached and branch.own:
-            filled, page = self.pool.filled, branch.table[-1]
-            if filled[page] == used:
-                filled[page], branch.length, branch.reached = used + 1, length + 1, length + 1
-                return True
-        return False
+        """Reserves a branch's one new token by the fast path, if that needs no copy and no eviction."""
+        length, size, pool = branch.length, self.page_size, self.pool
+        if not (branch.size - 1 == length == branch.reached and branch.own):
+            return False
+        if used := length % size:
+            if pool.filled[page := branch.table[-1]] != used:
+                return False
+            branch.length = branch.reached = length + 1
+        elif pool.free:
+            branch.table.append(page := pool.allocate())
+            branch.revision = _next_revision()
+            self._advance(branch, length + 1)
+        else:
+            return False
+        pool.filled[page] = used + 1
+        if used + 1 == size and branch.own[-1] >= 0:  # a placeholder's page must wait
+            self.publish(branch, length + 1)
+        return True
 
-    def publish_last(self, branch: Branch) -> None:
-        """Adds a full page to the prefix cache once its last token, reserved as a placeholder, is known."""
-        if branch.length == branch.size:
-            self._publish(branch, len(branch.table) - 1, len(branch.table))
+    def publish(self, branch: Branch, end: int) -> None:
+        """Adds the page that ends at position `end` to the prefix cache, if the branch still holds it."""
+        if branch.length >= end:
+            self._publish(branch, end // self.page_size - 1, end // self.page_size)
 
     def truncate(self, branch: Branch, length: int) -> None:
         """Removes the branch's own tokens from position `length` on. No child may share them."""

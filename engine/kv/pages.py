@@ -13,7 +13,7 @@ class PagePool:
         self.size = size
         self.references = array("i", [0]) * size
         self._counts = np.frombuffer(self.references, np.int32)  # a view, to update a whole page table at once
-        self.filled = array("i", [0]) * size  # slots written
+        self.filled = [0] * size  # slots written
         self._blank = array("i", reversed(range(size)))  # free and not indexed: allocated first
         self._stale: OrderedDict[int, None] = OrderedDict()  # free and indexed, oldest first
         self._digests: dict[int, bytes] = {}

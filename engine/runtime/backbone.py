@@ -51,7 +51,8 @@ class Backbone:
         rows = upload(padded, device)
         if batch.rows[0].min() < 0:
             assert drawn is not None
-            rows[0] = torch.where(rows[0] < 0, drawn[(~rows[0]).clamp_min(0)], rows[0])
+            tokens = rows[0]
+            tokens.copy_(torch.where(tokens < 0, drawn.index_select(0, (~tokens).clamp_min_(0)), tokens))
 
         def forward(rows: Tensor) -> list[Tensor]:
             return self._forward(rows[:, :size], padded[:, :size], bucket or len(batch.last_rows), batch.taps)

@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,15 +13,15 @@ import torch
 from torch import Tensor
 
 from branchwise.engine.runtime.backbone import Backbone
-from branchwise.engine.runtime.batch import Batch, Planner
+from branchwise.engine.runtime.batch import Batch, BatchBuilder, pack
 from branchwise.engine.runtime.download import Download
 from branchwise.engine.runtime.requests import (
     Drawn,
     Executor,
     ForwardOutput,
     MaskedSampling,
+    Plan,
     Sampling,
-    ScheduledChunk,
     State,
     Taps,
 )
@@ -52,7 +51,7 @@ class DeviceExecutor(Executor):
         self.seconds = 0.0  # spent in the model or waiting for it, excluding planning
         self.reduce_seconds = 0.0  # the part of `seconds` spent in all-reduce
         self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
-        self._planner = Planner()
+        self._builder = BatchBuilder()
         self._drawn: Tensor | None = None  # the last sample's tokens
 
     @abstractmethod
@@ -60,26 +59,26 @@ class DeviceExecutor(Executor):
         """Runs one pass, like `Backbone.run`."""
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
-        batch = self._planner.plan(chunks)
+    def forward(self, plan: Plan) -> list[State]:
+        batch = self._builder.build(plan)
         with self._timed():
             hidden, pooled = self._run(batch)
-        self.passes, self.rows = self.passes + 1, self.rows + batch.rows.shape[1]
+        self.passes, self.rows = self.passes + 1, self.rows + len(plan.tokens)
         output = _PassOutput(hidden, {})
         if pooled is not None:
-            for taps in {chunk.taps for chunk in chunks} - {()}:
+            for taps in {request.taps for request in plan.requests} - {()}:
                 own = (
                     pooled if taps == batch.taps else torch.stack([pooled[:, batch.taps.index(tap)] for tap in taps], 1)
                 )
-                earlier = self._features([chunk.state for chunk in chunks], taps, own)
+                earlier = self._features([request.state for request in plan.requests], taps, own)
                 output.features[taps] = earlier + own
-        return list(zip(repeat(output), range(len(chunks))))
+        return list(zip(repeat(output), range(len(plan))))
 
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
         """Applies the head. A CPU does so once for siblings that share a state; on a GPU that would only add copies."""
-        distinct = states if self.overlaps else dict.fromkeys(states)
-        logits = self.head(self._gather(list(distinct), lambda output: output.hidden))
+        distinct = states if self.overlaps else list(dict.fromkeys(states))
+        logits = self.head(self._gather(distinct, lambda output: output.hidden))
         if len(distinct) == len(states):
             return logits
         places = {state: place for place, state in enumerate(distinct)}
@@ -103,13 +102,10 @@ class DeviceExecutor(Executor):
 
         return drawn
 
-    @torch.inference_mode()
-    def keep(self, states: Sequence[State]) -> list[State]:
-        def copy(output: _PassOutput, row: int) -> _PassOutput:
-            features = {taps: each.narrow_copy(0, row, 1) for taps, each in output.features.items()}
-            return _PassOutput(output.hidden.narrow_copy(0, row, 1), features)
-
-        return [(copy(*state), 0) for state in states]
+    def keep(self, state: State) -> State:
+        output, row = state
+        features = {taps: each.narrow_copy(0, row, 1) for taps, each in output.features.items()}
+        return _PassOutput(output.hidden.narrow_copy(0, row, 1), features), 0
 
     @torch.inference_mode()
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[ForwardOutput] | None]:
@@ -134,7 +130,7 @@ class DeviceExecutor(Executor):
     def _draw(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> tuple[Tensor, Tensor]:
-        logits, noise = self.logits(states), upload(np.frombuffer(array("q", keys), np.int64), self.device)
+        logits, noise = self.logits(states), upload(pack(keys, "q"), self.device)
         first = samplings[0]
         others = set(samplings) - {first} if samplings.count(first) < len(samplings) else ()
         if any(isinstance(sampling, MaskedSampling) for sampling in (first, *others)):
@@ -156,10 +152,10 @@ class DeviceExecutor(Executor):
         parts = {output: part(output) for output in dict.fromkeys([output for output, _ in states])}
         starts, total = {}, 0
         for output, each in parts.items():
-            starts[output], total = total, total + len(each)
+            starts[output], total = total, total + each.shape[0]
         whole = torch.cat(list(parts.values())) if len(parts) > 1 else parts[states[0][0]]
         rows = [starts[output] + row for output, row in states]
-        return whole if rows == list(range(total)) else whole.index_select(0, upload(np.array(rows), self.device))
+        return whole if rows == list(range(total)) else whole.index_select(0, upload(pack(rows), self.device))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -190,5 +186,5 @@ class ModelExecutor(DeviceExecutor):
         return self.backbone.run(batch, self._drawn)
 
     def recover(self) -> None:
-        self._planner = Planner()
+        self._builder = BatchBuilder()
         self.backbone.clear_tables()

@@ -32,9 +32,7 @@ from branchwise.kernels.backend import select
 
 log = logging.getLogger(__name__)
 
-# The default `batch_tokens` and `fill_rows`. A GPU takes hardly longer for 128 rows than for one. A CPU pays for each.
-CPU_ROWS, GPU_ROWS = (384, 0), (2048, 128)
-
+CPU_ROWS, GPU_ROWS = 384, 2048  # the default `batch_tokens`
 MOST_DRAFTS = 7  # for `speculate=true`
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -53,7 +51,6 @@ class ModelConfig:
     context: int | None = None
     batch_tokens: int | None = None
     quantize: str | None = None
-    fill_rows: int | None = None
     cuda_graphs: bool = False
     speculate: bool | int | None = None
     url: str | None = None  # of a server that runs the model
@@ -69,9 +66,8 @@ class ModelConfig:
             raise InputError(f"With {self.section}.url the server chooses the precision. Leave out quantize and dtype.")
         if self.served_name and not self.url:
             raise InputError(f"{self.section}.served_name is a server's name for the model. Set {self.section}.url.")
-        for name, count in {"fill_rows": self.fill_rows, "speculate": self.speculate}.items():
-            if (count or 0) < 0:
-                raise InputError(f"{self.section}.{name} must be 0 or more, not {count}.")
+        if (self.speculate or 0) < 0:
+            raise InputError(f"{self.section}.speculate must be 0 or more, not {self.speculate}.")
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.quantize not in (None, "int8"):
@@ -90,14 +86,12 @@ class ModelConfig:
     def wants_gpu(self) -> bool:
         return self.devices != "cpu" if self.devices != "auto" else torch.cuda.device_count() > 0
 
-    def rows(self) -> tuple[int, int]:
-        """Returns `batch_tokens` and `fill_rows`, with the device's defaults applied."""
-        most, filled = GPU_ROWS if self.wants_gpu() else CPU_ROWS
-        most = self.batch_tokens or most
-        return most, min(most, filled if self.fill_rows is None else self.fill_rows)
+    def rows(self) -> int:
+        """Returns `batch_tokens`, or the device's default."""
+        return self.batch_tokens or (GPU_ROWS if self.wants_gpu() else CPU_ROWS)
 
     def drafts(self) -> int:
-        """Returns the most draft tokens per pass: 0 by default on a GPU, where they stop the host running ahead."""
+        """Returns the most draft tokens per pass: 0 by default on a GPU, where the host must wait to check them."""
         wanted = not self.wants_gpu() if self.speculate is None else self.speculate
         return MOST_DRAFTS if wanted is True else int(wanted)
 
@@ -123,7 +117,8 @@ class ModelConfig:
         return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
 
 
-def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
+def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1, fair: bool = False) -> Generator:
+    """In a `fair` one, for a process that serves, searches take turns. See `Scheduler`."""
     require_positive("", tensor_parallel=ranks)
     if model.url:
         if ranks > 1:
@@ -143,11 +138,11 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
         backend = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
-        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
+        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv, fair)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
-        runtime = build_runtime(model, decoder, logits, kv, context)
+        runtime = build_runtime(model, decoder, logits, kv, context, fair=fair)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     ends = checkpoint.read_end_tokens(model.name, tokenizer)
     if model_identity(model.name) != identity:
@@ -197,29 +192,38 @@ def build_runtime(
     kv: KVConfig,
     context: int,
     scores: bool = False,
+    fair: bool = False,
 ) -> Runtime:
     pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
     store = KVStore(shape, pages, kv.page_size, decoder.device)
     transfers = kv.transfers(store, _bus_name(model) if kv.bus else "", log.warning)
-    table_shape = model.rows()[0], -(-context // kv.page_size)
+    table_shape = model.rows(), -(-context // kv.page_size)
     if model.cuda_graphs and decoder.device.type == "cpu":
         raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
     backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
-    runtime = _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv)
-    runtime.elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
-    return runtime
+    elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
+    return _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv, fair, elastic)
 
 
 def _runtime(
-    executor: Executor, backend: OffloadBackend | None, pages: int, model: ModelConfig, kv: KVConfig
+    executor: Executor,
+    tiers: OffloadBackend | None,
+    pages: int,
+    model: ModelConfig,
+    kv: KVConfig,
+    fair: bool,
+    elastic: bool = False,
 ) -> Runtime:
     cache = TreeCache(pages, kv.page_size)
-    batch_tokens, fill_rows = model.rows()
-    runtime = Runtime(
-        executor, cache, batch_tokens, Offloader(cache, backend, bool(kv.bus)) if backend else None, fill_rows
+    return Runtime(
+        executor,
+        cache,
+        model.rows(),
+        offloader=Offloader(cache, tiers, bool(kv.bus)) if tiers else None,
+        drafter=Drafter(cache, model.drafts()) if model.drafts() else None,
+        fair=fair,
+        elastic=elastic,
     )
-    runtime.drafter = Drafter(cache, model.drafts()) if model.drafts() else None
-    return runtime
 
 
 def _bus_name(model: ModelConfig) -> str:

@@ -31,10 +31,10 @@ class Offloader:
         branch, size = request.branch, self.cache.page_size
         if request.fetch and request.fetch.column <= branch.length // size:
             return not request.fetch.found.done()
-        request.fetch, end = None, min(request.observe_from, branch.reached)
+        request.fetch, end = None, min(request.observed, branch.reached)
         if self.shared and branch.parent is None:
-            end = max(end, request.observe_from - request.observe_from % size)
-        if request.looked or end <= branch.length:
+            end = max(end, request.observed - request.observed % size)
+        if request.offload_checked or end <= branch.length:
             return False
         keys = self.cache.digests(branch, column := branch.length // size, end)
         request.fetch = next((fetch for fetch in self._fetches if fetch.keys == keys), None)
@@ -50,7 +50,7 @@ class Offloader:
         branch, size, fetch = request.branch, self.cache.page_size, request.fetch
         if fetch is None:
             return None
-        request.fetch, request.looked = None, True
+        request.fetch, request.offload_checked = None, True
         end = min(fetch.end, (fetch.column + fetch.found.result()) * size)
         if end <= branch.length:
             return None

@@ -1,9 +1,7 @@
 """The records that pass between searches, the scheduler and an executor."""
 
 import asyncio
-import itertools
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -21,7 +19,6 @@ State = Any  # a token's final hidden state and its request's features so far; o
 Features = NDArray[np.float32]  # [taps, width]
 Taps = tuple[int, ...]  # layers to pool, counted from 1
 Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
-Known = dict[int, tuple[State, Branch]]  # the tokens sampled after one prefix, each with a branch that computed it
 
 
 @dataclass(frozen=True)
@@ -45,25 +42,6 @@ class MaskedSampling(Sampling):
     allowed: bytes = field(default=b"", compare=False)  # a bit for each token, the lowest first
 
 
-@dataclass(slots=True)
-class ScheduledChunk:
-    """One request's rows in a forward pass, already reserved in `branch`.
-
-    A negative token is a placeholder for one that the host has not read yet: `~token` indexes the last `sample`.
-    Each draft token has its own chunk, which also observes the rows of the chunks before it.
-    """
-
-    branch: Branch
-    start: int
-    end: int
-    tokens: "array[int]"
-    observed: int  # how many of the last rows add their tapped outputs to the features of `state`
-    taps: Taps
-    state: State
-    copy: tuple[int, int] | None = None  # as in `Write`
-    load: Load | None = None  # restores offloaded pages that precede these rows
-
-
 @dataclass(frozen=True, slots=True)
 class ForwardOutput:
     """The state after some tokens, the sum over them of the tapped layers' outputs, and a reward model's log-odds."""
@@ -79,8 +57,8 @@ class Executor(ABC):
     overlaps = False  # whether the host can work during a pass, which makes placeholder tokens worth feeding
 
     @abstractmethod
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
-        """Does the chunks' copies and then their loads, stores their KV, and returns the state after each."""
+    def forward(self, plan: "Plan") -> Sequence[State]:
+        """Does the plan's copies and then its loads, stores its rows' KV, and returns the state after each chunk."""
 
     @abstractmethod
     def sample(
@@ -91,9 +69,9 @@ class Executor(ABC):
     def recover(self) -> None:  # noqa: B027
         """Resets what it keeps between passes, after a pass has failed midway."""
 
-    def keep(self, states: Sequence[State]) -> Sequence[State]:
-        """Returns copies of the states that do not keep the rest of their passes' memory alive."""
-        return states
+    def keep(self, state: State) -> State:
+        """Returns a copy of the state that does not keep the rest of its pass's memory alive."""
+        return state
 
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], Sequence[ForwardOutput] | None]:
         """Queues the outputs of ended requests. The returned function polls, and gives None until they arrive."""
@@ -132,28 +110,32 @@ class StopChecker(Protocol):
     def accept(self, token: int, logprob: float) -> NextAction: ...
 
 
-_next_priority = itertools.count().__next__
-
-
 @dataclass(eq=False)
 class TreeUsage:
-    """One tree's use of a model. The oldest tree goes first, so that trees finish and free their pages."""
+    """One tree's use of a model, in tokens. The runtime knows which tree a request belongs to by this object."""
 
-    taps: Taps = ()
     computed: int = 0
-    cached: int = 0  # tokens taken from the prefix cache or a duplicate request
+    cached: int = 0  # taken from the prefix cache or a duplicate request
     recomputed: int = 0
-    discarded: int = 0  # tokens computed speculatively and then dropped
-    known: dict[bytes, Known] | None = None  # the state cache, by prefix hash. None disables it
-    remembered: int = 0  # tokens in `known`
-    grams: dict[bytes, int] = field(default_factory=dict)  # the token that last followed each context, for drafts
-    priority: int = field(default_factory=_next_priority)
-    turn_began: int = 0  # the value of `computed` when its turn began
+    discarded: int = 0  # fed early and rolled back
+    part_of: "TreeUsage | None" = None  # for work that is counted apart from its tree's, and shares no rows with it
 
-    def rotate_priority(self, quantum: int) -> None:
-        """Requeues the tree after `quantum` new tokens. Recomputed ones do not count, so each turn makes progress."""
-        if self.computed - self.turn_began >= quantum:
-            self.priority, self.turn_began = _next_priority(), self.computed
+
+@dataclass(slots=True)
+class Turn:
+    """A tree's place in the scheduler's queue."""
+
+    priority: int  # the lowest goes first
+    computed: int = 0  # new tokens since it took this place
+
+
+@dataclass(slots=True)
+class CachedState:
+    """A node of the state cache's trie: the state after some tokens, and the tokens that were sampled from it."""
+
+    state: State = None
+    holder: Branch | None = None  # a branch that has computed those tokens. None until the state is known
+    successors: "dict[int, CachedState]" = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,18 +151,66 @@ class Fetch:
 
 @dataclass(eq=False, slots=True)
 class Request:
-    """A branch with tokens to compute: a prefill or, with a `checker`, a decode that keeps adding tokens."""
+    """A branch with tokens to compute: a prefill or, with a `checker`, a decode that keeps adding tokens.
+
+    It waits for a pass while `observed` is short of its branch's size. Then it samples or, with no checker, ends.
+    """
 
     branch: Branch
     usage: TreeUsage
-    observe_from: int  # outputs are needed from this position on, so the prefix cache cannot supply these tokens
-    done: "asyncio.Future[ForwardOutput]"
+    turn: Turn
+    taps: Taps
+    observed: int  # it needs the outputs of the tokens from here on, so the prefix cache cannot supply those
     checker: StopChecker | None = None
-    state: State = None  # after the last token that it observed
-    ready: bool = False  # `state` is that of the branch's last token, so the next can be sampled
-    ended: bool = False  # it waits only for its output
-    follows: bool = False  # a duplicate computed its last rows
-    known: Known | None = None  # the state cache's entry for the prefix that it last sampled from
+    state: State = None  # after the last token that it has observed
+    unconfirmed: tuple[State, ...] = ()  # the state before each token that was fed early
+    done: "asyncio.Future[ForwardOutput]" = field(default_factory=asyncio.Future)
+    shares_rows: bool = False  # a duplicate computed its last rows
+    is_long: bool = False  # it is a prefill longer than a pass, or what is left of one
+    cached_state: CachedState | None = None  # where its confirmed tokens lead in the state cache
     fetch: Fetch | None = None
-    looked: bool = False  # whether it has tried the offload tiers since its last eviction
-    paced: bool = False  # it is a long prefill, or what is left of one
+    offload_checked: bool = False  # it has tried the offload tiers since its last eviction
+
+
+@dataclass(slots=True)
+class Plan:
+    """The rows of one forward pass, already reserved in the cache, as chunks of one request's consecutive tokens.
+
+    It is stored by columns, since an object for each of 512 decodes would cost more than all else in planning them.
+    """
+
+    requests: list[Request] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)  # the position after the chunk
+    sizes: list[int] = field(default_factory=list)
+    pooled: list[int] = field(default_factory=list)  # its last rows that add to its request's features
+    # The chunks' tokens, end to end. A negative one is a placeholder: `~token` indexes the executor's last `sample`.
+    tokens: list[int] = field(default_factory=list)
+    drafts: int = 0  # so many of the last chunks are one draft each
+    copies: list[tuple[int, int]] = field(default_factory=list)  # copy-on-write: source and target pages
+    loads: list[Load] = field(default_factory=list)  # of offloaded pages
+    duplicates: list[tuple[Request, Request]] = field(
+        default_factory=list
+    )  # each with the request whose rows it shares
+
+    def __len__(self) -> int:
+        return len(self.requests)
+
+    @property
+    def has_prefill(self) -> bool:
+        return len(self.tokens) > len(self.requests)
+
+    def add(self, request: Request, start: int, end: int, pooled: int) -> None:
+        self.requests.append(request)
+        self.ends.append(end)
+        self.sizes.append(end - start)
+        self.pooled.append(pooled)
+        self.tokens += request.branch.between(start, end)
+
+    def add_decodes(self, requests: list[Request]) -> None:
+        """Adds the last token of each request's branch."""
+        ones = [1] * len(requests)
+        self.requests += requests
+        self.ends += [request.observed for request in requests]
+        self.sizes += ones
+        self.pooled += ones
+        self.tokens += [request.branch.own[-1] for request in requests]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, ScheduledChunk, State
+from branchwise.engine.runtime.requests import Drawn, Executor, Plan, Sampling, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node
@@ -108,8 +108,8 @@ class _ReplayBuilder(StepBuilder):
 
 
 class _ReplayExecutor(Executor):
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
-        return [()] * len(chunks)
+    def forward(self, plan: Plan) -> list[State]:
+        return [()] * len(plan)
 
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]

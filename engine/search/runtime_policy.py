@@ -42,7 +42,7 @@ class RuntimePolicy(Policy):
         self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
     ) -> None:
         self.generator, self.prompt, self._runtime = generator, prompt, generator.runtime
-        self.usage = TreeUsage(strategy.verifier.taps if strategy.verifier else ())
+        self.usage, self._taps = TreeUsage(), strategy.verifier.taps if strategy.verifier else ()
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
         self.thought = Thought.after(tokens, generator.tokenizer, prompt)
         self.constraints = Constraints.of(prompt, generator.tokenizer)
@@ -51,7 +51,7 @@ class RuntimePolicy(Policy):
         self._apart: dict[Claim, TreeUsage] = {}  # of the optimistic rollouts
 
     async def open(self) -> None:
-        self.root.state = (await self._runtime.prefill(self.root.branch, self.usage)).state
+        self.root.state = (await self._runtime.prefill(self.root.branch, self.usage, taps=self._taps)).state
 
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
         if parent.pruned:
@@ -62,7 +62,7 @@ class RuntimePolicy(Policy):
             cache.truncate(above.branch, above.branch.size - 1)
         branch, before = cache.fork(above.branch), usage.computed
         try:
-            output = await self._runtime.decode(branch, usage, above.state, step)
+            output = await self._runtime.decode(branch, usage, above.state, step, self._taps)
         except BaseException:
             cache.prune(branch)
             if claim.provisional:
@@ -98,12 +98,12 @@ class RuntimePolicy(Policy):
         )
 
     def remember(self) -> None:
-        self.usage.known = self.usage.known or {}
+        self._runtime.state_cache.remember(self.usage)
 
     def _usage_of(self, claim: Claim) -> TreeUsage:
         """Keeps an optimistic rollout from sharing rows. Timing decides when it starts, and must not decide `flops`."""
         if claim.optimistic and claim not in self._apart:
-            self._apart[claim] = TreeUsage(self.usage.taps, grams=self.usage.grams)
+            self._apart[claim] = TreeUsage(part_of=self.usage)
         return self._apart.get(claim, self.usage)
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:

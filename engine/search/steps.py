@@ -1,6 +1,7 @@
 """Decides, token by token, where a step ends and why."""
 
 import re
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -18,6 +19,7 @@ from branchwise.engine.search.thinking import Phase, Thought
 CUE_TOKENS = 32  # the most that a cue and its answer take
 
 _STATED = re.compile(rb"[\w\x80-\xff].*?(?:\n|(?<![A-Z])\. )")  # up to the end of a line, or of a sentence
+_pack, _unpack = struct.Struct(">q").pack, struct.Struct(">q").unpack  # faster than `int.to_bytes` and back
 _CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
 
@@ -98,8 +100,9 @@ class StepBuilder:
     def next_key(self, ahead: int = 0) -> int:
         """`noise_key`, without hashing the stream again."""
         noise = self._noise.copy()
-        noise.update((len(self.tokens) + ahead).to_bytes(8))
-        return int.from_bytes(noise.digest(), signed=True)
+        noise.update(_pack(len(self.tokens) + ahead))
+        key: int = _unpack(noise.digest())[0]
+        return key
 
     @property
     def masks(self) -> bool:

@@ -37,8 +37,6 @@ class Judge(Verifier):
         self._model = self._model if self._own else generator
         if self._model and self._model.server:
             self._model.server.require_logprobs("verifier=judge", "Choose another server or verifier")
-        elif self._model and not generator.server:
-            self._model.runtime.schedule_like(generator.runtime)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
         await self._request(question, "".join(steps), finished=True)

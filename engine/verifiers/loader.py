@@ -45,7 +45,9 @@ class VerifierModelConfig(ModelConfig):
     section, key_variable = "verifier", VERIFIER_KEY_VARIABLE
 
 
-def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind: str | None = None) -> Verifier:
+def load_verifier(
+    source: str | Path, config: VerifierConfig | None = None, kind: str | None = None, fair: bool = False
+) -> Verifier:
     """`source` is a folder or a Hugging Face id. A `kind` is checked against what was stored."""
     card = Card.find(Path(source))
     if card and kind and (card.kind == "head") != (kind == "head"):
@@ -54,7 +56,7 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
         return Head.load(Path(source), card)
     if kind == "head":
         raise InputError(f"{source} is not the folder of a head. Give the `model` folder that train-prm left.")
-    verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
+    verifier = _load_reward_model(str(source), config or VerifierConfig(), card, fair)
     verifier.scores_steps = "orm" not in (kind, card and card.kind)
     verifier.trained_on = frozenset(card.trained_on if card else ())
     verifier.threshold = card.threshold if card else None
@@ -69,7 +71,7 @@ def verifier_identity(source: str) -> str:
     return own if card and card.kind == "head" else f"{identify(VerifierModelConfig(source))}-{own}"
 
 
-def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
+def _load_reward_model(name: str, options: VerifierConfig, card: Card | None, fair: bool) -> RewardModel:
     shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
     model = VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
     config = checkpoint.read_config(name)
@@ -80,7 +82,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     verifier = RewardModel(
-        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True),
+        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True, fair=fair),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,

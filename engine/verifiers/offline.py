@@ -122,7 +122,7 @@ class _Replay:
     """The solutions of one problem as a tree, so that the steps which they share are read once."""
 
     def __init__(self, verifier: Verifier, engine: Engine | None, question: str) -> None:
-        self._verifier, self._engine, self.usage = verifier, engine, TreeUsage(verifier.taps)
+        self._verifier, self._engine, self.usage = verifier, engine, TreeUsage()
         self.cache = engine.generator.runtime.cache if engine else TreeCache(1)
         self.prompt = self.cache.add(engine.encode(question) if engine else ())
         self.root = Node(None, (), question.encode(), RuntimeHandle(self.prompt))
@@ -148,7 +148,9 @@ class _Replay:
             self.cache.append(branch, tokens)
             if branch.size > engine.generator.context:
                 raise TooLongError("The solution exceeds the generator's context.")
-            features = (await engine.generator.runtime.prefill(branch, self.usage, len(tokens))).features
+            features = (
+                await engine.generator.runtime.prefill(branch, self.usage, len(tokens), self._verifier.taps)
+            ).features
         stop = Stop.END_OF_TEXT if last else Stop.SEPARATOR
         data = (text if last else text + (engine.prompt.step_separator if engine else "\n")).encode()
         node = Node(parent, path, data, RuntimeHandle(branch), stop=stop, features=features, pooled=len(tokens))

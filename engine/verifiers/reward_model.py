@@ -61,7 +61,6 @@ class RewardModel(Verifier):
     def check(self, generator: Generator) -> None:
         if not generator.server:
             balance_pools(generator.runtime, self.runtime)
-            self.runtime.schedule_like(generator.runtime)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
         self._require_room(len(await self._tokenize(question, [step.strip() for step in steps])))

@@ -32,7 +32,7 @@ class BatchWorker(Service):
     def __init__(
         self, generator: Generator, channel: RpcChannel, read: Callable[[Generator, Any, Verifier | None], BatchJob]
     ) -> None:
-        super().__init__(generator.backend, quantum=None)  # only the whole run's time matters
+        super().__init__(generator.backend)
         self._generator, self._channel, self._read = generator, channel, read
         self._current: tuple[str, BatchJob] | None = None
         self._working: set[asyncio.Task[Any]] = set()

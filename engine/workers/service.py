@@ -11,24 +11,21 @@ from typing import Any
 from branchwise.engine.errors import InputError
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.remote.server import Server
-from branchwise.engine.runtime.pacing import Pacer
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.workers.pulse import Pulse
 from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 
 log = logging.getLogger(__name__)
 
-_QUANTUM = 1024  # tokens that a tree computes before it goes to the back of the queue
 _WATCH_SECONDS = 0.25
 
 
 class Service:
     """The base class of workers: it reports the runtime's stats, and exits the process if the model fails."""
 
-    def __init__(self, backend: Runtime | Server, quantum: int | None = _QUANTUM) -> None:
+    def __init__(self, backend: Runtime | Server) -> None:
         self._runtime = backend if isinstance(backend, Runtime) else None
         if self._runtime:
-            self._runtime.quantum, self._runtime.pacer = quantum, Pacer() if quantum else None
             self._watching = asyncio.create_task(self._watch(self._runtime))
 
     async def stats(self) -> dict[str, float]:
@@ -40,7 +37,7 @@ class Service:
             "pool_pages": cache.pool.size,
             "used_pages": cache.used_pages,
             "unshared_pages": cache.unshared_pages,
-            "evictions": runtime.evictions,
+            "evictions": runtime.scheduler.evictions,
             "restored_tokens": runtime.offloader.restored if runtime.offloader else 0,
             "passes": executor.passes,
             "rows": executor.rows,

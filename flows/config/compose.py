@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from branchwise.engine.credentials import BUS_VARIABLE, split_credentials
 from branchwise.engine.errors import InputError, first_line
 from branchwise.flows.config.cascade import STAGE_SECTIONS
+from branchwise.flows.config.retired import drop_retired
 
 Config = dict[str, Any]
 
@@ -135,7 +136,7 @@ def upgraded(config: Config) -> Config:
         config["task"] = config["task"] if config["task"].get("_target_") else {"_target_": "branchwise.engine.Math"}
         for part in (config, *(stage["sections"] for stage in config["cascade"]["stages"].values())):
             part["prompt"].setdefault("cue", False)
-    return config
+    return drop_retired(config)
 
 
 def to_yaml(config: Config) -> str:

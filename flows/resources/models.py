@@ -33,9 +33,9 @@ atexit.register(gc.unfreeze)  # or native libraries report what is frozen as lea
 
 
 @lru_cache(maxsize=1)
-def _generator(model: ModelConfig, kv: KVConfig, ranks: int, identity: str) -> Generator:
+def _generator(model: ModelConfig, kv: KVConfig, ranks: int, fair: bool, identity: str) -> Generator:
     gc.unfreeze()
-    generator = load_generator(model, kv, ranks)
+    generator = load_generator(model, kv, ranks, fair)
     # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
     gc.collect()
     gc.freeze()
@@ -47,8 +47,8 @@ def _files_of(model: ModelConfig) -> str:
     return "" if model.url else identify(model)
 
 
-def load_engine(settings: Settings) -> Engine:
-    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, _files_of(settings.model))
+def load_engine(settings: Settings, fair: bool = False) -> Engine:
+    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, fair, _files_of(settings.model))
     return Engine(generator, settings.prompt)
 
 
@@ -73,7 +73,7 @@ def _close_pool() -> None:
         _pools.popitem()[1].close()
 
 
-def load_replica(settings: Settings, replica: int) -> Generator:
+def load_replica(settings: Settings, replica: int, fair: bool = False) -> Generator:
     """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
     device, ranks = settings.model.placement()[0], settings.tensor_parallel
     if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
@@ -85,7 +85,7 @@ def load_replica(settings: Settings, replica: int) -> Generator:
             )
         torch.cuda.set_device(first)  # for a verifier in this process too
         settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))
-    return load_engine(settings).generator
+    return load_engine(settings, fair).generator
 
 
 def locate_verifier(settings: Settings) -> VerifierRef | None:
@@ -103,17 +103,17 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
     return _workers(options, stored.digest, settings.cluster, settings.replicas or 1)
 
 
-def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
-    return _verifier(stored.source, stored.digest, options)
+def load_referenced(stored: VerifierRef, options: VerifierSettings, fair: bool = False) -> Verifier:
+    return _verifier(stored.source, stored.digest, options, fair)
 
 
-def load_judge(options: VerifierSettings) -> Generator:
-    return _judge(model := judge_model(options), options.kv, _files_of(model))
+def load_judge(options: VerifierSettings, fair: bool = False) -> Generator:
+    return _judge(model := judge_model(options), options.kv, fair, _files_of(model))
 
 
 @lru_cache(maxsize=1)
-def _judge(model: ModelConfig, kv: KVConfig, identity: str) -> Generator:
-    return load_generator(model, kv)
+def _judge(model: ModelConfig, kv: KVConfig, fair: bool, identity: str) -> Generator:
+    return load_generator(model, kv, fair=fair)
 
 
 def judge_model(options: VerifierSettings) -> ModelConfig:
@@ -123,8 +123,8 @@ def judge_model(options: VerifierSettings) -> ModelConfig:
 
 
 @lru_cache(maxsize=1)
-def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier:
-    return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
+def _verifier(source: str, identity: str, options: VerifierSettings, fair: bool) -> Verifier:
+    return load_verifier(source, options, None if options.kind == "confidence" else options.kind, fair)
 
 
 @lru_cache(maxsize=1)

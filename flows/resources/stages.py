@@ -19,16 +19,14 @@ from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
 _GIB = 2**30
 
 
-def earlier_stages(settings: Settings, last: Generator) -> list[Stage]:
+def earlier_stages(settings: Settings, last: Generator, fair: bool = False) -> list[Stage]:
     """Those before the last one, whose generator is loaded. Stages that name the same model share it and its cache."""
     generators, stages = {_loaded_by(settings): last}, []
     for (name, own), threshold in zip(settings.stages.items(), settings.cascade.thresholds, strict=False):
-        strategy = own.strategy(open_verifier(own.with_verifier(workers=0), locate_verifier(own)))
+        strategy = own.strategy(open_verifier(own.with_verifier(workers=0), locate_verifier(own), fair))
         require_calibrated(name, strategy.verifier)
         if (key := _loaded_by(own)) not in generators:
-            generators[key] = generator = load_generator(own.model, own.kv, own.tensor_parallel)
-            if not (generator.server or last.server):
-                generator.runtime.schedule_like(last.runtime)
+            generators[key] = load_generator(own.model, own.kv, own.tensor_parallel, fair)
         (engine := Engine(generators[key], own.prompt)).check(["1"], strategy)
         stages.append(Stage(name, engine, strategy, threshold))
     return stages

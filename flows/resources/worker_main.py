@@ -20,6 +20,7 @@ from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
 from branchwise.flows.config.reference import VerifierRef
+from branchwise.flows.config.retired import drop_retired
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import VerifierSettings
@@ -38,7 +39,7 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
             _require_pinned(config, "plugins", settings.plugin_digest("search"), "your own code")
             if "release" in config:  # before the load too, which may take long
                 _require_pinned(config, "model", identify(settings.model), settings.model.name)
-            generator = load_replica(settings, replica)
+            generator = load_replica(settings, replica, fair=True)
         _require_pinned(config, "model", generator.identity, generator.name)
 
         def read(config: Any, remote: Verifier | None) -> Profile:
@@ -60,7 +61,7 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
         _set_limits(pulse, config)
         with pulse.loading():
             options = validate(VerifierSettings, config["verifier"], "verifier")
-            verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options)
+            verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options, fair=True)
             _require_pinned(config, "reward_model", stored.digest, stored.source)
             assert isinstance(verifier, RewardModel)
             channel.handlers = (scorer := VerifierWorker(verifier)).handlers
@@ -76,7 +77,7 @@ def _set_limits(pulse: Pulse, config: Any) -> None:
 
 
 def _settings(config: Any) -> Settings:
-    return Settings.parse({key: value for key, value in config.items() if key != "release"})
+    return Settings.parse(drop_retired({key: value for key, value in config.items() if key != "release"}))
 
 
 def _require_pinned(config: Any, key: str, found: str | None, name: str) -> None:
@@ -92,7 +93,7 @@ def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Prof
     settings, verifier = _settings(config), remote
     if remote is None:
         stored = locate_verifier(settings)
-        verifier = open_verifier(settings, stored)
+        verifier = open_verifier(settings, stored, fair=True)
         _require_pinned(config, "verifier", verifier_digest(settings, stored), settings.verifier.uri or "the verifier")
     strategies, searches = {settings.search_name: settings.strategy(verifier)}, {settings.search_name: settings.search}
     for file in sorted((resources.files("branchwise.conf") / "search").iterdir(), key=str):
@@ -101,7 +102,7 @@ def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Prof
             with suppress(InputError):
                 strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
     options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
-    stages = earlier_stages(settings, generator)
+    stages = earlier_stages(settings, generator, fair=True)
     _require_pinned(config, "stages", stages_digest(settings), "a stage of the cascade")
     last = next(reversed(settings.cascade.stages), None)
     return Profile(settings.prompt, strategies, options, settings.serve.max_budget, stages, last)

@@ -1,7 +1,7 @@
 """An executor with no tensors, which checks every slot that it reads, and an engine that writes given solutions."""
 
 from concurrent.futures import Future
-from itertools import takewhile
+from itertools import islice, takewhile
 from random import Random
 
 from branchwise.engine.engine import Engine
@@ -9,6 +9,7 @@ from branchwise.engine.kv import TreeCache, Write
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.runtime.speculation import Drafter
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.verifier import Verifier
 
@@ -22,20 +23,16 @@ class CheckingExecutor(Executor):
         self.page_size, self.choose = page_size, choose
         self.slots, self.sampled, self.batches, self.staged = {}, 0, [], {}
 
-    def forward(self, chunks):
+    def forward(self, plan):
+        tokens = iter([self.drawn[~token] if token < 0 else token for token in plan.tokens])
         writes = [
-            Write(
-                [self.drawn[~token] if token < 0 else token for token in chunk.tokens],
-                chunk.start,
-                chunk.branch.pages,
-                chunk.copy,
-            )
-            for chunk in chunks
+            Write(list(islice(tokens, size)), end - size, request.branch.pages, None)
+            for request, end, size in zip(plan.requests, plan.ends, plan.sizes, strict=True)
         ]
         self.batches.append(len(writes))
-        copies = [(*write.copy, offset) for write in writes if write.copy for offset in range(self.page_size)]
+        copies = [(*copy, offset) for copy in plan.copies for offset in range(self.page_size)]
         self.slots |= {(target, offset): self.slots.get((source, offset)) for source, target, offset in copies}
-        for load in filter(None, (chunk.load for chunk in chunks)):
+        for load in plan.loads:
             for index, page in enumerate(load.pages, load.first):
                 self.slots |= {(page, offset): kv for offset, kv in enumerate(self.staged[load.fetch][index])}
         written = {}
@@ -105,7 +102,7 @@ class ByteCodec:
         return bytes([token]) if token < END else b""
 
 
-def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, **prompt):
+def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, drafts=0, fair=False, **prompt):
     """Its model writes one of `solutions`, a byte at a time. At temperature 0 it writes the first."""
     scripts = [(*text.encode(), END) for text in solutions]
 
@@ -115,7 +112,9 @@ def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, **prom
         options = options or [END]  # after a wrong draft
         return options[0] if key is None else Random(key).choice(options)
 
-    runtime = Runtime(CheckingExecutor(4, choose), TreeCache(pages, 4), batch_tokens)
+    cache = TreeCache(pages, 4)
+    drafter = Drafter(cache, drafts) if drafts else None
+    runtime = Runtime(CheckingExecutor(4, choose), cache, batch_tokens, drafter=drafter, fair=fair)
     shape = {"parameters": 1000, "layers": 1, "kv_heads": (1,), "weight_bits": 16}
     generator = Generator("scripted", "scripted", runtime, ByteCodec(), context, **shape)
     return Engine(generator, Prompt(**{"max_step_tokens": 24, "max_tokens": 96, "cue": False, **prompt}))

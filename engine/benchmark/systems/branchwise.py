@@ -8,6 +8,7 @@ from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
+from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.steps import noise_key
 
 
@@ -29,8 +30,8 @@ class Branchwise:
     name, setting = OURS, ""
 
     def __init__(self, generator: Generator, sampling: Sampling) -> None:
-        self.weight_bits, self._runtime, self._sampling = generator.weight_bits, generator.runtime, sampling
-        self._runtime.drafter = None  # the peers do not speculate
+        self.weight_bits, self._sampling, loaded = generator.weight_bits, sampling, generator.runtime
+        self._runtime = Runtime(loaded.executor, loaded.cache, loaded.batch_tokens)  # the peers do not speculate
 
     def prefill(self, prompt: list[int]) -> None:
         self._runtime.clear()

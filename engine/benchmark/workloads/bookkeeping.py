@@ -9,7 +9,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.requests import Drawn, Executor, Sampling, ScheduledChunk, State
+from branchwise.engine.runtime.requests import Drawn, Executor, Plan, Sampling, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.algorithms import MCTS, Beam, BestOfN
 from branchwise.engine.search.prompt import Prompt
@@ -26,8 +26,8 @@ class _RandomExecutor(Executor):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokens = [tokenizer.encode(letter)[-1] for letter in "abcdefghijklmnop"]
 
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> list[State]:
-        return [()] * len(chunks)
+    def forward(self, plan: Plan) -> list[State]:
+        return [()] * len(plan)
 
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]

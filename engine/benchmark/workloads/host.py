@@ -13,6 +13,7 @@ from branchwise.engine.concurrency import Progress, no_progress, run_sync
 from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.requests import Plan
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.prompt import Prompt
@@ -63,11 +64,11 @@ def tick_seconds(generator: Generator, rows: int, contexts: Sequence[int]) -> li
     engine, times, reach = _engine(generator, _ENDLESS, _PROMPT), [], max(1, min(contexts) // 5)
     executor: Any = engine.generator.runtime.executor
 
-    def forward(chunks: Sequence[Any], run: Callable[..., Any] = executor.forward) -> Any:
+    def forward(plan: Plan, run: Callable[..., Any] = executor.forward) -> Any:
         times.append(now())
         if len(times) > max(contexts) + reach:
             raise _MeasuredError
-        return run(chunks)
+        return run(plan)
 
     executor.forward = forward
     with suppress(_MeasuredError):
@@ -106,20 +107,16 @@ def verifier_seconds(generator: Generator, steps: Sequence[int]) -> list[float]:
 
 
 def full_passes(generator: Generator, config: BenchConfig) -> Iterator[Measurement]:
-    """Compares batch sizes of single searches with `model.fill_rows` off and as on a GPU. Raises if a tree differs."""
+    """Counts the rows in a pass of one search at a time, and the tokens that it discards."""
     for name, (search, lengths, max_tokens) in _SEARCHES.items():
-        start, prompt = now(), replace(_PROMPT, max_steps=40, max_tokens=max_tokens)
-        engines = [_engine(generator, lengths, prompt, fills) for fills in (False, True)]
-        strategies = [Strategy(search, budget=config.host_budget, seed=seed) for seed in range(_SEEDS)]
-        plain, filled = ([engine.solve(_QUESTION, each) for each in strategies] for engine in engines)
-        if [result.tree for result in plain] != [result.tree for result in filled]:
-            raise RuntimeError(f"Filling idle rows changed the tree of {name}.")
-        before, after = (cast(DeviceExecutor, engine.generator.runtime.executor) for engine in engines)
+        start, engine = now(), _engine(generator, lengths, replace(_PROMPT, max_steps=40, max_tokens=max_tokens))
+        results = [
+            engine.solve(_QUESTION, Strategy(search, budget=config.host_budget, seed=seed)) for seed in range(_SEEDS)
+        ]
+        executor = cast(DeviceExecutor, engine.generator.runtime.executor)
         figures = {
-            "mean_rows": after.rows / after.passes,
-            "mean_rows_unfilled": before.rows / before.passes,
-            "fewer_passes": before.passes / after.passes,
-            "discarded_share": max(result.usage.discarded_tokens for result in filled) / config.host_budget,
+            "mean_rows": executor.rows / executor.passes,
+            "discarded_share": max(result.usage.discarded_tokens for result in results) / config.host_budget,
         }
         yield Measurement(OURS, 0, 0, figures | {"seconds": now() - start}, name)
 
@@ -131,16 +128,16 @@ def _rollouts(count: int) -> Algorithm:
     return search
 
 
-def _engine(generator: Generator, lengths: range, prompt: Prompt, fills: bool = False) -> Engine:
+def _engine(generator: Generator, lengths: range, prompt: Prompt) -> Engine:
     before = len(generator.tokenizer.encode_chat(prompt.messages(_QUESTION))) - 1
     null_model = NullModel(generator.tokenizer, range(before + lengths.start, before + lengths.stop))
-    return Engine(replace(generator, backend=null_runtime(null_model, fills), context=2**23), prompt)
+    return Engine(replace(generator, backend=null_runtime(null_model), context=2**23), prompt)
 
 
 def _reward_model(generator: Generator) -> RewardModel:
     tokenizer, form = generator.tokenizer, FORMATS["trl"]
     return RewardModel(
-        null_runtime(NullModel(tokenizer, _ENDLESS), fills=False, scores=True),
+        null_runtime(NullModel(tokenizer, _ENDLESS), scores=True),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, "\n"),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, "\n"),
         context=2**23,

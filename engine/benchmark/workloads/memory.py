@@ -8,7 +8,7 @@ from branchwise.engine.benchmark.config import OURS, Measurement, now
 from branchwise.engine.benchmark.workloads.beam_searches import Searches
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.requests import Executor, ScheduledChunk, State
+from branchwise.engine.runtime.requests import Executor, Plan, State
 from branchwise.engine.runtime.runtime import Runtime
 
 
@@ -19,14 +19,14 @@ class _PeakRecorder:
         self.executor, self._cache = runtime.executor, runtime.cache
         self.peak: dict[str, float] = {"peak_pages": 0}
 
-    def forward(self, chunks: Sequence[ScheduledChunk]) -> Sequence[State]:
+    def forward(self, plan: Plan) -> Sequence[State]:
         cache = self._cache
         if cache.used_pages > self.peak["peak_pages"]:
             tokens = distinct_tokens(cache)
             self.peak = {"peak_pages": cache.used_pages, "page_size": cache.page_size, "distinct_tokens": tokens}
             self.peak["slots_per_token"] = cache.used_pages * cache.page_size / tokens
             self.peak |= {"unshared_pages": cache.unshared_pages, "saving": cache.unshared_pages / cache.used_pages}
-        return self.executor.forward(chunks)
+        return self.executor.forward(plan)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.executor, name)

@@ -11,6 +11,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.loader import MOST_DRAFTS
 from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
 from branchwise.engine.search.algorithms import Adaptive, BestOfN, Greedy
 from branchwise.engine.search.prompt import Prompt
@@ -42,24 +43,25 @@ def measure_solving(
 def _compare(engine: Engine, strategy: Strategy, questions: Sequence[str], repeats: int) -> dict[str, float]:
     """Solves each problem with and without speculation, in alternating order, with only the examples cached."""
     runtime = engine.generator.runtime
-    executor, before = cast(DeviceExecutor, runtime.executor), runtime.drafter
-    drafters = None, Drafter(runtime.cache, before.most if before else MOST_DRAFTS)
-    seconds, passes, tokens = [[0.0] * repeats for _ in drafters], [0, 0], 0
+    executor, cache = cast(DeviceExecutor, runtime.executor), runtime.cache
+    drafters = None, Drafter(cache, runtime.drafter.most if runtime.drafter else MOST_DRAFTS)
+    runtimes = [Runtime(executor, cache, runtime.batch_tokens, drafter=drafter) for drafter in drafters]
+    engines = [Engine(replace(engine.generator, backend=each), engine.prompt) for each in runtimes]
+    seconds, passes, tokens = [[0.0] * repeats for _ in engines], [0, 0], 0
     for repeat in range(repeats):
         for number, question in enumerate(questions):
             trees = set()
             for side in (0, 1) if (number + repeat) % 2 else (1, 0):
                 runtime.clear()
                 engine.solve("?", Strategy(Greedy(), budget=1))
-                runtime.drafter, first, start = drafters[side], executor.passes, now()
-                result = engine.solve(question, strategy)
+                first, start = executor.passes, now()
+                result = engines[side].solve(question, strategy)
                 seconds[side][repeat] += now() - start
                 passes[side] += executor.passes - first
                 trees.add(tuple((step.path, step.text, step.pruned) for step in result.tree))
             if len(trees) > 1:
                 raise RuntimeError(f"Speculation changed the tree of {question!r}.")
             tokens += result.usage.generated_tokens
-    runtime.drafter = before
     figures = spread("seconds", [each / len(questions) for each in seconds[1]])
     figures |= spread("speculation_gain", [plain / drafted for plain, drafted in zip(*seconds, strict=True)])
     return figures | {"fewer_passes": passes[0] / passes[1], "tokens_per_second": tokens / sum(seconds[1])}

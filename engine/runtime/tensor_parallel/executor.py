@@ -22,7 +22,7 @@ from torch import Tensor
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.runtime.batch import Batch
 from branchwise.engine.runtime.executor import DeviceExecutor, Head
-from branchwise.engine.runtime.tensor_parallel.group import death_of, killing_the_silent, require_package, start_ranks
+from branchwise.engine.runtime.tensor_parallel.group import death_of, require_package, start_ranks, watch_heartbeats
 from branchwise.engine.runtime.tensor_parallel.messages import ORDER, PASS, WARNING, pack_batch, unpack_outputs
 from branchwise.kernels.backend import Backend
 
@@ -56,7 +56,7 @@ class ShardedExecutor(DeviceExecutor):
         for end in theirs:
             end.close()
         ready = threading.Event()
-        stack.enter_context(killing_the_silent(self.ranks, [end.fileno() for end in ends[2 * count :]], ready))
+        stack.enter_context(watch_heartbeats(self.ranks, [end.fileno() for end in ends[2 * count :]], ready))
         with self._talking():
             self._send(json.dumps(job).encode())
             self.shards = self._reports()  # what each rank holds, as read from its own weights
@@ -85,7 +85,7 @@ class ShardedExecutor(DeviceExecutor):
 
     def _send(self, data: bytes) -> None:
         for rank, channel in enumerate(self._channels):
-            with self._hearing(rank):
+            with self._reporting_death(rank):
                 channel.send_bytes(data)
 
     def _receive(self) -> tuple[int, bytes]:
@@ -93,14 +93,14 @@ class ShardedExecutor(DeviceExecutor):
         while True:
             ready = wait(self._channels)
             rank = max(rank for rank, channel in enumerate(self._channels) if channel in ready)
-            with self._hearing(rank):
+            with self._reporting_death(rank):
                 data = self._channels[rank].recv_bytes()
             if not data.startswith(WARNING):
                 return rank, data[1:]
             log.warning("Rank %d: %s", rank, data[1:].decode())
 
     @contextmanager
-    def _hearing(self, rank: int) -> Iterator[None]:
+    def _reporting_death(self, rank: int) -> Iterator[None]:
         try:
             yield
         except (EOFError, OSError):

@@ -62,16 +62,16 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequen
 
 
 @contextmanager
-def killing_the_silent(ranks: Sequence[Rank], pulses: Sequence[int], ready: threading.Event) -> Iterator[None]:
+def watch_heartbeats(ranks: Sequence[Rank], heartbeats: Sequence[int], ready: threading.Event) -> Iterator[None]:
     """Kills a rank whose heartbeat stops, so that its driver and its peers see it as dead and wait no more."""
     over = threading.Event()
 
     def watch() -> None:
         silences = [Silence() for _ in ranks]
         while not over.wait(TICK_SECONDS):
-            beating = wait(pulses, timeout=0)
-            for number, (rank, pulse, silence) in enumerate(zip(ranks, pulses, silences, strict=True)):
-                heard = pulse in beating and bool(os.read(pulse, 4096))
+            beating = wait(heartbeats, timeout=0)
+            for number, (rank, heartbeat, silence) in enumerate(zip(ranks, heartbeats, silences, strict=True)):
+                heard = heartbeat in beating and bool(os.read(heartbeat, 4096))
                 if silence.is_too_long(heard, ready.is_set()) and rank.poll() is None:
                     log.warning("Rank %d has stopped answering, and is killed.", number)
                     rank.kill()

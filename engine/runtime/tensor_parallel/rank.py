@@ -22,7 +22,7 @@ from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.tensor_parallel.group import join
 from branchwise.engine.runtime.tensor_parallel.messages import ORDER, RESULT, WARNING, pack_outputs, unpack_batch
-from branchwise.engine.runtime.tensor_parallel.transfers import obey
+from branchwise.engine.runtime.tensor_parallel.transfers import apply_transfer
 
 
 class _ToDriver(logging.Handler):
@@ -72,7 +72,7 @@ def serve(driver: Connection, replies: Connection) -> None:
     backbone = Backbone(decoder, store, transfers)
     while message := driver.recv_bytes():
         if transfers and message.startswith(ORDER):
-            obey(message[1:], transfers, replies, warnings)
+            apply_transfer(message[1:], transfers, replies, warnings)
             continue
         outputs = backbone.run(unpack_batch(message[1:]))
         if rank == 0:

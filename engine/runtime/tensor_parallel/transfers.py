@@ -19,14 +19,14 @@ class RankTransfers:
     """The driver's `OffloadBackend`. Commands are ordered with the passes, and fetch results arrive on `replies`."""
 
     def __init__(self, order: Callable[[bytes], None], replies: Sequence[Connection]) -> None:
-        self._order, self._replies, self._hearing = order, replies, ThreadPoolExecutor(1, "kv-fetch")
+        self._order, self._replies, self._receiver = order, replies, ThreadPoolExecutor(1, "kv-fetch")
 
     def save(self, pages: Mapping[bytes, int], share: bool) -> None:
         self._send("save", {key.hex(): page for key, page in pages.items()}, share)
 
     def fetch(self, number: int, keys: Sequence[bytes]) -> "Future[int]":
         self._send("fetch", number, [key.hex() for key in keys])
-        return self._hearing.submit(self._found)
+        return self._receiver.submit(self._found)
 
     def drop(self, number: int) -> None:
         self._send("drop", number)
@@ -49,7 +49,7 @@ class RankTransfers:
         return int(min(found))
 
 
-def obey(data: bytes, transfers: Transfers, reply: Connection, warnings: deque[str]) -> None:
+def apply_transfer(data: bytes, transfers: Transfers, reply: Connection, warnings: deque[str]) -> None:
     """Runs an offload command on a rank. Its `warnings` go with the next reply, since nobody reads its log."""
 
     def answer(found: "Future[int]") -> None:

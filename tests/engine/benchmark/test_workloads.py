@@ -134,8 +134,8 @@ def test_the_host_is_timed_at_each_size_and_filled_rows_save_passes(tiny):
         *((f"verifier at step {step}", 1) for step in (5, 10)),
     ]
     passes = {row.case: row.figures for row in rows[6:]}
-    assert passes["adaptive"]["fewer_passes"] > 1
-    assert all(figures["mean_rows"] >= figures["mean_rows_unfilled"] for figures in passes.values())
+    assert passes["beam"]["mean_rows"] > 1
+    assert passes["beam"]["discarded_share"] < 0.1
 
 
 def test_solving_is_timed_with_and_without_speculation(tiny):

@@ -1,38 +1,39 @@
-"""What keeps a GPU fed changes no result: tokens read a tick late, steps written early, and tables that persist."""
+"""What keeps a GPU fed changes no result: tokens read a tick late, drafts, and tables that persist."""
 
 import asyncio
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Strategy
+from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Sampling, Strategy
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.batch import Planner
+from branchwise.engine.runtime.batch import BatchBuilder
 from branchwise.engine.runtime.pools import balance_pools
-from branchwise.engine.runtime.requests import ScheduledChunk
+from branchwise.engine.runtime.requests import Plan
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head, Linear
 from support.models import save_tiny, tiny_engine, tiny_model, tiny_tokenizer
 
 
-def solve(folder, search, overlaps, fill_rows):
-    engine = tiny_engine(folder, fill_rows=fill_rows, speculate=False)
+def solve(folder, search, overlaps, speculate):
+    engine = tiny_engine(folder, speculate=speculate)
     executor, generator = engine.generator.runtime.executor, engine.generator
     executor.overlaps = overlaps
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=(1, 2))
     head = Head(card, Linear(np.random.default_rng(0).standard_normal(128, np.float32) / 8, 0.0))
-    result = engine.solve("What is 2 + 3?", Strategy(search, head, budget=300))
+    result = engine.solve("What is 2 + 3?", Strategy(search, head, budget=300, sampling=Sampling(top_k=3)))
     assert generator.runtime.idle
     return result, executor
 
 
 @pytest.mark.parametrize("search", [BestOfN(), Beam(), MCTS(), Adaptive()], ids=lambda search: type(search).__name__)
-@pytest.mark.parametrize(("overlaps", "fill_rows"), [(True, 0), (False, 32), (True, 32)])
-def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny, search, overlaps, fill_rows):
-    (expected, plain), (found, executor) = solve(tiny, search, False, 0), solve(tiny, search, overlaps, fill_rows)
+@pytest.mark.parametrize(("overlaps", "speculate"), [(True, False), (False, True), (True, True)])
+def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny, search, overlaps, speculate):
+    (expected, plain), (found, executor) = solve(tiny, search, False, False), solve(tiny, search, overlaps, speculate)
     for ours, theirs in zip(found.tree, expected.tree, strict=True):
         assert replace(ours, score=None) == replace(theirs, score=None)
         assert ours.score == pytest.approx(theirs.score, abs=1e-5)
@@ -48,7 +49,7 @@ def test_the_tree_and_its_cost_are_the_same_and_every_row_is_accounted_for(tiny,
 def test_a_request_that_overflows_fails_alone_and_does_not_spoil_the_pool(tmp_path, dtype, overlaps):
     model = tiny_model()
     model.model.embed_tokens.weight.data[tiny_tokenizer().encode("~")] = torch.inf
-    engine = tiny_engine(save_tiny(tmp_path, model), pages=12, dtype=dtype, speculate=not overlaps)
+    engine = tiny_engine(save_tiny(tmp_path, model), pages=12, dtype=dtype)
     engine.generator.runtime.executor.overlaps = overlaps
     strategy = Strategy(BestOfN(2), budget=12)
     expected = engine.solve("Why?", strategy).responses
@@ -67,17 +68,15 @@ def test_a_request_that_overflows_fails_alone_and_does_not_spoil_the_pool(tmp_pa
 
 
 def test_the_changes_keep_each_table_right_and_a_long_path_costs_one_a_page():
-    rng, cache, planner, tables = Random(0), TreeCache(2**15, 4), Planner(), np.full((16, 1024), -1)
+    rng, cache, builder, tables = Random(0), TreeCache(2**15, 4), BatchBuilder(), np.full((16, 1024), -1)
 
     def run(branches):
-        chunks = []
+        plan = Plan()
         for branch in branches:
             cache.append(branch, [rng.randrange(100)])
-            start, copy = branch.length, cache.extend(branch, branch.pending)
-            chunks.append(
-                ScheduledChunk(branch, start, branch.size, branch.between(start, branch.size), 1, (), None, copy, None)
-            )
-        batch = planner.plan(chunks)
+            write = cache.reserve(branch, branch.pending)
+            plan.add(SimpleNamespace(branch=branch, taps=()), write.start, branch.size, 1)
+        batch = builder.build(plan)
         tables[batch.changes[0], batch.changes[1]] = batch.changes[2]
         for branch, (token, seat, position) in zip(branches, batch.rows.T[batch.last_rows], strict=True):
             assert (token, position) == (branch.tokens[-1], branch.size - 1)
@@ -98,7 +97,7 @@ def test_the_changes_keep_each_table_right_and_a_long_path_costs_one_a_page():
 def test_two_pools_are_resized_to_the_same_tokens_in_the_same_memory_unless_a_setting_sized_one(tiny, tmp_path):
     engines = tiny_engine(tiny, 400), tiny_engine(save_tiny(tmp_path, num_hidden_layers=6), 80)
     small, large = runtimes = [engine.generator.runtime for engine in engines]
-    small.elastic = True
+    small.elastic = True  # as on a GPU
     balance_pools(*runtimes)
     assert (small.cache.pool.size, large.cache.pool.size) == (400, 80)
     expected = engines[1].solve("Why?", Strategy(Beam())).tree

@@ -36,10 +36,13 @@ class Countdown(StopChecker):
         return NextAction.CONTINUE if self.left else NextAction.PAUSE
 
 
-def fake_runtime(pages, page_size=4, rows=64):
-    return Runtime(
-        CheckingExecutor(page_size, lambda state, key: (sum(state) + key) % 2), TreeCache(pages, page_size), rows
+def fake_runtime(pages, page_size=4, rows=64, tier=None, drafts=0, fair=False):
+    executor, cache = (
+        CheckingExecutor(page_size, lambda state, key: (sum(state) + key) % 2),
+        TreeCache(pages, page_size),
     )
+    offloader = tier and Offloader(cache, SlowTier(executor), shared=tier == "bus")
+    return Runtime(executor, cache, rows, offloader=offloader, drafter=drafts and Drafter(cache, drafts), fair=fair)
 
 
 class Machine(RuleBasedStateMachine):
@@ -47,17 +50,16 @@ class Machine(RuleBasedStateMachine):
         pages=st.integers(3, 8),
         page_size=st.sampled_from([4, 3, 1]),
         rows=st.sampled_from([64, 5, 1]),
-        quantum=st.sampled_from([None, 1, 6]),
+        fair=st.booleans(),
         tier=st.sampled_from([None, "host", "bus"]),
         overlaps=st.booleans(),
-        drafts=st.sampled_from([0, 0, 3]),
+        drafts=st.sampled_from([0, 3]),
+        remembers=st.booleans(),
     )
-    def start(self, pages, page_size, rows, quantum, tier, overlaps, drafts):
-        self.runtime, self.room = fake_runtime(pages, page_size, rows), pages * page_size
-        self.runtime.executor.overlaps = overlaps
-        self.runtime.drafter = Drafter(self.runtime.cache, drafts) if drafts else None
-        self.runtime.quantum, self.tier = quantum, SlowTier(self.runtime.executor)
-        self.runtime.offloader = tier and Offloader(self.runtime.cache, self.tier, tier == "bus")
+    def start(self, pages, page_size, rows, fair, tier, overlaps, drafts, remembers):
+        self.runtime, self.room = fake_runtime(pages, page_size, rows, tier, drafts, fair), pages * page_size
+        self.runtime.executor.overlaps, self.remembers = overlaps, remembers
+        self.tier = self.runtime.offloader.backend if tier else SlowTier(self.runtime.executor)
         self.cache, self.loop = self.runtime.cache, asyncio.new_event_loop()
         self.branches, self.requests, self.states, self.accounts = [], {}, {}, {}
         self.add([0, 1])
@@ -65,8 +67,10 @@ class Machine(RuleBasedStateMachine):
 
     @rule(tokens=TOKENS)
     def add(self, tokens):
-        branch = self.cache.add(tokens[: self.room])
-        self.submit(branch, TreeUsage(), self.runtime.prefill)
+        branch, usage = self.cache.add(tokens[: self.room]), TreeUsage()
+        if self.remembers:
+            self.runtime.state_cache.remember(usage)
+        self.submit(branch, usage, self.runtime.prefill)
 
     @rule(seed=ANY)
     def fork_many(self, seed):
@@ -167,12 +171,12 @@ TestMachine.settings = settings(max_examples=200, stateful_step_count=40)
 @pytest.fixture(autouse=True)
 def turns_in_place_of_time(monkeypatch):
     monkeypatch.setattr("branchwise.engine.runtime.runtime._IDLE_SECONDS", 0)
+    monkeypatch.setattr("branchwise.engine.runtime.scheduler._TURN_TOKENS", 6)
 
 
 def test_other_jobs_run_while_one_waits_for_its_pages_and_it_then_computes_only_what_is_new():
-    runtime = fake_runtime(8)
-    cache, tier, usage = runtime.cache, SlowTier(runtime.executor), TreeUsage()
-    runtime.offloader = Offloader(cache, tier, shared=False)
+    runtime = fake_runtime(8, tier="host")
+    cache, tier, usage = runtime.cache, runtime.offloader.backend, TreeUsage()
 
     async def backtrack():
         await runtime.prefill(parent := cache.add(range(10)), usage)
@@ -189,9 +193,8 @@ def test_other_jobs_run_while_one_waits_for_its_pages_and_it_then_computes_only_
 
 
 def test_prompts_that_arrive_together_fetch_what_they_share_once():
-    runtime = fake_runtime(64)
-    cache, tier, accounts = runtime.cache, SlowTier(runtime.executor), [TreeUsage() for _ in range(4)]
-    runtime.offloader = Offloader(cache, tier, shared=True)
+    runtime = fake_runtime(64, tier="bus")
+    cache, tier, accounts = runtime.cache, runtime.offloader.backend, [TreeUsage() for _ in range(4)]
 
     async def fetching(*reads):
         together, asked = asyncio.gather(*reads), []
@@ -211,7 +214,7 @@ def test_prompts_that_arrive_together_fetch_what_they_share_once():
 
 def test_a_failed_pass_fails_its_jobs_and_leaves_no_page_that_was_never_computed():
     runtime = fake_runtime(8)
-    forward, runtime.executor.forward = runtime.executor.forward, lambda chunks: 1 / 0
+    forward, runtime.executor.forward = runtime.executor.forward, lambda plan: 1 / 0
     with pytest.raises(ZeroDivisionError):
         asyncio.run(runtime.prefill(runtime.cache.add(range(10)), TreeUsage()))
     runtime.executor.forward = forward
@@ -226,7 +229,7 @@ def test_siblings_share_a_row_for_as_long_as_they_draw_the_same_tokens(rows, ove
     runtime.executor.overlaps = overlaps
 
     class Script(Countdown):
-        def next_key(self):
+        def next_key(self, ahead=0):
             return self.tokens[-self.left]
 
     async def write(root, state, tokens):
@@ -266,17 +269,17 @@ def test_a_parked_tree_adds_no_work_to_an_active_one():
 
 
 @pytest.mark.parametrize(("pages", "rows"), [(16, 64), (4096, 2)], ids=["short of pages", "short of rows"])
-def test_with_a_quantum_a_huge_search_does_not_starve_a_small_one_and_no_tree_changes(pages, rows):
+def test_in_turns_a_huge_search_does_not_starve_a_small_one_and_no_tree_changes(pages, rows, monkeypatch):
+    monkeypatch.setattr("branchwise.engine.runtime.scheduler._TURN_TOKENS", 64)
     solutions = [f"{first} and {second}, it says.\nSo {first}" for first in range(10) for second in range(10)]
 
-    async def race(quantum):
-        engine = scripted_engine(solutions, pages, batch_tokens=rows, max_tokens=32)
-        engine.generator.runtime.quantum = quantum
+    async def race(fair):
+        engine = scripted_engine(solutions, pages, batch_tokens=rows, fair=fair, max_tokens=32)
         huge = asyncio.create_task(engine.search("Huge?", Strategy(BestOfN(), budget=8000)))
         await asyncio.sleep(0)
         small = await engine.search("Small, but with a long text?", Strategy(Greedy()))
         return engine.generator.runtime.sampled, small.tree, (await huge).tree
 
-    (waited, *trees), (waited_in_turns, *trees_in_turns) = asyncio.run(race(None)), asyncio.run(race(64))
+    (waited, *trees), (waited_in_turns, *trees_in_turns) = asyncio.run(race(False)), asyncio.run(race(True))
     assert waited_in_turns < 2000 < 6000 < waited
     assert trees_in_turns == trees

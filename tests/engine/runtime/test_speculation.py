@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, Engine, Greedy, InputError, ModelConfig, Sampling, Strategy
-from branchwise.engine.runtime.speculation import Drafter
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head, Linear
 from support.fakes import scripted_engine
@@ -17,14 +16,15 @@ def shape(result):
     return [(step.path, step.text, step.stop, step.pruned) for step in result.tree]
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("pages", [4096, 20])
 @pytest.mark.parametrize(
     "search", [Greedy(), BestOfN(3), Beam(1, 2), MCTS(parallel=1), Adaptive()], ids=lambda search: type(search).__name__
 )
-def test_drafts_save_passes_and_change_neither_the_tree_nor_its_cost(search, pages):
-    engines = [scripted_engine(SOLUTIONS, pages, max_tokens=44) for _ in range(2)]
+def test_drafts_save_passes_and_change_neither_the_tree_nor_its_cost(search, pages, overlaps):
+    engines = [scripted_engine(SOLUTIONS, pages, drafts=drafts, max_tokens=44) for drafts in (0, 4)]
     plain, drafting = (engine.generator.runtime for engine in engines)
-    drafting.drafter = Drafter(drafting.cache, 4)
+    plain.executor.overlaps = drafting.executor.overlaps = overlaps
     expected, found = (engine.solve("1 pears in all?", Strategy(search, budget=250)) for engine in engines)
     assert found.tree == expected.tree
     assert found.usage.generated_tokens == expected.usage.generated_tokens
@@ -32,6 +32,16 @@ def test_drafts_save_passes_and_change_neither_the_tree_nor_its_cost(search, pag
     assert found.usage.discarded_tokens > 0
     assert len(drafting.executor.batches) < len(plain.executor.batches)
     assert drafting.idle
+
+
+def test_drafts_follow_a_token_that_the_host_has_not_read():
+    engine = scripted_engine(["one two " * 8], drafts=4, max_step_tokens=96)
+    executor, passes = engine.generator.runtime.executor, []
+    executor.overlaps = True
+    executor.forward = lambda plan, forward=executor.forward: passes.append(plan.tokens) or forward(plan)
+    assert engine.solve("?", Strategy(Greedy())).response.split() == ["one", "two"] * 8
+    assert any(tokens[0] < 0 and len(tokens) > 1 for tokens in passes)
+    assert len(passes) < 64 / 2
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

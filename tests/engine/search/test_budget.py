@@ -26,9 +26,9 @@ class Rambler(Executor):
     def __init__(self, lengths, opening):
         self.lengths, self.opening, self.rows = lengths, opening, []
 
-    def forward(self, chunks):
-        self.rows.append(len(chunks))
-        return [chunk.end - 2 for chunk in chunks]  # the prompt has two tokens
+    def forward(self, plan):
+        self.rows.append(len(plan))
+        return [end - 2 for end in plan.ends]  # the prompt has two tokens
 
     def sample(self, states, keys, samplings):
         return lambda: ([self.choose(*each) for each in zip(states, keys, strict=True)], [-0.5] * len(keys))

@@ -53,7 +53,7 @@ def test_a_tick_waits_for_the_device_once(tmp_path, monkeypatch, searches, sampl
     monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: counts.update(["launches"]))
     monkeypatch.setattr(Download, "wait", lambda self, wait=Download.wait: counts.update(["waits"]) or wait(self))
     folder = save_tiny(tmp_path, head_dim=64)
-    engine = Engine.load(ModelConfig(folder, batch_tokens=2048, fill_rows=32, speculate=False), PROMPT, KVConfig(8192))
+    engine = Engine.load(ModelConfig(folder, batch_tokens=2048, speculate=False), PROMPT, KVConfig(8192))
     runtime = engine.generator.runtime
     card = Card("head", "step", "\n", (), generator_fingerprint=engine.generator.fingerprint, layers=(1,))
     head = Head(card, Linear(np.ones(64, np.float32), 0.0))

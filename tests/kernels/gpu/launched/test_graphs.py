@@ -29,10 +29,10 @@ def test_a_search_on_fixed_buffers_sees_the_eager_logits(device, tmp_path, monke
     monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: backend)
 
     def solve(graphs, observe):
-        model = ModelConfig(folder, dtype="float16", devices=device.type, batch_tokens=24, fill_rows=0, context=64)
+        model = ModelConfig(folder, dtype="float16", devices=device.type, batch_tokens=24, speculate=False, context=64)
         engine = Engine.load(model, Prompt(max_step_tokens=4, max_steps=2, max_tokens=8), KVConfig(64, page_size=8))
         executor = engine.generator.runtime.executor
-        executor.backbone.graphs, executor.overlaps, engine.generator.runtime.drafter = graphs, True, None
+        executor.backbone.graphs, executor.overlaps = graphs, True
         executor.head = lambda states, head=executor.head: observe(head(states))
         result = engine.solve("2 + 3?", Strategy(Beam(width=3, children=1, restart=False), budget=48))
         assert executor.backbone.graphs is graphs
