@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from branchwise.engine import Engine, KVConfig, ModelConfig, Prompt
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = Prompt(max_step_tokens=7, max_steps=3, max_tokens=20)
+PROMPT = Prompt(max_step_tokens=7, max_steps=3, max_tokens=20, cue=False)
 
 _TEMPLATE = (
     "{% for turn in messages %}<|start|>{{ turn.role }}\n{{ turn.content | trim }}<|end|>\n{% endfor %}"
