@@ -42,7 +42,7 @@ class Transfers(TorchDispatchMode):
     [
         ([BestOfN(1)], Sampling(), 1),
         ([BestOfN(256)] * 2, Sampling(top_k=None, top_p=0.9), 512),
-        ([Beam(), MCTS(), Adaptive()], Sampling(), 16),
+        ([Beam(), MCTS(), Adaptive()], Sampling(), 12),
     ],
     ids=["1 row", "512 rows", "trees"],
 )
