@@ -11,7 +11,7 @@ decides how fast a search is and how much it discards, and nothing else.
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,12 +52,12 @@ class _Outlook(NamedTuple):
 
 
 class Budget:
-    def __init__(self, tokens: int, step_tokens: int, history: History) -> None:
-        """`step_tokens` is the most that one step takes."""
+    def __init__(self, tokens: int, step_tokens: int, history: History, crowded: Callable[[], bool]) -> None:
+        """`step_tokens` is the most that one step takes. No step is admitted while the policy is `crowded`."""
         self.spent = self.discarded = 0
         self._tokens, self._history, self._forecast = tokens, history, Forecast(step_tokens, history)
         self.optimistic = True  # if not, each rollout waits until it is served
-        self._reserved = 0
+        self._reserved, self._crowded = 0, crowded
         self._served: dict[Claim, None] = {}
         self._waiting: deque[Claim] = deque()
         self._review_due = False
@@ -127,6 +127,8 @@ class Budget:
     def _review(self) -> None:
         """Admits the next step of each rollout that is likely to be covered, in order, while the stake may grow."""
         self._review_due = False
+        if self._crowded():
+            return
         claims, step = [*self._served, *self._waiting], self._forecast.step
         going = [claim.used for claim in claims if not claim.ended]
         length = self._forecast.generous_length(going)

@@ -50,5 +50,9 @@ class Policy(ABC):
     def cost(self) -> Usage:
         """Returns the generator's share of the usage, less the generated tokens."""
 
+    def is_crowded(self) -> bool:
+        """Returns whether more steps at a time would push others out of its cache."""
+        return False
+
     def remember(self) -> None:  # noqa: B027
         """As `Tree.remember`."""

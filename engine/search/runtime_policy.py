@@ -18,6 +18,8 @@ from branchwise.engine.search.steps import StepBuilder, seed_of
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.thinking import Thought
 
+_FREE_SHARE = 0.5  # of the pool, which optimistic rollouts leave for the others to grow into
+
 
 @dataclass(slots=True)
 class RuntimeHandle:
@@ -96,6 +98,10 @@ class RuntimePolicy(Policy):
             flops=2 * self.generator.parameters * (sum(usage.computed for usage in usages) - self._discarded),
             discarded_tokens=sum(usage.discarded for usage in usages) + self._discarded,
         )
+
+    def is_crowded(self) -> bool:
+        pool = self._runtime.cache.pool
+        return pool.free < _FREE_SHARE * pool.size
 
     def remember(self) -> None:
         self._runtime.state_cache.remember(self.usage)

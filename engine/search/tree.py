@@ -57,7 +57,9 @@ class Tree:
         history: History | None = None,
     ) -> None:
         self.policy, self.prompt, self.strategy = policy, prompt, strategy
-        self.budget = Budget(strategy.budget or prompt.budget, prompt.max_step_tokens, history or History())
+        self.budget = Budget(
+            strategy.budget or prompt.budget, prompt.max_step_tokens, history or History(), policy.is_crowded
+        )
         self.task = strategy.task.given(question)
         self.root = Node(
             None,

@@ -104,6 +104,12 @@ def test_a_run_of_misleading_problems_discards_a_tenth_at_most(n, lengths):
     assert sum(engine.solve("?", each).usage.discarded_tokens for each in strategies) <= 0.1 * 20 * 1200
 
 
+def test_rollouts_do_not_push_each_other_out_of_a_small_pool():
+    engine, _ = rambling_engine(range(400, 600), replace(SMALL, max_tokens=1200, max_step_tokens=128), pages=100)
+    usage = engine.solve("?", Strategy(BestOfN(8), budget=4400, task=Math())).usage
+    assert usage.recomputed_tokens < 0.1 * usage.generated_tokens  # a third, if all eight run
+
+
 @pytest.mark.parametrize("search", [Beam(), MCTS()], ids=repr)
 def test_no_step_is_guessed_for_a_guided_search(search):
     engine, _ = rambling_engine(range(30, 90), SMALL)
