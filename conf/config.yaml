@@ -151,7 +151,7 @@ train:
   learning_rate: null # null: 5e-5, or 3e-4 with LoRA
   epochs: 2
   max_steps: null
-  pack_tokens: 512 # a pack of solutions closes at the first new question after this many
+  pack_tokens: 512 # a pack of solutions closes at the first new question after this many, or sooner if there are few labels
   batch_packs: 4 # in one step, over all the ranks
   validation_fraction: 0.1
   validate_every: 25 # steps; a checkpoint is saved each time

@@ -30,6 +30,8 @@ from branchwise.engine.verifiers.training.planning import Planner
 
 log = logging.getLogger(__name__)
 
+_LEAST_STEPS = 16  # in an epoch, where the labels allow. A few large steps leave a model as it was
+
 OnStep = Callable[[int, int, dict[str, float]], None]  # receives the step, the planned steps, and the step's losses
 
 
@@ -65,9 +67,8 @@ def train_reward_model(
     else:
         validation = hold_out(card.trained_on, config.validation_fraction, "validation")
         sides = within(labels, set(card.trained_on) - validation), within(labels, validation)
-        (training_packs, validation_packs), longest = _write_packs(
-            _packer(tokenizer, model, card, config), sides, work / PACKS
-        )
+        packer = _packer(tokenizer, model, card, config).fitted(sides[0](), _LEAST_STEPS * config.batch_packs)
+        (training_packs, validation_packs), longest = _write_packs(packer, sides, work / PACKS)
         planner = Planner.on(device, model, config, longest)
         job = TrainingJob(_plan(planner, config), backbone, seed, training_packs, validation_packs)
         log.info("%s", planner.describe(config, job.config))

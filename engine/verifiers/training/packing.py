@@ -1,10 +1,13 @@
 """Packs solutions into forests of tokens: a shared question or step is computed once, and nothing is padded."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.reward_model import Encoder, StepEncoder
+
+_SMALLEST = 64  # tokens that a pack is made smaller to
 
 
 @dataclass
@@ -26,6 +29,11 @@ class Packer:
     outcome_only: bool
     steps_beyond_context: int = 0
     encode_step: StepEncoder | None = None  # without it, a solution is encoded from its start for each label
+
+    def fitted(self, rows: Iterable[Labelled], packs: int) -> "Packer":
+        """Returns one whose packs are smaller, if the rows would not fill so many of this one's."""
+        tokens = sum(len(pack.tokens) for pack in islice(replace(self).pack(rows), packs))
+        return replace(self, size=min(self.size, max(tokens // packs, _SMALLEST)))
 
     def pack(self, rows: Iterable[Labelled]) -> Iterator[Pack]:
         pack, question = Pack(), None

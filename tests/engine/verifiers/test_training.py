@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from branchwise.engine import InputError, Math, load_verifier
 from branchwise.engine.journal import Journal
 from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.survey import survey
 from branchwise.engine.verifiers.metrics import measure
@@ -208,3 +209,10 @@ def test_a_loss_that_turns_nan_is_reported(tmp_path):
     save_file(weights | {"model.norm.weight": torch.full((64,), torch.nan)}, path)
     with pytest.raises(InputError, match="NaN at step 1"):
         train(str(tmp_path / "backbone"), tmp_path / "work")
+
+
+@pytest.mark.parametrize(("problems", "size"), [(10, 64), (400, 125), (4000, 512)])
+def test_few_labels_go_into_smaller_packs_so_that_an_epoch_has_enough_steps(problems, size):
+    rows = [Labelled(str(number), ("a",), (True,)) for number in range(problems)]
+    packer = Packer(lambda question, steps: [int(question)] * 20, 512, 999, soft=False, outcome_only=False)
+    assert packer.fitted(rows, 64).size == size
