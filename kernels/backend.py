@@ -1,36 +1,24 @@
-"""The operations of a decoder layer, and the choice of their implementation.
-
-One layer's pool is `keys` [pages, kv_heads, head_dim, page_size] and `values` [pages, kv_heads, page_size, head_dim].
-Keys are stored transposed so that both products of attention run along contiguous memory.
-"""
+"""What a backend offers a model, and the choice of a backend."""
 
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from branchwise.kernels import reference
 from branchwise.kernels.layer import Layer
-from branchwise.kernels.plan import AttentionPlan
+from branchwise.kernels.operations import Data, Linear, Operations
+
+__all__ = ["Backend", "Data", "Linear", "select"]
 
 log = logging.getLogger(__name__)
 
-Data = Any  # a tensor, or what `Backend.adopt` makes of one. An operation answers in the type of its first argument.
 
-
-class Linear(Protocol):
-    @property
-    def nbytes(self) -> int:
-        """The memory that its weights and scales take."""
-
-    def __call__(self, x: Data) -> Data: ...
-
-
-class Backend(Protocol):
+class Backend(Operations, Protocol):
     def adopt(self, tensor: Tensor) -> Data:
         """The same memory, in the type that costs this backend least. `torch.as_tensor` is the way back."""
 
@@ -42,24 +30,6 @@ class Backend(Protocol):
 
     def int8_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """The same, with the weight and each row of input rounded to integers, as `kernels.int8` does."""
-
-    def rms_norm(self, x: Data, weight: Data, eps: float) -> Data:
-        """Normalizes each row of `x` [rows, width]."""
-
-    def add_rms_norm(self, x: Data, update: Data, weight: Data, eps: float) -> Data:
-        """Adds `update` to the contiguous residual stream `x` in place, and returns the sum normalized."""
-
-    def silu_mul(self, gate_up: Data) -> Data:
-        """silu(gate) * up, for the two halves of each row."""
-
-    def rope_store(self, qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
-        """Rotates queries and keys, writes keys and values into their pages, and returns the queries.
-
-        `qkv` is [rows, heads + 2 * kv_heads, head_dim]; `cos` and `sin` are [rows, head_dim / 2].
-        """
-
-    def attend(self, queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
-        """Causal attention of `queries` [rows, heads, head_dim] over each row's branch. Unused slots may hold NaN."""
 
     def fuse(self, layer: Layer) -> Callable[..., Data]:
         """What to call in the layer's place: the layer itself, unless there is a faster way to its result."""

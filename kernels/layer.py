@@ -1,27 +1,22 @@
 """One layer of a Llama-shaped decoder, as a sequence of a backend's operations."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
+from branchwise.kernels.operations import Data, Linear, Operations
 from branchwise.kernels.plan import AttentionPlan
-
-if TYPE_CHECKING:
-    from branchwise.kernels.backend import Backend, Linear
-
-Data = Any
 
 
 @dataclass(frozen=True)
 class Layer:
     """It ends with the next layer's norm, into which its last addition is fused."""
 
-    backend: "Backend"
-    qkv: "Linear"
+    backend: Operations
+    qkv: Linear
     head_norms: tuple[Data, Data] | None  # Qwen3 normalizes each query and key head
-    out: "Linear"
+    out: Linear
     mlp_norm: Data
-    gate_up: "Linear"
-    down: "Linear"
+    gate_up: Linear
+    down: Linear
     next_norm: Data
     eps: float
 

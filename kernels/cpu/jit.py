@@ -9,8 +9,9 @@ import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.parent.rglob("*.py")))
-_VERSION = blake2b(_SOURCES, digest_size=4).hexdigest()
+_FOLDER = Path(__file__).parent
+SOURCES = [*sorted(_FOLDER.glob("*.py")), *sorted(_FOLDER.parent.glob("*.py"))]  # all that a kernel here can import
+_VERSION = blake2b(b"".join(path.read_bytes() for path in SOURCES), digest_size=4).hexdigest()
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
