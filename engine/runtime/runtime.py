@@ -168,7 +168,8 @@ class Runtime:
 
     def _sample(self) -> _Draws:
         """Queues the sampling of each request's next token, and of one in the place of each of its drafts, if any."""
-        requests, states, samplings, has_drafts = [], [], [], False
+        requests, samplings, has_drafts = [], [], False
+        states: list[State] = []
         keys: list[int] = []
         for request in self._requests.values():
             if (checker := request.checker) and request.observed == request.branch.size:
