@@ -48,12 +48,12 @@ def prepare(settings: Settings) -> None:
     if settings.pipeline.deploy:
         settings.check_servable()
     for own in _each_verifier(settings):
+        if own.verifier.kind == "orm" and getattr(own.algorithm, "needs_verifier", False):
+            raise InputError("This search ranks steps, and an ORM scores whole solutions. Set search=best_of_n.")
         if _is_trained(own):
             train_prm.prepare(_training(own))
         else:
             evaluate.prepare(_testing(own))
-        if own.verifier.kind == "orm" and getattr(own.algorithm, "needs_verifier", False):
-            raise InputError("This search ranks steps, and an ORM scores whole solutions. Set search=best_of_n.")
 
 
 def _make_verifiers(run: Run, settings: Settings) -> tuple[dict[str, Run], dict[str, Settings]]:
