@@ -12,6 +12,7 @@ from branchwise.engine.runtime.requests import Plan, Request, TreeUsage, Turn
 
 _TURN_TOKENS = 1024  # that a tree computes before a fair scheduler sends it to the back of the queue
 _LONG_ALONE, _LONG_BESIDE = 4, 48  # a fair scheduler gives long prefills one such part of a pass's rows
+_LINGER = 32  # passes after a short request that count as beside it: its search may be away at its verifier
 _MOST_AWAITED = 1024  # pages being fetched from the offload tiers, which take pinned host memory
 
 
@@ -27,7 +28,7 @@ class Scheduler:
         self._cache, self._rows, self._offloader, self._fair = cache, rows, offloader, fair
         self._turns: WeakKeyDictionary[TreeUsage, Turn] = WeakKeyDictionary()
         self._next_priority = itertools.count().__next__
-        self.evictions = 0
+        self._lingering = self.evictions = 0
 
     def turn(self, usage: TreeUsage) -> Turn:
         """Returns the tree's place in the queue, which it takes with its first request."""
@@ -137,7 +138,8 @@ class Scheduler:
             return self._rows
         for request in queue:
             request.is_long = request.branch.pending > (1 if request.is_long else self._rows)
-        return -(-self._rows // (_LONG_ALONE if all(request.is_long for request in queue) else _LONG_BESIDE))
+        self._lingering = max(0, self._lingering - 1) if all(request.is_long for request in queue) else _LINGER
+        return -(-self._rows // (_LONG_BESIDE if self._lingering else _LONG_ALONE))
 
     def _end_turns(self, plan: Plan, decodes: Sequence[Request]) -> None:
         """Requeues the trees that have had their turn. Recomputed tokens do not count, so each turn makes progress."""

@@ -45,3 +45,11 @@ def test_only_a_prefill_longer_than_a_pass_is_cut_small_and_then_to_its_end(leng
     sizes = pass_sizes(engine := scripted_engine(["a"], batch_tokens=96, fair=True))
     engine.solve("x" * length, Strategy(Greedy()))
     assert max(sizes) == largest
+
+
+def test_passes_stay_small_for_a_while_after_a_short_search_since_it_may_come_back():
+    engine = scripted_engine(["a"], batch_tokens=96, fair=True)
+    engine.solve("?", Strategy(Greedy()))
+    sizes = pass_sizes(engine)
+    engine.solve("x" * 300, Strategy(Greedy()))
+    assert (max(sizes[:24]), max(sizes)) == (2, 24)
