@@ -59,7 +59,7 @@ cluster: # where workers run
 
 prompt: # the rest is in its presets. With prompt=auto, all of it follows from the verifier or the task
   instruction: null # follows each question. null: for task=label, the list of labels
-  cue: true # have a solution that does not state its answer go on with "The answer is"
+  cue: null # have a solution that states no answer go on with "The answer is". null: unless the answers are long texts
   thinking: false # ask the chat template for a thought
   thinking_budget: null # tokens, after which the thought is closed and the model answers. null: no limit of its own
   min_thinking: 0 # tokens, before which a thought that would close gets "Wait" and goes on

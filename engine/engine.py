@@ -51,7 +51,8 @@ class Engine:
         tensor_parallel: int = 1,
     ) -> "Engine":
         """`model` is a Hugging Face id or a folder, and `prompt` the name of a preset, unless given in full."""
-        prompt = Prompt.preset(prompt) if isinstance(prompt, str) else prompt
+        if isinstance(prompt, str):
+            prompt = None if prompt == "auto" else Prompt.preset(prompt)
         model = ModelConfig(model) if isinstance(model, str) else model
         return cls(load_generator(model, kv or KVConfig(), tensor_parallel), prompt)
 
@@ -80,7 +81,9 @@ class Engine:
         """Returns both with the task and the prompt that they leave open. Refuses a verifier trained under others."""
         trained = strategy.verifier.trained_under if strategy.verifier else ()
         if strategy.task is UNDECIDED:
-            strategy = replace(strategy, task=built_in(decide_task({}, trained, Input()).section))
+            strategy = replace(
+                strategy, task=built_in(decide_task({}, trained, Input(), self.prompt.json_schema is not None).section)
+            )
         fields = decide_prompt(self._own_prompt, section_of(strategy.task), trained, Input()).section
         return self if fields == self._own_prompt else Engine(self.generator, Prompt.of(fields), self.history), strategy
 

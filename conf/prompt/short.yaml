@@ -9,3 +9,4 @@ final_step: null
 max_step_tokens: 96
 max_steps: 32
 max_tokens: 192
+cue: true

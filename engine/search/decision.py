@@ -11,7 +11,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.problem import Problem
+from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice
@@ -47,6 +47,14 @@ class Training:
 
     task: Section | None = None
     prompt: Section | None = None
+    families: frozenset[str] = frozenset()  # of its training problems
+    binding: bool = (
+        True  # false for a precedent, such as the run that wrote some labels, which settings may depart from
+    )
+
+    @property
+    def reason(self) -> str:
+        return "as the verifier was trained" if self.binding else "as its labels or the other stages have it"
 
 
 class Shown(NamedTuple):
@@ -74,46 +82,53 @@ class Decided(NamedTuple):
     reason: str  # a sentence
 
 
-def decide_task(own: Section, trained: Sequence[Training], shown: Input) -> Decided:
-    """`own` is the user's section, which may have no `_target_`."""
-    known = next((each.task for each in trained if each.task), None)
-    if own.get("_target_"):
-        task, reason = dict(own), "as set"
+def decide_task(own: Section, trained: Sequence[Training], shown: Input, has_schema: bool = False) -> Decided:
+    """`own` is the user's section, which may have arguments and no `_target_`."""
+    known = next((each for each in trained if each.task), None)
+    if own.get("_target_") or own.get("labels"):
+        task, reason = {"_target_": target_of("label")}, "as set"
+    elif has_schema and not shown.task():
+        task, reason = {"_target_": target_of("auto")}, "since JSON votes by its value"
     elif known:
-        task, reason = _brought(known, shown.task()), "as the verifier was trained"
+        task, reason = _brought(known, shown), known.reason
     elif found := shown.task():
         task, reason = {"_target_": target_of(found.name)}, f"since {found.reason}"
     elif trained:
-        task, reason = {"_target_": target_of("math")}, "since the verifier names no other"
+        task, reason = {"_target_": target_of("math")}, "since the verifier or its labels name no other"
     else:
         task, reason = {"_target_": target_of("auto")}, "since nothing names one"
+    task |= {key: value for key, value in own.items() if value is not None or key != "_target_"}
     if name_of(task) == "label" and not task.get("labels"):
-        task["labels"] = list((known or {}).get("labels") or shown.labels())
+        task["labels"] = list((known and known.task and known.task.get("labels")) or shown.labels())
     return Decided(task, f"Task: {name_of(task)}, {reason}.")
 
 
 def decide_prompt(own: Section, task: Section, trained: Sequence[Training], shown: Input) -> Decided:
     """`own` has the fields that the user has set. Raises if a verifier was trained under another task or prompt."""
-    known = next((each.prompt for each in trained if each.prompt and "system" in each.prompt), None)
+    fitting = (each for each in trained if each.binding or (each.task and name_of(each.task) == name_of(task)))
+    known = next((each for each in fitting if each.prompt and "system" in each.prompt), None)
     if own.keys() >= {"system", "examples", "step_separator", "max_tokens"}:
         base, reason = asdict(Prompt()), "as set"
-    elif known:
-        base = asdict(Prompt()) | {key: value for key, value in known.items() if key in _PROMPT_FIELDS}
-        reason = "as the verifier was trained"
+    elif known and known.prompt:
+        base = asdict(Prompt()) | {key: value for key, value in known.prompt.items() if key in _PROMPT_FIELDS}
+        reason = known.reason
     else:
         base, reason = asdict(Prompt.preset(name := _preset(task, shown))), f"{name}, which suits it"
-        base["cue"] = (name_of(task), name) != ("text", "chat")  # a few words cannot stand for a whole text
     prompt = base | dict(own)
     if name_of(task) == "label" and prompt["instruction"] is None:
         prompt["instruction"] = instruction(task["labels"])
+    if name_of(task) == "text" and prompt["cue"] is None and _preset(task, shown) == "short":
+        prompt["cue"] = True
     for each in trained:
-        require_fit(task, prompt, each)
+        if each.binding:
+            require_fit(task, prompt, each)
     return Decided(prompt, f"Prompt: {reason}.")
 
 
 def require_fit(task: Section, prompt: Section, trained: Training) -> None:
     """Refuses a verifier whose scores would mean nothing. A vote on JSON values may use any."""
-    if trained.task and not (name_of(task) == "auto" and prompt.get("json_schema") is not None):
+    votes_by_value = name_of(task) == "auto" and prompt.get("json_schema") is not None
+    if trained.task and name_of(trained.task) != "auto" and not votes_by_value:
         if (theirs := name_of(trained.task)).rpartition(".")[2] != (ours := name_of(task)).rpartition(".")[2]:
             raise InputError(
                 f"The verifier was trained on the task {theirs}, and the task is {ours}. "
@@ -155,16 +170,28 @@ def built_in(task: Section) -> Task:
     return _TASKS[name_of(task)](**options)
 
 
-def _brought(task: Section, shown: Shown | None) -> dict[str, Any]:
+def _brought(trained: Training, shown: Input) -> dict[str, Any]:
     """A card comes from outside, so it may name no code. Other tasks refuse a foreign file as they read it."""
+    task = {key: value for key, value in (trained.task or {}).items() if key in ("_target_", *_BROUGHT)}
     if (name := name_of(task)) not in _TASKS:
         raise InputError(f"The verifier was trained on a task of your own. Name it too: task._target_={name:.120}")
-    if shown and shown.name != name and (name == "math" or shown.name == "code"):
+    found = shown.task()
+    is_foreign = found and found.name != name and (name in ("math", "text") or found.name == "code")
+    if found and is_foreign and not _was_trained_on(trained, task, shown):
         raise InputError(
-            f"The verifier was trained on the task {name}, and these problems are of the task {shown.name}, since "
-            f"{shown.reason}. Train a verifier on them, or set task={name} if that is what they are."
+            f"The verifier was trained on the task {name}, and these problems are of the task {found.name}, since "
+            f"{found.reason}. Train a verifier on them, or set task={name} if that is what they are."
         )
-    return {key: value for key, value in task.items() if key in ("_target_", *_BROUGHT)}
+    return task
+
+
+def _was_trained_on(trained: Training, task: Section, shown: Input) -> bool:
+    """Tells the verifier's own file, for which the user once chose a task that it does not show."""
+    try:
+        problems = shown.problems(built_in(task))
+    except InputError:
+        return False
+    return 4 * sum(family(each.question) in trained.families for each in problems) > len(problems)
 
 
 def _preset(task: Section, shown: Input) -> str:

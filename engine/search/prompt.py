@@ -40,7 +40,7 @@ class Prompt:
     ignore_eos: bool = False  # only a stop string or max_tokens ends a solution
     json_schema: dict[str, Any] | None = field(default=None, hash=False)  # that every reply follows
     instruction: str | None = None  # follows the question, in its turn
-    cue: bool = True  # a finished solution that does not state its answer is made to
+    cue: bool | None = None  # a solution that does not state its answer is made to. None: as the task has it
 
     def __post_init__(self) -> None:
         limits = {"max_step_tokens": self.max_step_tokens, "max_steps": self.max_steps, "max_tokens": self.max_tokens}
@@ -68,6 +68,7 @@ class Prompt:
         files = {
             file.name.removesuffix(".yaml"): file for file in (resources.files("branchwise.conf") / "prompt").iterdir()
         }
+        del files["auto"]  # which is no prompt, and leaves each field to be decided
         if name not in files:
             raise InputError(f"There is no prompt called {name!r}. Choose from {', '.join(sorted(files))}.")
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))

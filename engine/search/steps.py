@@ -18,7 +18,7 @@ from branchwise.engine.search.thinking import Phase, Thought
 
 CUE_TOKENS = 32  # the most that a cue and its answer take
 
-_STATED = re.compile(rb"[\w\x80-\xff].*?(?:\n|(?<![A-Z])\. )")  # up to the end of a line, or of a sentence
+_STATED = re.compile(rb"[\w\x80-\xff].*?(?:\n|(?<=\d)\. )")  # up to a line's end, or a number's full stop
 _pack, _unpack = struct.Struct(">q").pack, struct.Struct(">q").unpack  # faster than `int.to_bytes` and back
 _CONTINUE = NextAction.CONTINUE  # an enum's attribute is slow to read
 
@@ -171,7 +171,12 @@ class StepBuilder:
         if not self.constraints and (stated := _STATED.search(self.data, len(self.sampling.text.encode()))):
             self.data = self.data[: stated.end()]
             return Stop.ANSWER
-        return None if self.left else Stop.LENGTH_LIMIT
+        if self.left:
+            return None
+        if (end := self.data.rfind(b". ")) < 0 or len(self.tokens) < CUE_TOKENS:
+            return Stop.LENGTH_LIMIT
+        self.data = self.data[: end + 1]  # it has run on past its answer
+        return Stop.ANSWER
 
     def _stop(self, token: int) -> Stop | None:
         prompt, data, thought = self.prompt, self.data.lstrip(), self.thought

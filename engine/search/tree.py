@@ -73,8 +73,9 @@ class Tree:
         self.random = Random(seed_of(strategy.seed, question))  # for an algorithm's own draws
         self.unscored = 0  # nodes that lay beyond the verifier's context
         self.weights: dict[Node, float] = {}  # of solutions in the vote, where an algorithm has its own
+        self._cues = (self.task.is_cued if prompt.cue is None else prompt.cue) and prompt.json_schema is None
         # A claim has room for a cue, and for one token more, so that a step's own limit is not taken for the budget's.
-        self._spare = 1 + (CUE_TOKENS if prompt.cue else 0)
+        self._spare = 1 + (CUE_TOKENS if self._cues else 0)
         self._answers: dict[Node, str | None] = {}  # of the finished solutions
         self._growing: set[asyncio.Task[Node | None]] = set()
 
@@ -250,7 +251,7 @@ class Tree:
         try:
             if node.pruned:
                 raise PrunedError
-            if node.stop == Stop.END_OF_TEXT and self.prompt.cue and self.prompt.json_schema is None:
+            if node.stop == Stop.END_OF_TEXT and self._cues:
                 await self._cue(node, claim)
             if node.terminal:
                 self.policy.evict(node)

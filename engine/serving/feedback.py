@@ -14,10 +14,11 @@ from branchwise.engine.search.tree import Tree
 from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.grading import grade
+from branchwise.engine.tasks.grading import OwnTask, grade
 from branchwise.engine.tasks.label import Label
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.text import Text
 from branchwise.engine.verifiers.labels.record import is_placeholder
 
 
@@ -51,6 +52,8 @@ async def verdicts_from(
     if served is None:
         return [None] * len(replies)
 
+    if replies[served].startswith(("{", "[")) and not isinstance(task, OwnTask | Text):
+        task = Auto()  # JSON has voted by its value
     own = task.given(question)
     ours = await asyncio.to_thread(own.extract, replies[served])
 

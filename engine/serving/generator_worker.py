@@ -77,17 +77,25 @@ class GeneratorWorker(Service):
             # The request's strategy and budget are for the last stage, and no text is certain before it.
             own, cheap = made.of_stage(stage), replace(asked, strategy=None, budget=None, streams_text=False)
             name, tree = await _tree(own, stage.engine.generator, stage.engine.history, None, cheap)
-            result, found = await self._run(request, name, tree, cheap, progress, ends, spent)
+            result, found = await self._run(request, name, own, tree, cheap, progress, ends, spent)
             assert stage.threshold is not None
             if found["search"]["deadline_reached"] or is_final(result.answer, result.score, stage.threshold):
                 return _from_stage(found, stage.name, stage.engine.generator)
             spent = result.usage
         name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), asked)
-        _, found = await self._run(request, name, tree, asked, progress, ends, spent)
+        _, found = await self._run(request, name, made, tree, asked, progress, ends, spent)
         return _from_stage(found, made.stage, self._generator) if made.stage else found
 
     async def _run(
-        self, request: str, name: str, tree: Tree, asked: Query, progress: bool, ends: float, spent: Usage
+        self,
+        request: str,
+        name: str,
+        made: Profile,
+        tree: Tree,
+        asked: Query,
+        progress: bool,
+        ends: float,
+        spent: Usage,
     ) -> tuple[Result, dict[str, Any]]:
         """`spent` is the usage of the stages before."""
         async with AsyncExitStack() as stack:
@@ -114,7 +122,7 @@ class GeneratorWorker(Service):
             "others": others,
             "cached_prompt_tokens": cached,
             "search": settings | {"deadline_reached": deadline.expired()} | _described(result, asked.include),
-            "record": record_of(tree, result, [first, *others]) if asked.recorded else None,
+            "record": record_of(tree, result, [first, *others]) | made.origin if asked.recorded else None,
         }
 
     async def score(self, profile: str, request: str, question: str, steps: Sequence[str]) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a release searches with, and how a request changes it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from branchwise.engine.cascade import Stage
@@ -9,6 +10,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.algorithms import BestOfN, Greedy
+from branchwise.engine.search.decision import section_of
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
@@ -36,13 +38,18 @@ class Profile:
     def default(self) -> Strategy:
         return next(iter(self.strategies.values()))
 
+    @cached_property
+    def origin(self) -> dict[str, Any]:
+        """The task and the prompt, for the record, so that a verifier is trained under what was served."""
+        return {"task": section_of(self.default.task), "prompt": asdict(self.prompt)}
+
     def of_stage(self, stage: Stage) -> "Profile":
         return Profile(stage.engine.prompt, {stage.name: stage.strategy}, {}, self.max_budget, stage=stage.name)
 
     def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
         prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
         prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
-        prompt = replace(prompt, cue=prompt.cue and not query.raw)  # a raw prompt is continued, and not answered
+        prompt = replace(prompt, cue=False) if query.raw else prompt  # a raw prompt is continued, and not answered
         template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
         for name, value in arguments.items():
             if value and name not in template and not (name == "today" and "strftime_now" in template):

@@ -21,6 +21,10 @@ class OwnTask(Task):
 
     task: Task
 
+    @property
+    def is_cued(self) -> bool:
+        return self.task.is_cued
+
     def given(self, question: str) -> Task:
         with blaming("task"):
             return OwnTask(self.task.given(question))

@@ -19,6 +19,11 @@ class Cue(NamedTuple):
 class Task(ABC):
     """`same` and `is_correct` are called on worker threads, several at a time, so they may block."""
 
+    @property
+    def is_cued(self) -> bool:
+        """Whether solutions get its `cue` where the prompt does not say."""
+        return True
+
     def given(self, question: str) -> "Task":
         """Returns the task that reads and compares the answers to one question."""
         return self

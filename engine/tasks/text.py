@@ -37,6 +37,10 @@ class Text(Task):
 
     ignore_case: bool = True
 
+    @property
+    def is_cued(self) -> bool:
+        return False  # a few words cannot stand for a whole text
+
     def cue(self, response: str) -> Cue | None:
         reply = reply_of(response).strip()
         if any(mark.kind != "aside" for mark in _marks(reply)) or fenced_blocks(reply):

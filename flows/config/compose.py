@@ -58,6 +58,8 @@ class Source(NamedTuple):
 
     def _spelled(self, override: Override) -> str:
         line = str(override.input_line)
+        if line.startswith("task."):  # its keys depend on a task that may be still to be decided
+            return f"++{line}"
         if not (line.startswith("experiment=") and (presets := self.options("experiment"))):
             return line
         if override.is_sweep_override() or override.value() in presets:

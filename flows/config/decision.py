@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from branchwise.engine.data.dataset import DataConfig
@@ -42,6 +42,16 @@ class Problems(Input):
 
 
 @dataclass(frozen=True)
+class _Labels(Input):
+    """Reads the problems only if `task=label` needs them."""
+
+    data: DataConfig
+
+    def labels(self) -> Sequence[str]:
+        return self.data.labels()
+
+
+@dataclass(frozen=True)
 class _Programs(Input):
     def task(self) -> Shown:
         return Shown("code", "the verifier runs tests")
@@ -54,14 +64,16 @@ def decided(config: Mapping[str, Any], command: str) -> dict[str, Any]:
     task = config.get("task") or {}
     if task.get("_target_") and task.get("labels", True) and not any(map(_is_open, parts)) and config.get("decided"):
         return {**config, **_with_budget(config)}
-    shown, trained = (
-        _input(config, command),
-        [[] if command in WITH_NO_TASK else trainings({**config, **part}, command) for part in parts],
+    shown = _input(config, command)
+    trained = [[] if command in WITH_NO_TASK else trainings({**config, **part}, command) for part in parts]
+    every = [each for own in trained for each in own]
+    found = decide_task(task, every, shown, parts[-1]["prompt"].get("json_schema") is not None)
+    # A stage with no card follows the others', so that it is served as it was evaluated, with the problems or without.
+    precedents = [replace(each, binding=False) for each in every]
+    decisions = (
+        _decided(part, own or precedents, found.section, shown) for part, own in zip(parts, trained, strict=True)
     )
-    found = decide_task(task, [each for own in trained for each in own], shown)
-    done, reasons = zip(
-        *(_decided(*pair, found.section, shown) for pair in zip(parts, trained, strict=True)), strict=True
-    )
+    done, reasons = zip(*decisions, strict=True)
     config = {**config, **done[-1], "task": found.section, "decided": f"{found.reason} {reasons[-1]}"}
     if any(stage.get("sections") for stage in stages.values()):
         filled = {name: stage | {"sections": own} for (name, stage), own in zip(stages.items(), done, strict=True)}
@@ -96,6 +108,8 @@ def _with_budget(part: Mapping[str, Any]) -> dict[str, Any]:
 def _input(config: Mapping[str, Any], command: str) -> Input:
     data = validate(DataConfig, config["data"], "data")
     labelled = command == "train-prm" and config["labels"]["path"]
-    if command not in WITH_NO_TASK and (data.path or data.hub.id or (command in _ON_PROBLEMS and not labelled)):
+    if command in WITH_NO_TASK:
+        return _Labels(data)
+    if data.path or data.hub.id or (command in _ON_PROBLEMS and not labelled):
         return Problems(data, bool(config["grader"].get("_target_")))
     return _Programs() if "tests" in (config["verifier"].get("kind"), *config["verifier"].get("times", ())) else Input()

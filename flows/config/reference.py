@@ -1,19 +1,22 @@
 """Finds the stored verifiers that a config names."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.run import FORMAT_VERSION as RUN_VERSION
+from branchwise.engine.files import read_document
 from branchwise.engine.models.checkpoint import is_quantized
 from branchwise.engine.runtime.loader import ModelConfig
-from branchwise.engine.search.decision import Training
+from branchwise.engine.search.decision import Training, target_of
 from branchwise.engine.verifiers.builtin import BUILTIN, FOLDER, builtin_head
 from branchwise.engine.verifiers.card import Card
+from branchwise.engine.verifiers.labels.record import is_record, newest_feedback
 from branchwise.engine.verifiers.loader import verifier_identity
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import VerifierSettings, with_options
@@ -99,17 +102,40 @@ def champion(config: Mapping[str, Any]) -> str:
 def trainings(config: Mapping[str, Any], command: str) -> list[Training]:
     """Returns what the command's verifiers were trained under. One that cannot be found is reported when it loads."""
     section, model = verifier_section(config), validate(ModelConfig, config["model"], "model")
-    uris = [each.uri or champion(config) for each in (section, *section.factors) if each.stored]
-    if command in (
-        "train-prm",
-        "pipeline",
-    ):  # these make a new one, like the champion only if nothing else decides
-        from_labels = config["labels"]["path"] and not (config["data"]["path"] or config["task"].get("_target_"))
-        uris = [uri for uri in (config["train"]["init"], *uris) if uri and (uri != champion(config) or from_labels)]
-    found = []
-    for uri in uris:
-        with suppress(InputError):
-            found.append(locate(uri, model).training)
-    if command == "train-prm" and not Path(config["labels"]["path"] or ".").expanduser().is_dir():
-        return [each for each in found if each.task]  # of a label file, a card that names no task says nothing
-    return found
+
+    def found(*uris: str | None) -> Iterator[Training]:
+        for uri in filter(None, uris):
+            with suppress(InputError):
+                yield locate(uri, model).training
+
+    stored = [each.uri for each in (section, *section.factors) if each.stored]
+    if command not in ("train-prm", "pipeline"):
+        return list(found(*(uri or champion(config) for uri in stored)))
+    # These make a new verifier. It follows its labels, or with nothing else to go by, the champion.
+    given, labels = [each for each in found(config["train"]["init"], *stored) if each.task], config["labels"]["path"]
+    if not labels:
+        return given
+    with suppress(InputError):
+        if origin := _origin(path := Path(labels).expanduser()):
+            return [*given, origin]
+        if not (config["data"]["path"] or config["task"].get("_target_")):
+            given += [replace(each, binding=False) for each in found(champion(config)) if each.task]
+        if is_record(path) and not given:  # an early one, from when every gateway's default was math
+            return [Training(binding=False)]
+    return given
+
+
+def _origin(labels: Path) -> Training | None:
+    """Returns what labels were written under, if they are a gateway's record, or lie in the folder of their run."""
+    if is_record(labels):
+        settings = newest_feedback(labels)
+    elif labels.name in ("labels.jsonl", "trees.jsonl") and (state := labels.with_name("run.json")).exists():
+        settings = read_document(state, RUN_VERSION).get("identity", {})
+    else:
+        return None
+    if not settings.get("prompt"):
+        return None
+    task = settings.get("task") or {}
+    return Training(
+        task if task.get("_target_") else {"_target_": target_of("math")}, settings["prompt"], binding=False
+    )

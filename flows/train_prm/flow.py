@@ -20,6 +20,7 @@ from branchwise.engine.verifiers.head_training import train_head
 from branchwise.engine.verifiers.holdout import unseen
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
+from branchwise.engine.verifiers.labels.record import is_record
 from branchwise.engine.verifiers.labels.survey import Survey, within
 from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.threshold import calibrate_threshold
@@ -140,7 +141,8 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
     # The run's key, so that a resumed run finds the version that it may have registered already.
     card = Card(kind, trained.kind, separator, tuple(sorted(trained.families)), id=run.tracker.key)
     # Imported labels do not say what they were written under, so a default is not put on the card as if they did.
-    unknown = not trained.generators and name_of(settings.task) == "auto"
+    imported = settings.labels.path and not is_record(Path(settings.labels.path).expanduser())
+    unknown = imported and name_of(settings.task) == "auto"
     unread = unknown and kind != "head" and settings.prompt == Prompt.preset("chat")
     card = replace(card, task=None if unknown else settings.task, prompt=None if unread else asdict(settings.prompt))
     with showing_progress(f"Training the {kind}") as progress:

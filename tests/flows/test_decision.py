@@ -7,7 +7,9 @@ import pytest
 
 from branchwise.engine import Auto, Choice, Code, Greedy, InputError, Label, Math, Prompt, Strategy, Text
 from branchwise.engine.engine import Engine
+from branchwise.engine.problem import family
 from branchwise.engine.search.decision import Training
+from branchwise.engine.serving.profile import Profile
 from branchwise.engine.verifiers.card import Card
 from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.settings import Settings
@@ -104,7 +106,7 @@ def test_a_card_chooses_no_code_and_cannot_turn_the_sandbox_off(tmp_path):
     with pytest.raises(InputError, match="a task of your own"):
         settings(trained(tmp_path / "own", {"_target_": "os.abort"}, None), command="solve")
     loose = {"_target_": "branchwise.engine.Code", "unsafe_no_sandbox": True, "site_packages": True}
-    assert settings(trained(tmp_path / "loose", loose, None), command="solve").active_task == Code()
+    assert settings(trained(tmp_path / "loose", loose, Prompt.preset("code")), command="solve").active_task == Code()
 
 
 def test_python_decides_as_the_commands_do():
@@ -128,3 +130,55 @@ def test_a_schema_is_plain_json_or_a_file(tmp_path, encoding):
     assert settings("prompt.json_schema={type:string}").prompt.json_schema == {"type": "string"}
     with pytest.raises(InputError, match="cannot be read"):
         settings("prompt.json_schema=missing.json")
+
+
+def test_a_schema_votes_by_value_whatever_the_verifier_learned():
+    found = settings("verifier=builtin", 'prompt.json_schema={"type": "object"}', command="solve")
+    assert found.active_task == Auto()
+
+
+def test_a_verifier_of_text_takes_no_other_tasks_file_but_its_own(tmp_path):
+    uri = trained(tmp_path / "head", {"_target_": "branchwise.engine.Text"}, Prompt.preset("short"))
+    with pytest.raises(InputError, match="these problems are of the task label"):
+        settings(uri, "data.path=tickets.jsonl")
+    card = Card.find(tmp_path / "head")
+    replace(card, trained_on=tuple(family(question) for question, _ in TICKETS)).save(tmp_path / "head")
+    assert settings(uri, "data.path=tickets.jsonl").active_task == Text()
+
+
+def test_a_cascade_is_served_as_it_was_evaluated(tmp_path):
+    uri = trained(tmp_path / "head", {"_target_": "branchwise.engine.Math"}, Prompt.preset("boxed"))
+    cascade = "cascade=small-first", f"cascade.stages.small.overrides=['{uri}']"
+    evaluated, served = settings(*cascade, "data.path=formulas.jsonl"), settings(*cascade, command="serve")
+    assert served.stages["large"].prompt == evaluated.stages["large"].prompt == Prompt.preset("boxed")
+
+
+def test_a_tasks_settings_apply_to_the_task_that_is_decided():
+    assert settings("data.path=code.jsonl", "task.seconds=30").active_task == Code(seconds=30)
+    assert settings("task.labels=[a,b]", command="serve").active_task == Label(("a", "b"))
+    assert settings("data.path=tickets.jsonl", "task=label", command="schedule").active_task == Label(LABELS)
+    with pytest.raises(InputError, match=r"no setting task\.seconds"):
+        settings("data.path=facts.jsonl", "task.seconds=30")
+
+
+def test_a_text_is_cued_only_where_the_answers_are_short():
+    assert settings("data.path=facts.jsonl", "prompt=chat").prompt.cue
+    prompt = settings("task=text", "prompt=chat", command="solve").prompt
+    engine = Engine(scripted_engine(["We are sorry that it is late. It will come."]).generator, prompt)
+    assert not any(step.cue_tokens for step in engine.solve("Where is it?", Strategy(Greedy(), task=Text())).tree)
+
+
+def test_a_verifier_is_trained_under_what_wrote_its_labels(tmp_path):
+    served = settings("data.path=tickets.jsonl", command="serve")
+    origin = Profile(served.prompt, {"own": served.strategy(None)}, {}, 1).origin
+    row = {"id": "a", "question": "?", "nodes": [], "feedback": {"index": 0}}
+    for folder in ("traffic", "early", "run"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "traffic/feedback-1.jsonl").write_text(json.dumps(row | origin) + "\n")
+    (tmp_path / "early/feedback-1.jsonl").write_text(json.dumps(row) + "\n")
+    (tmp_path / "run/run.json").write_text(json.dumps({"format_version": 1, "identity": asdict(served)}))
+    for path in ("traffic", "run/labels.jsonl"):
+        found = settings(f"labels.path={path}", command="train-prm")
+        assert (found.active_task, found.prompt) == (Label(LABELS), served.prompt)
+    assert settings("labels.path=traffic", "prompt=chat", command="train-prm").prompt.system is None
+    assert settings("labels.path=early", "registry.name=none-yet", command="train-prm").active_task == Math()

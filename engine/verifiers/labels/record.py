@@ -26,6 +26,11 @@ def is_placeholder(answer: str) -> bool:
     return answer.isascii() and len(answer) < 40 and bool(_PLACEHOLDER.fullmatch(answer))
 
 
+def newest_feedback(record: Path) -> dict[str, Any]:
+    """Returns its row, which has the `task` and the `prompt` that were served, unless the record is an early one."""
+    return next((tree for _, _, tree in _newest_first(record)), {})
+
+
 def feedback_trees(record: Path) -> Iterator[Row]:
     """Yields each tree once, newest first, with the verdicts of all the feedback that stands.
 

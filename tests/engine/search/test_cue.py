@@ -90,3 +90,11 @@ def test_a_grammar_holds_a_real_model_to_the_labels(smol):
     result = Engine(smol.generator, prompt).solve("Good day.", Strategy(Greedy(), task=Label(labels)))
     assert result.answer in labels
     assert result.answer not in result.response
+
+
+@pytest.mark.parametrize(
+    ("said", "stated"), [(" Dr. Seuss.", " Dr. Seuss."), (" Oslo. " + "x" * 40, " Oslo."), (" " + "x" * 40, None)]
+)
+def test_a_cued_answer_outlasts_an_abbreviation_and_is_cut_where_it_runs_on(said, stated):
+    result = cued_engine({"so": said}).solve("?", Strategy(Greedy(), task=Asking()))
+    assert result.tree[-1].cue == (f"The answer is{stated}" if stated else "")

@@ -1,6 +1,8 @@
 import pytest
 
-from branchwise.engine import Auto, InputError, Label, Problem
+from branchwise.engine import Auto, InputError, Label, Math, Problem
+from branchwise.engine.concurrency import run_sync
+from branchwise.engine.serving.feedback import verdicts_from
 
 LABEL = Label(("billing", "billing_dispute", "Technical support", "spam", "not spam", "A", "A-", "退款"))
 
@@ -59,3 +61,8 @@ def test_with_no_task_a_number_in_prose_is_no_answer():
 def test_with_no_task_odd_short_replies_take_no_algebra(monkeypatch):
     monkeypatch.setattr("branchwise.engine.tasks.math.equivalence.same_by_algebra", pytest.fail)
     assert not Auto().same("x7(q", "2k+)z")
+
+
+def test_feedback_on_json_goes_by_its_value_whatever_the_served_task():
+    replies = ['{"name": "Ann", "age": 34}', '{"name": "Bob", "age": 34}']
+    assert run_sync(verdicts_from(Math(), "Who?", replies, 0, True, None)) == [True, None]
