@@ -85,6 +85,7 @@ class Decided(NamedTuple):
 def decide_task(own: Section, trained: Sequence[Training], shown: Input, has_schema: bool = False) -> Decided:
     """`own` is the user's section, which may have arguments and no `_target_`."""
     known = next((each for each in trained if each.task), None)
+    task: dict[str, Any]
     if own.get("_target_") or own.get("labels"):
         task, reason = {"_target_": target_of("label")}, "as set"
     elif has_schema and not shown.task():
