@@ -100,9 +100,10 @@ def test_optuna_maximizes_accuracy_over_nested_runs(run, tmp_path, capsys, monke
     trials, found = children(summary), yaml.safe_load((tmp_path / "out/optimization_results.yaml").read_text())
     assert len({each.info.run_name for each in trials}) == 3
     assert found["best_params"]["search.margin"] in {float(each.data.params["search.margin"]) for each in trials}
-    assert found["best_value"] == summary["evaluations"][summary["best"]]["accuracy"]
+    assert found["best_value"] == max(each["accuracy"] for each in summary["evaluations"])
     assert [study.direction.name for study in studies] == ["MAXIMIZE"]
-    assert f"branchwise deploy --config-dir {tmp_path / 'out' / str(summary['best'])} " in capsys.readouterr().out
+    assert summary["best"] is None  # a random model does not beat the constant answer
+    assert "branchwise deploy" not in capsys.readouterr().out
     with pytest.raises(SystemExit, match="holds another sweep"):
         run("evaluate", "out", "-m", *sweeper, "search.margin=interval(0.1,0.3)")
 

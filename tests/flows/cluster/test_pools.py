@@ -111,7 +111,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
         settings = Settings.parse(
             compose_all([*small, "verifier=head", "data.limit=60", "concurrency=2", *overrides])[0]
         )
-        sample = labelling._sampler(settings, labelling._problems(settings))
+        sample = labelling._sampler(settings, labelling.training_problems(settings))
         return list(sample(tmp_path / name, progress=lambda *_: None)())
 
     alone = label("alone.db")
