@@ -66,7 +66,7 @@ def test_a_reply_with_no_answer_is_counted_apart(tmp_path):
 
 @pytest.mark.model
 def test_a_cued_answer_is_graded_and_kept_out_of_the_response(smol, tmp_path):
-    engine = Engine(smol.generator, Prompt(max_tokens=64, max_step_tokens=64))
+    engine = Engine(smol.generator, Prompt(max_tokens=64, max_step_tokens=64, cue=True))
     problem = Problem("0", "What is the capital of France?", "Paris")
     summary = evaluate(engine, [problem], Strategy(Greedy(), task=Text()), tmp_path)
     (row,), (tree,) = read_predictions(tmp_path), read_rows(tmp_path / "trees.jsonl")

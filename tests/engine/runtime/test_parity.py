@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Strategy
+from branchwise.engine import MCTS, Beam, BestOfN, Engine, Greedy, KVConfig, ModelConfig, Prompt, Strategy
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.kernels import reference
@@ -156,7 +156,7 @@ def test_the_tree_is_the_same_cold_warm_batched_and_on_a_quarter_of_the_pool(tin
 def test_greedy_text_of_a_real_model_equals_generate(smol):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    engine = type(smol)(smol.generator, replace(smol.prompt, final_step=None))
+    engine = type(smol)(smol.generator, replace(Prompt.preset("small"), final_step=None, cue=False))
     for question in ("Ann has 3 bags with 4 pears in each. How many pears has she?", "What is 17 plus 25?"):
         inputs = tokenizer.apply_chat_template(
             engine.prompt.messages(question), add_generation_prompt=True, return_tensors="pt"
