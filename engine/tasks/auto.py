@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from itertools import combinations
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice
@@ -17,6 +18,7 @@ from branchwise.engine.tasks.math.extraction import marked_answer
 from branchwise.engine.tasks.math.normalization import normalize
 from branchwise.engine.tasks.math.numbers import parse_number
 from branchwise.engine.tasks.options import listed_options
+from branchwise.engine.tasks.prose import NEGATIONS
 from branchwise.engine.tasks.task import Cue, Task
 from branchwise.engine.tasks.text import Text
 
@@ -44,8 +46,7 @@ class Auto(Task):
 
     def same(self, first: str, second: str) -> bool:
         """Only two formulas in LaTeX go to the algebra, since these answers may be any text."""
-        (ours, is_formula), (theirs, is_also) = _meaning(first), _meaning(second)
-        return ours == theirs or (is_formula and is_also and equivalent(first, second))
+        return _agree(first, second) or (_meaning(first)[1] and _meaning(second)[1] and equivalent(first, second))
 
     def is_open(self, answers: Sequence[str | None]) -> bool:
         """Numbers may yet agree. Words that have not by now will not, and nor will long JSON."""
@@ -53,11 +54,11 @@ class Auto(Task):
         numbers = sum(len(answer) <= _SHORT_CHARACTERS and any(map(str.isdigit, answer)) for answer in given)
         if len(answers) < _ENOUGH or 2 * numbers > len(answers):
             return False
-        return len(set(map(_meaning, given))) == len(given)
+        return not any(_agree(*pair) for pair in combinations(given, 2))
 
     def is_correct(self, problem: Problem, response: str) -> bool:
         answer = self.extract(response)
-        if answer is not None and any(self.same(gold, answer) for gold in problem.answers):
+        if answer is not None and any(_meaning(gold) == _meaning(answer) for gold in problem.answers):
             return True
         return _value(answer or "") is None and Math().is_correct(problem, response)
 
@@ -76,6 +77,16 @@ class _Asked(Auto):
 
     def cue(self, response: str) -> Cue | None:
         return None if self.extract(response) or marked_answer(response) or fenced_blocks(response) else Cue()
+
+
+def _agree(first: str, second: str) -> bool:
+    """Words also agree with longer ones that end in them and deny nothing, as a surname does with the whole name."""
+    ours, theirs = _meaning(first)[0], _meaning(second)[0]
+    if ours == theirs or not (isinstance(ours, str) and isinstance(theirs, str)):
+        return ours == theirs
+    short, long = sorted((ours, theirs), key=len)
+    is_ending = long.endswith(f" {short}") and len(short) > 2 and long.replace(" ", "").isalpha()
+    return is_ending and (NEGATIONS | {"and", "or"}).isdisjoint(long.removesuffix(short).split())
 
 
 @lru_cache(maxsize=4096)
