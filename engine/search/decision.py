@@ -47,14 +47,14 @@ class Training:
 
     task: Section | None = None
     prompt: Section | None = None
-    families: frozenset[str] = frozenset()  # of its training problems
+    families: Sequence[str] = ()  # of its training problems
     binding: bool = (
         True  # false for a precedent, such as the run that wrote some labels, which settings may depart from
     )
 
     @property
     def reason(self) -> str:
-        return "as the verifier was trained" if self.binding else "as its labels or the other stages have it"
+        return "as the verifier was trained" if self.binding else "as for its labels or the other stages"
 
 
 class Shown(NamedTuple):
@@ -192,7 +192,8 @@ def _was_trained_on(trained: Training, task: Section, shown: Input) -> bool:
         problems = shown.problems(built_in(task))
     except InputError:
         return False
-    return 4 * sum(family(each.question) in trained.families for each in problems) > len(problems)
+    known = set(trained.families)
+    return 4 * sum(family(each.question) in known for each in problems) > len(problems)
 
 
 def _preset(task: Section, shown: Input) -> str:

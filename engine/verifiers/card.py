@@ -44,7 +44,7 @@ class Card:
     def training(self) -> Training:
         """Of a head's prompt, a card of an earlier format knows the separator."""
         separator = {"step_separator": self.step_separator} if self.kind == "head" else None
-        return Training(self.task, self.prompt or separator, frozenset(self.trained_on))
+        return Training(self.task, self.prompt or separator, self.trained_on)
 
     def save(self, folder: Path) -> None:
         write_document(folder / FILE, FORMAT_VERSION, asdict(self))

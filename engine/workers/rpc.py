@@ -121,11 +121,12 @@ class RpcChannel:
 
     async def _handle(self, message: dict[str, Any]) -> None:
         try:
-            outcome = {"result": await self.handlers[message["call"]](**message["arguments"])}
+            result = await self.handlers[message["call"]](**message["arguments"])
+            if message["reply"]:  # here, so that a result which is not JSON fails the call and does not hang it
+                self._send(id=message["id"], result=result)
         except Exception as error:
             kind = next((name for name, known in _ERRORS.items() if isinstance(error, known)), None)
             if kind is None:
                 log.exception("The call %s failed: %s", message["call"], first_line(error))
-            outcome = {"error": kind, "text": str(error) if kind else first_line(error)}
-        if message["reply"]:
-            self._send(id=message["id"], **outcome)
+            if message["reply"]:
+                self._send(id=message["id"], error=kind, text=str(error) if kind else first_line(error))
