@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+from typing import NoReturn
 
 
 def exit_with_parent(status: int = 1) -> None:
@@ -13,3 +14,10 @@ def exit_with_parent(status: int = 1) -> None:
         os._exit(status)
 
     threading.Thread(target=wait, daemon=True).start()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skips the interpreter's shutdown, in which a gloo thread that still frees a tensor aborts the process."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

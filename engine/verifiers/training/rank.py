@@ -9,7 +9,7 @@ from torch import distributed
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.journal import Journal
-from branchwise.engine.lifeline import exit_with_parent
+from branchwise.engine.lifeline import exit_now, exit_with_parent
 from branchwise.engine.runtime.tensor_parallel.group import join
 from branchwise.engine.verifiers.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.verifiers.training.loop import Loop
@@ -26,7 +26,7 @@ def train(folder: Path) -> None:
     scorer = TrainableRewardModel(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
     with Journal(folder / PACKS) as packs:
         Loop(job, folder, packs, scorer, start_engine(scorer, config, device)).run()
-    distributed.destroy_process_group()
+    distributed.barrier()  # a rank that ended first would fail the others' last collective
 
 
 def take_device(first: torch.device, rank: int) -> torch.device:
@@ -43,4 +43,5 @@ if __name__ == "__main__":
         train(Path(sys.argv[1]))
     except InputError as error:
         (Path(sys.argv[1]) / ERROR).write_text(str(error), encoding="utf-8")
-        sys.exit(1)
+        exit_now(1)
+    exit_now(0)
