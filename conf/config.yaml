@@ -37,6 +37,7 @@ model:
   batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
   quantize: null # int8: round the weights as they load, for speed on a CPU
   cuda_graphs: false # replay each pass as a CUDA graph
+  fair: false # searches take turns, so that a long one cannot hold up the others. Always true behind a gateway
   speculate: null # speculative decoding: true, false, or the most tokens to draft at a time. null: true on a CPU
   url: null # http://HOST:PORT/v1 of a server that runs the model. Its key goes in BRANCHWISE_MODEL_API_KEY
   served_name: null # the server's name for the model. null: model.name

@@ -25,7 +25,7 @@ from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import load_generator
 from branchwise.engine.serving.client import Client
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.verifiers.reward_model import RewardModel
@@ -132,9 +132,7 @@ def _measure_searches(settings: Settings, questions: list[str], progress: Progre
         searches = Searches(load_engine(settings), verifier, questions, settings.sampling, settings.bench)
         if settings.workload == "memory":
             return measure_memory(searches)
-        return measure_searching(
-            searches, settings.model, ModelConfig(source, options.dtype, options.devices), progress
-        )
+        return measure_searching(searches, settings.model, options.model(source), progress)
 
 
 @stage

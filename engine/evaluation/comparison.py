@@ -19,6 +19,8 @@ from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.text import Text
 
 _COUNT, _MODEL, _THINKING = "search.n", "model.name", "prompt.thinking"
+_UNSET = "null", "false", "auto", "[]"  # count as absent, since a stored run lacks the settings that came after it
+_NOT_SETUP = _COUNT, ".batch_tokens"  # the scale, and a neutral setting that stored runs have
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class Evaluation:
 
     @property
     def setup(self) -> dict[str, Any]:
-        return {key: value for key, value in self.summary["setup"].items() if key != _COUNT}
+        given = self.summary["setup"].items()
+        return {key: value for key, value in given if value not in _UNSET and not key.endswith(_NOT_SETUP)}
 
     @property
     def accuracy(self) -> float:

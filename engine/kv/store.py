@@ -14,6 +14,7 @@ from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.kv.offload.host import Data, HostStore, PageStore
 from branchwise.engine.kv.offload.redis import BusStore
 from branchwise.engine.kv.offload.transfers import Transfers
+from branchwise.engine.marks import Decisive, Neutral
 from branchwise.kernels.plan import upload
 
 _GIB = 2**30
@@ -41,12 +42,12 @@ class KVConfig:
     `host_gb` and `bus` enable the offload tiers, which keep pages outside the pool.
     """
 
-    pages: int | None = None
-    memory_gb: float | None = None
-    page_size: int = 16
-    host_gb: float | None = None
-    bus: str | None = field(default=None, repr=False)  # it may hold a password
-    dtype: str = "auto"  # auto: the compute dtype, or float16 with 8-bit weights
+    pages: Neutral[int | None] = None
+    memory_gb: Neutral[float | None] = None
+    page_size: Neutral[int] = 16
+    host_gb: Neutral[float | None] = None
+    bus: Neutral[str | None] = field(default=None, repr=False)  # it may hold a password
+    dtype: Decisive[str] = "auto"  # auto: the compute dtype, or float16 with 8-bit weights
 
     def __post_init__(self) -> None:
         require_positive(

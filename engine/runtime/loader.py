@@ -12,6 +12,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.offload.transfers import OffloadBackend
 from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
+from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.linear import Projections, Shard
@@ -38,40 +39,48 @@ MOST_DRAFTS = 7  # for `speculate=true`
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    """A model's settings. `dtype` is the compute dtype: by default float32 on a CPU and bfloat16 on a GPU."""
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """How any model runs, be it a generator or a verifier. `conf/config.yaml` says what each field means."""
 
     section: ClassVar[str] = "model"  # the config section that error messages name
     key_variable: ClassVar[str] = MODEL_KEY_VARIABLE
 
-    name: str
-    dtype: str = "auto"
-    devices: str = "auto"
-    context: int | None = None
-    batch_tokens: int | None = None
-    quantize: str | None = None
-    cuda_graphs: bool = False
-    speculate: bool | int | None = None
-    url: str | None = None  # of a server that runs the model
-    served_name: str | None = None
-    max_requests: int = 32
-    retry_seconds: float = 120
+    dtype: Decisive[str] = "auto"
+    devices: Decisive[str] = "auto"
+    context: Decisive[int | None] = None
+    batch_tokens: Neutral[int | None] = None
+    quantize: Decisive[str | None] = None
+    cuda_graphs: Neutral[bool] = False
+    fair: Neutral[bool] = False  # searches take turns. See `Scheduler`
+    url: Neutral[str | None] = None  # of a server that runs the model, whose fingerprint is checked instead
+    served_name: Decisive[str | None] = None
 
     def __post_init__(self) -> None:
         require_positive(self.section, context=self.context, batch_tokens=self.batch_tokens)
-        require_positive(self.section, max_requests=self.max_requests, retry_seconds=self.retry_seconds)
         require_plain_url(f"{self.section}.url", self.url, self.key_variable)
         if self.url and (self.quantize or self.dtype != "auto"):
             raise InputError(f"With {self.section}.url the server chooses the precision. Leave out quantize and dtype.")
         if self.served_name and not self.url:
             raise InputError(f"{self.section}.served_name is a server's name for the model. Set {self.section}.url.")
-        if (self.speculate or 0) < 0:
-            raise InputError(f"{self.section}.speculate must be 0 or more, not {self.speculate}.")
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")
         if self.quantize not in (None, "int8"):
             raise InputError(f"{self.section}.quantize must be int8 or null, not {self.quantize!r}.")
+
+
+@dataclass(frozen=True)
+class ModelConfig(ModelOptions):
+    name: Decisive[str]
+    speculate: Neutral[bool | int | None] = None
+    max_requests: Neutral[int] = 32
+    retry_seconds: Neutral[float] = 120
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self.section, max_requests=self.max_requests, retry_seconds=self.retry_seconds)
+        if (self.speculate or 0) < 0:
+            raise InputError(f"{self.section}.speculate must be 0 or more, not {self.speculate}.")
 
     def placement(self) -> tuple[torch.device, torch.dtype]:
         gpus = torch.cuda.device_count()
@@ -117,8 +126,7 @@ class ModelConfig:
         return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
 
 
-def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1, fair: bool = False) -> Generator:
-    """In a `fair` one, for a process that serves, searches take turns. See `Scheduler`."""
+def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
     require_positive("", tensor_parallel=ranks)
     if model.url:
         if ranks > 1:
@@ -138,11 +146,11 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1, fair: bool 
         job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
         backend = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
-        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv, fair)
+        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
         decoder = Decoder(config, source)
-        runtime = build_runtime(model, decoder, logits, kv, context, fair=fair)
+        runtime = build_runtime(model, decoder, logits, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     ends = checkpoint.read_end_tokens(model.name, tokenizer)
     if model_identity(model.name) != identity:
@@ -192,7 +200,6 @@ def build_runtime(
     kv: KVConfig,
     context: int,
     scores: bool = False,
-    fair: bool = False,
 ) -> Runtime:
     pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
     store = KVStore(shape, pages, kv.page_size, decoder.device)
@@ -202,7 +209,7 @@ def build_runtime(
         raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
     backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
     elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
-    return _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv, fair, elastic)
+    return _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv, elastic)
 
 
 def _runtime(
@@ -211,7 +218,6 @@ def _runtime(
     pages: int,
     model: ModelConfig,
     kv: KVConfig,
-    fair: bool,
     elastic: bool = False,
 ) -> Runtime:
     cache = TreeCache(pages, kv.page_size)
@@ -221,7 +227,7 @@ def _runtime(
         model.rows(),
         offloader=Offloader(cache, tiers, bool(kv.bus)) if tiers else None,
         drafter=Drafter(cache, model.drafts()) if model.drafts() else None,
-        fair=fair,
+        fair=model.fair,
         elastic=elastic,
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.files import short_digest
+from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.workers.config import Launch
 
 ANY_MODEL = "branchwise"  # a model alias that stays valid when the generator changes
@@ -16,19 +17,19 @@ _DECIDING = "prompt", "sampling", "search", "vote", "aggregation", "verifier", "
 class ServeConfig:
     """`conf/config.yaml` says what each field means."""
 
-    host: str
-    port: int
-    allow_no_key: bool
-    queue: int
-    deadline: float
-    max_budget: int
-    efforts: dict[str, float]
-    keep_temperature: bool = False
-    hang_seconds: float = 120
-    record: bool = False
-    record_path: str | None = None
-    record_mb: float = 1024
-    allowed_hosts: tuple[str, ...] = ()
+    host: Neutral[str]
+    port: Neutral[int]
+    allow_no_key: Neutral[bool]
+    queue: Neutral[int]
+    deadline: Neutral[float]
+    max_budget: Decisive[int]
+    efforts: Decisive[dict[str, float]]
+    keep_temperature: Decisive[bool] = False
+    hang_seconds: Neutral[float] = 120
+    record: Neutral[bool] = False
+    record_path: Neutral[str | None] = None
+    record_mb: Neutral[float] = 1024
+    allowed_hosts: Neutral[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         require_positive("serve", deadline=self.deadline, max_budget=self.max_budget)

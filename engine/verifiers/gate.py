@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.metrics import Report, Scores, measure
@@ -19,11 +20,11 @@ MIN_MIXED_PROBLEMS = 8  # with fewer, an interval means little
 
 @dataclass(frozen=True)
 class GateConfig:
-    path: str | None = None  # labels to judge on, in place of a share of the training labels
-    fraction: float = 0.25
-    required: bool = True  # False trains on labels with which no verifier could pass
-    min_spearman: float = 0.98
-    max_drift: float = 0.05
+    path: Decisive[str | None] = None  # labels to judge on, in place of a share of the training labels
+    fraction: Decisive[float] = 0.25
+    required: Neutral[bool] = True  # False trains on labels with which no verifier could pass
+    min_spearman: Decisive[float] = 0.98
+    max_drift: Decisive[float] = 0.05
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction < 1:

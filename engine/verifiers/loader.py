@@ -1,16 +1,17 @@
 """Opens a stored verifier, or a public reward model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.marks import Decisive
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import digest_files
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.runtime.loader import ModelConfig, build_runtime, identify
+from branchwise.engine.runtime.loader import ModelConfig, ModelOptions, build_runtime, identify
 from branchwise.engine.search.decision import Training
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import FILE as CARD_FILE
@@ -23,31 +24,29 @@ _FORMAT_OF_CLASS = {"ForTokenClassification": "trl", "ForProcessRewardModel": "q
 
 
 @dataclass(frozen=True)
-class VerifierConfig:
-    """For a separate model. What is not set comes from the checkpoint."""
+class VerifierConfig(ModelOptions):
+    """How a separate model runs. What is not set comes from the checkpoint."""
 
-    format: str | None = None
-    step_separator: str | None = None
-    context: int | None = None
-    dtype: str = "auto"
-    devices: str = "auto"
+    section, key_variable = "verifier", VERIFIER_KEY_VARIABLE
+
+    format: Decisive[str | None] = None
+    step_separator: Decisive[str | None] = None
     kv: KVConfig = field(default_factory=KVConfig)
-    quantize: str | None = None
-    batch_tokens: int | None = None
-    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.format is not None and self.format not in FORMATS:
             raise InputError(f"verifier.format must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+
+    def model(self, name: str) -> ModelConfig:
+        return VerifierModelConfig(name, **{each.name: getattr(self, each.name) for each in fields(ModelOptions)})
 
 
 class VerifierModelConfig(ModelConfig):
     section, key_variable = "verifier", VERIFIER_KEY_VARIABLE
 
 
-def load_verifier(
-    source: str | Path, config: VerifierConfig | None = None, kind: str | None = None, fair: bool = False
-) -> Verifier:
+def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind: str | None = None) -> Verifier:
     """`source` is a folder or a Hugging Face id. A `kind` is checked against what was stored."""
     card = Card.find(Path(source))
     if card and kind and (card.kind == "head") != (kind == "head"):
@@ -56,7 +55,7 @@ def load_verifier(
         return Head.load(Path(source), card)
     if kind == "head":
         raise InputError(f"{source} is not the folder of a head. Give the `model` folder that train-prm left.")
-    verifier = _load_reward_model(str(source), config or VerifierConfig(), card, fair)
+    verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
     verifier.scores_steps = "orm" not in (kind, card and card.kind)
     verifier.trained_on = frozenset(card.trained_on if card else ())
     verifier.threshold = card.threshold if card else None
@@ -71,9 +70,8 @@ def verifier_identity(source: str) -> str:
     return own if card and card.kind == "head" else f"{identify(VerifierModelConfig(source))}-{own}"
 
 
-def _load_reward_model(name: str, options: VerifierConfig, card: Card | None, fair: bool) -> RewardModel:
-    shared = "dtype", "devices", "context", "quantize", "batch_tokens", "cuda_graphs"
-    model = VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
+def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
+    model = options.model(name)
     config = checkpoint.read_config(name)
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
     form = _format(name, config, options.format or (card.format if card else None))
@@ -82,7 +80,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None, fa
     head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     verifier = RewardModel(
-        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True, fair=fair),
+        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,

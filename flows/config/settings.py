@@ -16,6 +16,7 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.files import short_digest
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.marks import Decisive, Loaded, Neutral
 from branchwise.engine.models.checkpoint import read_generation_config
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
@@ -48,9 +49,9 @@ MAX_REPLICAS = 256
 
 @dataclass(frozen=True)
 class LabelSettings(Labelling):
-    path: str | None = None
-    test: tuple[str, ...] = ()
-    judge: dict[str, Any] | None = None
+    path: Decisive[str | None] = None
+    test: Neutral[tuple[str, ...]] = ()  # read after training
+    judge: Decisive[dict[str, Any] | None] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,47 +79,53 @@ class PipelineSettings:
     deploy: bool
 
 
-@dataclass(frozen=True)
-class Settings:
-    """`conf/config.yaml` says what each field means."""
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings:
+    """All that one search depends on. `conf/config.yaml` says what each field means."""
 
-    budget: int
-    seed: int
-    vote: str
-    aggregation: str | None
-    concurrency: int
-    reuse: bool
-    tensor_parallel: int
-    replicas: int | None
-    url: str | None
-    output: str | None
-    experiment: str | None
-    run_name: str | None
-    tags: dict[str, str | bool]
-    model: ModelConfig
-    kv: KVConfig
-    cluster: ClusterConfig
-    sampling: Sampling
-    prompt: Prompt
-    data: DataConfig
-    search: dict[str, Any]
-    grader: dict[str, Any]
+    model: Loaded[ModelConfig]
+    kv: Loaded[KVConfig]
+    tensor_parallel: Loaded[Neutral[int]]
+    prompt: Decisive[Prompt]
+    sampling: Decisive[Sampling]
+    search: Decisive[dict[str, Any]]
     verifier: VerifierSettings
+    task: Decisive[dict[str, Any]] = field(default_factory=dict)
+    grader: Decisive[dict[str, Any]]
+    budget: Decisive[int]
+    seed: Decisive[int]
+    vote: Decisive[str]
+    aggregation: Decisive[str | None]
+    cascade: Decisive[CascadeSettings] = field(default_factory=CascadeSettings)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(SearchSettings):
+    """Adds the problems, where a command runs and writes, and each command's own section."""
+
+    data: Decisive[DataConfig]
+    url: Decisive[str | None]
+    concurrency: Neutral[int]
+    reuse: Neutral[bool]
+    replicas: Neutral[int | None]
+    cluster: Loaded[Neutral[ClusterConfig]]
+    output: Neutral[str | None]
+    experiment: Neutral[str | None]
+    run_name: Neutral[str | None]
+    tags: Neutral[dict[str, str | bool]]
+    decided: Neutral[str | None] = None
     labels: LabelSettings
     train: TrainConfig
     gate: GateConfig
-    registry: RegistrySettings
-    pipeline: PipelineSettings
-    schedule: ScheduleConfig
-    serve: ServeConfig
-    deploy: DeployConfig
-    workload: Workload
-    bench: BenchConfig
-    plan: PlanConfig
-    task: dict[str, Any] = field(default_factory=dict)
-    cascade: CascadeSettings = field(default_factory=CascadeSettings)
-    choose: Limits = field(default_factory=Limits)
-    decided: str | None = None
+    registry: Decisive[RegistrySettings]
+    pipeline: Decisive[PipelineSettings]
+    schedule: Neutral[ScheduleConfig]
+    serve: Neutral[ServeConfig]  # for a run. Its own marks say what changes a served answer
+    deploy: Neutral[DeployConfig]
+    workload: Decisive[Workload]
+    bench: Decisive[BenchConfig]
+    plan: Neutral[PlanConfig]
+    choose: Neutral[Limits] = field(default_factory=Limits)
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], command: str = "evaluate") -> "Settings":
@@ -237,6 +244,10 @@ class Settings:
                 "Set prompt.thinking_budget below that."
             )
         return advice
+
+    def for_serving(self) -> "Settings":
+        """Makes searches take turns, in the generator and in the verifier."""
+        return replace(self.with_verifier(fair=True), model=replace(self.model, fair=True))
 
     def with_verifier(self, **changes: Any) -> "Settings":
         return replace(self, verifier=replace(self.verifier, **changes))

@@ -4,29 +4,37 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE, require_plain_url
 from branchwise.engine.errors import InputError
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.flows.config.validation import validate
 
 VerifierKind = Literal["none", "confidence", "head", "prm", "orm", "judge", "tests"]
 
 MAX_WORKERS = 64
-_JUDGES = "url", "served_name"
+
+
+@dataclass(frozen=True)
+class VerifierKV(KVConfig):
+    """The size of this pool changes results, since steps beyond it get no score."""
+
+    pages: Decisive[int | None] = None
+    memory_gb: Decisive[float | None] = None
+    page_size: Decisive[int] = 16
 
 
 @dataclass(frozen=True)
 class VerifierSettings(VerifierConfig):
-    kind: VerifierKind = "confidence"
-    uri: str | None = None
-    workers: int | None = None
-    socket: str | None = None
-    criteria: str | None = None
-    url: str | None = None
-    served_name: str | None = None
-    _target_: str | None = None
-    options: dict[str, Any] = field(default_factory=dict, hash=False)  # for the `_target_`
-    times: tuple[str | dict[str, Any], ...] = field(default=(), hash=False)
+    kind: Decisive[VerifierKind] = "confidence"
+    uri: Decisive[str | None] = None
+    workers: Neutral[int | None] = None
+    socket: Neutral[str | None] = None
+    criteria: Decisive[str | None] = None
+    kv: VerifierKV = field(default_factory=VerifierKV)
+    _target_: Decisive[str | None] = None
+    options: Decisive[dict[str, Any]] = field(default_factory=dict, hash=False)  # for the `_target_`
+    times: Decisive[tuple[str | dict[str, Any], ...]] = field(default=(), hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,7 +46,6 @@ class VerifierSettings(VerifierConfig):
             raise InputError("verifier._target_ names the whole verifier. Leave out verifier=KIND and verifier.uri.")
         if self.criteria and self.kind != "judge":
             raise InputError("verifier.criteria is for verifier=judge.")
-        require_plain_url("verifier.url", self.url, VERIFIER_KEY_VARIABLE)
         if self.url and not (self.kind == "judge" and self.uri):
             raise InputError("verifier.url is for verifier=judge, with the model's Hugging Face id in verifier.uri.")
         if self.times and (self.workers or "none" in (self.kind, *self.times)):
@@ -55,7 +62,8 @@ class VerifierSettings(VerifierConfig):
         found = []
         for each in self.times:
             section = each if isinstance(each, dict) else {"_target_" if "." in each else "kind": each}
-            found.append(factor := validate(VerifierSettings, with_options(section), "verifier.times"))
+            factor = validate(VerifierSettings, with_options(section) | {"fair": self.fair}, "verifier.times")
+            found.append(factor)
             if factor.times or factor.workers or factor.kind == "none":
                 raise InputError("A factor in verifier.times has no workers or factors of its own, and is not none.")
             if factor.stored and (not factor.uri or "@" in factor.uri or factor.uri.endswith("/latest")):
@@ -78,8 +86,6 @@ def with_options(section: Mapping[str, Any]) -> dict[str, Any]:
     """Gathers the keys that are not ours under `options`, where there is a `_target_` to take them."""
     if not section.get("_target_"):
         return dict(section)
-    # A user's class had these two names to itself before a judge took them.
-    section = {key: value for key, value in section.items() if value is not None or key not in _JUDGES}
-    ours = {each.name for each in fields(VerifierSettings)} - set(_JUDGES)
+    ours = {each.name for each in fields(VerifierSettings)}
     options = {key: value for key, value in section.items() if key not in ours} | section.get("options", {})
     return {key: value for key, value in section.items() if key in ours} | {"options": options}

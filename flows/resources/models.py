@@ -13,11 +13,12 @@ import torch
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.marks import loaded
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
 from branchwise.engine.search.decision import require_fit
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.verifiers.loader import VerifierModelConfig, load_verifier
+from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.config import ClusterConfig
 from branchwise.engine.workers.ray.client import leave
@@ -33,9 +34,9 @@ atexit.register(gc.unfreeze)  # or native libraries report what is frozen as lea
 
 
 @lru_cache(maxsize=1)
-def _generator(model: ModelConfig, kv: KVConfig, ranks: int, fair: bool, identity: str) -> Generator:
+def _generator(model: ModelConfig, kv: KVConfig, ranks: int, identity: str) -> Generator:
     gc.unfreeze()
-    generator = load_generator(model, kv, ranks, fair)
+    generator = load_generator(model, kv, ranks)
     # The libraries have made a million objects by now. Walking them again would stall a search at each full collection.
     gc.collect()
     gc.freeze()
@@ -47,15 +48,15 @@ def _files_of(model: ModelConfig) -> str:
     return "" if model.url else identify(model)
 
 
-def load_engine(settings: Settings, fair: bool = False) -> Engine:
-    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, fair, _files_of(settings.model))
+def load_engine(settings: Settings) -> Engine:
+    generator = _generator(settings.model, settings.kv, settings.tensor_parallel, _files_of(settings.model))
     return Engine(generator, settings.prompt)
 
 
 def load_pool(settings: Settings) -> BatchPool:
     config = asdict(settings)
-    loaded = [config[name] for name in ("model", "kv", "tensor_parallel", "replicas", "cluster")]
-    if (key := json.dumps([*loaded, str(Path.cwd()), _identity_here(settings)])) not in _pools:
+    key = json.dumps([loaded(settings), settings.replicas, str(Path.cwd()), _identity_here(settings)])
+    if key not in _pools:
         _close_pool()
         _pools[key] = BatchPool(
             settings.replicas, launch(config, (settings.replicas or 1) + (settings.verifier.workers or 0))
@@ -73,7 +74,7 @@ def _close_pool() -> None:
         _pools.popitem()[1].close()
 
 
-def load_replica(settings: Settings, replica: int, fair: bool = False) -> Generator:
+def load_replica(settings: Settings, replica: int) -> Generator:
     """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
     device, ranks = settings.model.placement()[0], settings.tensor_parallel
     if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
@@ -85,7 +86,7 @@ def load_replica(settings: Settings, replica: int, fair: bool = False) -> Genera
             )
         torch.cuda.set_device(first)  # for a verifier in this process too
         settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))
-    return load_engine(settings, fair).generator
+    return load_engine(settings).generator
 
 
 def locate_verifier(settings: Settings) -> VerifierRef | None:
@@ -103,28 +104,26 @@ def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> Ver
     return _workers(options, stored.digest, settings.cluster, settings.replicas or 1)
 
 
-def load_referenced(stored: VerifierRef, options: VerifierSettings, fair: bool = False) -> Verifier:
-    return _verifier(stored.source, stored.digest, options, fair)
+def load_referenced(stored: VerifierRef, options: VerifierSettings) -> Verifier:
+    return _verifier(stored.source, stored.digest, options)
 
 
-def load_judge(options: VerifierSettings, fair: bool = False) -> Generator:
-    return _judge(model := judge_model(options), options.kv, fair, _files_of(model))
+def load_judge(options: VerifierSettings) -> Generator:
+    return _judge(model := judge_model(options), options.kv, _files_of(model))
 
 
 @lru_cache(maxsize=1)
-def _judge(model: ModelConfig, kv: KVConfig, fair: bool, identity: str) -> Generator:
-    return load_generator(model, kv, fair=fair)
+def _judge(model: ModelConfig, kv: KVConfig, identity: str) -> Generator:
+    return load_generator(model, kv)
 
 
 def judge_model(options: VerifierSettings) -> ModelConfig:
-    name = os.path.expanduser(str(options.uri))  # noqa: PTH111 (keeps "./")
-    shared = "dtype", "devices", "context", "batch_tokens", "quantize", "url", "served_name"
-    return VerifierModelConfig(name, **{key: getattr(options, key) for key in shared})
+    return options.model(os.path.expanduser(str(options.uri)))  # noqa: PTH111 (keeps "./")
 
 
 @lru_cache(maxsize=1)
-def _verifier(source: str, identity: str, options: VerifierSettings, fair: bool) -> Verifier:
-    return load_verifier(source, options, None if options.kind == "confidence" else options.kind, fair)
+def _verifier(source: str, identity: str, options: VerifierSettings) -> Verifier:
+    return load_verifier(source, options, None if options.kind == "confidence" else options.kind)
 
 
 @lru_cache(maxsize=1)

@@ -1,7 +1,7 @@
 """From settings to what an evaluation runs on, with all that tells it from any other."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
@@ -10,11 +10,12 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.solver import Solver, predict_remotely
 from branchwise.engine.evaluation.summary import Description
 from branchwise.engine.files import short_digest
+from branchwise.engine.marks import decisive
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.decision import name_of, target_of
 from branchwise.engine.serving.client import Client
 from branchwise.flows.config.reference import VerifierRef, locate
-from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.settings import SearchSettings, Settings
 from branchwise.flows.config.verifier import VerifierKind
 from branchwise.flows.resources.models import load_engine, load_pool, locate_verifier
 from branchwise.flows.resources.replicas import submit_to_pool
@@ -22,16 +23,6 @@ from branchwise.flows.resources.verifiers import open_verifier, trained_factors,
 from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
-_SPEED_ONLY: tuple[str, ...] = (".fill_rows", ".cuda_graphs", ".speculate", "verifier.workers", "verifier.socket")
-_SPEED_ONLY += ("model.url", "model.max_requests", "model.retry_seconds", "verifier.url")
-_LATER = {
-    "model": ("served_name",),
-    "prompt": (
-        *("thinking", "thinking_budget", "min_thinking", "thought_step_tokens", "template_args"),
-        *("stop", "ignore_eos", "json_schema", "instruction", "cue"),
-    ),
-    "verifier": ("criteria", "_target_", "options", "times", "served_name"),
-}
 
 
 @dataclass(frozen=True)
@@ -142,21 +133,18 @@ def _warnings(settings: Settings) -> list[str]:
 
 
 def _setup(settings: Settings) -> dict[str, str | None]:
-    """Long values are cut, and told apart by a digest. A setting that earlier releases lack appears only if set."""
-    config = asdict(settings)
-    sections = {key: config[key] for key in ("model", "prompt", "sampling", "search", "verifier", "grader")}
-    for name, later in _LATER.items():
-        unset = {"kv", *(key for key in later if not config[name][key])}
-        unset -= {"thinking_budget"} if settings.prompt.thinking_budget == 0 else set()
-        sections[name] = {key: value for key, value in config[name].items() if key not in unset}
-    caches = {"kv": settings.kv, "verifier.kv": settings.verifier.kv}
-    sections |= {name: {"dtype": kv.dtype} for name, kv in caches.items() if kv.dtype != "auto"}
-    sections |= {"task": settings.task} if name_of(settings.task) != "math" else {}
-    sections["voting"] = {"rule": settings.vote, "aggregation": settings.aggregation}
+    """Returns the settings that tell a run from those that it is compared with. Long values are cut and digested."""
+    sections = decisive(settings, SearchSettings)
+    sections["voting"] = {"rule": sections.pop("vote"), "aggregation": sections.pop("aggregation")}
+    del sections["budget"], sections["seed"], sections["cascade"]  # a curve runs over the first two
+    # These two go without saying, as in the summaries that are stored.
+    if name_of(settings.task) == "math":
+        del sections["task"]
+    if not settings.verifier.kv.pages:
+        del sections["verifier"]["kv"]["page_size"]
     return {
         key: value if len(value) <= 60 else f"...{value[-30:]} [{short_digest(value.encode())[:6]}]"
         for key, value in flatten(sections)
-        if not key.endswith(_SPEED_ONLY)
     }
 
 

@@ -1,5 +1,6 @@
 """From a cascade's settings to its stages, all loaded in this process."""
 
+import json
 from collections import Counter
 from dataclasses import asdict, replace
 
@@ -8,6 +9,7 @@ import torch
 from branchwise.engine.cascade import Stage, require_calibrated
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
+from branchwise.engine.marks import loaded
 from branchwise.engine.models.checkpoint import Weights
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import identify, load_generator
@@ -19,14 +21,15 @@ from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
 _GIB = 2**30
 
 
-def earlier_stages(settings: Settings, last: Generator, fair: bool = False) -> list[Stage]:
+def earlier_stages(settings: Settings, last: Generator) -> list[Stage]:
     """Those before the last one, whose generator is loaded. Stages that name the same model share it and its cache."""
     generators, stages = {_loaded_by(settings): last}, []
     for (name, own), threshold in zip(settings.stages.items(), settings.cascade.thresholds, strict=False):
-        strategy = own.strategy(open_verifier(own.with_verifier(workers=0), locate_verifier(own), fair))
+        own = own.for_serving() if settings.model.fair else own
+        strategy = own.strategy(open_verifier(own.with_verifier(workers=0), locate_verifier(own)))
         require_calibrated(name, strategy.verifier)
         if (key := _loaded_by(own)) not in generators:
-            generators[key] = load_generator(own.model, own.kv, own.tensor_parallel, fair)
+            generators[key] = load_generator(own.model, own.kv, own.tensor_parallel)
         (engine := Engine(generators[key], own.prompt)).check(["1"], strategy)
         stages.append(Stage(name, engine, strategy, threshold))
     return stages
@@ -68,4 +71,4 @@ def stages_digest(settings: Settings) -> str | None:
 
 
 def _loaded_by(settings: Settings) -> object:
-    return settings.model, settings.kv, settings.tensor_parallel
+    return json.dumps(loaded(settings))

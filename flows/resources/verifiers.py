@@ -20,11 +20,11 @@ from branchwise.flows.resources.models import (
 )
 
 
-def open_verifier(settings: Settings, stored: VerifierRef | None, fair: bool = False) -> Verifier | None:
+def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
     if settings.verifier.kind == "none":
         return None
-    first = open_verifier_workers(settings, stored) or _open(settings.verifier, stored, settings, fair)
-    factors = [_open(each, _reference(each, settings), settings, fair) for each in settings.verifier.factors]
+    first = open_verifier_workers(settings, stored) or _open(settings.verifier, stored, settings)
+    factors = [_open(each, _reference(each, settings), settings) for each in settings.verifier.factors]
     return Product(first, *factors) if factors else first
 
 
@@ -44,13 +44,13 @@ def _reference(factor: VerifierSettings, settings: Settings) -> VerifierRef | No
     return locate(str(factor.uri), settings.model) if factor.stored else None
 
 
-def _open(options: VerifierSettings, stored: VerifierRef | None, settings: Settings, fair: bool) -> Verifier:
+def _open(options: VerifierSettings, stored: VerifierRef | None, settings: Settings) -> Verifier:
     if stored:
-        return load_referenced(stored, options, fair)
+        return load_referenced(stored, options)
     if options._target_:
         return OwnVerifier(instantiate_subclass("verifier", options.own_sections[0], Verifier))
     if options.kind == "judge":
-        return Judge(load_judge(options, fair) if options.uri else None, options.criteria)
+        return Judge(load_judge(options) if options.uri else None, options.criteria)
     if options.kind == "tests":
         if not isinstance(code := base_task(settings.active_task), Code):
             raise InputError("verifier=tests runs programs. Set task=code.")

@@ -39,7 +39,7 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
             _require_pinned(config, "plugins", settings.plugin_digest("search"), "your own code")
             if "release" in config:  # before the load too, which may take long
                 _require_pinned(config, "model", identify(settings.model), settings.model.name)
-            generator = load_replica(settings, replica, fair=True)
+            generator = load_replica(settings, replica)
         _require_pinned(config, "model", generator.identity, generator.name)
 
         def read(config: Any, remote: Verifier | None) -> Profile:
@@ -60,8 +60,8 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
     async def load_verifier(config: Any) -> dict[str, Any]:
         _set_limits(pulse, config)
         with pulse.loading():
-            options = validate(VerifierSettings, config["verifier"], "verifier")
-            verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options, fair=True)
+            options = validate(VerifierSettings, config["verifier"] | {"fair": True}, "verifier")
+            verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options)
             _require_pinned(config, "reward_model", stored.digest, stored.source)
             assert isinstance(verifier, RewardModel)
             channel.handlers = (scorer := VerifierWorker(verifier)).handlers
@@ -77,7 +77,7 @@ def _set_limits(pulse: Pulse, config: Any) -> None:
 
 
 def _settings(config: Any) -> Settings:
-    return Settings.parse(drop_retired({key: value for key, value in config.items() if key != "release"}))
+    return Settings.parse(drop_retired({key: value for key, value in config.items() if key != "release"})).for_serving()
 
 
 def _require_pinned(config: Any, key: str, found: str | None, name: str) -> None:
@@ -93,7 +93,7 @@ def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Prof
     settings, verifier = _settings(config), remote
     if remote is None:
         stored = locate_verifier(settings)
-        verifier = open_verifier(settings, stored, fair=True)
+        verifier = open_verifier(settings, stored)
         _require_pinned(config, "verifier", verifier_digest(settings, stored), settings.verifier.uri or "the verifier")
     strategies, searches = {settings.search_name: settings.strategy(verifier)}, {settings.search_name: settings.search}
     for file in sorted((resources.files("branchwise.conf") / "search").iterdir(), key=str):
@@ -102,7 +102,7 @@ def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Prof
             with suppress(InputError):
                 strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
     options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
-    stages = earlier_stages(settings, generator, fair=True)
+    stages = earlier_stages(settings, generator)
     _require_pinned(config, "stages", stages_digest(settings), "a stage of the cascade")
     last = next(reversed(settings.cascade.stages), None)
     return Profile(settings.prompt, strategies, options, settings.serve.max_budget, stages, last)

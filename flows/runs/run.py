@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import shlex
 import time
 import uuid
@@ -20,10 +21,12 @@ from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
+from branchwise.engine.marks import is_decisive
 from branchwise.engine.search.decision import target_of
 from branchwise.engine.verifiers.builtin import BUILTIN
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.params import used_settings
+from branchwise.flows.config.retired import drop_retired
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
 from branchwise.flows.runs.artifacts import show_in_prefect
@@ -52,34 +55,6 @@ _OURS = (
     "labels.db",
 )
 _OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
-# These change no result, so they may differ when a run is resumed.
-_FREE = (
-    "output",
-    "experiment",
-    "run_name",
-    "tags",
-    "concurrency",
-    "reuse",
-    "tensor_parallel",
-    "replicas",
-    "cluster",
-    "schedule",
-    "serve",
-    "deploy",
-    "plan",
-    "choose",
-    "decided",
-)
-_FREE_WITHIN = (
-    *(f"{model}.{name}" for model in ("model", "verifier") for name in ("batch_tokens", "fill_rows", "cuda_graphs")),
-    *(f"kv.{name}" for name in ("pages", "memory_gb", "page_size", "host_gb", "bus")),
-    *("verifier.kv.host_gb", "verifier.kv.bus"),  # not its pool's size, past which steps get no score
-    *("model.speculate", "verifier.workers", "verifier.socket"),
-    *("model.url", "model.max_requests", "model.retry_seconds", "verifier.url"),  # the fingerprint names the model
-    "labels.test",  # read after training
-    "gate.required",
-    *(f"train.{name}" for name in ("activation_checkpointing", "zero_stage", "offload", "memory_gb")),
-)
 
 _REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."
 _REGISTERED = "The [registry](#/models) shows which version is `@champion`, and **Artifacts** has the gate's reason."
@@ -129,10 +104,13 @@ class Run:
 
 def fingerprint(*jobs: Settings) -> str:
     """Hashes the settings that affect results and differ among the jobs, so that new settings change no hash."""
-    configs = [set(flatten({key: value for key, value in asdict(job).items() if key not in _FREE})) for job in jobs]
+    configs = [{entry for entry in flatten(asdict(job)) if _is_decisive(entry[0])} for job in jobs]
     shared = set.intersection(*configs)
-    own = [sorted(entry for entry in config - shared if not entry[0].startswith(_FREE_WITHIN)) for config in configs]
-    return short_digest(json.dumps(own).encode())
+    return short_digest(json.dumps([sorted(config - shared) for config in configs]).encode())
+
+
+def _is_decisive(key: str) -> bool:
+    return is_decisive(Settings, re.sub(r"^cascade\.stages\.[^.]+\.sections\.", "", key))
 
 
 @cache
@@ -153,7 +131,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     """Starts a run, or resumes the one in `settings.output`. `inputs` identify what the config only points to."""
     name, config = settings.run_name or name, json.loads(json.dumps(asdict(settings)))
     folder = folder_for(command, settings)
-    identity = {"command": command, **inputs, **{key: value for key, value in config.items() if key not in _FREE}}
+    identity = {"command": command, **inputs, **{key: value for key, value in config.items() if _is_decisive(key)}}
     with _exclusive(folder):
         earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()
         earlier_id = earlier.get("mlflow_run_id")
@@ -261,9 +239,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
         return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
-    if changed := next(
-        (key for key in _changes(_upgraded(state["identity"]), identity) if not key.startswith(_FREE_WITHIN)), None
-    ):
+    if changed := next(filter(_is_decisive, _changes(_upgraded(drop_retired(state["identity"])), identity)), None):
         saved = shlex.join(["--config-dir", str(folder), "--config-name", "config"])
         raise InputError(
             f"{folder} holds a run with another {changed}. Repeat its settings and files, or choose another output. "

@@ -10,6 +10,7 @@ import numpy as np
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.marks import Decisive
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.strategy import Strategy
@@ -28,10 +29,10 @@ Values = Sequence[float | None]  # a soft label for each step
 class Labelling:
     """`docs/verifiers.md` says what each method means."""
 
-    method: Literal["outcome", "monte_carlo", "first_error", "reference", "corruption", "judge"] = "outcome"
-    solutions: int = 6
-    rollouts: int = 4
-    corruptions: int | None = None
+    method: Decisive[Literal["outcome", "monte_carlo", "first_error", "reference", "corruption", "judge"]] = "outcome"
+    solutions: Decisive[int] = 6
+    rollouts: Decisive[int] = 4
+    corruptions: Decisive[int | None] = None
 
     def __post_init__(self) -> None:
         require_positive("labels", solutions=self.solutions, rollouts=self.rollouts, corruptions=self.corruptions)

@@ -4,32 +4,33 @@ from dataclasses import dataclass
 from typing import Literal
 
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.marks import Decisive, Neutral
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    problems: int | None = None  # how many problems to sample labels for
-    soft: bool = True  # learn the soft labels where there are any
+    problems: Decisive[int | None] = None  # how many problems to sample labels for
+    soft: Decisive[bool] = True  # learn the soft labels where there are any
     # A head.
-    layers: tuple[int, ...] | None = None
+    layers: Decisive[tuple[int, ...] | None] = None
     # A separate model.
-    backbone: str | None = None
-    init: str | None = None
-    lora_rank: int | None = None  # 0 trains every weight. None does too, if that fits in memory
-    ranks: int = 1
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    learning_rate: float | None = None
-    epochs: float = 2
-    max_steps: int | None = None
-    pack_tokens: int = 512
-    batch_packs: int = 4
-    validation_fraction: float = 0.1
-    validate_every: int = 25
-    patience: int = 4
-    activation_checkpointing: bool | None = None  # None: if training does not fit without it
-    zero_stage: Literal[2, 3] = 2
-    offload: Literal["none", "optimizer", "all"] = "none"
-    memory_gb: float | None = None
+    backbone: Decisive[str | None] = None
+    init: Decisive[str | None] = None
+    lora_rank: Decisive[int | None] = None  # 0 trains every weight. None does too, if that fits in memory
+    ranks: Decisive[int] = 1
+    precision: Decisive[Literal["auto", "float32", "bfloat16"]] = "auto"
+    learning_rate: Decisive[float | None] = None
+    epochs: Decisive[float] = 2
+    max_steps: Decisive[int | None] = None
+    pack_tokens: Decisive[int] = 512
+    batch_packs: Decisive[int] = 4
+    validation_fraction: Decisive[float] = 0.1
+    validate_every: Decisive[int] = 25
+    patience: Decisive[int] = 4
+    activation_checkpointing: Neutral[bool | None] = None  # None: if training does not fit without it
+    zero_stage: Neutral[Literal[2, 3]] = 2
+    offload: Neutral[Literal["none", "optimizer", "all"]] = "none"
+    memory_gb: Neutral[float | None] = None
 
     def __post_init__(self) -> None:
         counts = ("problems", "ranks", "max_steps", "pack_tokens", "batch_packs", "validate_every")

@@ -111,6 +111,6 @@ def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_
 @pytest.mark.process
 def test_a_rank_that_falls_back_to_the_reference_says_so(tiny, monkeypatch):
     monkeypatch.setattr("branchwise.engine.runtime.tensor_parallel.executor.log", log := Mock())
-    Engine.load(ModelConfig(tiny, "bfloat16", "cpu"), PROMPT, KVConfig(8), tensor_parallel=2)
+    Engine.load(ModelConfig(tiny, dtype="bfloat16", devices="cpu"), PROMPT, KVConfig(8), tensor_parallel=2)
     said = {call.args[1] for call in log.warning.call_args_list if "slower PyTorch code" in call.args[2]}
     assert said == {0, 1}
