@@ -16,6 +16,10 @@ class WorkerError(RuntimeError):
     """A process that we started has died. The command line prints it with no traceback."""
 
 
+class PrunedError(Exception):
+    """The request's branch was pruned before the request ended."""
+
+
 class UpstreamError(Exception):
     """An outside server has failed us. The message is for the operator, and a gateway's client never sees it."""
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, PrunedError
 from branchwise.engine.kv import Branch, TreeCache
 from branchwise.engine.runtime.offload import Offloader
 from branchwise.engine.runtime.requests import (
@@ -37,10 +37,6 @@ _TURNS_TO_SETTLE = 12
 _IDLE_SECONDS = 0.0005  # between ticks in which every request waits for its offloaded pages
 _NAN = "The model's logits are NaN. Check its weights, or set model.dtype=float32."
 _CONTINUE, _END = NextAction.CONTINUE, NextAction.END  # an enum's attribute is slow to read
-
-
-class PrunedError(Exception):
-    """The request's branch was pruned before the request ended."""
 
 
 class _Draws(NamedTuple):

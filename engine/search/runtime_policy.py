@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from branchwise.engine.errors import PrunedError
 from branchwise.engine.kv import Branch
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling, State, TreeUsage
-from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Node

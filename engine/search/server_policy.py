@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import InputError, PrunedError
 from branchwise.engine.remote.replies import continues_character
 from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling
-from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Node, Stop

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from random import Random
 from typing import Protocol
 
-from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.errors import InputError, PrunedError, TooLongError
 from branchwise.engine.runtime.requests import Sampling
-from branchwise.engine.runtime.runtime import PrunedError
 from branchwise.engine.search.budget import Budget, Claim
 from branchwise.engine.search.forecast import History
 from branchwise.engine.search.node import Node, Stop

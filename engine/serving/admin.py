@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.rpc import MAX_LINE, DisconnectedError, RpcChannel
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.running_release import RunningRelease
-from branchwise.engine.workers.rpc import MAX_LINE, DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _LOOPBACK = "127.0.0.1"

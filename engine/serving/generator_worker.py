@@ -11,6 +11,8 @@ from branchwise.engine.cascade import is_final
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, PluginError, TooLongError
+from branchwise.engine.ipc.heartbeat import Pulse
+from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
@@ -27,8 +29,6 @@ from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.text_stream import TextStream
 from branchwise.engine.verifiers.offline import score_steps
 from branchwise.engine.verifiers.threshold import first_error
-from branchwise.engine.workers.pulse import Pulse
-from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 

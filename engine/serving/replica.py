@@ -4,9 +4,9 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.errors import PrunedError
+from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.config import Launch
-from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_pool import VerifierPool
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 from scipy.special import expit
 
 from branchwise.engine.concurrency import off_loop_if_long
-from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.errors import InputError, PrunedError, TooLongError
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.pools import balance_pools
 from branchwise.engine.runtime.requests import TreeUsage
-from branchwise.engine.runtime.runtime import PrunedError, Runtime
+from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import InputError
+from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.loop_thread import LoopThread
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.dispatcher import Dispatcher
 from branchwise.engine.workers.ray.client import room
-from branchwise.engine.workers.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_client import VerifierWorkers
 

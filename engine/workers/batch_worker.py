@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any
 
 from branchwise.engine.engine import Engine
+from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
-from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 

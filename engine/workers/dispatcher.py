@@ -9,7 +9,7 @@ from typing import Any
 
 from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.workers.rpc import RpcChannel
+from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _ATTEMPTS = 3  # per task, since the task may be what kills the workers

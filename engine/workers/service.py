@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.ipc.heartbeat import Pulse
+from branchwise.engine.ipc.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.runtime import Runtime
-from branchwise.engine.workers.pulse import Pulse
-from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 
 log = logging.getLogger(__name__)
 

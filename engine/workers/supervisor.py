@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.ray.client import placed
-from branchwise.engine.workers.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.workers.spawn import running
 
 log = logging.getLogger(__name__)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from branchwise.engine.ipc.rpc import Handlers
 from branchwise.engine.loop_thread import LoopThread
 from branchwise.engine.search.decision import Training
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.workers.config import Launch
-from branchwise.engine.workers.rpc import Handlers
 from branchwise.engine.workers.verifier_pool import VerifierPool
 
 

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from branchwise.engine.errors import WorkerError
-from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.errors import PrunedError, WorkerError
+from branchwise.engine.ipc.rpc import DisconnectedError, RpcChannel
 from branchwise.engine.workers.config import Launch
-from branchwise.engine.workers.rpc import DisconnectedError, RpcChannel
 from branchwise.engine.workers.supervisor import Worker
 
 _ATTEMPTS = 3  # per step, since the step may be what kills the workers

@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from branchwise.engine.errors import TooLongError
-from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.errors import PrunedError, TooLongError
+from branchwise.engine.ipc.rpc import Handlers
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.verifiers.offline import score_steps
 from branchwise.engine.verifiers.reward_model import RewardModel
-from branchwise.engine.workers.rpc import Handlers
 from branchwise.engine.workers.service import Service
 
 

@@ -19,10 +19,10 @@ from branchwise.engine.concurrency import run_sync
 from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import read_document
+from branchwise.engine.ipc.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.engine.serving.admin import connected
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.server import listen
-from branchwise.engine.workers.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway

@@ -8,6 +8,8 @@ from typing import Any
 import yaml
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.ipc.heartbeat import Pulse
+from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import identify
 from branchwise.engine.search.verifier import Verifier
@@ -15,8 +17,6 @@ from branchwise.engine.serving.generator_worker import GeneratorWorker
 from branchwise.engine.serving.profile import Profile
 from branchwise.engine.verifiers.reward_model import RewardModel
 from branchwise.engine.workers.batch_worker import BatchJob, BatchWorker
-from branchwise.engine.workers.pulse import Pulse
-from branchwise.engine.workers.rpc import Handlers, RpcChannel
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
 from branchwise.flows.config.reference import VerifierRef

@@ -17,7 +17,7 @@ import torch
 from torch import distributed
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
 
 log = logging.getLogger(__name__)
 

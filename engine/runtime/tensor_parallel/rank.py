@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.heartbeat import start_beating
+from branchwise.engine.ipc.heartbeat import start_beating
 from branchwise.engine.kv.store import KVConfig, KVStore
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.models import checkpoint

@@ -17,8 +17,8 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict
 
 from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.ipc.rpc import MAX_LINE, RpcChannel
 from branchwise.engine.workers.config import Launch
-from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 from branchwise.engine.workers.spawn import spawn
 
 _DRIVER = "branchwise.engine.workers.ray.driver"

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 import psutil
 
+from branchwise.engine.ipc.rpc import MAX_LINE, RpcChannel
 from branchwise.engine.workers.config import ClusterConfig, Launch
 from branchwise.engine.workers.ray.connection import join
-from branchwise.engine.workers.rpc import MAX_LINE, RpcChannel
 
 _END_SECONDS = 2
 

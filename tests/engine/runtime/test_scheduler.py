@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from branchwise.engine import BestOfN, Greedy, Strategy
+from branchwise.engine.errors import PrunedError
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.offload import Offloader
 from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
-from branchwise.engine.runtime.runtime import PrunedError, Runtime
+from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
 from support.fakes import CheckingExecutor, SlowTier, scripted_engine
 

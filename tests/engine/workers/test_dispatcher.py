@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.ipc.rpc import DisconnectedError
 from branchwise.engine.workers.dispatcher import Dispatcher
-from branchwise.engine.workers.rpc import DisconnectedError
 
 
 class StandIn:

@@ -5,9 +5,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from branchwise.engine.heartbeat import BEAT, LOADING_BEAT, Silence
-from branchwise.engine.workers.pulse import Pulse
-from branchwise.engine.workers.rpc import RpcChannel
+from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT, Pulse, Silence
+from branchwise.engine.ipc.rpc import RpcChannel
 
 
 @pytest.mark.parametrize(
@@ -29,7 +28,7 @@ def test_a_worker_sends_no_beat_to_a_gateway_that_has_not_asked_for_any():
 
 
 def test_the_end_of_a_load_is_said_at_once_so_that_a_hang_just_after_it_gets_no_extra_time(monkeypatch):
-    monkeypatch.setattr("branchwise.engine.workers.pulse.start_beating", lambda *_: None)
+    monkeypatch.setattr("branchwise.engine.ipc.heartbeat.start_beating", lambda *_: None)
     ours, theirs = socket.socketpair()
     with ours, theirs:
         asyncio.run((pulse := Pulse(ours.fileno())).start())

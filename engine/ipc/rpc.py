@@ -8,9 +8,16 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from branchwise.engine.errors import InputError, RefusedError, TooLongError, UnavailableError, WorkerError, first_line
-from branchwise.engine.heartbeat import BEAT, LOADING_BEAT
-from branchwise.engine.runtime.runtime import PrunedError
+from branchwise.engine.errors import (
+    InputError,
+    PrunedError,
+    RefusedError,
+    TooLongError,
+    UnavailableError,
+    WorkerError,
+    first_line,
+)
+from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT
 
 log = logging.getLogger(__name__)
 
