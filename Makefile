@@ -16,7 +16,7 @@ run: .venv/.base
 	$(BIN)/branchwise pipeline $(ARGS)
 
 test: .venv/.extras
-	$(PYTEST) -m "not process" $(ARGS)
+	$(PYTEST) -m "not process and not bench" $(ARGS)
 
 # Whole flows on Prefect and MLflow, DeepSpeed ranks, gateways, Ray, and pipeline=smoke from the wheel.
 test-process: .venv/.extras
@@ -65,5 +65,6 @@ setup: .venv/.extras
 
 # From source and never from pip's cache, since a build for another processor is no peer.
 .venv/.bench: .venv/.base
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(INSTALL) --no-cache-dir --no-binary llama-cpp-python --editable ".[bench]"
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(INSTALL) --no-cache-dir --no-binary llama-cpp-python --editable ".[bench,dev]"
+	$(BIN)/pytest --quiet -m bench tests/engine/benchmark
 	touch $@

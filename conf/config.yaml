@@ -194,6 +194,8 @@ deploy:
 workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, interference, replicas, bus
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
+  ik_llama_cpp: null # its program llama-batched-bench, as one more peer of decode and long-prefix
+  gguf: null # the model for those two, in as many bits. null: a Llama is converted
   peer_dtype: same # of transformers: or float32, bfloat16
   repeats: 3
   # decode and long-prefix
@@ -212,6 +214,9 @@ bench:
   host_contexts: [1000, 10000] # tokens in each row's solution when a tick is timed
   host_steps: [50, 500] # at which a separate verifier is timed
   host_budget: 16384 # of each search whose rows a pass are counted
+  # features
+  features: null # to time, as in [solve,routes]. null: all
+  baseline: null # another checkout of Branchwise, which takes turns with this one
 
 plan:
   memory_gb: 79.0 # of one GPU, in GiB: an 80 GB H100's

@@ -13,6 +13,7 @@ from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrai
 from branchwise.engine.benchmark.workloads.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.workloads.bus import measure_bus
 from branchwise.engine.benchmark.workloads.decode import measure_decoding
+from branchwise.engine.benchmark.workloads.features import measure_features
 from branchwise.engine.benchmark.workloads.gateway import measure_gateway
 from branchwise.engine.benchmark.workloads.host import measure_host
 from branchwise.engine.benchmark.workloads.interference import measure_interference
@@ -59,6 +60,8 @@ def measure(settings: Settings) -> list[Measurement]:
             return measure_decoding(load_engine(settings).generator, model, sampling, config, length, progress)
         if workload == "host":
             return measure_host(load_engine(settings).generator, config, progress)
+        if workload == "features":
+            return measure_features(model.name, config, progress)
         if workload == "bus":
             return measure_bus(model, settings.kv, config, progress)
         count = min(config.problems, settings.data.limit or config.problems)

@@ -24,6 +24,7 @@ Workload = Literal[
     "interference",
     "replicas",
     "bus",
+    "features",
 ]
 PeerName = Literal["llama.cpp", "transformers"]
 
@@ -36,6 +37,8 @@ class BenchConfig:
 
     peers: tuple[PeerName, ...] | None = None
     peer_dtype: Literal["same", "float32", "bfloat16"] = "same"
+    ik_llama_cpp: str | None = None
+    gguf: str | None = None
     repeats: int = 3
     branches: tuple[int, ...] = (1, 16, 64)
     prompt_tokens: int = 256
@@ -50,10 +53,12 @@ class BenchConfig:
     host_contexts: tuple[int, ...] = (1000, 10000)
     host_steps: tuple[int, ...] = (50, 500)
     host_budget: int = 16384
+    features: tuple[str, ...] | None = None
+    baseline: str | None = None
 
     def __post_init__(self) -> None:
         counts = {name: value for name, value in vars(self).items() if isinstance(value, int)}
-        lists = {name: value for name, value in vars(self).items() if isinstance(value, tuple) and name != "peers"}
+        lists = {name: vars(self)[name] for name in ("branches", "nodes", "host_rows", "host_contexts", "host_steps")}
         require_positive("bench", **counts, **{name: min(value, default=0) for name, value in lists.items()})
         if max(self.host_rows) > 512 or max(self.host_contexts) > 12000 or max(self.host_steps) > 5000:
             raise InputError("bench.host_rows go up to 512, bench.host_contexts to 12000 and bench.host_steps to 5000.")

@@ -33,10 +33,11 @@ class Branchwise:
         self.weight_bits, self._sampling, loaded = generator.weight_bits, sampling, generator.runtime
         self._runtime = Runtime(loaded.executor, loaded.cache, loaded.batch_tokens)  # the peers do not speculate
 
-    def prefill(self, prompt: list[int]) -> None:
+    def prefill(self, prompt: list[int]) -> float:
         self._runtime.clear()
-        self._root = self._runtime.cache.add(prompt)
+        self._root, start = self._runtime.cache.add(prompt), now()
         self._state = run_sync(self._runtime.prefill(self._root, TreeUsage())).state
+        return now() - start
 
     def decode(self, branches: int, tokens: int) -> Decoded:
         return run_sync(self._decode(branches, tokens))

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import torch
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.models import checkpoint
@@ -17,7 +18,7 @@ def export(name: str, path: Path, bits: int, add_tokenizer: Callable[[Any], None
     if not plain or checkpoint.is_quantized(name) or config.hidden_size % 32 or config.intermediate_size % 32:
         raise InputError(
             f"llama.cpp cannot take part: {name} is not an unquantized Llama with plain RoPE and widths divisible by "
-            "32, which is all that the benchmark converts. Set bench.peers=[transformers]."
+            "32, which is all that the benchmark converts. Set bench.gguf to a GGUF file of it."
         )
     head_dim = checkpoint.head_dim(config)
     writer = gguf.GGUFWriter(path, "llama")
@@ -35,7 +36,8 @@ def export(name: str, path: Path, bits: int, add_tokenizer: Callable[[Any], None
     writer.add_vocab_size(config.vocab_size)
     add_tokenizer(writer) if add_tokenizer else writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    narrow = gguf.GGMLQuantizationType[{32: "F32", 8: "Q8_0"}.get(bits, "F16")]
+    sixteen = "BF16" if torch.cpu.get_capabilities().get("avx512_bf16") else "F16"  # whichever is faster
+    narrow = gguf.GGMLQuantizationType[{32: "F32", 16: sixteen, 8: "Q8_0"}[bits]]
     for key in weights:
         if theirs := names.get_name(key, try_suffixes=(".weight", ".bias")):
             tensor = weights.get(key).float()

@@ -33,11 +33,13 @@ class HuggingFace:
             self._options["top_k"] = sampling.top_k or 0
 
     @torch.inference_mode()
-    def prefill(self, prompt: list[int]) -> None:
+    def prefill(self, prompt: list[int]) -> float:
         """Prefills all but the last token, which `generate` must feed itself."""
         self._prompt, self._cache = torch.tensor([prompt], device=self._model.device), transformers.DynamicCache()
+        start = now()
         if len(prompt) > 1:
             self._model(self._prompt[:, :-1], logits_to_keep=1, **{self._cache_keyword: self._cache})
+        return now() - start
 
     @torch.inference_mode()
     def decode(self, branches: int, tokens: int) -> Decoded:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,10 +14,8 @@ from numpy.typing import NDArray
 
 from branchwise.engine.benchmark.config import now
 from branchwise.engine.benchmark.systems.base import Decoded
-from branchwise.engine.benchmark.systems.gguf_export import export
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.runtime_policy import handle_of
 
@@ -48,10 +45,11 @@ class Llama:
         self._prompt: list[int] = []
         self._rows = 0
 
-    def prefill(self, prompt: list[int], kept: int = 0) -> None:
+    def prefill(self, prompt: list[int], kept: int = 0) -> float:
         self._drop(_PROMPT, kept)
+        self._prompt, start = prompt, now()
         self._feed([(_PROMPT, position, prompt[position]) for position in range(kept, len(prompt))], 1)
-        self._prompt = prompt
+        return now() - start
 
     def logits(self) -> NDArray[np.float32]:
         """Returns the logits of the last row that was fed."""
@@ -116,22 +114,19 @@ class Llama:
 
 
 @contextmanager
-def open_llama(model: ModelConfig, branches: int, tokens: int) -> Iterator[list[Llama]]:
+def open_llama(gguf: Path, bits: int, branches: int, tokens: int) -> Iterator[list[Llama]]:
     """Yields one peer with flash attention and one without, since which is faster depends on the workload."""
     if branches > _MOST_BRANCHES:
         raise InputError(f"llama.cpp cannot take part: it holds {_MOST_BRANCHES} branches, and not {branches}.")
-    bits = 8 if model.quantize else 16
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # it prints its notes as errors
     api.llama_backend_init()
     vectors = torch.backends.cpu.get_cpu_capability()
     if vectors.startswith("AVX") and f"{vectors} = 1".encode() not in api.llama_print_system_info():
         raise InputError(f"llama.cpp cannot take part: it was built without {vectors}. `make bench` compiles it here.")
     with ExitStack() as stack:
-        path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="branchwise-"))) / "model.gguf"
-        export(model.name, path, bits)
         options = api.llama_model_default_params()
         options.n_gpu_layers = 0
-        loaded = _made(api.llama_model_load_from_file(bytes(path), options), "its copy of the model")
+        loaded = _made(api.llama_model_load_from_file(bytes(gguf), options), "its copy of the model")
         stack.callback(api.llama_model_free, loaded)
         yield [Llama(stack, loaded, bits, flash, branches, tokens) for flash in (True, False)]
 

@@ -4,10 +4,11 @@ import statistics
 from collections import defaultdict
 from functools import reduce
 from itertools import product
+from operator import truediv
 
 import torch
 
-from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings, now, spread
+from branchwise.engine.benchmark.config import BenchConfig, Measurement, best_settings, spread
 from branchwise.engine.benchmark.roofline import Machine
 from branchwise.engine.benchmark.systems.base import Decoded, System
 from branchwise.engine.benchmark.systems.branchwise import Branchwise
@@ -47,9 +48,7 @@ def measure_decoding(
         for repeat in range(config.repeats):
             machines.append(Machine.measure(model))
             for system in systems:
-                start = now()
-                system.prefill(prompt)
-                prefills[system].append(now() - start)
+                prefills[system].append(system.prefill(prompt))
             for branches, system in product(counts, systems):
                 rounds[branches, system].append(system.decode(branches, tokens))
             progress(repeat + 1, config.repeats)
@@ -63,6 +62,7 @@ def measure_decoding(
         else:  # paired by round, so that a slowdown of the machine affects both
             pairs = zip(results, rounds[branches, systems[0]], strict=True)
             figures |= spread("speedup", [theirs.seconds / ours.seconds for theirs, ours in pairs])
+            figures |= spread("prefill_speedup", list(map(truediv, prefills[system], prefills[systems[0]])))
         figures |= {"prefill_seconds": statistics.median(prefills[system]), "kv_tokens": results[-1].kv_tokens}
         rows.append(Measurement(system.name, branches, system.weight_bits, figures, system.setting))
     return best_settings(rows, lambda figures: -figures["tokens_per_second"])

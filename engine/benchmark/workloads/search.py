@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 
 from branchwise.engine.benchmark.config import OURS, Measurement, best_settings, now, spread
+from branchwise.engine.benchmark.systems.base import Peer
 from branchwise.engine.benchmark.systems.hf import load_hf, reread
 from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.benchmark.workloads.beam_searches import Searched, Searches
@@ -37,7 +38,8 @@ def measure_searching(
     path = min(engine.prompt.max_tokens, config.depth * engine.prompt.max_step_tokens)
     room = max(len(engine.encode(question)) for question in searches.questions) + 2 * config.width * path
     together, seconds, computed = [], defaultdict[object, float](float), Counter[object]()
-    with open_peers(model, searches.sampling, config, 2 * config.width, room) as peers:
+    with open_peers(model, searches.sampling, config, 2 * config.width, room) as systems:
+        peers = [system for system in systems if isinstance(system, Peer)]
         backbone = load_hf(reward_model, transformers.AutoModel, config)
         for peer in peers:
             peer.prefill(engine.encode(searches.questions[-1]))  # warm-up

@@ -1,7 +1,10 @@
 """That each workload measures what it says. No test here depends on how long anything takes."""
 
+import os
+import shlex
+import shutil
 from dataclasses import replace
-from importlib.util import find_spec
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -25,6 +28,7 @@ from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.benchmark.workloads.beam_searches import Searches, untrained_reward_model
 from branchwise.engine.benchmark.workloads.bookkeeping import measure_bookkeeping
 from branchwise.engine.benchmark.workloads.decode import measure_decoding
+from branchwise.engine.benchmark.workloads.features import measure_features
 from branchwise.engine.benchmark.workloads.host import measure_host
 from branchwise.engine.benchmark.workloads.memory import distinct_tokens, measure_memory
 from branchwise.engine.benchmark.workloads.rounding import measure_rounding
@@ -39,8 +43,6 @@ from support.models import SMOL, tiny_engine, tiny_model
 
 SMALL = BenchConfig(("transformers",), repeats=2, branches=(1, 3), new_tokens=4, width=4, children=2, depth=3)
 QUESTIONS = ["What is 2 + 3?", "And 4 + 5?", "Why?"]
-
-needs_llama = pytest.mark.skipif(not find_spec("llama_cpp"), reason="llama.cpp is in the bench extra")
 
 
 @pytest.fixture(scope="module")
@@ -160,7 +162,7 @@ def test_a_missing_peer_is_an_error_only_if_it_was_asked_for(tiny, monkeypatch):
         pass
 
 
-@needs_llama
+@pytest.mark.bench
 @pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.02), ("int8", 0.15)])
 def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quantize, tolerance):
     model = ModelConfig(tiny, devices="cpu", quantize=quantize)
@@ -172,6 +174,35 @@ def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quan
             for peer in peers:
                 peer.regrow(tree.levels)
                 torch.testing.assert_close(torch.from_numpy(peer.logits()), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.process
+def test_a_batched_bench_program_runs_our_export_and_its_table_is_read(tiny, tmp_path):
+    """Mainline's program stands in for the fork's. It prints the same table, and names one flag otherwise."""
+    if not (server := shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))):
+        pytest.skip("llama-server is neither on PATH nor named by LLAMA_SERVER")
+    mainline, program = shlex.quote(str(Path(server).with_name("llama-batched-bench"))), tmp_path / "bench"
+    program.write_text(f'#!/bin/bash\nexec {mainline} "${{@/-rtr/--kv-unified}}"\n')
+    program.chmod(0o700)
+    config = replace(SMALL, peers=(), ik_llama_cpp=str(program), branches=(3,), repeats=1)
+    model = ModelConfig(tiny, devices="cpu", quantize="int8")
+    _, theirs = measure_decoding(tiny_engine(tiny).generator, model, Sampling(), config, 128)
+    assert (theirs.system, theirs.weight_bits, theirs.figures["kv_tokens"]) == ("ik_llama.cpp", 8, 128 + 3 * 4)
+    with pytest.raises(InputError, match="must be the program llama-batched-bench"):
+        measure_decoding(tiny_engine(tiny).generator, model, Sampling(), replace(config, ik_llama_cpp="/"), 32)
+
+
+@pytest.mark.process
+def test_features_are_timed_in_this_checkout_and_in_the_baseline(tmp_path):
+    (flows := tmp_path / "src/branchwise/flows").mkdir(parents=True)
+    (flows.parent / "__init__.py").touch()
+    (flows / "__main__.py").write_text("held = b'x' * 2**28")
+    rows = measure_features("", BenchConfig(features=("help",), baseline=str(tmp_path)))
+    assert [row.case for row in rows] == ["help, small, cold", "help, small", "help, large"]
+    assert all(row.figures["baseline_peak_mib"] > 256 > row.figures["peak_mib"] for row in rows)
+    (flows / "__main__.py").write_text("raise SystemExit('It broke.')")
+    with pytest.raises(InputError, match="It broke"):
+        measure_features("", BenchConfig(features=("help",), baseline=str(tmp_path)))
 
 
 @pytest.mark.model
