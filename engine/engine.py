@@ -6,24 +6,20 @@ from dataclasses import asdict, replace
 
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.generators import load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.tokenizer import Message
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.decision import Input, built_in, decide_prompt, decide_task, section_of
 from branchwise.engine.search.forecast import History
+from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
-from branchwise.engine.search.runtime_policy import RuntimePolicy
-from branchwise.engine.search.server_policy import ServerPolicy
+from branchwise.engine.search.steps import seed_of
 from branchwise.engine.search.strategy import UNDECIDED, Strategy
 from branchwise.engine.search.tree import Tree
 
-NO_HIDDEN_STATES = (
-    "A head reads the generator's hidden states, which the server at model.url does not give. "
-    "Choose verifier=prm, judge or confidence."
-)
 _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge question be refused without tokenizing it
 
 
@@ -73,8 +69,8 @@ class Engine:
         if not (tokens := engine.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         engine._admit(len(tokens), strategy)
-        known = self.generator, engine.prompt, strategy, question, tokens
-        policy = ServerPolicy(*known) if self.generator.server else RuntimePolicy(*known)
+        taps = strategy.verifier.taps if strategy.verifier else ()
+        policy = self.generator.open_policy(engine.prompt, question, tokens, seed_of(strategy.seed, question), taps)
         return Tree(policy, engine.prompt, strategy, question, public, self.history)
 
     def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":
@@ -119,18 +115,14 @@ class Engine:
         return tokens
 
     def _check_strategy(self, strategy: Strategy) -> None:
-        if server := self.generator.server:
-            if strategy.verifier and strategy.verifier.taps:
-                raise InputError(NO_HIDDEN_STATES)
-            if getattr(strategy.search, "needs_logprobs", False):
-                server.require_logprobs("This search", "Choose another")
+        if getattr(strategy.search, "needs_logprobs", False):
+            self.generator.require(Capability.LOGPROBS, "This search")
         if strategy.verifier:
+            if strategy.verifier.taps:
+                self.generator.require(Capability.WEIGHTS, "A head")
             strategy.verifier.check(self.generator)
 
     def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
-        if self.generator.server:
-            return
-        longest = min(
-            prompt_tokens + min(self.prompt.max_tokens, strategy.budget or self.prompt.budget), self.generator.context
-        )
-        self.generator.runtime.cache.admit(longest - 1)  # a solution's last token is never fed
+        longest = prompt_tokens + min(self.prompt.max_tokens, strategy.budget or self.prompt.budget)
+        for runtime in self.generator.runtimes:
+            runtime.cache.admit(min(longest, self.generator.context) - 1)  # a solution's last token is never fed

@@ -25,8 +25,8 @@ from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import write_json
+from branchwise.engine.generators import load_generator
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.loader import load_generator
 from branchwise.engine.serving.client import Client
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.verifiers.reward_model import RewardModel

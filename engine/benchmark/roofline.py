@@ -8,8 +8,8 @@ import torch
 
 from branchwise.engine.benchmark.config import now
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.search.generator import Generator
 from branchwise.kernels.backend import select
 
 
@@ -43,7 +43,7 @@ class Machine:
         assert isinstance(executor, ModelExecutor)
         shape, own = executor.store.shape, new / 2
         looked_up = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-        parameters = generator.parameters - looked_up
+        parameters = generator.model.parameters - looked_up
         read = parameters * generator.weight_bits / 8 + shape.bytes_per_token * (prompt + branches * own)
         attention = 4 * shape.layers * config.num_attention_heads * shape.head_dim * (prompt + own)
         arithmetic = branches * (2 * parameters / self.weight_flops + attention / self.flops)

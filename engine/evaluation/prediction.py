@@ -12,7 +12,8 @@ from branchwise.engine.errors import TooLongError, naming_problem
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.model import LoadedModel
+from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.node import Stop, with_stated
 from branchwise.engine.search.replay import NotRecordedError, Recorded, Replay, record, shadow
 from branchwise.engine.search.result import Result, Usage
@@ -41,8 +42,7 @@ class Predictor:
     def __init__(self, engine: Engine, strategy: Strategy) -> None:
         self._engine, self._strategy = engine.decided(strategy)
         # So that no search is cheaper for having followed another run, or a replay that failed.
-        if not engine.generator.server:
-            engine.generator.runtime.clear()
+        engine.generator.clear()
         if strategy.verifier:
             strategy.verifier.forget()
 
@@ -57,19 +57,20 @@ class Predictor:
         try:
             tokens = engine.encode(asked.question)
             if recording:
-                steps, generator = [Recorded(*step) for step in recording], self._shadow
-                tree: Tree = Replay(steps, generator, engine.prompt, strategy, asked.question, tokens, asked.public)
+                steps, model = [Recorded(*step) for step in recording], self._shadow
+                tree: Tree = Replay(steps, model, engine.prompt, strategy, asked.question, tokens, asked.public)
+                runtimes: Sequence[Runtime] = [model.runtime]
             else:
-                tree, generator = engine.tree(asked.question, strategy, tokens, asked.public), engine.generator
-            return await self._search(asked, tree, generator, self._unshared(tokens, after))
+                tree, runtimes = engine.tree(asked.question, strategy, tokens, asked.public), engine.generator.runtimes
+            return await self._search(asked, tree, runtimes, self._unshared(tokens, after))
         except NotRecordedError:
             return None
         except TooLongError as error:
             return vars(failed(asked, error))
 
     @cached_property
-    def _shadow(self) -> Generator:
-        return shadow(self._engine.generator)
+    def _shadow(self) -> LoadedModel:
+        return shadow(self._engine.generator.model)
 
     def _unshared(self, tokens: list[int], after: str) -> int:
         """Counts the prompt's tokens, less the full pages that it shares with the prompt before it."""
@@ -79,20 +80,19 @@ class Predictor:
                 shared = common_length(tokens[:-1], self._engine.encode(after)) // page * page
         return len(tokens) - shared
 
-    async def _search(self, problem: Problem, tree: Tree, generator: Generator, unshared: int) -> dict[str, Any]:
+    async def _search(self, problem: Problem, tree: Tree, runtimes: Sequence[Runtime], unshared: int) -> dict[str, Any]:
         started = time.time()
         with naming_problem(problem.id):
             async with tree:
                 spent = tree.policy.cost().flops
                 await tree.strategy.search(tree)
                 result = await conclude(tree)
-            if spent is not None:
+            if spent is not None and (parameters := self._engine.generator.parameters):
                 # What the prompt really cost depends on what the cache held, and so on where a run was resumed.
-                result = replace(result, usage=result.usage + Usage(flops=2 * generator.parameters * unshared - spent))
+                result = replace(result, usage=result.usage + Usage(flops=2 * parameters * unshared - spent))
             found = await graded(problem, result, self._strategy.task)
         times = [(started, time.time()), *(node.times for node in tree.root.walk() if node.parent)]
-        if not generator.server:
-            cache = generator.runtime.cache
+        for cache in (runtime.cache for runtime in runtimes):  # a server has none, and its steps are not replayed
             found = replace(found, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
         return vars(replace(found, times=times))
 

@@ -18,6 +18,16 @@ def continues_character(data: bytes) -> bool:
     return bool(data) and data[0] & 0xC0 == 0x80
 
 
+def probability_of_yes(top: Mapping[str, float]) -> float:
+    """Weighs Yes against No among the likeliest tokens. A word that is missing is taken to be as likely as the last."""
+    floor = math.exp(min(top.values(), default=0))
+    yes, no = (
+        sum(math.exp(logprob) for text, logprob in top.items() if text.strip().lower() == word) or floor
+        for word in ("yes", "no")
+    )
+    return yes / (yes + no) if yes + no else 0.5
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str  # without the stop string

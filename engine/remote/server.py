@@ -57,10 +57,6 @@ class Server:
         # SGLang's log-probabilities are after the temperature.
         return (await self._post(prompt, max_tokens=1, temperature=1.0, seed=0, logprobs=_TOP)).top
 
-    def require_logprobs(self, what: str, remedy: str) -> None:
-        if not self.has_logprobs:
-            raise InputError(f"{what} needs log-probabilities, and the model's server gives none. {remedy}.")
-
     def check_prompt(self, prompt: Sequence[int]) -> None:
         """Refuses text that the server would read as a control token."""
         if self._takes_ids:

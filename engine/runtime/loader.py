@@ -1,7 +1,6 @@
-"""Turns a checkpoint into a generator that is ready to run."""
+"""Turns a checkpoint into a model that is ready to run."""
 
 import logging
-import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
@@ -18,11 +17,9 @@ from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.linear import Projections, Shard
 from branchwise.engine.models.llama import EMBEDDINGS, Decoder
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.remote.connection import Connection, Endpoint
-from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import Head, ModelExecutor
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.offload import Offloader
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
@@ -126,12 +123,7 @@ class ModelConfig(ModelOptions):
         return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
 
 
-def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
-    require_positive("", tensor_parallel=ranks)
-    if model.url:
-        if ranks > 1:
-            raise InputError("With model.url the server shards the model. Leave out tensor_parallel.")
-        return connect(model)
+def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
     config, identity = checkpoint.read_config(model.name), model_identity(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, config)
@@ -155,10 +147,10 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
     ends = checkpoint.read_end_tokens(model.name, tokenizer)
     if model_identity(model.name) != identity:
         raise InputError(f"The files of {model.name} changed while it was loading. Try again.")
-    return Generator(
+    return LoadedModel(
         name=model.name,
         fingerprint=weights.fingerprint(),
-        backend=runtime,
+        runtime=runtime,
         tokenizer=Tokenizer(tokenizer, config.vocab_size, ends),
         context=context,
         parameters=weights.parameters("model.", head),
@@ -167,30 +159,6 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         weight_bits=bits,
         identity=identity,
     )
-
-
-def identify(model: ModelConfig) -> str:
-    """Returns the `identity` that the generator would have if it were loaded now."""
-    if model.url:
-        return connect(model).identity
-    checkpoint.read_config(model.name)  # so that no weights are fetched for a model that cannot run
-    return model_identity(model.name)
-
-
-def connect(model: ModelConfig) -> Generator:
-    """Reads the tokenizer and no weights, so the server may run any architecture."""
-    key, limits = os.environ.get(model.key_variable, "").strip(), (model.max_requests, model.retry_seconds)
-    connection = Connection(Endpoint(str(model.url), model.section, model.key_variable, key, *limits))
-    hf = checkpoint.read_tokenizer(model.name)
-    if not (ends := checkpoint.read_end_tokens(model.name, hf)):
-        raise InputError(f"{model.name} names no token that ends a text. Set eos_token in its tokenizer's config.")
-    tokenizer = Tokenizer(hf, max(hf.get_vocab().values()) + 1, ends)
-    server = Server(connection, model.served_name or model.name, tokenizer)
-    known = server.context or checkpoint.read_text_config(model.name).get("max_position_embeddings")
-    if not (lengths := [length for length in (model.context, known) if length]):
-        raise InputError(f"Neither {server.url} nor {model.name} gives a context length. Set {model.section}.context.")
-    identity = f"{model_identity(model.name, weights=False)}-{server.fingerprint}"
-    return Generator(model.name, server.fingerprint, server, tokenizer, min(lengths), identity=identity)
 
 
 def build_runtime(

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from branchwise.engine.kv import TreeCache
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.requests import Drawn, Executor, Plan, Sampling, State
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.runtime_policy import RuntimePolicy
-from branchwise.engine.search.steps import StepBuilder
+from branchwise.engine.search.steps import StepBuilder, seed_of
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 
@@ -39,11 +39,11 @@ def record(tree: Tree) -> list[Recorded]:
     return [Recorded(n.path, n.temperature, n.tokens, n.logprob, n.score, n.soundness) for n in nodes]
 
 
-def shadow(generator: Generator) -> Generator:
-    """Stands in for `generator` under a `Replay`, with a pool of the same size that holds nothing."""
-    real = generator.runtime
+def shadow(model: LoadedModel) -> LoadedModel:
+    """Stands in for `model` under a `Replay`, with a pool of the same size that holds nothing."""
+    real = model.runtime
     cache = TreeCache(real.cache.pool.size, real.cache.page_size)
-    return replace(generator, backend=Runtime(_ReplayExecutor(), cache, real.batch_tokens))
+    return replace(model, runtime=Runtime(_ReplayExecutor(), cache, real.batch_tokens))
 
 
 class Replay(Tree):
@@ -55,7 +55,7 @@ class Replay(Tree):
     def __init__(
         self,
         recording: Sequence[Recorded],
-        generator: Generator,
+        model: LoadedModel,
         prompt: Prompt,
         strategy: Strategy,
         question: str,
@@ -63,7 +63,8 @@ class Replay(Tree):
         public: str | None = None,
     ) -> None:
         self._steps = {tuple(step.path): step for step in recording}
-        policy = _ReplayPolicy(self._steps, generator, prompt, strategy, question, tokens)
+        taps = strategy.verifier.taps if strategy.verifier else ()
+        policy = _ReplayPolicy(self._steps, model, prompt, question, tokens, seed_of(strategy.seed, question), taps)
         super().__init__(policy, prompt, strategy, question, public)
 
     async def _verify(self, node: Node) -> None:
@@ -84,7 +85,7 @@ class _ReplayPolicy(RuntimePolicy):
         step = self._steps.get(path)
         if step is None or step.temperature != sampling.temperature:
             raise NotRecordedError
-        arguments = parent, self.prompt, self.generator.tokenizer, sampling, b""
+        arguments = parent, self.prompt, self.model.tokenizer, sampling, b""
         # Tried first on a copy of the claim, since an error inside a batch would fail every search in it.
         trial = StepBuilder(*arguments, replace(claim), self.room(parent))
         for token in step.tokens:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from branchwise.engine.errors import PrunedError
 from branchwise.engine.kv import Branch
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.requests import Sampling, State, TreeUsage
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
@@ -14,8 +14,7 @@ from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Usage
-from branchwise.engine.search.steps import StepBuilder, seed_of
-from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.steps import StepBuilder
 from branchwise.engine.search.thinking import Thought
 
 _FREE_SHARE = 0.5  # of the pool, which optimistic rollouts leave for the others to grow into
@@ -41,15 +40,21 @@ class RuntimePolicy(Policy):
     masks = True
 
     def __init__(
-        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
+        self,
+        model: LoadedModel,
+        prompt: Prompt,
+        question: str,
+        tokens: Sequence[int],
+        seed: bytes,
+        taps: tuple[int, ...],
     ) -> None:
-        self.generator, self.prompt, self._runtime = generator, prompt, generator.runtime
-        self.usage, self._taps = TreeUsage(), strategy.verifier.taps if strategy.verifier else ()
+        self.model, self.prompt, self._runtime = model, prompt, model.runtime
+        self.usage, self._taps = TreeUsage(), taps
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
-        self.thought = Thought.after(tokens, generator.tokenizer, prompt)
-        self.constraints = Constraints.of(prompt, generator.tokenizer)
-        self._longest = min(len(tokens) + prompt.max_tokens, generator.context)
-        self._seed, self._discarded = seed_of(strategy.seed, question), 0
+        self.thought = Thought.after(tokens, model.tokenizer, prompt)
+        self.constraints = Constraints.of(prompt, model.tokenizer)
+        self._longest = min(len(tokens) + prompt.max_tokens, model.context)
+        self._seed, self._discarded = seed, 0
         self._apart: dict[Claim, TreeUsage] = {}  # of the optimistic rollouts
 
     async def open(self) -> None:
@@ -95,7 +100,7 @@ class RuntimePolicy(Policy):
             prompt_tokens=self.root.branch.size,
             cached_tokens=sum(usage.cached for usage in usages),
             recomputed_tokens=sum(usage.recomputed for usage in usages),
-            flops=2 * self.generator.parameters * (sum(usage.computed for usage in usages) - self._discarded),
+            flops=2 * self.model.parameters * (sum(usage.computed for usage in usages) - self._discarded),
             discarded_tokens=sum(usage.discarded for usage in usages) + self._discarded,
         )
 
@@ -114,5 +119,5 @@ class RuntimePolicy(Policy):
 
     def _builder(self, parent: Node, path: tuple[int, ...], sampling: Sampling, claim: Claim) -> StepBuilder:
         stream = self._seed + repr(path).encode()
-        tokenizer, room = self.generator.tokenizer, self.room(parent)
+        tokenizer, room = self.model.tokenizer, self.room(parent)
         return StepBuilder(parent, self.prompt, tokenizer, sampling, stream, claim, room, self.listener)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from branchwise.engine.errors import InputError, PrunedError
+from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.remote.replies import continues_character
 from branchwise.engine.remote.server import Server
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
@@ -16,8 +16,7 @@ from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Usage
-from branchwise.engine.search.steps import Cued, StepBuilder, seed_of
-from branchwise.engine.search.strategy import Strategy
+from branchwise.engine.search.steps import Cued, StepBuilder
 from branchwise.engine.search.thinking import Thought
 
 _SEEDS = 2**31 - 1  # llama.cpp's have 32 bits, and its last one means a random seed
@@ -43,17 +42,23 @@ class ServerPolicy(Policy):
     """The server's tokens go through the same `StepBuilder` as our own, so steps and thoughts end by the same rules."""
 
     def __init__(
-        self, generator: Generator, prompt: Prompt, strategy: Strategy, question: str, tokens: Sequence[int]
+        self,
+        server: Server,
+        tokenizer: Tokenizer,
+        context: int,
+        prompt: Prompt,
+        question: str,
+        tokens: Sequence[int],
+        seed: bytes,
     ) -> None:
-        assert isinstance(generator.backend, Server)
-        self._server, self._tokenizer, self._prompt = generator.backend, generator.tokenizer, prompt
+        self._server, self._tokenizer, self._prompt = server, tokenizer, prompt
         self._server.check_prompt(tokens)
         if prompt.json_schema is not None:
             raise InputError("A JSON schema needs each token's logits, which the model's server does not give.")
-        self.constraints = Constraints.of(prompt, generator.tokenizer)
-        self.root, self.thought = _Handle(), Thought.after(tokens, generator.tokenizer)
-        self._tokens, self._free = tokens, generator.context - len(tokens)
-        self._seed, self._discarded = seed_of(strategy.seed, question), 0
+        self.constraints = Constraints.of(prompt, tokenizer)
+        self.root, self.thought = _Handle(), Thought.after(tokens, tokenizer)
+        self._tokens, self._free = tokens, context - len(tokens)
+        self._seed, self._discarded = seed, 0
 
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
         started, path, handle = time.time(), (*parent.path, index), _Handle(parent.pruned)

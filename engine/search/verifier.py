@@ -5,8 +5,8 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.decision import Training
+from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.node import Node
 
 # From the scores of a path's steps to the score of the path.
@@ -74,8 +74,7 @@ class Confidence(Verifier):
     calibrated = False
 
     def check(self, generator: Generator) -> None:
-        if generator.server:
-            generator.server.require_logprobs("verifier=confidence", "Choose verifier=none or prm")
+        generator.require(Capability.LOGPROBS, "verifier=confidence")
 
     async def score(self, node: Node) -> float:
         return math.exp(node.path_logprob / node.path_tokens)

@@ -14,9 +14,9 @@ from branchwise.engine.errors import InputError, PluginError, TooLongError
 from branchwise.engine.ipc.heartbeat import Pulse
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.models.grammar import compile_schema
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.search.algorithms import Greedy
 from branchwise.engine.search.forecast import History
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
@@ -42,7 +42,7 @@ class GeneratorWorker(Service):
     def __init__(
         self, generator: Generator, channel: RpcChannel, pulse: Pulse, read: Callable[[Any, Verifier | None], Profile]
     ) -> None:
-        super().__init__(generator.backend)
+        super().__init__(*generator.runtimes)
         self._generator, self._channel, self._pulse, self._read = generator, channel, pulse, read
         self._profiles: dict[str, tuple[Profile, Mapping[str, Any] | None]] = {}
         self._history = History()

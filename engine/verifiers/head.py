@@ -11,10 +11,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from scipy.special import expit
 
-from branchwise.engine.engine import NO_HIDDEN_STATES
 from branchwise.engine.errors import InputError, first_line
 from branchwise.engine.files import atomic_write
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import Card
@@ -37,11 +36,11 @@ def encode_step(node: Node) -> NDArray[np.float32]:
 
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
     """By default the layer 70% of the way up, where right and wrong solutions differ most."""
-    if generator.server:
-        raise InputError(NO_HIDDEN_STATES)
-    layers = wanted or (max(1, round(0.7 * generator.layers)),)
-    if not all(1 <= layer <= generator.layers for layer in layers):
-        raise InputError(f"train.layers must be from 1 to {generator.layers} for {generator.name}, not {list(layers)}.")
+    generator.require(Capability.WEIGHTS, "A head")
+    depth = generator.model.layers
+    layers = wanted or (max(1, round(0.7 * depth)),)
+    if not all(1 <= layer <= depth for layer in layers):
+        raise InputError(f"train.layers must be from 1 to {depth} for {generator.name}, not {list(layers)}.")
     return layers
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from branchwise.engine.credentials import VERIFIER_KEY_VARIABLE
 from branchwise.engine.errors import InputError
+from branchwise.engine.generators import identify
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import Decisive
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import digest_files
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.runtime.loader import ModelConfig, ModelOptions, build_runtime, identify
+from branchwise.engine.runtime.loader import ModelConfig, ModelOptions, build_runtime
 from branchwise.engine.search.decision import Training
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.card import FILE as CARD_FILE

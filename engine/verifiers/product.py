@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from numbers import Real
 
 from branchwise.engine.errors import InputError, PluginError, blaming
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.result import total
 from branchwise.engine.search.verifier import AGGREGATIONS, Verifier

@@ -14,10 +14,10 @@ from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.errors import InputError, PrunedError, TooLongError
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.pools import balance_pools
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 
@@ -59,8 +59,7 @@ class RewardModel(Verifier):
         return min(self._context, self.runtime.cache.pool.size * self.runtime.cache.page_size)
 
     def check(self, generator: Generator) -> None:
-        if not generator.server:
-            balance_pools(generator.runtime, self.runtime)
+        balance_pools(*generator.runtimes, self.runtime)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
         self._require_room(len(await self._tokenize(question, [step.strip() for step in steps])))

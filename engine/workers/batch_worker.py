@@ -9,7 +9,7 @@ from typing import Any
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.workers.service import Service
@@ -32,7 +32,7 @@ class BatchWorker(Service):
     def __init__(
         self, generator: Generator, channel: RpcChannel, read: Callable[[Generator, Any, Verifier | None], BatchJob]
     ) -> None:
-        super().__init__(generator.backend)
+        super().__init__(*generator.runtimes)
         self._generator, self._channel, self._read = generator, channel, read
         self._current: tuple[str, BatchJob] | None = None
         self._working: set[asyncio.Task[Any]] = set()

@@ -12,7 +12,6 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.ipc.heartbeat import Pulse
 from branchwise.engine.ipc.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.lifeline import exit_with_parent
-from branchwise.engine.remote.server import Server
 from branchwise.engine.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -23,8 +22,8 @@ _WATCH_SECONDS = 0.25
 class Service:
     """The base class of workers: it reports the runtime's stats, and exits the process if the model fails."""
 
-    def __init__(self, backend: Runtime | Server) -> None:
-        self._runtime = backend if isinstance(backend, Runtime) else None
+    def __init__(self, runtime: Runtime | None = None) -> None:
+        self._runtime = runtime
         if self._runtime:
             self._watching = asyncio.create_task(self._watch(self._runtime))
 

@@ -11,7 +11,6 @@ from branchwise.engine.benchmark.config import BenchConfig, Workload
 from branchwise.engine.capacity import PlanConfig
 from branchwise.engine.credentials import KEY_VARIABLE, require_plain_url
 from branchwise.engine.data.dataset import DataConfig, Split
-from branchwise.engine.engine import NO_HIDDEN_STATES
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.files import short_digest
@@ -22,6 +21,7 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.decision import name_of
+from branchwise.engine.search.generator import Capability
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
@@ -145,7 +145,7 @@ class Settings(SearchSettings):
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {settings.concurrency}.")
         require_plain_url("url", settings.url, KEY_VARIABLE)
         if settings.model.url and "head" in (each.kind for each in (settings.verifier, *settings.verifier.factors)):
-            raise InputError(NO_HIDDEN_STATES)
+            raise Capability.WEIGHTS.refusal("A head")
         settings._check_workers()
         prompt, verifier, backbone = settings.prompt, settings.verifier, settings.train.backbone
         settings.strategy(None if verifier.kind == "none" else Confidence())

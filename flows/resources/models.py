@@ -12,11 +12,12 @@ import torch
 
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
+from branchwise.engine.generators import identify, load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import loaded
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import ModelConfig, identify, load_generator
+from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.decision import require_fit
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.loader import load_verifier
 from branchwise.engine.workers.batch_pool import BatchPool

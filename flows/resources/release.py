@@ -7,7 +7,7 @@ from pathlib import Path
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import short_digest
-from branchwise.engine.runtime.loader import identify
+from branchwise.engine.generators import identify
 from branchwise.engine.serving.config import Release
 from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings

@@ -10,7 +10,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.prediction import Predictor
 from branchwise.engine.problem import Problem
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.head import choose_layers

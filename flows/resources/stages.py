@@ -9,10 +9,10 @@ import torch
 from branchwise.engine.cascade import Stage, require_calibrated
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
+from branchwise.engine.generators import identify, load_generator
 from branchwise.engine.marks import loaded
 from branchwise.engine.models.checkpoint import Weights
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import identify, load_generator
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.verifiers.training.devices import rank_memory
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.models import locate_verifier

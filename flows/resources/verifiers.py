@@ -2,7 +2,7 @@
 
 from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.errors import InputError
-from branchwise.engine.runtime.loader import identify
+from branchwise.engine.generators import identify
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.verifiers.judge import Judge

@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.generators import identify
 from branchwise.engine.ipc.heartbeat import Pulse
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import identify
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.serving.generator_worker import GeneratorWorker
 from branchwise.engine.serving.profile import Profile

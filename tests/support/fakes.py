@@ -5,8 +5,9 @@ from itertools import islice, takewhile
 from random import Random
 
 from branchwise.engine.engine import Engine
+from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.kv import TreeCache, Write
-from branchwise.engine.runtime.generator import Generator
+from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
@@ -116,7 +117,7 @@ def scripted_engine(solutions, pages=4096, context=4096, batch_tokens=64, drafts
     drafter = Drafter(cache, drafts) if drafts else None
     runtime = Runtime(CheckingExecutor(4, choose), cache, batch_tokens, drafter=drafter, fair=fair)
     shape = {"parameters": 1000, "layers": 1, "kv_heads": (1,), "weight_bits": 16}
-    generator = Generator("scripted", "scripted", runtime, ByteCodec(), context, **shape)
+    generator = LocalGenerator(LoadedModel("scripted", "scripted", runtime, ByteCodec(), context, **shape))
     return Engine(generator, Prompt(**{"max_step_tokens": 24, "max_tokens": 96, "cue": False, **prompt}))
 
 

@@ -13,11 +13,12 @@ from branchwise.engine.benchmark.gpu_check.report import Report, require
 from branchwise.engine.benchmark.roofline import Machine
 from branchwise.engine.benchmark.systems.branchwise import Branchwise
 from branchwise.engine.benchmark.systems.hf import load_hf
+from branchwise.engine.generators import load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.graphs import Graphs
-from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 
 _SAMPLING = Sampling()

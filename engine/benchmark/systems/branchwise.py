@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from branchwise.engine.benchmark.config import OURS, now
 from branchwise.engine.benchmark.systems.base import Decoded
 from branchwise.engine.concurrency import run_sync
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import NextAction, Sampling, StopChecker, TreeUsage
 from branchwise.engine.runtime.runtime import Runtime
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.steps import noise_key
 
 

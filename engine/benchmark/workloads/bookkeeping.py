@@ -6,6 +6,7 @@ from dataclasses import replace
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
 from branchwise.engine.concurrency import Progress, for_each, no_progress
 from branchwise.engine.engine import Engine
+from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.executor import ModelExecutor
@@ -54,7 +55,7 @@ def _share(engine: Engine, questions: Sequence[str], sampling: Sampling, config:
     rows, executor = max(config.branches), engine.generator.runtime.executor
     assert isinstance(executor, ModelExecutor)
     cache = engine.generator.runtime.cache
-    generator = replace(engine.generator, backend=Runtime(executor, cache, rows))
+    generator = LocalGenerator(replace(engine.generator.model, runtime=Runtime(executor, cache, rows)))
     engine = Engine(generator, replace(engine.prompt, max_steps=config.depth))
     beam = Beam(-(-config.width // config.children), config.children, restart=False)
     strategy = Strategy(beam, budget=MAX_BUDGET, sampling=sampling)
@@ -84,7 +85,7 @@ def per_node(engine: Engine, name: str, nodes: int) -> tuple[int, float]:
     }
     prompt = Prompt(max_step_tokens=_STEP_TOKENS, max_steps=_DEPTH, max_tokens=_STEP_TOKENS * _DEPTH)
     runtime = Runtime(_RandomExecutor(engine.generator.tokenizer), TreeCache(4 * nodes + 64))
-    engine = Engine(replace(engine.generator, backend=runtime), prompt)
+    engine = Engine(LocalGenerator(replace(engine.generator.model, runtime=runtime)), prompt)
     start = now()
     result = engine.solve("Why?", Strategy(algorithms[name], budget=nodes * _STEP_TOKENS))
     return len(result.tree), now() - start

@@ -6,10 +6,11 @@ from random import Random
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
 from branchwise.engine.concurrency import Progress, run_sync
 from branchwise.engine.errors import InputError
+from branchwise.engine.generators import load_generator
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.runtime.generator import Generator
-from branchwise.engine.runtime.loader import ModelConfig, load_generator
+from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import TreeUsage
+from branchwise.engine.search.generator import Generator
 
 
 def measure_bus(model: ModelConfig, kv: KVConfig, config: BenchConfig, progress: Progress) -> list[Measurement]:

@@ -16,9 +16,9 @@ from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.concurrency import Progress, no_progress
 from branchwise.engine.errors import InputError
 from branchwise.engine.models import checkpoint
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.generator import Generator
 
 
 def measure_decoding(

@@ -11,10 +11,11 @@ from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, n
 from branchwise.engine.benchmark.null_model import NullModel, null_runtime
 from branchwise.engine.concurrency import Progress, no_progress, run_sync
 from branchwise.engine.engine import Engine
+from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.runtime.executor import DeviceExecutor
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Plan
 from branchwise.engine.search.algorithms import MCTS, Adaptive, Beam, BestOfN
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import MAX_BUDGET, Strategy
@@ -131,7 +132,7 @@ def _rollouts(count: int) -> Algorithm:
 def _engine(generator: Generator, lengths: range, prompt: Prompt) -> Engine:
     before = len(generator.tokenizer.encode_chat(prompt.messages(_QUESTION))) - 1
     null_model = NullModel(generator.tokenizer, range(before + lengths.start, before + lengths.stop))
-    return Engine(replace(generator, backend=null_runtime(null_model), context=2**23), prompt)
+    return Engine(LocalGenerator(replace(generator.model, runtime=null_runtime(null_model), context=2**23)), prompt)
 
 
 def _reward_model(generator: Generator) -> RewardModel:

@@ -9,9 +9,9 @@ from branchwise.engine.benchmark.config import OURS, Measurement, now
 from branchwise.engine.concurrency import Progress, no_progress, run_sync
 from branchwise.engine.engine import Engine
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.generator import Generator
 from branchwise.engine.runtime.requests import Sampling, TreeUsage
 from branchwise.engine.search.algorithms import BestOfN
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.search.strategy import Strategy
 

@@ -8,6 +8,7 @@ from typing import cast
 from branchwise.engine.benchmark.config import OURS, BenchConfig, Measurement, now, spread
 from branchwise.engine.concurrency import Progress, no_progress
 from branchwise.engine.engine import Engine
+from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.loader import MOST_DRAFTS
 from branchwise.engine.runtime.requests import Sampling
@@ -46,7 +47,9 @@ def _compare(engine: Engine, strategy: Strategy, questions: Sequence[str], repea
     executor, cache = cast(DeviceExecutor, runtime.executor), runtime.cache
     drafters = None, Drafter(cache, runtime.drafter.most if runtime.drafter else MOST_DRAFTS)
     runtimes = [Runtime(executor, cache, runtime.batch_tokens, drafter=drafter) for drafter in drafters]
-    engines = [Engine(replace(engine.generator, backend=each), engine.prompt) for each in runtimes]
+    engines = [
+        Engine(LocalGenerator(replace(engine.generator.model, runtime=each)), engine.prompt) for each in runtimes
+    ]
     seconds, passes, tokens = [[0.0] * repeats for _ in engines], [0, 0], 0
     for repeat in range(repeats):
         for number, question in enumerate(questions):

@@ -35,9 +35,9 @@ from branchwise.engine.benchmark.workloads.rounding import measure_rounding
 from branchwise.engine.benchmark.workloads.search import measure_searching
 from branchwise.engine.benchmark.workloads.solve import measure_solving
 from branchwise.engine.data.dataset import DataConfig
+from branchwise.engine.generators import load_generator
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.models.checkpoint import read_config
-from branchwise.engine.runtime.loader import load_generator
 from branchwise.engine.search.runtime_policy import handle_of
 from support.models import SMOL, tiny_engine, tiny_model
 

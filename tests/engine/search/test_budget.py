@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from branchwise.engine import MCTS, Beam, BestOfN, Cue, Engine, Math, Prompt, Strategy
+from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
@@ -43,7 +44,9 @@ class Rambler(Executor):
 
 def rambling_engine(lengths, prompt, opening=b"", pages=4096):
     runtime = Runtime(executor := Rambler(lengths, opening), TreeCache(pages))
-    return Engine(replace(scripted_engine([], context=2**15).generator, backend=runtime), prompt), executor.rows
+    return Engine(
+        LocalGenerator(replace(scripted_engine([], context=2**15).generator.model, runtime=runtime)), prompt
+    ), executor.rows
 
 
 def bold_engine(solutions=SOLUTIONS, **options):

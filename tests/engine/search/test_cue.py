@@ -57,7 +57,7 @@ def test_a_solution_that_announces_its_answer_costs_no_more():
 def test_a_replay_repeats_the_cue():
     engine, strategy = cued_engine({"a 1 b 2": " 1.", "c 3 d 4": " 3."}), Strategy(BestOfN(4), task=Asking())
     first = run_sync(search(tree := engine.tree("?", strategy)))
-    again = Replay(record(tree), shadow(engine.generator), engine.prompt, strategy, "?", engine.encode("?"))
+    again = Replay(record(tree), shadow(engine.generator.model), engine.prompt, strategy, "?", engine.encode("?"))
     assert run_sync(search(again)).tree == first.tree
 
 

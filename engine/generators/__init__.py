@@ -1,0 +1,27 @@
+"""The kinds of `Generator`. Only this file asks which kind the settings name."""
+
+from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.generators.completions import CompletionsGenerator
+from branchwise.engine.generators.local import LocalGenerator
+from branchwise.engine.kv.store import KVConfig
+from branchwise.engine.models import checkpoint
+from branchwise.engine.models.identity import model_identity
+from branchwise.engine.runtime.loader import ModelConfig, load_model
+from branchwise.engine.search.generator import Generator
+
+
+def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generator:
+    require_positive("", tensor_parallel=ranks)
+    if not model.url:
+        return LocalGenerator(load_model(model, kv, ranks))
+    if ranks > 1:
+        raise InputError("With model.url the server shards the model. Leave out tensor_parallel.")
+    return CompletionsGenerator(model)
+
+
+def identify(model: ModelConfig) -> str:
+    """Returns the `identity` that the generator would have if it were loaded now."""
+    if model.url:
+        return load_generator(model, KVConfig()).identity
+    checkpoint.read_config(model.name)  # so that no weights are fetched for a model that cannot run
+    return model_identity(model.name)
