@@ -9,6 +9,6 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     # `from branchwise.engine import kv` asks here first, and submodules are the lower-case names.
-    if name[0].isupper() or name in ("__all__", "load_verifier"):
+    if name[0].isupper() or name in ("__all__", "load_verifier", "split_calls"):
         return getattr(import_module("branchwise.engine.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

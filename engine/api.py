@@ -1,5 +1,6 @@
 """The names that `branchwise.engine` offers."""
 
+from branchwise.engine.calls import Conversation, split_calls
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.kv.store import KVConfig
@@ -26,6 +27,7 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.auto import Auto
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.label import Label
@@ -45,9 +47,11 @@ __all__ = [
     "Beam",
     "BestFirst",
     "BestOfN",
+    "Calls",
     "Choice",
     "Code",
     "Confidence",
+    "Conversation",
     "Cue",
     "DeepConf",
     "EarlyStop",
@@ -80,4 +84,5 @@ __all__ = [
     "Verifier",
     "VerifierConfig",
     "load_verifier",
+    "split_calls",
 ]

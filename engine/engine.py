@@ -107,9 +107,8 @@ class Engine:
         except UnicodeEncodeError as error:
             raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
         tokenizer, messages = self.generator.tokenizer, self.prompt.messages(question, history)
-        tokens = (
-            tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(messages, self.prompt.template_arguments)
-        )
+        arguments, tools = self.prompt.template_arguments, self.prompt.tools(question)
+        tokens = tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(messages, arguments, tools)
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens

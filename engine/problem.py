@@ -6,6 +6,8 @@ from dataclasses import InitVar, asdict, dataclass
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
+from branchwise.engine.calls import without_tools
+
 # Pronouns follow the name and number words are numbers. The rest often start a sentence, where their capital makes
 # them look like names, so they are left out in either case.
 _IGNORED = frozenset(
@@ -46,10 +48,10 @@ class Problem:
 
 
 def family(question: str) -> str:
-    """A digest that questions share when they differ only in names and numbers.
+    """A digest that questions share when they differ only in names, numbers and the tools on offer.
 
     Splits and stored verifiers depend on its exact value.
     """
-    pieces = _PIECE.findall(question)
+    pieces = _PIECE.findall(without_tools(question))
     kept = [piece.removesuffix("s") for piece in pieces if not piece[0].isupper() and piece not in _IGNORED]
     return blake2b(" ".join(kept).encode(), digest_size=8).hexdigest()

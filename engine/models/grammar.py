@@ -1,4 +1,4 @@
-"""Compiles a JSON schema or a list of choices into an llguidance matcher, which says what tokens may come next."""
+"""Compiles a JSON schema, tools or choices into an llguidance matcher, which says what tokens may come next."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from branchwise.engine.calls import BARE_CALL, OPEN_CALL, Conversation, Json, dumps
 from branchwise.engine.errors import InputError
 from branchwise.engine.models.tokenizer import Tokenizer
 
@@ -15,6 +16,7 @@ Matcher = Any  # llguidance's, which is imported only when one is needed
 
 # With free white space, a model that wants to write something else writes that without end.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OPENERS = {"allOf", "anyOf", "oneOf", "$ref"}  # which may bring more properties
 _compilers: "WeakKeyDictionary[Tokenizer, Any]" = WeakKeyDictionary()
 
 
@@ -24,21 +26,71 @@ def compact(schema: Mapping[str, Any]) -> str:
 
 def compile_schema(schema: Mapping[str, Any], tokenizer: Tokenizer) -> Matcher:
     """Returns a matcher at the start of the text. It is shared, so copy it before advancing it."""
-    if len(text := compact(schema)) > MAX_SCHEMA_CHARACTERS:
-        raise InputError(f"A JSON schema can have at most {MAX_SCHEMA_CHARACTERS} characters.")
-    return _compile("json", text, tokenizer)
+    return _compile(f"start: {_reply(schema)}", tokenizer)
+
+
+def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, tokenizer: Tokenizer) -> Matcher:
+    """Returns a shared matcher for the calls that are allowed, or for a plain reply, which follows any `schema`.
+
+    Plain text can hold nothing that `split_calls` would take for a call, so every call that it finds is valid.
+    """
+    syntax, choice = tokenizer.call_syntax, conversation.tool_choice
+    is_parallel = conversation.parallel_tool_calls and isinstance(choice, str)
+    lead = "TEXT" if choice == "auto" and schema is None else "SPACE"
+    opening, closing = (_literal(tag, tokenizer) for tag in (syntax.opening, syntax.closing))
+    body = "call"
+    if syntax.listed:
+        body = '"[" SPACE? call' + ' ("," SPACE? call)*' * is_parallel + ' SPACE? "]"'
+    rest = f"SPACE? {body}" + (f" SPACE? {closing}" if closing else "")
+    if is_parallel and not syntax.listed:
+        rest += f" (SPACE? {opening} {rest})*"
+    if not opening:
+        if choice == "auto" and schema is not None:
+            raise InputError("This model's calls are bare JSON, like a reply under a schema. Send tools or a schema.")
+        start = "call"
+    elif syntax.opening in tokenizer.added_tokens:
+        start = f"{lead}? {opening} {rest}"
+    else:  # the lexer is greedy, so the text and a tag that is spelled out must be one lexeme
+        start = f"OPENED {rest}\nOPENED: {lead}? {opening}"
+    others = "" if choice != "auto" else "TEXT | call | " if schema is None else f"SPACE? {_reply(schema)} | "
+    rules = [
+        f"start: {others}{start}",
+        f"call: {' | '.join(_call(function, syntax.key) for function in conversation.functions)}",
+        rf"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN_CALL}(?s:.*)/ & ~/\s*{BARE_CALL}(?s:.*)/",
+        r"SPACE: /[ \n]{1,2}/",
+    ]
+    return _compile("\n".join(rules), tokenizer)
 
 
 def compile_choices(choices: Sequence[str], tokenizer: Tokenizer) -> Matcher:
     """Returns a matcher of its own for a space and one of the choices, which a full stop may follow."""
     listed = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return _compile("lark", f'start: CHOICE\nCHOICE: " " ({listed}) "."?', tokenizer).deep_copy()
+    return _compile(f'start: CHOICE\nCHOICE: " " ({listed}) "."?', tokenizer).deep_copy()
 
 
-def _compile(language: str, text: str, tokenizer: Tokenizer) -> Matcher:
+def _reply(schema: Mapping[str, Any]) -> str:
+    if len(compact(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise InputError(f"A JSON schema can have at most {MAX_SCHEMA_CHARACTERS} characters.")
+    return f"%json {compact({**schema, 'x-guidance': _SPACING})}"
+
+
+def _call(function: Json, key: str) -> str:
+    """A function takes no arguments but those that it lists. Unless it is strict, unknown keywords are passed over."""
+    schema, lenient = function["parameters"], not function.get("strict")
+    closed = {"additionalProperties": False} if "properties" in schema and _OPENERS.isdisjoint(schema) else {}
+    options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
+    head = f'{{"name": "{function["name"]}", "{key}": '
+    return f'{dumps(head)} %json {compact({"type": "object", **closed, **schema, "x-guidance": options})} "}}"'
+
+
+def _literal(text: str, tokenizer: Tokenizer) -> str:
+    return f"<[{tokenizer.added_tokens[text]}]>" if text in tokenizer.added_tokens else text and dumps(text)
+
+
+def _compile(text: str, tokenizer: Tokenizer) -> Matcher:
     if tokenizer not in _compilers:
         _compilers[tokenizer] = _compiler(tokenizer)
-    return _compilers[tokenizer](language, text)
+    return _compilers[tokenizer](text)
 
 
 def _compiler(tokenizer: Tokenizer) -> Any:
@@ -49,10 +101,9 @@ def _compiler(tokenizer: Tokenizer) -> Any:
     vocabulary = from_tokenizer(tokenizer.hf, size, sorted(tokenizer.end_tokens))
 
     @lru_cache(maxsize=32)
-    def compile_text(language: str, text: str) -> Matcher:
+    def compile_text(text: str) -> Matcher:
         try:
-            source = LLMatcher.grammar_from_json_schema(text, _SPACING) if language == "json" else text
-            matcher = LLMatcher(vocabulary, source, log_level=0)
+            matcher = LLMatcher(vocabulary, text, log_level=0)
         except ValueError as error:
             raise InputError(f"The JSON schema cannot be enforced: {error!s:.300}") from None
         matcher.compute_bitmask()  # which finds a schema that nothing satisfies

@@ -12,12 +12,15 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from branchwise.engine.calls import CLOSE_CALL, OPEN_CALL, Call, Json
 from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.models.call_syntax import CallSyntax
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]  # as in OpenAI's chat API
 
 THOUGHT_TAGS = OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 DATE = "2025-07-01"  # for templates that print today's, which would change a seeded run at midnight
+_TOOL_TAG = re.compile(r"(?i)[<\[].*tool")
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(['"])([^\\]*?)\1\s*\)""")
 
 # Byte-level BPE shows a printable byte as itself, and the other bytes, in order, as the characters from U+0100.
@@ -33,8 +36,9 @@ class Tokenizer:
     def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int] = frozenset()) -> None:
         self.hf, self.end_tokens, self.vocabulary = tokenizer, end_tokens, vocabulary
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
+        self.added_tokens: dict[str, int] = {token.content: number for number, token in added.items()}
         # R1's turn markers are not flagged as special, but its template shows what they are.
-        markers = {token.content for token in added.values() if token.content.strip() and token.content in template}
+        markers = {text for text in self.added_tokens if (text.strip() and text in template) or _TOOL_TAG.match(text)}
         special = {token.content for token in added.values() if token.special}
         self._tags: dict[int, str] = {
             number: token.content for number, token in added.items() if token.content in THOUGHT_TAGS
@@ -51,6 +55,10 @@ class Tokenizer:
             backend.encode_special_tokens = plain
         self._starts = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
+    @cached_property
+    def call_syntax(self) -> CallSyntax:
+        return CallSyntax.learn(lambda messages, tools: self._render(messages, {}, tools), self.added_tokens)
+
     def encode(self, text: str) -> list[int]:
         """Encodes plain text, adding no special token. A thought's tags are text that a model writes."""
         # The tokenizer would find an unflagged marker, unless it is cut in two.
@@ -64,6 +72,12 @@ class Tokenizer:
             return tokens
         anchored = self.encode(f"\n{text}")
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokens
+
+    def encode_reply(self, text: str) -> list[int]:
+        """Encodes text that the model wrote, with its own tokens around each tool call."""
+        tags = {spelling: token for token, spelling in self._call_tags.items()}
+        parts = re.split(f"({_any_of(tags).pattern})", text)
+        return [token for part in parts for token in ([tags[part]] if part in tags else self.encode(part))]
 
     def encode_own(self, text: str) -> list[int]:
         """Encodes text that no user has written, with its control tokens."""
@@ -82,7 +96,9 @@ class Tokenizer:
         """Encodes plain text, after the BOS token only if the tokenizer adds it by default."""
         return self.encode_start(text) if self._starts else self.encode(text)
 
-    def encode_chat(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None, tools: Sequence[Json] = ()
+    ) -> list[int]:
         """Encodes a conversation up to the start of the assistant's next turn. `arguments` go to the chat template."""
         # Text that spells a control token passes through the template as hex between markers, and is encoded alone.
         mark = uuid.uuid4().hex
@@ -96,13 +112,17 @@ class Tokenizer:
                 return control.sub(lambda found: f"{mark}{found[0].encode().hex()}{mark}", value)
             return value
 
-        # A template drops the thoughts of earlier replies by their tags, so only a user's tags are hidden.
-        turns = [
-            {**turn, "content": hide(turn["content"], self._user_control if turn["role"] == "user" else self._control)}
-            for turn in messages
-        ]
+        def hidden(turn: Message) -> Json:
+            # A template drops the thoughts of earlier replies by their tags, so those stay.
+            control = self._user_control if turn["role"] in ("user", "tool") else self._control
+            calls = [call | {"function": hide(Call.of(call)._asdict())} for call in turn.get("tool_calls", ())]
+            return {**turn, "content": hide(turn["content"], control), **({"tool_calls": calls} if calls else {})}
+
+        turns, tools = list(map(hidden, messages)), hide(tools)
+        if tools or any("tool_calls" in turn for turn in turns):
+            turns, tools = self.call_syntax.for_template(turns, tools), tools if self.call_syntax.renders_tools else ()
         tokens = []
-        for index, part in enumerate(self._render(turns, hide(arguments or {})).split(mark)):
+        for index, part in enumerate(self._render(turns, hide(arguments or {}), tools).split(mark)):
             tokens += self._spell_out(bytes.fromhex(part).decode()) if index % 2 else self.encode_own(part)
         return tokens
 
@@ -118,8 +138,8 @@ class Tokenizer:
 
     def _token_bytes(self, token: int) -> bytes:
         """Returns the bytes that the token adds to a text: none for a control token, and maybe part of a character."""
-        if token in self._tags:
-            return self._tags[token].encode()
+        if tag := self._tags.get(token) or self._call_tags.get(token):
+            return tag.encode()
         return b"" if token in self.end_tokens else self._spell(token)
 
     def _tokenize(self, text: str, plain: bool) -> list[int]:
@@ -131,7 +151,7 @@ class Tokenizer:
             )
         return list(tokens)
 
-    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any], tools: Sequence[Json] = ()) -> str:
         if not self.hf.chat_template:
             forms = {"system": "{}\n\n", "user": "Question: {}\nAnswer:\n", "assistant": "{}\n\n"}
             turns = [forms[message["role"]].format(message["content"]) for message in messages]
@@ -145,9 +165,9 @@ class Tokenizer:
         except ValueError:
             raise InputError("The chat template's argument today must be a date such as 2026-01-31.") from None
         # transformers takes no function as an argument, so each call for the date becomes a look-up.
-        template = self.hf.get_chat_template()
+        template = self.hf.get_chat_template(tools=tools or None)
         dates = {form: today.strftime(form) for _, form in _DATE_CALL.findall(template)}
-        options = {"enable_thinking": False, **arguments, "fixed_dates": dates}
+        options = {"enable_thinking": False, **arguments, "fixed_dates": dates, "tools": tools or None}
         try:
             options["chat_template"] = _DATE_CALL.sub(r"fixed_dates[\1\2\1]", template)
             return str(self.hf.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **options))
@@ -156,6 +176,12 @@ class Tokenizer:
                 f"The model's chat template refuses the prompt ({first_line(error)}). "
                 "If it has no system turn, set prompt.system=null."
             ) from None
+
+    @cached_property
+    def _call_tags(self) -> dict[int, str]:
+        """The model's own tokens around a call, with the one spelling that replies have for them."""
+        tags = {self.call_syntax.opening: OPEN_CALL, self.call_syntax.closing: CLOSE_CALL}
+        return {self.added_tokens[own]: tag for own, tag in tags.items() if own in self.added_tokens}
 
     @cached_property
     def _anchor(self) -> tuple[list[int], str]:

@@ -1,8 +1,9 @@
-"""Holds a reply to its stop strings and its JSON schema. A thought is free of both."""
+"""Holds a reply to its stop strings, its JSON schema and its tools. A thought is free of them all."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.models import grammar
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.search.prompt import Prompt
@@ -18,8 +19,14 @@ class Constraints:
     cut: int = 0  # the bytes from the start of a stop string on, once there is one
 
     @classmethod
-    def of(cls, prompt: Prompt, tokenizer: Tokenizer) -> "Constraints | None":
-        matcher = None if prompt.json_schema is None else grammar.compile_schema(prompt.json_schema, tokenizer)
+    def of(cls, prompt: Prompt, tokenizer: Tokenizer, question: str = "") -> "Constraints | None":
+        conversation, schema = prompt.conversation(question), prompt.json_schema
+        if conversation and conversation.may_call:
+            if prompt.ignore_eos:
+                raise InputError("ignore_eos would write past the end of a tool call. Leave it out.")
+            matcher = grammar.compile_calls(conversation, schema, tokenizer)
+        else:
+            matcher = None if schema is None else grammar.compile_schema(schema, tokenizer)
         return cls([stop.encode() for stop in prompt.stop], matcher) if prompt.stop or matcher else None
 
     def copy(self) -> "Constraints":

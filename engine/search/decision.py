@@ -14,6 +14,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.tasks.auto import Auto
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.grading import OwnTask, WithGrader
@@ -31,6 +32,7 @@ _TASKS: dict[str, Callable[..., Task]] = {
     "label": Label,
     "text": Text,
     "code": Code,
+    "calls": Calls,
 }
 _PRESETS = {"math": "small", "choice": "choice", "label": "label", "code": "code"}  # and chat for any other
 _OURS = "branchwise.engine."
@@ -120,6 +122,8 @@ def decide_prompt(own: Section, task: Section, trained: Sequence[Training], show
         prompt["instruction"] = instruction(task["labels"])
     if name_of(task) == "text" and prompt["cue"] is None and _preset(task, shown) == "short":
         prompt["cue"] = True
+    if name_of(task) == "calls" and prompt["calls"] is None:
+        prompt["calls"] = True
     for each in trained:
         if each.binding:
             require_fit(task, prompt, each)
@@ -127,8 +131,8 @@ def decide_prompt(own: Section, task: Section, trained: Sequence[Training], show
 
 
 def require_fit(task: Section, prompt: Section, trained: Training) -> None:
-    """Refuses a verifier whose scores would mean nothing. A vote on JSON values may use any."""
-    votes_by_value = name_of(task) == "auto" and prompt.get("json_schema") is not None
+    """Refuses a verifier whose scores would mean nothing. A vote on JSON values or on calls may use any."""
+    votes_by_value = name_of(task) == "calls" or (name_of(task) == "auto" and prompt.get("json_schema") is not None)
     if trained.task and name_of(trained.task) != "auto" and not votes_by_value:
         if (theirs := name_of(trained.task)).rpartition(".")[2] != (ours := name_of(task)).rpartition(".")[2]:
             raise InputError(
@@ -177,7 +181,7 @@ def _brought(trained: Training, shown: Input) -> dict[str, Any]:
     if (name := name_of(task)) not in _TASKS:
         raise InputError(f"The verifier was trained on a task of your own. Name it too: task._target_={name:.120}")
     found = shown.task()
-    is_foreign = found and found.name != name and (name in ("math", "text") or found.name == "code")
+    is_foreign = found and found.name != name and (name in ("math", "text") or found.name in ("code", "calls"))
     if found and is_foreign and not _was_trained_on(trained, task, shown):
         raise InputError(
             f"The verifier was trained on the task {name}, and these problems are of the task {found.name}, since "

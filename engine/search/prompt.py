@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from branchwise.engine.calls import Conversation
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.models.tokenizer import Message
 
@@ -41,6 +42,7 @@ class Prompt:
     json_schema: dict[str, Any] | None = field(default=None, hash=False)  # that every reply follows
     instruction: str | None = None  # follows the question, in its turn
     cue: bool | None = None  # a solution that does not state its answer is made to. None: as the task has it
+    calls: bool | None = None  # a question may be a `Conversation`, with tools. None: only under the task of calls
 
     def __post_init__(self) -> None:
         limits = {"max_step_tokens": self.max_step_tokens, "max_steps": self.max_steps, "max_tokens": self.max_tokens}
@@ -89,18 +91,33 @@ class Prompt:
     @property
     def ends_by_steps(self) -> bool:
         """Whether `final_step` and `max_steps` apply."""
-        return not self.ignore_eos and self.json_schema is None
+        return not self.ignore_eos and self.json_schema is None and not self.calls
 
     @property
     def template_arguments(self) -> dict[str, Any]:
         return {"enable_thinking": self.thinking, **(self.template_args or {})}
 
+    def conversation(self, question: str) -> Conversation | None:
+        return Conversation.loads(question) if self.calls else None
+
+    def tools(self, question: str) -> list[dict[str, Any]]:
+        """Returns the tools that the model is shown: none, if it may call none."""
+        conversation = self.conversation(question)
+        return conversation.tools if conversation and conversation.may_call else []
+
+    def is_constrained(self, question: str) -> bool:
+        """Says whether a grammar holds the reply."""
+        return self.json_schema is not None or bool(self.tools(question))
+
     def messages(self, question: str, history: Sequence[Message] = ()) -> list[Message]:
         """`history` has a conversation's earlier turns. Its system turns take the place of this prompt's."""
-        system = "\n\n".join(turn["content"] for turn in history if turn["role"] == "system") or self.system
+        conversation = self.conversation(question)
+        given = [*history, *(conversation.messages if conversation else [{"role": "user", "content": question}])]
+        if self.instruction and given[-1]["role"] == "user":
+            given[-1] = {"role": "user", "content": f"{given[-1]['content']}\n\n{self.instruction}"}
+        system = "\n\n".join(turn["content"] for turn in given if turn["role"] == "system") or self.system
         turns = [("system", system)] if system else []
         for example in self.examples:
             turns += [("user", example.question), ("assistant", example.solution)]
-        turns += [(turn["role"], turn["content"]) for turn in history if turn["role"] != "system"]
-        turns.append(("user", f"{question}\n\n{self.instruction}" if self.instruction else question))
-        return [{"role": role, "content": content} for role, content in turns]
+        opening: list[Message] = [{"role": role, "content": content} for role, content in turns]
+        return opening + [turn for turn in given if turn["role"] != "system"]

@@ -50,9 +50,9 @@ class RuntimePolicy(Policy):
     ) -> None:
         self.model, self.prompt, self._runtime = model, prompt, model.runtime
         self.usage, self._taps = TreeUsage(), taps
+        self.thought = Thought.after(tokens, model.tokenizer, prompt if prompt.is_constrained(question) else None)
+        self.constraints = Constraints.of(prompt, model.tokenizer, question)
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
-        self.thought = Thought.after(tokens, model.tokenizer, prompt)
-        self.constraints = Constraints.of(prompt, model.tokenizer)
         self._longest = min(len(tokens) + prompt.max_tokens, model.context)
         self._seed, self._discarded = seed, 0
         self._apart: dict[Claim, TreeUsage] = {}  # of the optimistic rollouts

@@ -53,8 +53,10 @@ class ServerPolicy(Policy):
     ) -> None:
         self._server, self._tokenizer, self._prompt = server, tokenizer, prompt
         self._server.check_prompt(tokens)
-        if prompt.json_schema is not None:
-            raise InputError("A JSON schema needs each token's logits, which the model's server does not give.")
+        if prompt.is_constrained(question):
+            raise InputError(
+                "A JSON schema or a tool needs each token's logits, which the model's server does not give."
+            )
         self.constraints = Constraints.of(prompt, tokenizer)
         self.root, self.thought = _Handle(), Thought.after(tokens, tokenizer)
         self._tokens, self._free = tokens, context - len(tokens)

@@ -33,11 +33,11 @@ class Thought:
 
     @classmethod
     def after(cls, tokens: Sequence[int], tokenizer: Tokenizer, prompt: Prompt | None = None) -> "Thought":
-        """Some templates open the thought themselves. A JSON schema leaves the model no choice about it."""
+        """Some templates open the thought themselves. Given a `prompt`, its grammar leaves the model no choice."""
         ending = b"".join(map(tokenizer.token_bytes, tokens[-16:])).rstrip()
         if ending.endswith(_OPEN):
             return cls(Phase.THOUGHT)
-        if prompt is None or prompt.json_schema is None:
+        if prompt is None:
             return cls(Phase.START)
         if prompt.template_arguments["enable_thinking"] and not ending.endswith(_CLOSE):
             return cls(Phase.START, forced=tuple(tokenizer.encode_own(OPEN_THOUGHT)))

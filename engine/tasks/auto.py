@@ -39,7 +39,7 @@ class Auto(Task):
         """Takes JSON whole, else a short answer that is boxed, announced or all of the reply."""
         reply = reply_of(response).strip()
         for text in (reply, *(block.text for block in fenced_blocks(reply)[-1:] if block.language == "json")):
-            if _value(text) is not None:
+            if json_value(text) is not None:
                 return text.strip()
         answer = marked_answer(reply) or (reply.removesuffix(".") if len(reply.split()) <= _BARE_WORDS else "")
         return answer if 0 < len(answer) <= _SHORT_CHARACTERS else None
@@ -60,7 +60,7 @@ class Auto(Task):
         answer = self.extract(response)
         if answer is not None and any(_meaning(gold) == _meaning(answer) for gold in problem.answers):
             return True
-        return _value(answer or "") is None and Math().is_correct(problem, response)
+        return json_value(answer or "") is None and Math().is_correct(problem, response)
 
 
 @dataclass(frozen=True)
@@ -94,15 +94,15 @@ def _meaning(answer: str) -> tuple[Fraction | str, bool]:
     """Returns what is equal for equal answers, and whether the answer is a formula."""
     if len(answer) <= _SHORT_CHARACTERS and (number := parse_number(plain(normalize(answer)))) is not None:
         return number, False
-    if (value := _value(answer)) is not None:
+    if (value := json_value(answer)) is not None:
         return value, False
     return Text().canonical(plain(answer)), bool(_FORMULA.search(answer))
 
 
-def _value(text: str) -> str | None:
+def json_value(text: str) -> str | None:
     """Returns JSON in one spelling for each value, or None for other text."""
     try:
-        return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
+        return json.dumps(json.loads(text, parse_float=_number), sort_keys=True, ensure_ascii=False)
     except (ValueError, RecursionError):
         return None
 

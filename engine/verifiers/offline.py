@@ -142,7 +142,7 @@ class _Replay:
         )
         parent.requested += 1
         if engine := self._engine:
-            tokens = engine.generator.tokenizer.encode(text if last else text + engine.prompt.step_separator)
+            tokens = engine.generator.tokenizer.encode_reply(text if last else text + engine.prompt.step_separator)
             if not tokens:
                 raise InputError(f"Step {len(path)} of a solution has no text that the tokenizer knows.")
             self.cache.append(branch, tokens)

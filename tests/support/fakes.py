@@ -91,12 +91,12 @@ class ByteCodec:
     def encode(self, text):
         return list(text.encode())
 
-    encode_own = encode_more = encode
+    encode_own = encode_more = encode_reply = encode
 
     def thinks(self, system):
         return True
 
-    def encode_chat(self, messages, arguments=None):
+    def encode_chat(self, messages, arguments=None, tools=()):
         return [*"".join(message["content"] for message in messages).encode(), TURN]
 
     def token_bytes(self, token):

@@ -1,0 +1,1 @@
+_target_: branchwise.engine.Calls

@@ -1,0 +1,107 @@
+"""The task of calling tools: replies vote by the names and arguments of their calls."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from branchwise.engine.calls import Call, Conversation, Json, dumps, split_calls
+from branchwise.engine.problem import Problem
+from branchwise.engine.tasks.auto import json_value
+from branchwise.engine.tasks.task import Task
+from branchwise.engine.tasks.thought import without_thought
+
+NO_CALL = "[]"  # the answer of every plain reply, so that they vote together against the calls
+
+_IGNORED = re.compile(r"[ ,./_*^-]")  # in a string, by BFCL's rules
+
+
+@dataclass(frozen=True)
+class Calls(Task):
+    """A gold answer is a JSON list of calls, in any order.
+
+    Each is `{"name": ..., "arguments": ...}`, or in BFCL's form `{name: {argument: [acceptable values]}}`.
+    """
+
+    @property
+    def is_cued(self) -> bool:
+        return False
+
+    def given(self, question: str) -> Task:
+        return _WithDefaults(_defaults(question))
+
+    def extract(self, response: str) -> str | None:
+        if (calls := _calls(response)) is None:
+            return None
+        return f"[{', '.join(sorted(_spelled(self._essential(call)._asdict()) for call in calls))}]"
+
+    def is_correct(self, problem: Problem, response: str) -> bool:
+        from scipy.optimize import linear_sum_assignment  # slow to import
+
+        calls, gold = _calls(response), json.loads(problem.answer)
+        if calls is None or len(calls) != len(gold):
+            return False
+        task = _WithDefaults(_defaults(problem.question))
+        fits = [[task._fits(call, wanted) for wanted in gold] for call in calls]
+        return not calls or all(fits[i][j] for i, j in zip(*linear_sum_assignment(fits, maximize=True), strict=True))
+
+    def _essential(self, call: Call) -> Call:
+        return call
+
+    def _fits(self, call: Call, wanted: Json) -> bool:
+        if is_acceptable_form(wanted):
+            return call.name in wanted and _accepts(wanted[call.name], call.arguments)
+        return _spelled(self._essential(call)) == _spelled(self._essential(Call.of(wanted)))
+
+
+@dataclass(frozen=True)
+class _WithDefaults(Calls):
+    defaults: Mapping[tuple[str, str], str] = field(hash=False)  # by function and argument
+
+    def _essential(self, call: Call) -> Call:
+        """Leaves out the arguments that have their default values."""
+        kept = {key: x for key, x in call.arguments.items() if self.defaults.get((call.name, key)) != _spelled(x)}
+        return Call(call.name, kept)
+
+
+def is_acceptable_form(call: Any) -> bool:
+    """Says whether a gold call lists the acceptable values of each argument, as BFCL's do."""
+    arguments = next(iter(call.values())) if isinstance(call, dict) and len(call) == 1 else None
+    return isinstance(arguments, dict) and all(isinstance(values, list) for values in arguments.values())
+
+
+def _calls(response: str) -> Sequence[Call] | None:
+    """Returns None for a reply that is empty, or whose call is malformed."""
+    text, calls = split_calls(reply := without_thought(response).strip())
+    return calls if calls or (reply and text == reply) else None
+
+
+def _defaults(question: str) -> dict[tuple[str, str], str]:
+    conversation = Conversation.loads(question)
+    return {
+        (function["name"], name): _spelled(schema["default"])
+        for function in (conversation.functions if conversation else ())
+        if isinstance(properties := function["parameters"].get("properties"), dict)
+        for name, schema in properties.items()
+        if isinstance(schema, dict) and "default" in schema
+    }
+
+
+def _accepts(wanted: Any, value: Any) -> bool:
+    """Follows BFCL: an object lists the acceptable values of each key, among which "" lets the key be left out."""
+    if isinstance(wanted, dict) and isinstance(value, dict):
+        listed = {key: each if isinstance(each, list) else [each] for key, each in wanted.items()}
+        return value.keys() <= listed.keys() and all(
+            any(_accepts(each, value[key]) for each in values) if key in value else "" in values
+            for key, values in listed.items()
+        )
+    if isinstance(wanted, list) and isinstance(value, list):
+        return len(wanted) == len(value) and all(map(_accepts, wanted, value))
+    if isinstance(wanted, str) and isinstance(value, str):
+        return len({_IGNORED.sub("", text).lower().replace("'", '"') for text in (wanted, value)}) == 1
+    return _spelled(wanted) == _spelled(value)
+
+
+def _spelled(value: Any) -> str:
+    return str(json_value(dumps(value)))
