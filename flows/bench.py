@@ -104,7 +104,7 @@ def _serving(settings: Settings) -> Iterator[str]:
     async def release() -> None:
         made = make_release(replace(settings, serve=own.config), locate_verifier(settings))
         async with own.connected() as channel:
-            await channel.call("prepare", release=made.to_fields())
+            await channel.call("prepare", release=asdict(made))
             await channel.call("switch", note={})
 
     with deployment.temporary(settings.serve) as own:

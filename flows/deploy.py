@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from branchwise.engine.concurrency import run_sync
@@ -46,6 +46,7 @@ def deploy_flow(settings: Settings) -> Run:
 
 def prepare(settings: Settings) -> tuple[Release, list[Problem]]:
     if (deployment := Deployment(settings.serve)).running:
+        deployment.require_same_version()
         deployment.require_same_key()
     else:
         listen(settings.serve).close()
@@ -77,7 +78,7 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
         async with deployment.connected() as channel:
             try:
                 async with asyncio.timeout(settings.deploy.start_seconds):
-                    await channel.call("prepare", release=release.to_fields())
+                    await channel.call("prepare", release=asdict(release))
             except TimeoutError:
                 return CanaryResult(False, "It has not started within deploy.start_seconds.", {})
             except (InputError, WorkerError) as error:

@@ -16,6 +16,7 @@ from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
 from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.running_release import RunningRelease
+from branchwise.engine.serving.typed_rpc import typed
 from branchwise.engine.workers.supervisor import Worker
 
 _LOOPBACK = "127.0.0.1"
@@ -65,9 +66,8 @@ class AdminServer:
             raise InputError("This deployment has served no earlier release, so there is none to go back to.")
         await self.serve(await self.gateway.prepare(self.history[-2].release), self.history[:-1])
 
-    async def resume(self, releases: list[dict[str, Any]]) -> None:
+    async def resume(self, history: list[Deployed]) -> None:
         """Takes over the history of an earlier gateway, and serves what that served last."""
-        history = [Deployed(Release.of(each["release"]), each["note"]) for each in releases]
         await self.serve(await self.gateway.prepare(history[-1].release), history)
 
     async def serve(self, running: RunningRelease, history: list[Deployed]) -> None:
@@ -87,7 +87,7 @@ class AdminServer:
             return
         trial = _Trial(self)
         methods = self.status, self.rollback, self.resume, self.stop, trial.prepare, trial.search, trial.switch
-        await RpcChannel("deploying", reader, writer, {method.__name__: method for method in methods}).closed.wait()
+        await RpcChannel("deploying", reader, writer, typed(*methods)).closed.wait()
         await trial.end()
 
 
@@ -103,11 +103,11 @@ class _Trial:
         self._candidate: RunningRelease | None = None
         self._tried = False
 
-    async def prepare(self, release: dict[str, Any]) -> None:
-        wanted, host, self._tried = Release.of(release), self._control.config.host, True
-        if wanted.serve.host != host:
+    async def prepare(self, release: Release) -> None:
+        host, self._tried = self._control.config.host, True
+        if release.serve.host != host:
             raise InputError(f"This deployment listens on {host}. To change serve.host, run `deploy stop` first.")
-        self._candidate = await self._gateway.prepare(wanted)
+        self._candidate = await self._gateway.prepare(release)
 
     async def search(self, question: str, candidate: bool) -> Any:
         running = self._candidate if candidate else self._gateway.current

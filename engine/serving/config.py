@@ -1,16 +1,12 @@
 """What a gateway serves, and within what limits."""
 
-import json
-from dataclasses import asdict, dataclass, fields
-from typing import Any
+from dataclasses import dataclass
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.files import short_digest
 from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.workers.config import Launch
 
 ANY_MODEL = "branchwise"  # a model alias that stays valid when the generator changes
-_DECIDING = "prompt", "sampling", "search", "vote", "aggregation", "verifier", "task", "budget", "seed", "cascade"
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,9 @@ class DeployConfig:
 class Release:
     """One version of what is served."""
 
+    digest: str  # of everything that decides an answer
     model: str
+    task: str | None  # its `_target_`
     generator: str  # a digest: releases with the same one share their generator processes
     verifier: str  # its uri or kind
     replicas: int
@@ -80,26 +78,3 @@ class Release:
     concurrency: int
     serve: ServeConfig
     launch: Launch
-
-    @property
-    def digest(self) -> str:
-        """A hash of everything that determines an answer."""
-        config, serve = self.launch.config, self.serve
-        deciding = (
-            [config.get(key) for key in _DECIDING],
-            [config.get("release", {}).get(key) for key in ("verifier", "stages")],
-        )
-        requests = serve.efforts, serve.max_budget, serve.keep_temperature
-        return short_digest(json.dumps([self.generator, self.verifier, deciding, requests], sort_keys=True).encode())
-
-    def to_fields(self) -> dict[str, Any]:
-        """For `of`. It has only the later settings that are in use, since a running gateway may be from before them."""
-        serve = {
-            each.name: value for each in fields(self.serve) if (value := getattr(self.serve, each.name)) != each.default
-        }
-        return asdict(self) | {"serve": serve}
-
-    @classmethod
-    def of(cls, given: dict[str, Any]) -> "Release":
-        nested: dict[str, Any] = {"serve": ServeConfig(**given["serve"]), "launch": Launch.of(given["launch"])}
-        return cls(**given | nested)

@@ -29,6 +29,7 @@ from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.text_stream import TextStream
 from branchwise.engine.verifiers.offline import score_steps
 from branchwise.engine.verifiers.threshold import first_error
+from branchwise.engine.workers.config import Pins
 from branchwise.engine.workers.service import Service
 from branchwise.engine.workers.verifier_client import RemoteVerifier
 
@@ -40,7 +41,11 @@ class GeneratorWorker(Service):
     """`read` makes a profile from a release's config, and from its verifier if that is in other processes."""
 
     def __init__(
-        self, generator: Generator, channel: RpcChannel, pulse: Pulse, read: Callable[[Any, Verifier | None], Profile]
+        self,
+        generator: Generator,
+        channel: RpcChannel,
+        pulse: Pulse,
+        read: Callable[[Any, Pins, Verifier | None], Profile],
     ) -> None:
         super().__init__(*generator.runtimes)
         self._generator, self._channel, self._pulse, self._read = generator, channel, pulse, read
@@ -53,9 +58,9 @@ class GeneratorWorker(Service):
         handlers: Handlers = {method.__name__: method for method in methods}
         return {name: partial(_as_own_fault, each) if name in _OF_CLIENTS else each for name, each in handlers.items()}
 
-    async def install(self, profile: str, config: Any, traits: Mapping[str, Any] | None) -> dict[str, Any]:
+    async def install(self, profile: str, config: Any, pins: Pins, traits: Mapping[str, Any] | None) -> dict[str, Any]:
         with self._pulse.loading():
-            made, generator = self._read(config, self._remote(traits, "")), self._generator
+            made, generator = self._read(config, pins, self._remote(traits, "")), self._generator
             engine = Engine(generator, made.prompt)
             engine.check(["1"], made.default)
             await engine.search("1", Strategy(Greedy(), None, budget=2))  # so no request waits for a kernel to compile

@@ -46,7 +46,7 @@ class Replica:
             scorers.free(request)  # a generator that dies frees nothing
 
     async def _load(self, channel: RpcChannel) -> None:
-        await channel.call("load_generator", config=self._launch.config, replica=self._number)
+        await channel.call("load_generator", config=self._launch.config, pins=self._launch.pins, replica=self._number)
         for profile, contents in list(self._profiles.items()):
             await channel.call("install", profile=profile, **contents)
 

@@ -86,7 +86,7 @@ class _Routes:
         release = (running := self._running(name)).release
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
         card |= {"release": release.digest, "verifier": release.verifier}
-        card["task"] = release.launch.config.get("task", {}).get("_target_")
+        card["task"] = release.task
         return schemas.Model(**card, budget=release.budget, max_budget=release.serve.max_budget)
 
     async def chat(self, body: Chat, request: Request) -> Response:

@@ -58,9 +58,12 @@ class RunningRelease:
             self.scorers.start(), *(each.worker.start() for each in self.replicas if not each.worker.pid)
         )
         self.has_workers = True
-        config, traits = self.release.launch.config, self.scorers.traits or None
+        launch, traits = self.release.launch, self.scorers.traits or None
         facts = await asyncio.gather(
-            *(each.install(self._profile, config=config, traits=traits) for each in self.replicas)
+            *(
+                each.install(self._profile, config=launch.config, pins=launch.pins, traits=traits)
+                for each in self.replicas
+            )
         )
         if len({own["fingerprint"] for own in facts}) > 1:
             raise WorkerError(f"The replicas have found different weights under the name {self.release.model}.")

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from branchwise.engine.errors import InputError, require_positive
 
+Pins = dict[str, str | None]  # digests of the files that a worker must find whenever it starts
+
 
 @dataclass(frozen=True)
 class ClusterConfig:
@@ -39,6 +41,7 @@ class Launch:
     verifier_socket: str | None = None  # the socket of a spawn server that starts the verifier's workers
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # environment variables that no config may hold
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    pins: Pins = field(default_factory=dict)  # only a gateway's workers have any
 
     @property
     def generator_gpus(self) -> int:

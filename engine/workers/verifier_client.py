@@ -36,7 +36,7 @@ class RemoteVerifier(Verifier):
     ) -> None:
         self.aggregation, self.scores_steps = traits["aggregation"], traits["scores_steps"]
         self._score, self._free, self._name = score, free, name
-        self._admits, self.threshold = traits.get("admits", False), traits.get("threshold")
+        self.threshold = traits["threshold"]
         self._trees: dict[Node, _Tree] = {}
 
     async def score(self, node: Node) -> float | None:
@@ -52,8 +52,6 @@ class RemoteVerifier(Verifier):
         return None if score is None else float(score)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
-        if not self._admits:
-            return
         name = self._name()
         try:
             await self._score(tree=name, question=question, path=(), steps=steps, stop=None)
@@ -88,7 +86,7 @@ class VerifierWorkers(RemoteVerifier):
             lambda: uuid.uuid4().hex,
         )
         self.trained_on = frozenset(scorers.traits["trained_on"])
-        self.trained_under = tuple(Training(**each) for each in scorers.traits.get("trained_under", ()))
+        self.trained_under = tuple(Training(**each) for each in scorers.traits["trained_under"])
 
     @property
     def traits(self) -> dict[str, Any]:

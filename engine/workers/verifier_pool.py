@@ -50,7 +50,7 @@ class VerifierPool:
                 worker.channel.notify("forget")
 
     async def _load(self, channel: RpcChannel) -> None:
-        self.traits = await channel.call("load_verifier", config=self._launch.config)
+        self.traits = await channel.call("load_verifier", config=self._launch.config, pins=self._launch.pins)
 
     async def _home(self, tree: str) -> Worker:
         while tree in self._homes:

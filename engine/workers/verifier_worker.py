@@ -40,7 +40,6 @@ class VerifierWorker(Service):
             "aggregation": verifier.aggregation,
             "scores_steps": verifier.scores_steps,
             "threshold": verifier.threshold,
-            "admits": True,  # one that was started before an upgrade does not
             "trained_under": list(map(vars, verifier.trained_under)),
             "trained_on": sorted(verifier.trained_on),
         }

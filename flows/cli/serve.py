@@ -16,6 +16,6 @@ def main(invocation: Invocation) -> None:
     listen(settings.serve).close()  # before any download
     release = make_release(settings, locate_verifier(settings))
     # In place of this process, which has imported torch to check the settings. Its id and its signals stay.
-    with gateway.orders(release=asdict(release)) as orders:
-        os.dup2(orders.fileno(), 0)
+    with gateway.arguments(config=asdict(release.serve), release=asdict(release)) as arguments:
+        os.dup2(arguments.fileno(), 0)
     os.execv(sys.executable, gateway.COMMAND)

@@ -21,7 +21,7 @@ from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.files import read_document
 from branchwise.engine.ipc.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.engine.serving.admin import connected
-from branchwise.engine.serving.config import Release, ServeConfig
+from branchwise.engine.serving.config import ServeConfig
 from branchwise.engine.serving.server import listen
 from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
@@ -59,6 +59,7 @@ class Deployment:
         except Timeout:
             raise InputError(f"Another command is changing the deployment at {self.config.url}. Wait for it.") from None
         with lock:
+            self.require_same_version()
             yield
 
     def start(self, temporary: bool = False) -> None:
@@ -70,9 +71,9 @@ class Deployment:
         self.folder.chmod(0o700)  # for the secret
         (self.folder / gateway.CONTROL).unlink(missing_ok=True)
         log = self.folder / "gateway.log"
-        with gateway.orders(config=asdict(self.config), folder=str(self.folder)) as orders, log.open("ab") as output:
+        with gateway.arguments(config=asdict(self.config), folder=str(self.folder)) as given, log.open("ab") as output:
             process = subprocess.Popen(
-                gateway.COMMAND, stdin=orders, stdout=output, stderr=output, start_new_session=True
+                gateway.COMMAND, stdin=given, stdout=output, stderr=output, start_new_session=True
             )
         if temporary:
             end_with_this_process(process)
@@ -83,6 +84,14 @@ class Deployment:
                 process.kill()
                 raise WorkerError(f"The gateway did not start. {log} says why.")
             time.sleep(0.1)
+
+    def require_same_version(self) -> None:
+        """A gateway starts its workers from the installed code, so it takes no release once that has changed."""
+        if self.running and self._control().get("version") != gateway.installed_version():
+            raise InputError(
+                f"The gateway at {self.config.url} runs another version of Branchwise. "
+                f"Run `branchwise deploy stop serve.port={self.config.port}` first."
+            )
 
     def require_same_key(self) -> None:
         """A running gateway keeps the key that it started with. Whoever deploys with another must not rely on it."""
@@ -100,10 +109,10 @@ class Deployment:
         """Serves the release that this port served last, unless a gateway is running."""
         if self.running:
             return
-        releases = load_releases(self.folder, secrets())
-        Deployment(Release.of(releases[-1]["release"]).serve).start()
+        history = load_releases(self.folder, secrets())
+        Deployment(history[-1].release.serve).start()
         try:
-            self.call("resume", seconds, releases=releases)
+            self.call("resume", seconds, history=list(map(asdict, history)))
         except BaseException:
             self.stop()
             raise
@@ -111,7 +120,11 @@ class Deployment:
     def connected(self) -> AbstractAsyncContextManager[RpcChannel]:
         if not self.running:
             raise InputError(f"Nothing is deployed on port {self.config.port} from {home()}. Check serve.port.")
-        return connected(**read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION))
+        control = self._control()
+        return connected(control["port"], control["secret"])
+
+    def _control(self) -> dict[str, Any]:
+        return read_document(self.folder / gateway.CONTROL, gateway.FORMAT_VERSION)
 
     def call(self, method: str, seconds: float | None = None, **arguments: Any) -> Any:
         async def once() -> Any:

@@ -1,4 +1,4 @@
-"""The gateway's process. It imports no torch, and reads its orders from standard input."""
+"""The gateway's process. It imports no torch, and reads its arguments from standard input."""
 
 import asyncio
 import itertools
@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock
+from pydantic import validate_call
 
 from branchwise.engine.errors import first_line
-from branchwise.engine.files import write_document
+from branchwise.engine.files import short_digest, write_document
 from branchwise.engine.serving.admin import AdminServer
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
@@ -32,9 +33,16 @@ FORMAT_VERSION = 1
 CONTROL, LOCK = "control.json", "running.lock"
 
 
+def installed_version() -> str:
+    """Returns a digest of the installed source, which also tells apart two checkouts with one version number."""
+    root = Path(__file__).parents[2]
+    files = sorted(path for package in ("engine", "flows") for path in (root / package).rglob("*.py"))
+    return short_digest(b"".join(map(Path.read_bytes, files)))
+
+
 @contextmanager
-def orders(**fields: Any) -> Iterator[IO[str]]:
-    """Either a `release` to serve, or the `config` and `folder` of a deployment."""
+def arguments(**fields: Any) -> Iterator[IO[str]]:
+    """Yields the arguments of `_main` as a file: a `config`, and a `release` to serve or a deployment's `folder`."""
     with tempfile.TemporaryFile("w+") as file:
         json.dump(fields, file)
         file.seek(0)
@@ -47,10 +55,10 @@ async def _serve_one(release: Release, gateway: Gateway, _: Metrics) -> None:
     await asyncio.Event().wait()
 
 
-async def _obey(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Metrics) -> None:
+async def _run_deployment(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Metrics) -> None:
     control = AdminServer(gateway, config, partial(save_releases, folder))
     async with control.listening() as address:
-        write_document(folder / CONTROL, FORMAT_VERSION, address)
+        write_document(folder / CONTROL, FORMAT_VERSION, address | {"version": installed_version()})
         for step in itertools.count():
             with suppress(TimeoutError):
                 await asyncio.wait_for(control.finished.wait(), _note(control).get("seconds", 1))
@@ -73,16 +81,15 @@ def _log_summary(key: str, figures: dict[str, float], step: int) -> None:
         log.warning("A summary is not in MLflow: %s", first_line(error))
 
 
-def _main(given: dict[str, Any]) -> None:
-    if "release" in given:
-        release = Release.of(given["release"])
-        asyncio.run(serve(release.serve, partial(_serve_one, release)))
+@validate_call
+def _main(config: ServeConfig, release: Release | None = None, folder: Path = Path()) -> None:
+    if release:
+        asyncio.run(serve(config, partial(_serve_one, release)))
         return
-    config, folder = ServeConfig(**given["config"]), Path(given["folder"])
     with FileLock(folder / LOCK, timeout=5):
-        asyncio.run(serve(config, partial(_obey, config, folder)))
+        asyncio.run(serve(config, partial(_run_deployment, config, folder)))
 
 
 if __name__ == "__main__":
     with as_command():
-        _main(json.load(sys.stdin))
+        _main(**json.load(sys.stdin))

@@ -1,34 +1,42 @@
 """The releases that a deployment has served, kept in its folder for the gateway that follows a restart."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.errors import InputError
-from branchwise.engine.files import read_document, write_document
-from branchwise.engine.serving.admin import Deployed
+from pydantic import TypeAdapter
 
-_FILE, _FORMAT_VERSION = "releases.json", 1
+from branchwise.engine.errors import InputError
+from branchwise.engine.files import read_document, short_digest, write_document
+from branchwise.engine.serving.admin import Deployed
+from branchwise.flows.resources.launch import WORKER
+
+_FILE, _FORMAT_VERSION = "releases.json", 2
 
 
 def save_releases(folder: Path, history: Sequence[Deployed]) -> None:
     """Stores them oldest first, without the keys that their workers were given."""
-    releases = [
-        {
-            "release": replace(each.release, launch=replace(each.release.launch, secrets={})).to_fields(),
-            "note": each.note,
-        }
-        for each in history
-    ]
+    releases = list(map(asdict, history))
+    for each in releases:
+        del each["release"]["launch"]["secrets"]
     write_document(folder / _FILE, _FORMAT_VERSION, {"releases": releases})
 
 
-def load_releases(folder: Path, secrets: Mapping[str, str]) -> list[dict[str, Any]]:
+def load_releases(folder: Path, secrets: Mapping[str, str]) -> list[Deployed]:
     """Returns them with these keys for their workers."""
     if not (folder / _FILE).exists():
         raise InputError(f"No release has been served from {folder}. Check serve.port, or run `branchwise deploy`.")
-    releases: list[dict[str, Any]] = read_document(folder / _FILE, _FORMAT_VERSION)["releases"]
+    releases = read_document(folder / _FILE, _FORMAT_VERSION)["releases"]
     for each in releases:
-        each["release"]["launch"]["secrets"] = dict(secrets)
-    return releases
+        _upgrade(each["release"])
+        each["release"]["launch"] |= {"module": WORKER, "secrets": secrets}
+    return TypeAdapter(list[Deployed]).validate_python(releases)
+
+
+def _upgrade(release: dict[str, Any]) -> None:
+    """Format 1 has no digest, and keeps the pins inside the config."""
+    if "release" in (config := release["launch"]["config"]):
+        release |= {"digest": short_digest(json.dumps(release).encode()), "task": config["task"].get("_target_")}
+        release["launch"]["pins"] = config.pop("release")

@@ -17,6 +17,7 @@ from branchwise.engine.serving.generator_worker import GeneratorWorker
 from branchwise.engine.serving.profile import Profile
 from branchwise.engine.verifiers.reward_model import RewardModel
 from branchwise.engine.workers.batch_worker import BatchJob, BatchWorker
+from branchwise.engine.workers.config import Pins
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
 from branchwise.flows.config.reference import VerifierRef
@@ -32,19 +33,18 @@ from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
 
 
 def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
-    async def load_generator(config: Any, replica: int) -> None:
+    async def load_generator(config: Any, pins: Pins, replica: int) -> None:
         _set_limits(pulse, config)
         with pulse.loading():
             settings = _settings(config)
-            _require_pinned(config, "plugins", settings.plugin_digest("search"), "your own code")
-            if "release" in config:  # before the load too, which may take long
-                _require_pinned(config, "model", identify(settings.model), settings.model.name)
+            _require_pinned(pins, "plugins", settings.plugin_digest("search"), "your own code")
+            _require_pinned(pins, "model", identify(settings.model), settings.model.name)  # before a long load too
             generator = load_replica(settings, replica)
-        _require_pinned(config, "model", generator.identity, generator.name)
+        _require_pinned(pins, "model", generator.identity, generator.name)
 
-        def read(config: Any, remote: Verifier | None) -> Profile:
+        def read(config: Any, pins: Pins, remote: Verifier | None) -> Profile:
             _set_limits(pulse, config)
-            return _profile(generator, config, remote)
+            return _profile(generator, config, pins, remote)
 
         channel.handlers = GeneratorWorker(generator, channel, pulse, read).handlers
 
@@ -57,12 +57,13 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
         channel.handlers = batch_worker.handlers
         return batch_worker.facts
 
-    async def load_verifier(config: Any) -> dict[str, Any]:
-        _set_limits(pulse, config)
+    async def load_verifier(config: Any, pins: Pins) -> dict[str, Any]:
+        if pins:
+            _set_limits(pulse, config)
         with pulse.loading():
             options = validate(VerifierSettings, config["verifier"] | {"fair": True}, "verifier")
             verifier = load_referenced(stored := VerifierRef.at(str(options.uri)), options)
-            _require_pinned(config, "reward_model", stored.digest, stored.source)
+            _require_pinned(pins, "reward_model", stored.digest, stored.source)
             assert isinstance(verifier, RewardModel)
             channel.handlers = (scorer := VerifierWorker(verifier)).handlers
             return await scorer.warm_up()
@@ -72,29 +73,28 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
 
 def _set_limits(pulse: Pulse, config: Any) -> None:
     """Only a gateway's workers have any. The newest release's hold."""
-    if "release" in config:
-        pulse.hang_seconds, pulse.load_seconds = config["serve"]["hang_seconds"], config["deploy"]["start_seconds"]
+    pulse.hang_seconds, pulse.load_seconds = config["serve"]["hang_seconds"], config["deploy"]["start_seconds"]
 
 
 def _settings(config: Any) -> Settings:
-    return Settings.parse(drop_retired({key: value for key, value in config.items() if key != "release"})).for_serving()
+    return Settings.parse(drop_retired(config)).for_serving()
 
 
-def _require_pinned(config: Any, key: str, found: str | None, name: str) -> None:
-    if config.get("release", {}).get(key, found) != found:
+def _require_pinned(pins: Pins, key: str, found: str | None, name: str) -> None:
+    if pins.get(key, found) != found:
         raise InputError(
             f"The files of {name} have changed since this release was made, so it cannot be served from them. "
             "Put them back, or deploy a new release."
         )
 
 
-def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Profile:
+def _profile(generator: Generator, config: Any, pins: Pins, remote: Verifier | None) -> Profile:
     """The configured search, and each built-in one that suits the verifier. A request can only name one of these."""
     settings, verifier = _settings(config), remote
     if remote is None:
         stored = locate_verifier(settings)
         verifier = open_verifier(settings, stored)
-        _require_pinned(config, "verifier", verifier_digest(settings, stored), settings.verifier.uri or "the verifier")
+        _require_pinned(pins, "verifier", verifier_digest(settings, stored), settings.verifier.uri or "the verifier")
     strategies, searches = {settings.search_name: settings.strategy(verifier)}, {settings.search_name: settings.search}
     for file in sorted((resources.files("branchwise.conf") / "search").iterdir(), key=str):
         other = replace(settings, search=yaml.safe_load(file.read_text(encoding="utf-8")))
@@ -103,7 +103,7 @@ def _profile(generator: Generator, config: Any, remote: Verifier | None) -> Prof
                 strategies[other.search_name], searches[other.search_name] = other.strategy(verifier), other.search
     options = {name: {key: x for key, x in search.items() if key != "_target_"} for name, search in searches.items()}
     stages = earlier_stages(settings, generator)
-    _require_pinned(config, "stages", stages_digest(settings), "a stage of the cascade")
+    _require_pinned(pins, "stages", stages_digest(settings), "a stage of the cascade")
     last = next(reversed(settings.cascade.stages), None)
     return Profile(settings.prompt, strategies, options, settings.serve.max_budget, stages, last)
 

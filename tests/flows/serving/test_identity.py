@@ -49,12 +49,6 @@ def test_the_seed_the_budget_and_a_verifiers_files_each_make_another_release(tmp
     assert (len({each.digest for each in releases}), len({each.generator for each in releases})) == (7, 1)
 
 
-def test_a_gateway_from_before_the_later_settings_can_read_a_release(tiny):
-    assert release(f"model.name={tiny}").to_fields()["serve"].keys() == {
-        *("host", "port", "allow_no_key", "queue", "deadline", "max_budget", "efforts")
-    }
-
-
 @pytest.mark.process
 def test_a_run_is_not_resumed_with_other_files_or_another_pool_for_its_verifier(run, tmp_path):
     overrides = f"model.name={save_tiny(tmp_path / 'model')}", f"verifier.uri={save_trl(tmp_path / 'prm')}"
@@ -70,7 +64,9 @@ def test_a_run_is_not_resumed_with_other_files_or_another_pool_for_its_verifier(
 
 
 @pytest.mark.process
-def test_overwritten_weights_are_served_by_no_rollback_or_restart_and_a_hung_worker_by_no_deploy(run, tmp_path, capsys):
+def test_overwritten_weights_are_served_by_no_rollback_or_restart_and_a_hung_worker_by_no_deploy(
+    run, tmp_path, capsys, monkeypatch
+):
     server, folder = Server(home(), free_port()), tmp_path / "model"
     port = f"serve.port={server.port}"
 
@@ -89,6 +85,13 @@ def test_overwritten_weights_are_served_by_no_rollback_or_restart_and_a_hung_wor
         assert not set(first) & set(second)
         with pytest.raises(SystemExit, match="have changed since this release was made"):
             main(["deploy", "rollback", port])
+
+        with monkeypatch.context() as patch:
+            patch.setattr("branchwise.flows.resources.gateway_main.installed_version", lambda: "a later one")
+            for command in (lambda: deploy("upgraded", seed=1), lambda: main(["deploy", "rollback", port])):
+                with pytest.raises(SystemExit, match=r"another version of Branchwise\. Run `branchwise deploy stop"):
+                    command()
+            main(["deploy", "status", port])
 
         generator.suspend()
         replacement, third = deploy("third", seed=1)
