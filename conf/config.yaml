@@ -78,6 +78,7 @@ sampling: # `model` for any of them, or sampling=model for all: as the model's g
 data:
   path: null # JSONL, JSON, CSV, TSV, Parquet or .xlsx, gzipped or not
   train_path: null # null: training problems are a share of `path`
+  answers_path: null # a second file with the answers of `path`, by id
   hub: { id: null, subset: null, test: test, train: null } # a data set, its configuration and the names of its splits
   columns: { question: null, answer: null, id: null } # null: the usual names. The question may be a list
   template: null # builds the question from columns, as in "{Story} Now: {Task}"

@@ -14,6 +14,7 @@ from branchwise.engine.data.builtin import builtin_problems
 from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, Schema, header_names, parse_problems
 from branchwise.engine.data.columns.answers import AnswerLists
 from branchwise.engine.data.columns.choices import OptionsBy
+from branchwise.engine.data.columns.columns import require
 from branchwise.engine.data.columns.notation import DecimalMark
 from branchwise.engine.data.columns.problems import limited
 from branchwise.engine.data.columns.roles import HINTS
@@ -23,6 +24,7 @@ from branchwise.engine.data.readers import Row, make_row, read_rows
 from branchwise.engine.data.splits import is_held_out, side
 from branchwise.engine.errors import InputError, first_line, require_positive
 from branchwise.engine.problem import Problem, family
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.label import Label
@@ -61,6 +63,7 @@ class DataConfig:
     answer_lists: AnswerLists | None = None
     decimal_mark: DecimalMark | None = None
     options_by: OptionsBy | None = None
+    answers_path: str | None = None
 
     def __post_init__(self) -> None:
         require_positive("data", limit=self.limit)
@@ -94,9 +97,17 @@ class DataConfig:
 
     def rows(self, path: Path, more_names: Iterable[str | None] = ()) -> Iterator[Row]:
         names = header_names(*self.columns.names, *re.findall(r"\{([^{}]+)\}", self.template or ""), *more_names)
-        return read_rows(
+        rows = read_rows(
             path.expanduser(), names, encoding=self.encoding, header=self.header, sheet=self.sheet, hints=HINTS
         )
+        answers = self._answers_of(path)
+        return _joined(rows, read_rows(answers, names), self.columns.id) if answers else rows
+
+    def _answers_of(self, path: Path) -> Path | None:
+        """Returns the second file of a set that keeps its answers apart. BFCL's is in a folder beside the first."""
+        if self.answers_path and path != Path(self.train_path or ""):
+            return Path(self.answers_path).expanduser()
+        return beside if (beside := path.expanduser().parent / "possible_answer" / path.name).is_file() else None
 
     def infer_task(
         self, rows: Sequence[Row] | None = None, *, response: str | None = None, own_grader: bool = False
@@ -123,7 +134,7 @@ class DataConfig:
 
     def _version(self) -> tuple["DataConfig", tuple[object, ...]]:
         """Returns a key for a cache, which changes when a file does."""
-        paths = [Path(path).expanduser() for path in (self.path, self.train_path) if path]
+        paths = [Path(path).expanduser() for path in (self.path, self.train_path, self.answers_path) if path]
         states = [(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()]
         return replace(self, split=None, limit=None), tuple(states)
 
@@ -132,7 +143,7 @@ class DataConfig:
     ) -> list[Problem]:
         limit, schema = limit or self.limit, self.schema(task or Math())
         if not (self.path or self.hub.id):
-            if self.template or isinstance(base_task(schema.task), Code | Choice | Label):
+            if self.template or isinstance(base_task(schema.task), Code | Choice | Label | Calls):
                 raise InputError(
                     "The built-in problems are plain arithmetic. For this task or template, set data.path."
                 )
@@ -186,6 +197,18 @@ def digest(problems: Sequence[Problem]) -> str:
     for problem in problems:
         hashed.update(json.dumps([problem.id, problem.question, *problem.answers]).encode())
     return hashed.hexdigest()[:16]
+
+
+def _joined(rows: Iterable[Row], answers: Iterable[Row], column: str | None) -> Iterator[Row]:
+    """Gives each row the fields of the answer with its id."""
+    by_id: dict[str, Row] = {}
+    for answer in limited(answers):
+        if by_id.setdefault(key := require(answer, "id", column).value, answer) is not answer:
+            raise InputError(f"{answer.where}: the id {key!r:.60} is used twice. Give each problem one answer.")
+    for row in rows:
+        if (key := require(row, "id", column).value) not in by_id:
+            raise InputError(f"{row.where}: the file of answers has none with the id {key!r:.60}. Add it.")
+        yield row._replace(fields=row.fields | by_id[key].fields, original=row.original | by_id[key].original)
 
 
 def _hub_rows(hub: HubData, split: str | None) -> Iterator[Row]:

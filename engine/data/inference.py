@@ -16,6 +16,7 @@ from branchwise.engine.data.columns.programs import has_tests
 from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.columns.roles import count_words, names_labels
 from branchwise.engine.data.columns.schema import Schema
+from branchwise.engine.data.columns.tools import has_calls
 from branchwise.engine.data.readers import Row, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.label import MAX_LABELS, label_words
@@ -34,7 +35,7 @@ _ASKS_A_NUMBER = re.compile(r"(?i)how (?:many|much)|[?\uff1f]\s*$")
 
 
 class Inferred(NamedTuple):
-    name: Literal["code", "choice", "math", "label", "text"]
+    name: Literal["code", "calls", "choice", "math", "label", "text"]
     reason: str  # a clause that can follow "since"
     labels: tuple[str, ...] = ()
 
@@ -55,6 +56,8 @@ def infer_task(files: Files, schema: Schema, response: str | None = None, own_gr
     head = [row for rows in files for row in rows[:_HEAD]]
     if any(map(has_tests, head)):
         return Inferred("code", "its rows have tests")
+    if any(has_calls(row, response is not None) for row in head):
+        return Inferred("calls", "its rows have tools or gold calls")
     has_gold = schema.columns.answer or any(has_column(row, "answer") or read_options(row) for row in head)
     if own_grader and not has_gold:
         return _infer([], ())  # a grader needs no answer, so no other column is taken for one

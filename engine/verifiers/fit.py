@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from branchwise.engine.calls import Conversation
 from branchwise.engine.data.columns.targets import base_task
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.label import Label
@@ -30,6 +32,8 @@ def _misfit(row: Labelled, task: Task) -> str | None:
     has_code = any("```" in step or step.startswith("def ") for step in row.steps)
     if isinstance(task, Code):
         return None if has_code else "have no code"
+    if isinstance(task, Calls):
+        return None if Conversation.loads(row.question) else "are to questions with no tools"
     if isinstance(task, Choice):
         return None if has_options else "are to questions with no options"
     if isinstance(task, Label):

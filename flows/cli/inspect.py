@@ -23,7 +23,7 @@ from branchwise.flows.process.console import print_json
 log = logging.getLogger(__name__)
 
 _OF_DATA = "template", "header", "encoding", "seed", "sheet", "answer_lists", "decimal_mark", "options_by"
-_SETTINGS = (*(f"data.{name}" for name in _OF_DATA), "task", "grader")
+_SETTINGS = (*(f"data.{name}" for name in _OF_DATA), "data.answers_path", "task", "grader")
 
 
 def inspect(invocation: Invocation) -> None:

@@ -43,6 +43,11 @@ _USUAL_NAMES = {
     ),  # these name the answer only beside options: elsewhere they are verdicts
     "choices": ("choices options endings", "question.choices"),
     "tests": ("test_list tests test",),
+    "tools": ("tools", "functions", "function"),
+    "calls": (
+        "ground_truth gold_calls expected_calls expected_tool_calls answer answers target expected",
+        "tool_calls",
+    ),
     "id": ("id", "unique_id", "uid", "problem_id", "question_id", "task_id"),
     "difficulty": ("difficulty", "level", "difficulty_level"),
     "response": ("response", "completion output generation prediction model_output model_response model_answer"),
@@ -51,6 +56,7 @@ _GROUPS = {role: [group.split() for group in groups] for role, groups in _USUAL_
 _SETTINGS = {role: role for role in ("question", "answer", "id", "response")} | {
     "code_question": "question",
     "tests": "answer",
+    "calls": "answer",
 }
 _ABSENT = object()
 _DEBRIS = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the padding of fixed-width exports

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from branchwise.engine.data.columns.columns import find, require
 from branchwise.engine.data.columns.gold import Gold, is_prose, settle
 from branchwise.engine.data.columns.notation import DecimalMark, decimal_mark, require_intact
-from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.columns.targets import base_task, interprets_gold, is_users_own, needs_gold, read_target
 from branchwise.engine.data.columns.unused import Unused
@@ -108,8 +107,7 @@ def as_json(row: Row) -> dict[str, Any]:
 
 def _parse(row: Row, schema: Schema) -> _Parsed:
     columns, task = schema.columns, schema.task
-    role = "code_question" if isinstance(base_task(task), Code) else "question"
-    names, question = read_question(row, columns, schema.template, role)
+    names, question = schema.question(row)
     gold = read_target(row, columns.answer, task, f"{schema.seed}:{question}", schema.answer_lists)
     key = require(row, "id", columns.id) if columns.id else find(row, "id")
     if key and not key.value:

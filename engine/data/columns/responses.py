@@ -10,12 +10,13 @@ from branchwise.engine.data.columns.columns import require, text, verbatim
 from branchwise.engine.data.columns.gold import Gold
 from branchwise.engine.data.columns.notation import with_point
 from branchwise.engine.data.columns.problems import as_json, limited, mark_of, settle_for
-from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.columns.targets import interprets_gold, read_target
+from branchwise.engine.data.columns.tools import read_reply
 from branchwise.engine.data.readers import Row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.grading import grade
 from branchwise.engine.tasks.math import Math, is_correct
 
@@ -29,7 +30,8 @@ def regrade(
     read = limited(rows)
     schema = (schema or Schema()).fitted(read, response or "")
     task = schema.task
-    responses = [require(row, "response", response, text if interprets_gold(task) else verbatim).value for row in read]
+    as_reply = text if interprets_gold(task) else read_reply if isinstance(task, Calls) else verbatim
+    responses = [require(row, "response", response, as_reply).value for row in read]
     golds = [read_target(row, schema.columns.answer, task, lists=schema.answer_lists) for row in read]
     delimiter = read[0].layout.delimiter if read else None
     if delimiter == ";" and interprets_gold(task):  # the spreadsheet also wrote any response that is a bare number
@@ -57,6 +59,6 @@ def _by_letter_or_text(gold: Gold, response: str) -> bool:
 def _problem(row: Row, gold: Gold, schema: Schema) -> Problem:
     question = ""
     with suppress(*[] if schema.template or schema.columns.question else [InputError]):  # grading can do without one
-        question = read_question(row, schema.columns, schema.template)[1]
+        question = schema.question(row)[1]
     asked = gold.options.after(question) if gold.options else question
     return Problem(f"at {row.where}", asked, gold.answer, row=as_json(row), aliases=gold.answers[1:])

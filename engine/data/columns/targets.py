@@ -5,8 +5,10 @@ from branchwise.engine.data.columns.choices import read_options, shuffled_option
 from branchwise.engine.data.columns.columns import Cell, require, text, verbatim
 from branchwise.engine.data.columns.gold import Gold, read_gold
 from branchwise.engine.data.columns.programs import read_tests
+from branchwise.engine.data.columns.tools import read_gold_calls
 from branchwise.engine.data.readers import Row
 from branchwise.engine.tasks.auto import Auto
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.grading import OwnTask, WithGrader
@@ -43,6 +45,9 @@ def read_target(
     if isinstance(code := base_task(task), Code):
         tests = read_tests(row, column, code.public_tests)
         return Gold(row.where, ", ".join(tests.columns), (tests.hidden.dumps(),), None, tests)
+    if isinstance(task, Calls):
+        name, calls = read_gold_calls(row, column)
+        return Gold(row.where, name, (calls,) if calls else (), None)
     read = text if isinstance(base_task(task), Label) else verbatim
     cell = read_answers(row, "answer", column, read, lists or (None if needs_gold(task) else "whole"))
     name, answers = cell or (require(row, "answer", column) if column or needs_gold(task) else Cell("", ()))

@@ -27,8 +27,15 @@ def is_placeholder(answer: str) -> bool:
 
 
 def newest_feedback(record: Path) -> dict[str, Any]:
-    """Returns its row, which has the `task` and the `prompt` that were served, unless the record is an early one."""
-    return next((tree for _, _, tree in _newest_first(record)), {})
+    """Returns its row, which has the `task` and the `prompt` that were served, unless the record is an early one.
+
+    If any request had tools, the prompt takes conversations, so that a head reads each one as it was served.
+    """
+    trees = (tree for _, _, tree in _newest_first(record))
+    newest = next(trees, {})
+    if "prompt" in newest and any(tree.get("prompt", {}).get("calls") for tree in trees):
+        newest["prompt"]["calls"] = True
+    return newest
 
 
 def feedback_trees(record: Path) -> Iterator[Row]:
