@@ -36,7 +36,7 @@ model:
   context: null # null: the model's own
   batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
   quantize: null # int8: round the weights as they load, for speed on a CPU
-  cuda_graphs: false # replay each pass as a CUDA graph
+  cuda_graphs: true # on a GPU, replay each pass as a CUDA graph
   fair: false # searches take turns, so that a long one cannot hold up the others. Always true behind a gateway
   speculate: null # speculative decoding: true, false, or the most tokens to draft at a time. null: true on a CPU
   url: null # http://HOST:PORT/v1 of a server that runs the model. Its key goes in BRANCHWISE_MODEL_API_KEY
@@ -46,7 +46,7 @@ model:
 
 kv:
   pages: null # null: what fits in memory_gb
-  memory_gb: null # null: 4 on a CPU, half of the free memory on a GPU
+  memory_gb: null # null: 4 on a CPU, most of a GPU's free memory, or half when serving
   page_size: 16
   dtype: auto # the model's, or float16 with quantize=int8. A CPU takes float32 or float16
   host_gb: null # of host memory on each rank, for evicted pages. null: they are computed again
@@ -115,7 +115,7 @@ verifier:
   kv: { pages: null, memory_gb: null, page_size: 16, dtype: auto, host_gb: null, bus: null }
   quantize: null
   batch_tokens: null
-  cuda_graphs: false
+  cuda_graphs: true
   workers: null # processes of its own, for a separate model. null: 1 behind a gateway, else 0
   socket: null # of `branchwise host-verifiers`, which then starts those workers
 

@@ -17,9 +17,10 @@ from branchwise.engine.kv.offload.transfers import Transfers
 from branchwise.engine.marks import Decisive, Neutral
 from branchwise.kernels.plan import upload
 
-_GIB = 2**30
-_CPU_DEFAULT_BYTES = 4 * _GIB
+GIB = 2**30
+_CPU_DEFAULT_BYTES = 4 * GIB
 _TRANSFER_BYTES = 2**26  # bounds the device memory that a transfer takes beside the pool
+_MOVED_AS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # by item size: not every operation takes FP8
 MAX_PAGES = 2**22
 
 
@@ -37,7 +38,7 @@ class KVShape:
 
 @dataclass(frozen=True)
 class KVConfig:
-    """The pool has `pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or half a GPU's free memory.
+    """The pool has `pages` if set, else what fits in `memory_gb`, else 4 GiB on a CPU or most of a GPU's free memory.
 
     `host_gb` and `bus` enable the offload tiers, which keep pages outside the pool.
     """
@@ -62,18 +63,19 @@ class KVConfig:
         if (self.pages or 0) > MAX_PAGES:
             raise InputError(f"kv.pages can be at most {MAX_PAGES}, not {self.pages}.")
 
+    def is_automatic(self, device: torch.device) -> bool:
+        """Whether `runtime.pools` sizes the pool. It has one page until then."""
+        return device.type != "cpu" and self.pages is None and self.memory_gb is None
+
     def pool_pages(self, shape: KVShape, device: torch.device) -> int:
-        if self.pages is not None:
-            return self.pages
-        if self.memory_gb is not None:
-            budget = self.memory_gb * _GIB
-        else:
-            budget = torch.cuda.mem_get_info(device)[0] / 2 if device.type == "cuda" else _CPU_DEFAULT_BYTES
+        if self.pages is not None or self.is_automatic(device):
+            return self.pages or 1
+        budget = self.memory_gb * GIB if self.memory_gb else _CPU_DEFAULT_BYTES
         return max(1, int(min(budget / (shape.bytes_per_token * self.page_size), MAX_PAGES)))
 
     def transfers(self, store: "KVStore", identity: str, warn: Callable[[str], None]) -> Transfers | None:
         """Builds the offload tiers, if any. `identity` names the model, or one rank's shard of it, on the bus."""
-        stores: list[PageStore] = [HostStore(int(self.host_gb * _GIB))] if self.host_gb else []
+        stores: list[PageStore] = [HostStore(int(self.host_gb * GIB))] if self.host_gb else []
         if self.bus:
             namespace = f"{identity}:{str(store.keys.dtype).removeprefix('torch.')}:{self.page_size}"
             stores.append(BusStore(self.bus, namespace, store.page_bytes, warn))
@@ -92,14 +94,14 @@ class KVStore:
         """Reallocates the pool, which discards its contents."""
         shape, page_size = self.shape, self._page_size
         try:
-            flat = _zeros(pages * self.page_bytes, self._device).view(shape.dtype)
+            flat = _zeros(pages * self.page_bytes, self._device).view(_MOVED_AS[shape.dtype.itemsize])
         except (OSError, OverflowError, torch.OutOfMemoryError) as error:
             raise InputError(
-                f"A KV pool of {pages * self.page_bytes / _GIB:.1f} GiB cannot be allocated ({first_line(error)}). "
+                f"A KV pool of {pages * self.page_bytes / GIB:.1f} GiB cannot be allocated ({first_line(error)}). "
                 "Lower kv.pages or kv.memory_gb."
             ) from None
         self._pool = flat.view(2 * shape.layers, pages, -1)
-        keys, values = self._pool.chunk(2)
+        keys, values = self._pool.view(shape.dtype).chunk(2)
         self.keys = keys.view(-1, pages, shape.kv_heads, shape.head_dim, page_size)
         self.values = values.view(-1, pages, shape.kv_heads, page_size, shape.head_dim)
 

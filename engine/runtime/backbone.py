@@ -3,13 +3,14 @@
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from branchwise.engine.kv.offload.transfers import Transfers
 from branchwise.engine.kv.store import KVStore
 from branchwise.engine.models.llama import Decoder
 from branchwise.engine.runtime.batch import Batch, Integers
-from branchwise.engine.runtime.graphs import Graphs
-from branchwise.engine.runtime.requests import Taps
+from branchwise.engine.runtime.graphs import Agree, Graphs
+from branchwise.engine.runtime.requests import PoolMemory, Taps
 from branchwise.kernels.plan import AttentionPlan, upload
 
 _ALIGNMENT = 4  # rows. Triton compiles again for an array that does not start on 16 bytes
@@ -25,11 +26,25 @@ class Backbone:
         transfers: Transfers | None = None,
         table_shape: tuple[int, int] = (1, 1),
         graphs: bool = False,
+        agree: Agree = bool,
     ) -> None:
         self.decoder, self.store, self.transfers = decoder, store, transfers
-        self.graphs = Graphs(decoder.device) if graphs else None
+        self.graphs: Graphs | None = None
         self._host_tables = np.full(table_shape, -1, np.int32)
         self._tables = upload(self._host_tables, decoder.device)
+        if graphs and decoder.device.type == "cuda":
+            self.start_graphs(agree)
+
+    def start_graphs(self, agree: Agree = bool) -> None:
+        """Turns graphs on, if they pass. The first token checks the kernels, and the next two check a graph."""
+        zero, first_page = np.zeros(1, np.int32), np.zeros((3, 1), np.int32)
+        for position in range(3):
+            self.run(Batch(np.array([[position], [0], [position]], np.int32), zero, zero, first_page, (), [], []))
+            if not self.graphs:
+                if not agree(self.decoder.capturable(self.store)):
+                    break
+                self.graphs = Graphs(self.decoder.device, agree)
+        self.clear_tables()
 
     @torch.inference_mode()
     def run(self, batch: Batch, drawn: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -43,7 +58,7 @@ class Backbone:
         for load in batch.loads:
             assert self.transfers
             self.transfers.load(load)
-        bucket = self.graphs.bucket(count) if self.graphs and self.decoder.capturable(self.store) else None
+        bucket = self.graphs.bucket(count) if self.graphs else None
         size = bucket or count
         padded = np.zeros((3, -(-size // _ALIGNMENT) * _ALIGNMENT), np.int32)
         padded[2] = -1
@@ -62,8 +77,14 @@ class Backbone:
         return outputs[0].index_select(0, last_rows), _pool(outputs[1], last_rows, batch) if batch.taps else None
 
     def resize(self, pages: int) -> None:
+        if self.graphs:
+            self.graphs.clear()
         self.store.resize(pages)
-        self.graphs = self.graphs and Graphs(self.decoder.device)
+        torch.cuda.empty_cache()
+
+    def memory(self) -> PoolMemory:
+        gpu = self.store.keys.get_device()
+        return PoolMemory(gpu, torch.cuda.mem_get_info(gpu)[0], self.store.page_bytes)
 
     @torch.inference_mode()
     def clear_tables(self) -> None:
@@ -85,7 +106,8 @@ class Backbone:
             growth = np.where(needed > shape, 2 * needed - shape, 0)
             self._host_tables = np.pad(self._host_tables, [(0, each) for each in growth], constant_values=-1)
             self._tables = upload(self._host_tables, device)
-            self.graphs = self.graphs and Graphs(device)
+            if self.graphs:
+                self.graphs.clear()
         self._host_tables[seats, columns] = pages
         if device.type != "cpu":  # on a CPU the two share their memory
             uploaded = upload(changes, device)
@@ -93,8 +115,9 @@ class Backbone:
 
 
 def _pool(tapped: Tensor, last_rows: Tensor, batch: Batch) -> Tensor:
-    pooled = tapped.index_select(0, last_rows).float()
-    for chunk in np.flatnonzero(batch.observed != 1).tolist():
-        end = batch.last_rows[chunk] + 1
-        pooled[chunk] = tapped[end - batch.observed[chunk] : end].sum(0, dtype=torch.float32)
-    return pooled
+    if (batch.observed == 1).all():
+        return tapped.index_select(0, last_rows).float()
+    ends = batch.observed.cumsum()
+    rows = np.arange(ends[-1]) + (batch.last_rows + 1 - ends).repeat(batch.observed)
+    rows, starts = (upload(each, tapped.device) for each in (rows, ends - batch.observed))
+    return embedding_bag(rows, tapped.flatten(1).float(), starts, mode="sum").unflatten(1, tapped.shape[1:])

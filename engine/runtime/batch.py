@@ -35,12 +35,13 @@ class BatchBuilder:
     """Builds batches. A seat is a row of the backbone's page tables; a branch keeps the seat that holds its table."""
 
     def __init__(self) -> None:
+        self.taps: set[Taps] = set()  # of the last batch's requests
         self._tables: list[bytes] = []  # by seat
         self._held: list[tuple[int, int]] = []  # each seat's revision and last page
         self._by_revision: dict[int, int] = {}
         self._by_page: dict[int, int] = {}
         self._order: list[int] = []  # seats sorted by table, so that those which share pages are adjacent
-        self._ranks = np.empty(0, np.intp)  # each seat's place in that order
+        self._ranks = np.empty(0, np.uint16)  # each seat's place in that order, in a type that sorts by radix
 
     def build(self, plan: Plan) -> Batch:
         seats, changes = self._seat([request.branch for request in plan.requests])
@@ -49,12 +50,16 @@ class BatchBuilder:
         positions = np.arange(len(tokens)) + (ends - row_ends).repeat(sizes)
         row_seats = pack(seats).repeat(sizes)
         order = self._ranks[row_seats].argsort(kind="stable")
+        places = np.empty(len(order), np.int32)
+        places[order] = np.arange(len(order))
+        taps = [request.taps for request in plan.requests]
+        self.taps = {taps[0]} if taps.count(taps[0]) == len(taps) else set(taps)  # comparing is faster than hashing
         return Batch(
             rows=np.array([tokens, row_seats, positions], np.int32).take(order, 1),
-            last_rows=order.argsort()[row_ends - 1].astype(np.int32),
+            last_rows=places[row_ends - 1],
             observed=pack(plan.pooled),
             changes=changes,
-            taps=tuple(sorted(set().union(*{request.taps for request in plan.requests}))),
+            taps=tuple(sorted(set().union(*self.taps))),
             copies=plan.copies,
             loads=plan.loads,
         )
@@ -78,7 +83,7 @@ class BatchBuilder:
                     self._write(next(vacant), branches[index], changes)
                 seats[index] = by_revision[branches[index].revision]
             self._order.sort(key=tables.__getitem__)
-            self._ranks = pack(self._order).argsort()
+            self._ranks = pack(self._order).argsort().astype(np.min_scalar_type(len(tables)))
         return seats, np.ascontiguousarray(pack(changes).reshape(-1, 3).T)
 
     def _write(self, seat: int, branch: Branch, changes: list[int]) -> None:

@@ -4,7 +4,6 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import repeat
 from subprocess import Popen
 
@@ -21,10 +20,12 @@ from branchwise.engine.runtime.requests import (
     ForwardOutput,
     MaskedSampling,
     Plan,
+    PoolMemory,
     Sampling,
     State,
     Taps,
 )
+from branchwise.engine.runtime.states import Block, States
 from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import upload
 
@@ -32,14 +33,6 @@ Head = Callable[[Tensor], Tensor]
 
 _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits take
 _BANNED = -3e4  # a logit that fp16 can hold, and that no temperature brings back
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class _PassOutput:
-    """A pass's outputs, with a row for each chunk. A `State` is a pair of an output and a row index."""
-
-    hidden: Tensor
-    features: dict[Taps, Tensor]
 
 
 class DeviceExecutor(Executor):
@@ -51,7 +44,7 @@ class DeviceExecutor(Executor):
         self.seconds = 0.0  # spent in the model or waiting for it, excluding planning
         self.reduce_seconds = 0.0  # the part of `seconds` spent in all-reduce
         self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
-        self._builder = BatchBuilder()
+        self._builder, self._states = BatchBuilder(), States()
         self._drawn: Tensor | None = None  # the last sample's tokens
 
     @abstractmethod
@@ -64,21 +57,20 @@ class DeviceExecutor(Executor):
         with self._timed():
             hidden, pooled = self._run(batch)
         self.passes, self.rows = self.passes + 1, self.rows + len(plan.tokens)
-        output = _PassOutput(hidden, {})
+        output = Block(hidden, {})
         if pooled is not None:
-            for taps in {request.taps for request in plan.requests} - {()}:
-                own = (
-                    pooled if taps == batch.taps else torch.stack([pooled[:, batch.taps.index(tap)] for tap in taps], 1)
-                )
-                earlier = self._features([request.state for request in plan.requests], taps, own)
-                output.features[taps] = earlier + own
+            states = [request.state for request in plan.requests]
+            for taps in self._builder.taps - {()}:
+                columns = [batch.taps.index(tap) for tap in taps]
+                own = pooled if taps == batch.taps else torch.stack([pooled[:, column] for column in columns], 1)
+                output.features[taps] = self._states.features(states, taps, own) + own
         return list(zip(repeat(output), range(len(plan))))
 
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
         """Applies the head. A CPU does so once for siblings that share a state; on a GPU that would only add copies."""
         distinct = states if self.overlaps else list(dict.fromkeys(states))
-        logits = self.head(self._gather(distinct, lambda output: output.hidden))
+        logits = self.head(self._states.hidden(distinct))
         if len(distinct) == len(states):
             return logits
         places = {state: place for place, state in enumerate(distinct)}
@@ -103,25 +95,24 @@ class DeviceExecutor(Executor):
         return drawn
 
     def keep(self, state: State) -> State:
-        output, row = state
-        features = {taps: each.narrow_copy(0, row, 1) for taps, each in output.features.items()}
-        return _PassOutput(output.hidden.narrow_copy(0, row, 1), features), 0
+        return self._states.keep(state)
 
     @torch.inference_mode()
     def export(self, states: Sequence[State], taps: Sequence[Taps]) -> Callable[[], list[ForwardOutput] | None]:
         """Starts downloading the outputs. An exported state starts new requests, so it holds no features."""
-        kept = [(_PassOutput(output.hidden.narrow_copy(0, row, 1), {}), 0) for output, row in states]
-        pooled = [index for index, (output, _) in enumerate(states) if taps[index] in output.features]
-        wanted = [states[index][0].features[taps[index]][states[index][1]] for index in pooled]
-        download = Download(
-            [*([torch.cat(wanted)] if wanted else []), *([self.logits(states)] if self._scores else [])]
-        )
+        kept = [self._states.keep(state, features=False) for state in states]
+        pooled: dict[Taps, list[int]] = {}
+        for index, (block, _) in enumerate(states):
+            if taps[index] in block.features:
+                pooled.setdefault(taps[index], []).append(index)
+        wanted = [self._states.features([states[index] for index in own], each) for each, own in pooled.items()]
+        download = Download([*wanted, self.logits(states)] if self._scores else wanted)
 
         def arrived() -> list[ForwardOutput] | None:
             if (arrays := download.poll()) is None:
                 return None
-            rows = iter(arrays[0] if wanted else ())
-            features = {index: np.array([next(rows) for _ in taps[index]]) for index in pooled}
+            parts = zip(pooled.values(), arrays, strict=False)
+            features = {index: row.copy() for own, rows in parts for index, row in zip(own, rows, strict=True)}
             log_odds = arrays[-1].tolist() if self._scores else [None] * len(kept)
             return [ForwardOutput(state, features.get(index), log_odds[index]) for index, state in enumerate(kept)]
 
@@ -141,21 +132,6 @@ class DeviceExecutor(Executor):
             drawn = self.backend.sample(logits[rows], noise[rows], other.temperature, other.top_k, other.top_p)
             tokens[rows], logprobs[rows] = drawn
         return tokens, logprobs
-
-    def _features(self, states: Sequence[State], taps: Taps, like: Tensor) -> Tensor:
-        """Gathers each request's features so far, which are zero if it has observed nothing yet."""
-        nothing = _PassOutput(like, {taps: torch.zeros_like(like[:1])}), 0
-        known = [state if state and taps in state[0].features else nothing for state in states]
-        return self._gather(known, lambda output: output.features[taps])
-
-    def _gather(self, states: Sequence[State], part: Callable[[_PassOutput], Tensor]) -> Tensor:
-        parts = {output: part(output) for output in dict.fromkeys([output for output, _ in states])}
-        starts, total = {}, 0
-        for output, each in parts.items():
-            starts[output], total = total, total + each.shape[0]
-        whole = torch.cat(list(parts.values())) if len(parts) > 1 else parts[states[0][0]]
-        rows = [starts[output] + row for output, row in states]
-        return whole if rows == list(range(total)) else whole.index_select(0, upload(pack(rows), self.device))
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -184,6 +160,12 @@ class ModelExecutor(DeviceExecutor):
 
     def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         return self.backbone.run(batch, self._drawn)
+
+    def resize(self, pages: int) -> None:
+        self.backbone.resize(pages)
+
+    def memory(self) -> list[PoolMemory]:
+        return [self.backbone.memory()]
 
     def recover(self) -> None:
         self._builder = BatchBuilder()

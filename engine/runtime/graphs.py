@@ -1,7 +1,9 @@
 """CUDA graphs of a forward pass, one for each bucket of rows: the host then launches a pass in one call."""
 
 import logging
-from collections.abc import Callable, Hashable
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,25 +15,35 @@ from branchwise.engine.errors import first_line
 log = logging.getLogger(__name__)
 
 Forward = Callable[[Tensor], list[Tensor]]
+Agree = Callable[[bool], bool]  # tells whether every rank that shares the pass's collectives has said True
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, 256, 32), *range(256, 1025, 64))
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Graph:
     replay: Callable[[], None]
     rows: Tensor
     outputs: list[Tensor]
+    checked: bool = False
 
 
 class Graphs:
-    """Captures each graph on first use, and checks it bit for bit against the eager pass. A failure disables all."""
+    """Captures each graph on its first use. On its second, the replay must match the eager pass bit for bit.
 
-    def __init__(self, device: torch.device) -> None:
-        self.captured: dict[Hashable, _Graph] = {}
+    That is a pass with other rows, so a value that the capture took from the host shows. A failure disables all graphs.
+    """
+
+    def __init__(self, device: torch.device, agree: Agree = bool) -> None:
         self.failed = False
-        self._device = device
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None  # one pass runs at a time
+        self._device, self._agree = device, agree
+        self.clear()
+
+    def clear(self) -> None:
+        """Discards the graphs, when a tensor that they address has been replaced."""
+        self.captured: dict[Hashable, _Graph] = {}
+        # All share one pool, since one pass runs at a time. A pool cannot be used again once its last graph has gone.
+        self._pool = torch.cuda.graph_pool_handle() if self._device.type == "cuda" else None
 
     def bucket(self, rows: int) -> int | None:
         """Returns the padded size, or None after a failure or for a pass too large for launch overhead to matter."""
@@ -39,21 +51,30 @@ class Graphs:
 
     def run(self, key: Hashable, forward: Forward, rows: Tensor) -> list[Tensor]:
         """Returns `forward(rows)`, in memory that the next pass overwrites. `forward` must be the same for a `key`."""
-        if graph := self.captured.get(key):
+        graph = self.captured.get(key)
+        if graph and graph.checked:
             graph.rows.copy_(rows)
             graph.replay()
             return graph.outputs
-        expected = forward(rows)
+        expected, fault = forward(rows), None
         try:
-            replay, outputs = self._capture(lambda: forward(rows))
-            replay()
-            torch.testing.assert_close(outputs, expected, rtol=0, atol=0, equal_nan=True)
-            self.captured[key] = _Graph(replay, rows, outputs)
+            if graph:
+                graph.rows.copy_(rows)
+                graph.replay()
+                torch.testing.assert_close(graph.outputs, expected, rtol=0, atol=0, equal_nan=True)
+                graph.checked = True
+            else:
+                replay, outputs = self._capture(lambda: forward(rows))
+                self.captured[key] = _Graph(replay, rows, outputs)
         except Exception as error:  # a mismatch, or anything that cannot be captured
-            self.failed = True
-            log.warning("A CUDA graph failed its check (%s), so passes are launched one by one.", first_line(error))
-            return forward(rows)  # the replay may have written wrong KV
-        return expected
+            fault = first_line(error)
+        if self._agree(fault is None):
+            return expected
+        self.failed = True
+        self.clear()
+        if fault is not None:
+            log.warning("A CUDA graph failed its check (%s), so passes are launched one by one.", fault)
+        return forward(rows)  # the replay may have written wrong KV
 
     def _capture(self, work: Callable[[], list[Tensor]]) -> tuple[Callable[[], None], list[Tensor]]:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache for each capture.
@@ -63,10 +84,23 @@ class Graphs:
             with torch.cuda.stream(_side_stream(self._device)):
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")  # offload threads keep running
                 try:
-                    outputs = work()
+                    with _refusing_to_wait():
+                        outputs = work()
                 finally:
                     graph.capture_end()
         return graph.replay, outputs
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Has torch raise before it waits for the device. A wait that reached CUDA would leave the capture unfinished."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # it calls itself a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @cache

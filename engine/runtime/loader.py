@@ -17,6 +17,7 @@ from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.linear import Projections, Shard
 from branchwise.engine.models.llama import EMBEDDINGS, Decoder
 from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.runtime import pools
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import Head, ModelExecutor
 from branchwise.engine.runtime.model import LoadedModel
@@ -48,7 +49,7 @@ class ModelOptions:
     context: Decisive[int | None] = None
     batch_tokens: Neutral[int | None] = None
     quantize: Decisive[str | None] = None
-    cuda_graphs: Neutral[bool] = False
+    cuda_graphs: Neutral[bool] = True
     fair: Neutral[bool] = False  # searches take turns. See `Scheduler`
     url: Neutral[str | None] = None  # of a server that runs the model, whose fingerprint is checked instead
     served_name: Decisive[str | None] = None
@@ -123,6 +124,7 @@ class ModelConfig(ModelOptions):
         return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
 
 
+@pools.resizing()
 def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
     config, identity = checkpoint.read_config(model.name), model_identity(model.name)
     context = checkpoint.context_length(model.name, config, model.context)
@@ -130,8 +132,6 @@ def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
     weights = checkpoint.Weights(model.name)
     head, source = EMBEDDINGS if config.tie_word_embeddings else "lm_head", model.projections(weights)
     if ranks > 1:
-        if model.cuda_graphs:
-            raise InputError("model.cuda_graphs is for one rank. Set it to false, or tensor_parallel to 1.")
         check_ranks(ranks, config, source.device)
     logits = source.linear(config.hidden_size, {head: config.vocab_size})
     if ranks > 1:
@@ -173,21 +173,16 @@ def build_runtime(
     store = KVStore(shape, pages, kv.page_size, decoder.device)
     transfers = kv.transfers(store, _bus_name(model) if kv.bus else "", log.warning)
     table_shape = model.rows(), -(-context // kv.page_size)
-    if model.cuda_graphs and decoder.device.type == "cpu":
-        raise InputError(f"{model.section}.cuda_graphs needs a GPU, and the model is on the CPU. Set it to false.")
     backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
-    elastic = decoder.device.type == "cuda" and kv.pages is None and kv.memory_gb is None
-    return _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv, elastic)
+    runtime = _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv)
+    if kv.is_automatic(decoder.device):
+        pools.manage(runtime)
+    return runtime
 
 
-def _runtime(
-    executor: Executor,
-    tiers: OffloadBackend | None,
-    pages: int,
-    model: ModelConfig,
-    kv: KVConfig,
-    elastic: bool = False,
-) -> Runtime:
+def _runtime(executor: Executor, tiers: OffloadBackend | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
+    if model.fair:  # it serves, and the next release or a retraining must fit beside it
+        pools.leave_room()
     cache = TreeCache(pages, kv.page_size)
     return Runtime(
         executor,
@@ -196,7 +191,6 @@ def _runtime(
         offloader=Offloader(cache, tiers, bool(kv.bus)) if tiers else None,
         drafter=Drafter(cache, model.drafts()) if model.drafts() else None,
         fair=model.fair,
-        elastic=elastic,
     )
 
 

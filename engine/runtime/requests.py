@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,14 @@ class ForwardOutput:
     log_odds: float | None = None
 
 
+class PoolMemory(NamedTuple):
+    """The bytes that one GPU has free, and that a page of an executor's KV pool takes there."""
+
+    gpu: int
+    free: int
+    page_bytes: int
+
+
 class Executor(ABC):
     """Queues work on a model. The defaults suit one whose states are plain values."""
 
@@ -68,6 +76,14 @@ class Executor(ABC):
 
     def recover(self) -> None:  # noqa: B027
         """Resets what it keeps between passes, after a pass has failed midway."""
+
+    def resize(self, pages: int) -> None:
+        """Reallocates the KV pool, and returns all unused memory to the GPU."""
+        raise NotImplementedError
+
+    def memory(self) -> list[PoolMemory]:
+        """Describes each GPU that holds a part of the KV pool."""
+        raise NotImplementedError
 
     def keep(self, state: State) -> State:
         """Returns a copy of the state that does not keep the rest of its pass's memory alive."""

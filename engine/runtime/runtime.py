@@ -7,6 +7,7 @@ rolls it back.
 
 import asyncio
 import gc
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -52,7 +53,7 @@ class Runtime:
     """One model and its cache. Cancelling an awaiting task withdraws its request.
 
     Passes run on the event loop's own thread: a second thread would get a second OpenMP team on the same cores.
-    `fair` is the scheduler's. An `elastic` runtime's pool may be resized while it is idle.
+    `fair` is the scheduler's.
     """
 
     def __init__(
@@ -64,10 +65,9 @@ class Runtime:
         offloader: Offloader | None = None,
         drafter: Drafter | None = None,
         fair: bool = False,
-        elastic: bool = False,
     ) -> None:
         self.executor, self.cache, self.batch_tokens = executor, cache, batch_tokens
-        self.offloader, self.drafter, self.elastic = offloader, drafter, elastic
+        self.offloader, self.drafter = offloader, drafter
         self.scheduler = Scheduler(cache, batch_tokens, offloader, fair)
         self.state_cache = StateCache(cache, executor.keep)
         self.sampled = 0  # tokens
@@ -76,10 +76,15 @@ class Runtime:
         self._exports: deque[tuple[list[Request], Callable[[], Sequence[ForwardOutput] | None]]] = deque()
         self._woke = False  # whether this tick has woken a caller
         self._driver: asyncio.Task[None] | None = None
+        self._thread = 0  # the driver's
 
     @property
     def idle(self) -> bool:
         return not (self._requests or self.cache.used_pages)
+
+    @property
+    def runs_on_another_thread(self) -> bool:
+        return not self.idle and self._thread != threading.get_ident()
 
     async def prefill(self, branch: Branch, usage: TreeUsage, observe: int = 1, taps: Taps = ()) -> ForwardOutput:
         """Computes the branch's pending tokens, and pools the `taps` over the last `observe` of them."""
@@ -110,7 +115,7 @@ class Runtime:
             raise ValueError("The branch already has a request. Fork it first.")
         self._requests[request.branch] = request
         if self._driver is None or self._driver.done():
-            self._driver = asyncio.create_task(self._drive())
+            self._driver, self._thread = asyncio.create_task(self._drive()), threading.get_ident()
         try:
             return await request.done
         finally:

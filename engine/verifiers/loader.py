@@ -12,6 +12,7 @@ from branchwise.engine.marks import Decisive
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import digest_files
 from branchwise.engine.models.tokenizer import Tokenizer
+from branchwise.engine.runtime import pools
 from branchwise.engine.runtime.loader import ModelConfig, ModelOptions, build_runtime
 from branchwise.engine.search.decision import Training
 from branchwise.engine.search.verifier import Verifier
@@ -71,6 +72,7 @@ def verifier_identity(source: str) -> str:
     return own if card and card.kind == "head" else f"{identify(VerifierModelConfig(source))}-{own}"
 
 
+@pools.resizing()
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
     model = options.model(name)
     config = checkpoint.read_config(name)

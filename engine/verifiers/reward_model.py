@@ -14,10 +14,8 @@ from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.errors import InputError, PrunedError, TooLongError
 from branchwise.engine.kv import Branch
 from branchwise.engine.kv.cache import common_length
-from branchwise.engine.runtime.pools import balance_pools
 from branchwise.engine.runtime.requests import TreeUsage
 from branchwise.engine.runtime.runtime import Runtime
-from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.verifier import Verifier
 
@@ -57,9 +55,6 @@ class RewardModel(Verifier):
     @property
     def context(self) -> int:
         return min(self._context, self.runtime.cache.pool.size * self.runtime.cache.page_size)
-
-    def check(self, generator: Generator) -> None:
-        balance_pools(*generator.runtimes, self.runtime)
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
         self._require_room(len(await self._tokenize(question, [step.strip() for step in steps])))

@@ -16,6 +16,7 @@ from branchwise.engine.generators import identify, load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import loaded
 from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.pools import leave_room
 from branchwise.engine.search.decision import require_fit
 from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.verifier import Verifier
@@ -50,6 +51,8 @@ def _files_of(model: ModelConfig) -> str:
 
 
 def load_engine(settings: Settings) -> Engine:
+    if settings.verifier.workers:
+        leave_room()
     generator = _generator(settings.model, settings.kv, settings.tensor_parallel, _files_of(settings.model))
     return Engine(generator, settings.prompt)
 

@@ -55,6 +55,8 @@ def serve(driver: Connection, replies: Connection) -> None:
     shard = Shard(plan_cuts(config, device), reduce)
     decoder = model.decoder(config, checkpoint.Weights(model.name), shard)
     shape = model.kv_shape(decoder, kv)
+    if kv.is_automatic(device):
+        kv = replace(kv, memory_gb=torch.cuda.mem_get_info(device)[0] / 2 / 2**30)
     pages = torch.tensor([kv.pool_pages(shape, device)], device=device)
     distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # every rank must use the same page numbers
     store = KVStore(shape, int(pages), kv.page_size, device)

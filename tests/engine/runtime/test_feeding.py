@@ -12,7 +12,6 @@ import torch
 from branchwise.engine import MCTS, Adaptive, Beam, BestOfN, InputError, Sampling, Strategy
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.runtime.batch import BatchBuilder
-from branchwise.engine.runtime.pools import balance_pools
 from branchwise.engine.runtime.requests import Plan
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head, Linear
@@ -92,16 +91,3 @@ def test_the_changes_keep_each_table_right_and_a_long_path_costs_one_a_page():
         if rng.random() < 0.1:
             cache.evict(rng.choice(leaves))
         run(rng.sample(leaves, rng.randint(1, len(leaves))))
-
-
-def test_two_pools_are_resized_to_the_same_tokens_in_the_same_memory_unless_a_setting_sized_one(tiny, tmp_path):
-    engines = tiny_engine(tiny, 400), tiny_engine(save_tiny(tmp_path, num_hidden_layers=6), 80)
-    small, large = runtimes = [engine.generator.runtime for engine in engines]
-    small.elastic = True  # as on a GPU
-    balance_pools(*runtimes)
-    assert (small.cache.pool.size, large.cache.pool.size) == (400, 80)
-    expected = engines[1].solve("Why?", Strategy(Beam())).tree
-    large.elastic = True
-    balance_pools(*runtimes)
-    assert [(each.cache.pool.size, each.executor.store.keys.shape[1]) for each in runtimes] == [(160, 160)] * 2
-    assert engines[1].solve("Why?", Strategy(Beam())).tree == expected

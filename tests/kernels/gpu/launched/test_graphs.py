@@ -29,29 +29,52 @@ def test_a_search_on_fixed_buffers_sees_the_eager_logits(device, tmp_path, monke
     monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: backend)
 
     def solve(graphs, observe):
-        model = ModelConfig(folder, dtype="float16", devices=device.type, batch_tokens=24, speculate=False, context=64)
+        options = {"batch_tokens": 24, "speculate": False, "context": 64, "cuda_graphs": False}
+        model = ModelConfig(folder, dtype="float16", devices=device.type, **options)
         engine = Engine.load(model, Prompt(max_step_tokens=4, max_steps=2, max_tokens=8), KVConfig(64, page_size=8))
         executor = engine.generator.runtime.executor
-        executor.backbone.graphs, executor.overlaps = graphs, True
+        executor.overlaps = True
+        if graphs:
+            executor.backbone.start_graphs()
         executor.head = lambda states, head=executor.head: observe(head(states))
         result = engine.solve("2 + 3?", Strategy(Beam(width=3, children=1, restart=False), budget=48))
-        assert executor.backbone.graphs is graphs
-        return [step.text for step in result.tree], executor.passes
+        return [step.text for step in result.tree], executor.passes, executor.backbone.graphs
 
     def follow(found):
         torch.testing.assert_close(found, logits[0], atol=0.005, rtol=0)
         return logits.pop(0)
 
-    expected, passes = solve(None, lambda found: logits.append(found.clone()) or found)
-    assert solve(graphs := Graphs(device), follow) == (expected, passes)
+    expected, passes, _ = solve(False, lambda found: logits.append(found.clone()) or found)
+    *found, graphs = solve(True, follow)
+    assert found == [expected, passes]
     assert not graphs.failed
-    assert (4, ()) in graphs.captured  # three rows and one of padding
+    assert graphs.captured[4, ()].checked  # three rows and one of padding
     assert passes >= 2 * len(graphs.captured)
 
 
-def test_a_graph_that_differs_from_the_eager_pass_is_said_and_never_used(device, monkeypatch):
+def test_a_graph_that_took_a_value_from_the_host_is_said_and_never_used(device, monkeypatch):
     monkeypatch.setattr("branchwise.engine.runtime.graphs.log", log := Mock())
-    graphs, calls = Graphs(device), iter([1, 2, 2] if device.type == "cpu" else [1, 2])
-    [output] = graphs.run("key", lambda rows: [rows * next(calls, 1)], torch.ones(4, device=device))
-    assert output.tolist() == [1] * 4
+    graphs, ones = Graphs(device), torch.ones(4, device=device)
+    for factor in (1, 2):
+        [output] = graphs.run("key", lambda rows, factor=factor: [rows * factor], ones)
+        assert output.tolist() == [factor] * 4
     assert (graphs.bucket(4), graphs.captured, log.warning.call_count) == (None, {}, 1)
+
+
+@pytest.mark.parametrize("verdicts", [[False], [True, False]])
+def test_a_rank_runs_the_same_passes_as_a_peer_whose_graph_failed(device, verdicts):
+    graphs, forward = Graphs(device, Mock(side_effect=verdicts)), Mock(side_effect=lambda rows: [rows + 1])
+    for _ in verdicts:
+        graphs.run("key", forward, torch.ones(4, device=device))
+    assert graphs.bucket(4) is None
+    replays = len(verdicts) - 1 if device.type == "cpu" else 0
+    assert forward.call_count == len(verdicts) + 2 + replays  # the capture, and the pass that mends the KV
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="only CUDA captures")
+def test_a_pass_that_reads_the_device_falls_back_and_leaves_cuda_usable(device):
+    graphs = Graphs(device)
+    [output] = graphs.run("key", lambda rows: [rows * rows.sum().item()], torch.ones(4, device=device))
+    torch.cuda.empty_cache()
+    assert graphs.failed
+    assert (output + 0 * torch.rand(4, device=device)).tolist() == [4] * 4
