@@ -13,6 +13,7 @@ from branchwise.engine.errors import InputError, WorkerError, first_line
 from branchwise.engine.problem import Problem, family
 from branchwise.engine.serving.canary import CanaryResult, try_candidate
 from branchwise.engine.serving.config import Release
+from branchwise.engine.serving.messages import Outcome
 from branchwise.engine.serving.server import listen
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.deployment import Deployment
@@ -85,9 +86,10 @@ def roll_out(run: Run, settings: Settings, release: Release, problems: Sequence[
                 return CanaryResult(False, f"It does not start: {first_line(error)}", {})
             places, started = asyncio.Semaphore(release.concurrency), time.monotonic()
 
-            async def search(question: str, candidate: bool) -> Any:
+            async def search(question: str, candidate: bool) -> Outcome | None:
                 async with places:
-                    return await channel.call("search", question=question, candidate=candidate)
+                    found = await channel.call("search", question=question, candidate=candidate)
+                return Outcome(**found) if found else None
 
             verdict = await try_candidate(search, problems, settings.deploy, settings.active_task)
             seconds = time.monotonic() - started

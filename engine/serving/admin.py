@@ -14,7 +14,7 @@ from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
 from branchwise.engine.ipc.rpc import MAX_LINE, DisconnectedError, RpcChannel
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
-from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.messages import Outcome, Query
 from branchwise.engine.serving.running_release import RunningRelease
 from branchwise.engine.serving.typed_rpc import typed
 from branchwise.engine.workers.supervisor import Worker
@@ -109,10 +109,10 @@ class _Trial:
             raise InputError(f"This deployment listens on {host}. To change serve.host, run `deploy stop` first.")
         self._candidate = await self._gateway.prepare(release)
 
-    async def search(self, question: str, candidate: bool) -> Any:
+    async def search(self, question: str, candidate: bool) -> Outcome | None:
         running = self._candidate if candidate else self._gateway.current
         # Canaries bypass the queue: one that was rejected under load could not show that the candidate is worse.
-        return running and await running.search(Query(question, include=["tree"]), queued=False)
+        return await running.search(Query(question, include=["tree"]), queued=False) if running else None
 
     async def switch(self, note: dict[str, Any]) -> None:
         running, self._candidate = self._candidate, None

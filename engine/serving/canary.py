@@ -5,12 +5,12 @@ import logging
 import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.node import with_stated
 from branchwise.engine.serving.config import DeployConfig
+from branchwise.engine.serving.messages import Outcome
 from branchwise.engine.statistics import against_constant, paired_difference, proportion
 from branchwise.engine.tasks.constant import constant_accuracy
 from branchwise.engine.tasks.grading import grade
@@ -18,9 +18,8 @@ from branchwise.engine.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-Found = Mapping[str, Any]  # the outcome of a search, as a running release gives it
-Outcome = Found | Exception | None
-Search = Callable[[str, bool], Awaitable[Found | None]]  # of a question, by the candidate or else by what is served
+Attempt = Outcome | Exception | None
+Search = Callable[[str, bool], Awaitable[Outcome | None]]  # of a question, by the candidate or else by what is served
 
 _MARGIN = 0.1  # of accuracy. More problems are drawn for as long as a difference this large is in doubt
 _LEAST_SPREAD = 1e-6
@@ -56,18 +55,18 @@ async def try_candidate(search: Search, problems: Sequence[Problem], config: Dep
     # At random, since a file may be sorted by its answers or their difficulty.
     pool = random.Random(0).sample(problems, min(len(problems), max(config.canaries, config.max_canaries)))
     overall = await asyncio.to_thread(constant_accuracy, pool, task)
-    new: list[Outcome] = []
+    new: list[Attempt] = []
     ours: dict[int, bool] = {}
     theirs: dict[int, bool] = {}
     while True:
         drawn = dict(enumerate(pool[len(new) : max(config.canaries, 2 * len(new))], len(new)))
         log.info("Trying it on %d %scanaries.", len(drawn), "more " * bool(new))
         questions = [problem.question for problem in drawn.values()]
-        new += await _outcomes(search, questions, candidate=True)
+        new += await _attempts(search, questions, candidate=True)
         if fault := find_fault(new):
             return CanaryResult(False, fault, {})
         ours |= await _marks(drawn, new[-len(drawn) :], task)
-        theirs |= await _marks(drawn, await _outcomes(search, questions, candidate=False), task)
+        theirs |= await _marks(drawn, await _attempts(search, questions, candidate=False), task)
         # With the larger of the two, no luck of the draw lets a release pass that always gives one answer.
         constant = max(overall, await asyncio.to_thread(constant_accuracy, [pool[at] for at in ours], task))
         tally = Tally(list(ours.values()), [ours[at] - theirs[at] for at in ours if at in theirs], constant)
@@ -97,61 +96,61 @@ def decide(tally: Tally, min_accuracy: float, is_last: bool) -> tuple[bool, str]
     return (True, score) if is_last or not in_doubt else None
 
 
-def find_fault(outcomes: Sequence[Outcome]) -> str | None:
+def find_fault(attempts: Sequence[Attempt]) -> str | None:
     """Says what is broken in a candidate, whatever its answers. A problem that is too long for it is left out."""
-    searches = [found["search"] for found in outcomes if isinstance(found, Mapping)]
-    for error in outcomes:
+    searches = [found.search for found in attempts if isinstance(found, Outcome)]
+    for error in attempts:
         if isinstance(error, Exception) and not (searches and isinstance(error, TooLongError)):
             return f"A canary failed: {first_line(error)}"
-    if any(search["deadline_reached"] for search in searches):
+    if any(search.deadline_reached for search in searches):
         return "A canary did not end within serve.deadline."
-    if searches[0]["verifier"] in ("none", "confidence"):
+    if searches[0].verifier in ("none", "confidence"):
         return None
-    scored = [step for search in searches for step in search["tree"] if step["score"] is not None]
-    scores = [step["score"] for step in scored]
-    if not scored and any(search["unscored_steps"] for search in searches):
+    scored = [(step.text, step.score) for search in searches for step in search.tree or () if step.score is not None]
+    scores = [score for _, score in scored]
+    if not scored and any(search.unscored_steps for search in searches):
         return "No step of the canaries fits the verifier's context."
-    if len({step["text"].strip() for step in scored}) > 1 and max(scores) - min(scores) < _LEAST_SPREAD:
+    if len({text.strip() for text, _ in scored}) > 1 and max(scores) - min(scores) < _LEAST_SPREAD:
         return "The verifier gives every step the same score."
     return None
 
 
 async def _check_that_it_answers(search: Search) -> CanaryResult:
-    outcomes = await _outcomes(search, _PROBES, candidate=True)
-    if fault := find_fault(outcomes):
+    attempts = await _attempts(search, _PROBES, candidate=True)
+    if fault := find_fault(attempts):
         return CanaryResult(False, fault, {})
-    if not any(found["text"] or found["reasoning"] for found in outcomes if isinstance(found, Mapping)):
+    if not any(
+        found.solutions[0].text or found.solutions[0].reasoning for found in attempts if isinstance(found, Outcome)
+    ):
         return CanaryResult(False, "Its replies are empty.", {})
     reason = "Checked only that it answers, since no problems were given. To test its accuracy, set data.path."
-    return CanaryResult(True, reason, _cost(outcomes))
+    return CanaryResult(True, reason, _cost(attempts))
 
 
-async def _outcomes(search: Search, questions: Sequence[str], candidate: bool) -> list[Outcome]:
-    async def outcome(question: str) -> Outcome:
+async def _attempts(search: Search, questions: Sequence[str], candidate: bool) -> list[Attempt]:
+    async def attempt(question: str) -> Attempt:
         try:
             return await search(question, candidate)
         except (InputError, RuntimeError) as error:
             return error
 
-    return await asyncio.gather(*map(outcome, questions))
+    return await asyncio.gather(*map(attempt, questions))
 
 
-async def _marks(problems: Mapping[int, Problem], outcomes: Sequence[Outcome], task: Task) -> dict[int, bool]:
+async def _marks(problems: Mapping[int, Problem], attempts: Sequence[Attempt], task: Task) -> dict[int, bool]:
     return {
-        at: found["search"]["finished"] and all((await grade(task, problem, [_answered(found)])).values())
-        for (at, problem), found in zip(problems.items(), outcomes, strict=True)
-        if isinstance(found, Mapping)
+        at: found.search.finished and all((await grade(task, problem, [_answered(found)])).values())
+        for (at, problem), found in zip(problems.items(), attempts, strict=True)
+        if isinstance(found, Outcome)
     }
 
 
-def _answered(found: Found) -> str:
+def _answered(found: Outcome) -> str:
     """Returns the reply as the task reads it, with any cued answer."""
-    search = found["search"]
-    return with_stated(
-        found["text"], "".join(step.get("cue", "") for step in search["tree"] if step["path"] == search["path"])
-    )
+    cue = "".join(step.cue for step in found.search.tree or () if step.path == found.search.path)
+    return with_stated(found.solutions[0].text, cue)
 
 
-def _cost(outcomes: Sequence[Outcome]) -> dict[str, float]:
-    usages = [found["search"]["usage"] for found in outcomes if isinstance(found, Mapping)]
-    return {"generated_tokens": sum(usage["generated_tokens"] for usage in usages)}
+def _cost(attempts: Sequence[Attempt]) -> dict[str, float]:
+    usages = [found.search.usage for found in attempts if isinstance(found, Outcome)]
+    return {"generated_tokens": sum(usage.generated_tokens for usage in usages)}

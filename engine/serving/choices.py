@@ -1,10 +1,10 @@
 """The `n` solutions that a request gets: the vote's winner, and then the best of the others that differ."""
 
 import asyncio
-from typing import Any
 
 from branchwise.engine.search.node import Node, Stop
 from branchwise.engine.search.tree import Tree
+from branchwise.engine.serving.messages import Solution
 
 
 async def sample_up_to(tree: Tree, n: int) -> None:
@@ -14,9 +14,9 @@ async def sample_up_to(tree: Tree, n: int) -> None:
         await asyncio.gather(*(tree.rollout(tree.root) for _ in range(2 * (n - known))))
 
 
-def choices(tree: Tree, chosen: Node, n: int, raw: bool) -> list[dict[str, Any]]:
+def choices(tree: Tree, chosen: Node, n: int, raw: bool) -> list[Solution]:
     others = [node for node in _distinct(tree) if node.reply != chosen.reply] if n > 1 else []
-    return [_choice(node, raw) for node in [chosen, *others[: n - 1]]]
+    return [_solution(node, raw) for node in [chosen, *others[: n - 1]]]
 
 
 def _distinct(tree: Tree) -> list[Node]:
@@ -29,12 +29,12 @@ def _distinct(tree: Tree) -> list[Node]:
     return list(firsts.values())
 
 
-def _choice(node: Node, raw: bool) -> dict[str, Any]:
-    return {
-        # A raw prompt is continued as it is, with its white space and its thought.
-        "text": node.continuation if raw else node.reply,
-        "reasoning": None if raw else node.reasoning,
-        "text_tokens": node.path_tokens - (0 if raw else node.thought.tokens),
-        "finished": node.finished,
-        "path": node.path,
-    }
+def _solution(node: Node, raw: bool) -> Solution:
+    """A raw prompt is continued as it is, with its white space and its thought."""
+    return Solution(
+        text=node.continuation if raw else node.reply,
+        reasoning=None if raw else node.reasoning,
+        text_tokens=node.path_tokens - (0 if raw else node.thought.tokens),
+        finish_reason="stop" if node.finished or node.stop == Stop.EMPTY else "length",
+        path=node.path,
+    )

@@ -2,21 +2,21 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import httpx
+from pydantic import TypeAdapter
 
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
 from branchwise.engine.remote.connection import retry_after
-from branchwise.engine.search.node import Stop
-from branchwise.engine.search.result import Result, Step, Usage
+from branchwise.engine.search.result import Result
 from branchwise.engine.serving.config import ANY_MODEL
 
 _ATTEMPTS = 30  # while the gateway is busy or a worker restarts
 _LONGEST_PAUSE = 60
+_RESULT = TypeAdapter(Result)
 _TIMEOUT = httpx.Timeout(30, read=None)  # the gateway enforces the deadline
 
 
@@ -38,16 +38,9 @@ class Client:
         if found["release"] != self.card["release"]:
             raise InputError(f"{self.url} has changed to {reply['model']} with {found['verifier']}. Start a new run.")
         self.cut_short += found["deadline_reached"]
-        return Result(
-            **{name: found[name] for name in ("answer", "finished", "score", "solutions", "unscored_steps")},
-            response=reply["choices"][0]["message"]["content"],
-            stop=Stop(found["stop"]),
-            steps=tuple(map(_step, found["steps"])),
-            responses=tuple(found["responses"]),
-            tree=tuple(map(_step, found["tree"])),
-            usage=Usage(**found["usage"], discarded_tokens=found.get("discarded_tokens", 0)),
-            path=tuple(found["path"]),
-            reasoning=reply["choices"][0]["message"].get("reasoning_content"),
+        message = reply["choices"][0]["message"]
+        return _RESULT.validate_python(
+            found | {"response": message["content"], "reasoning": message.get("reasoning_content")}
         )
 
     async def _request(self, method: str, route: str, **options: Any) -> Any:
@@ -72,7 +65,3 @@ class Client:
                 raise InputError(f"{self.url} refuses the request: {message}{remedy}")
             await asyncio.sleep(min(retry_after(reply) or 1, _LONGEST_PAUSE))
         raise WorkerError(f"{self.url} has refused {_ATTEMPTS} attempts: {message}")
-
-
-def _step(fields: Mapping[str, Any]) -> Step:
-    return Step(**{**fields, "path": tuple(fields["path"]), "stop": Stop(fields["stop"])})

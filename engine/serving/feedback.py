@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from branchwise.engine.data.columns.targets import base_task, read_target
@@ -11,6 +11,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.tree import Tree
+from branchwise.engine.serving.messages import Solution
 from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
@@ -22,9 +23,9 @@ from branchwise.engine.tasks.text import Text
 from branchwise.engine.verifiers.labels.record import is_placeholder
 
 
-def record_of(tree: Tree, result: Result, choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def record_of(tree: Tree, result: Result, choices: Sequence[Solution]) -> dict[str, Any]:
     ends = [{"path": node.path, "reply": node.answered} for node in tree.root.walk() if node.finished]
-    paths = [choice["path"] for choice in choices]
+    paths = [choice.path for choice in choices]
     return {"question": tree.root.text, "nodes": list(map(vars, result.tree)), "solutions": ends, "choices": paths}
 
 

@@ -24,9 +24,10 @@ from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.serving.choices import choices, sample_up_to
 from branchwise.engine.serving.feedback import record_of, verdicts_from
+from branchwise.engine.serving.messages import Facts, Outcome, Progress, Query, Scores, SearchReport
 from branchwise.engine.serving.profile import Profile, writes_one_solution
-from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.text_stream import TextStream
+from branchwise.engine.serving.typed_rpc import typed
 from branchwise.engine.verifiers.offline import score_steps
 from branchwise.engine.verifiers.threshold import first_error
 from branchwise.engine.workers.config import Pins
@@ -35,6 +36,7 @@ from branchwise.engine.workers.verifier_client import RemoteVerifier
 
 _PROGRESS_SECONDS = 0.5
 _OF_CLIENTS = "search", "score"
+_INCLUDED = {"steps": ["steps"], "tree": ["tree", "path", "responses"]}  # the report's fields, by `include`
 
 
 class GeneratorWorker(Service):
@@ -54,42 +56,44 @@ class GeneratorWorker(Service):
 
     @property
     def handlers(self) -> Handlers:
-        methods = self.install, self.uninstall, self.search, self.score, self.grade, self.stats
-        handlers: Handlers = {method.__name__: method for method in methods}
+        handlers = typed(self.install, self.uninstall, self.search, self.score, self.grade, self.stats)
         return {name: partial(_as_own_fault, each) if name in _OF_CLIENTS else each for name, each in handlers.items()}
 
-    async def install(self, profile: str, config: Any, pins: Pins, traits: Mapping[str, Any] | None) -> dict[str, Any]:
+    async def install(self, profile: str, config: Any, pins: Pins, traits: Mapping[str, Any] | None) -> Facts:
         with self._pulse.loading():
             made, generator = self._read(config, pins, self._remote(traits, "")), self._generator
             engine = Engine(generator, made.prompt)
             engine.check(["1"], made.default)
             await engine.search("1", Strategy(Greedy(), None, budget=2))  # so no request waits for a kernel to compile
         self._profiles[profile] = made, traits
-        facts = {"strategies": made.options, "context": generator.context, "fingerprint": generator.fingerprint}
-        return facts | {"page_size": generator.page_size, "kv_heads_per_rank": generator.kv_heads}
+        return Facts(
+            strategies=made.options,
+            context=generator.context,
+            fingerprint=generator.fingerprint,
+            page_size=generator.page_size,
+            kv_heads_per_rank=generator.kv_heads,
+        )
 
     async def uninstall(self, profile: str) -> None:
         del self._profiles[profile]
 
-    async def search(
-        self, profile: str, request: str, seconds: float, progress: bool, query: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        asked, ends = Query(**query), asyncio.get_running_loop().time() + seconds
+    async def search(self, profile: str, request: str, seconds: float, progress: bool, query: Query) -> Outcome:
+        ends = asyncio.get_running_loop().time() + seconds
         (made, traits), spent = self._profiles[profile], Usage()
-        if made.earlier_stages and asked.tokens is not None:
+        if made.earlier_stages and query.tokens is not None:
             raise InputError("A cascade's stages may have different tokenizers. Send the prompt as text.")
         for stage in made.earlier_stages:
             # The request's strategy and budget are for the last stage, and no text is certain before it.
-            own, cheap = made.of_stage(stage), replace(asked, strategy=None, budget=None, streams_text=False)
+            own, cheap = made.of_stage(stage), replace(query, strategy=None, budget=None, streams_text=False)
             name, tree = await _tree(own, stage.engine.generator, stage.engine.history, None, cheap)
             result, found = await self._run(request, name, own, tree, cheap, progress, ends, spent)
             assert stage.threshold is not None
-            if found["search"]["deadline_reached"] or is_final(result.answer, result.score, stage.threshold):
-                return _from_stage(found, stage.name, stage.engine.generator)
+            if found.search.deadline_reached or is_final(result.answer, result.score, stage.threshold):
+                return found
             spent = result.usage
-        name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), asked)
-        _, found = await self._run(request, name, made, tree, asked, progress, ends, spent)
-        return _from_stage(found, made.stage, self._generator) if made.stage else found
+        name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), query)
+        _, found = await self._run(request, name, made, tree, query, progress, ends, spent)
+        return found
 
     async def _run(
         self,
@@ -97,16 +101,16 @@ class GeneratorWorker(Service):
         name: str,
         made: Profile,
         tree: Tree,
-        asked: Query,
+        query: Query,
         progress: bool,
         ends: float,
         spent: Usage,
-    ) -> tuple[Result, dict[str, Any]]:
+    ) -> tuple[Result, Outcome]:
         """`spent` is the usage of the stages before."""
         async with AsyncExitStack() as stack:
-            if asked.streams_text and asked.n == 1 and writes_one_solution(tree.strategy):
-                send = partial(self._send_text, request, tree)
-                tree.policy.listener = TextStream(send, tree.prompt.stop, asked.raw, tree.root.thinking)
+            if query.streams_text and query.n == 1 and writes_one_solution(tree.strategy):
+                send = partial(self._send_progress, request, tree)
+                tree.policy.listener = TextStream(send, tree.prompt.stop, query.raw, tree.root.thinking)
             elif progress:
                 stack.callback(asyncio.create_task(self._report(request, tree)).cancel)
             cached = 0
@@ -115,29 +119,34 @@ class GeneratorWorker(Service):
                     await stack.enter_async_context(tree)
                     cached = tree.policy.cost().cached_tokens or 0
                     await tree.strategy.search(tree)
-                    if asked.n > 1 and not isinstance(tree.strategy.search, Greedy):
-                        await sample_up_to(tree, asked.n)
+                    if query.n > 1 and not isinstance(tree.strategy.search, Greedy):
+                        await sample_up_to(tree, query.n)
             await tree.halt()
             result = await conclude(tree)
             chosen = next(node for node in tree.root.walk() if node.path == result.path)
-            first, *others = choices(tree, chosen, asked.n, asked.raw)
+            solutions = choices(tree, chosen, query.n, query.raw)
         result = replace(result, usage=result.usage + spent)
-        settings = {"strategy": name, "budget": tree.strategy.budget, "seed": tree.strategy.seed}
-        return result, first | {
-            "others": others,
-            "cached_prompt_tokens": cached,
-            "search": settings | {"deadline_reached": deadline.expired()} | _described(result, asked.include),
-            "record": record_of(tree, result, [first, *others]) | made.origin if asked.recorded else None,
-        }
+        left_out = [field for part, fields in _INCLUDED.items() if part not in query.include for field in fields]
+        search = SearchReport(
+            **{field: value for field, value in vars(result).items() if field not in left_out},
+            strategy=name,
+            budget=tree.strategy.budget,
+            seed=tree.strategy.seed,
+            deadline_reached=deadline.expired(),
+            discarded_tokens=result.usage.discarded_tokens,
+            stage=made.stage,
+        )
+        record = made.origin | record_of(tree, result, solutions) if query.recorded else None
+        return result, Outcome(solutions=solutions, search=search, cached_prompt_tokens=cached, record=record)
 
-    async def score(self, profile: str, request: str, question: str, steps: Sequence[str]) -> dict[str, Any]:
+    async def score(self, profile: str, request: str, question: str, steps: Sequence[str]) -> Scores:
         made, traits = self._profiles[profile]
         verifier = self._remote(traits, request) or made.default.verifier
         if verifier is None or isinstance(verifier, Confidence):
             raise InputError("This server has no trained verifier to score with. Start it with verifier=head or prm.")
         engine = Engine(self._generator, made.prompt)
         scored = await score_steps(verifier, engine, question, steps, made.default.aggregation)
-        return scored._asdict() | first_error(scored, verifier.threshold)
+        return Scores(**scored._asdict(), **first_error(scored, verifier.threshold))
 
     async def grade(self, profile: str, request: str, **feedback: Any) -> list[bool | None]:
         return await verdicts_from(self._profiles[profile][0].default.task, **feedback)
@@ -150,11 +159,15 @@ class GeneratorWorker(Service):
     async def _report(self, request: str, tree: Tree) -> None:
         """The first report also says that the request is accepted."""
         while True:
-            self._channel.notify("progress", request=request, figures=_figures(tree))
+            self._send_progress(request, tree)
             await asyncio.sleep(_PROGRESS_SECONDS)
 
-    def _send_text(self, request: str, tree: Tree, field: str, start: int, text: str) -> None:
-        self._channel.notify("progress", request=request, figures=_figures(tree) | {"delta": [field, start, text]})
+    def _send_progress(self, request: str, tree: Tree, field: str = "text", start: int = 0, text: str = "") -> None:
+        steps, spent = sum(1 for _ in tree.root.walk()) - 1, tree.budget.spent
+        figures = Progress(
+            steps=steps, solutions=len(tree.ballots()), generated_tokens=spent, budget=tree.strategy.budget
+        )
+        self._channel.notify("progress", request=request, figures=dict(figures), field=field, start=start, text=text)
 
 
 async def _as_own_fault(method: Callable[..., Awaitable[Any]], /, **arguments: Any) -> Any:
@@ -177,16 +190,6 @@ async def _tree(
     return name, engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
 
 
-def _from_stage(found: dict[str, Any], stage: str, generator: Generator) -> dict[str, Any]:
-    record = found["record"] and found["record"] | {"generator": generator.name}
-    return found | {"search": found["search"] | {"stage": stage}, "record": record}
-
-
-def _figures(tree: Tree) -> dict[str, Any]:
-    figures = {"steps": sum(1 for _ in tree.root.walk()) - 1, "solutions": len(tree.ballots())}
-    return figures | {"generated_tokens": tree.budget.spent, "budget": tree.strategy.budget}
-
-
 def _encode(engine: Engine, query: Query) -> tuple[str, Sequence[int]]:
     """Returns the question, as a verifier reads it, and the whole prompt's tokens."""
     if query.tokens is None:
@@ -197,15 +200,3 @@ def _encode(engine: Engine, query: Query) -> tuple[str, Sequence[int]]:
     if (largest := max(query.tokens)) >= tokenizer.vocabulary:
         raise InputError(f"The prompt has the token {largest}, and the model has only {tokenizer.vocabulary}.")
     return tokenizer.decode(query.tokens), query.tokens
-
-
-def _described(result: Result, include: Sequence[str]) -> dict[str, Any]:
-    names = ["answer", "finished", "stop", "score", "solutions", "unscored_steps"]
-    usage = vars(result.usage).copy()  # earlier clients refuse a key that they do not know in it
-    fields = {name: getattr(result, name) for name in names}
-    fields |= {"discarded_tokens": usage.pop("discarded_tokens"), "usage": usage}
-    if "steps" in include:
-        fields["steps"] = list(map(vars, result.steps))
-    if "tree" in include:
-        fields |= {"tree": list(map(vars, result.tree)), "path": result.path, "responses": result.responses}
-    return fields

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.gateway import Gateway
+from branchwise.engine.serving.messages import SearchReport
 from branchwise.engine.workers.supervisor import Worker
 
 _PATIENCE = 5  # seconds for a worker to finish its pass and answer
@@ -52,10 +53,10 @@ class Metrics(Collector):
         if status == 200:
             self._latency.labels(route).observe(seconds)
 
-    def count_search(self, usage: Mapping[str, int | None], deadline_reached: bool) -> None:
-        self._deadlines.inc(deadline_reached)
+    def count_search(self, search: SearchReport) -> None:
+        self._deadlines.inc(search.deadline_reached)
         for kind in _TOKENS:
-            self._tokens.labels(kind).inc(usage[f"{kind}_tokens"] or 0)
+            self._tokens.labels(kind).inc(getattr(search.usage, f"{kind}_tokens") or 0)
 
     async def exposition(self) -> bytes:
         await self._ask_workers()

@@ -14,7 +14,7 @@ from branchwise.engine.search.decision import section_of
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
-from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.messages import Query
 from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.grading import OwnTask
 
@@ -33,6 +33,7 @@ class Profile:
     max_budget: int
     earlier_stages: Sequence[Stage] = ()  # of a cascade, whose last stage this is
     stage: str | None = None
+    generator: str | None = None  # an earlier stage's, which is not the release's
 
     @property
     def default(self) -> Strategy:
@@ -41,10 +42,19 @@ class Profile:
     @cached_property
     def origin(self) -> dict[str, Any]:
         """The task and the prompt, for the record, so that a verifier is trained under what was served."""
-        return {"task": section_of(self.default.task), "prompt": asdict(self.prompt)}
+        origin = {"task": section_of(self.default.task), "prompt": asdict(self.prompt)}
+        return origin | ({"generator": self.generator} if self.generator else {})
 
     def of_stage(self, stage: Stage) -> "Profile":
-        return Profile(stage.engine.prompt, {stage.name: stage.strategy}, {}, self.max_budget, stage=stage.name)
+        return Profile(
+            stage.engine.prompt,
+            {stage.name: stage.strategy},
+            {},
+            self.max_budget,
+            (),
+            stage.name,
+            stage.engine.generator.name,
+        )
 
     def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
         prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)

@@ -6,18 +6,20 @@ from typing import Any
 
 from branchwise.engine.errors import PrunedError
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
+from branchwise.engine.serving.messages import Facts, Progress
+from branchwise.engine.serving.typed_rpc import typed
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_pool import VerifierPool
 
-OnProgress = Callable[[dict[str, Any]], None]
+OnProgress = Callable[[Progress, str, int, str], None]  # with what a `TextStream` sends, or with no text
 
 
 class Replica:
     """Serves one release, or two during a switch, and forwards its searches' steps to their verifier pools."""
 
     def __init__(self, launch: Launch, number: int) -> None:
-        handlers: Handlers = {"score": self._score, "free": self._free, "progress": self._progress}
+        handlers: Handlers = {"score": self._score, "free": self._free, **typed(self.progress)}
         name, self._launch, self._number = f"generator-{number}".removesuffix("-0"), launch, number
         self.worker = Worker(name, launch, self._load, handlers, gpus=launch.generator_gpus)
         self._profiles: dict[str, dict[str, Any]] = {}
@@ -27,10 +29,10 @@ class Replica:
     def load(self) -> int:
         return len(self._requests)
 
-    async def install(self, profile: str, **contents: Any) -> Any:
+    async def install(self, profile: str, **contents: Any) -> Facts:
         facts = await self.worker.channel.call("install", profile=profile, **contents)
         self._profiles[profile] = contents
-        return facts
+        return Facts(**facts)
 
     def uninstall(self, profile: str) -> None:
         if self._profiles.pop(profile, None) and self.worker.up:
@@ -59,6 +61,6 @@ class Replica:
         if tree in self._requests:
             self._requests[tree][0].free(tree, **place)
 
-    async def _progress(self, request: str, figures: dict[str, Any]) -> None:
+    async def progress(self, request: str, figures: Progress, field: str, start: int, text: str) -> None:
         if request in self._requests and (on_progress := self._requests[request][1]):
-            on_progress(figures)
+            on_progress(figures, field, start, text)

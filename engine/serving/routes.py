@@ -1,35 +1,42 @@
 """The gateway's HTTP routes."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import JSONResponse, PlainTextResponse, Response, StreamingResponse
+from fastapi.responses import PlainTextResponse, Response, StreamingResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.admission import guarded_route
 from branchwise.engine.serving.config import ANY_MODEL
 from branchwise.engine.serving.gateway import Gateway
+from branchwise.engine.serving.messages import Outcome, Query
 from branchwise.engine.serving.metrics import Metrics
-from branchwise.engine.serving.protocol import response_schemas as schemas
-from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError
-from branchwise.engine.serving.protocol.requests import Chat, Completion, Feedback, Scoring, Search
-from branchwise.engine.serving.protocol.responses import Document, Reply
-from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError, Error
+from branchwise.engine.serving.protocol.requests import Chat, Continuation, Feedback, Scoring, Search
+from branchwise.engine.serving.protocol.responses import (
+    Completion,
+    FeedbackReceipt,
+    Model,
+    ModelList,
+    Reply,
+    Score,
+    Status,
+)
 from branchwise.engine.serving.running_release import RunningRelease
 from branchwise.engine.serving.traffic import Traffic
 
-Emit = Callable[[Document], None]
+Emit = Callable[[BaseModel], None]
 Posted = Search | Scoring | Feedback
 
-_ERRORS: dict[int | str, Any] = {"default": {"model": schemas.Error, "description": "An error"}}
+_ERRORS: dict[int | str, Any] = {"default": {"model": Error, "description": "An error"}}
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
 
 
@@ -45,10 +52,10 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
     )
     scheme = [Depends(HTTPBearer(auto_error=False))] if key else []  # for the schema: the route class checks the key
     api = APIRouter(route_class=guarded_route(key, metrics), dependencies=scheme)
-    api.post("/v1/chat/completions", response_model=schemas.ChatCompletion, responses=_STREAM)(routes.chat)
-    api.post("/v1/completions", response_model=schemas.TextCompletion, responses=_STREAM)(routes.complete)
-    api.post("/v1/score", response_model=schemas.Score)(routes.score)
-    api.post("/v1/feedback", response_model=schemas.Feedback)(routes.feedback)
+    api.post("/v1/chat/completions", response_model=Completion, responses=_STREAM)(routes.chat)
+    api.post("/v1/completions", response_model=Completion, responses=_STREAM)(routes.complete)
+    api.post("/v1/score", response_model=Score)(routes.score)
+    api.post("/v1/feedback", response_model=FeedbackReceipt)(routes.feedback)
     for register in (api.get, lambda path, **options: api.head(path, include_in_schema=False, **options)):
         register("/v1/models")(routes.models)
         register("/v1/models/{name:path}")(routes.model)
@@ -67,33 +74,32 @@ class _Routes:
         self._gateway, self._metrics, self._started = gateway, metrics, int(time.time())
         self._traffic = Traffic()
 
-    async def health(self) -> schemas.Status:
-        return schemas.Status(status="alive")
+    async def health(self) -> Status:
+        return Status(status="alive")
 
-    async def ready(self) -> schemas.Status:
+    async def ready(self) -> Status:
         if not self._gateway.serving.ready:
             raise WorkerError("A worker has died or hung, and is starting again.")
-        return schemas.Status(status="ready")
+        return Status(status="ready")
 
     async def metrics(self) -> Response:
         return Response(await self._metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
 
-    async def models(self) -> schemas.ModelList:
+    async def models(self) -> ModelList:
         names = self._gateway.serving.release.model, ANY_MODEL
-        return schemas.ModelList(object="list", data=[await self.model(name) for name in names])
+        return ModelList(data=[await self.model(name) for name in names])
 
-    async def model(self, name: str) -> schemas.Model:
+    async def model(self, name: str) -> Model:
         release = (running := self._running(name)).release
-        card = {"id": name, "object": "model", "created": self._started, "owned_by": "branchwise", **running.facts}
-        card |= {"release": release.digest, "verifier": release.verifier}
-        card["task"] = release.task
-        return schemas.Model(**card, budget=release.budget, max_budget=release.serve.max_budget)
+        served: dict[str, Any] = {"release": release.digest, "verifier": release.verifier, "task": release.task}
+        limits: dict[str, Any] = {"budget": release.budget, "max_budget": release.serve.max_budget}
+        return Model(id=name, created=self._started, **served, **limits, **dict(running.facts))
 
     async def chat(self, body: Chat, request: Request) -> Response:
         """Searches for the answer to a conversation's last message."""
         return await self._respond(body, request)
 
-    async def complete(self, body: Completion, request: Request) -> Response:
+    async def complete(self, body: Continuation, request: Request) -> Response:
         """Searches for the continuation of a prompt, with no chat template."""
         return await self._respond(body, request)
 
@@ -107,18 +113,21 @@ class _Routes:
 
     async def _respond(self, body: Posted, request: Request) -> Response:
         """The status waits for the first chunk, so that what the generator refuses is a 4xx in a stream too."""
-        chunks: asyncio.Queue[Document | None] = asyncio.Queue()
+        chunks: asyncio.Queue[BaseModel | None] = asyncio.Queue()
         work = asyncio.create_task(self._while_connected(body, request, chunks.put_nowait))
         work.add_done_callback(lambda _: chunks.put_nowait(None))
         if (first := await chunks.get()) is not None:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(_events(first, chunks, work), media_type="text/event-stream", headers=headers)
         outcome = work.result()
-        return await _refuse(request, outcome) if isinstance(outcome, APIError) else JSONResponse(outcome)
+        if isinstance(outcome, APIError):
+            return await _refuse(request, outcome)
+        assert outcome is not None
+        return _json(outcome)
 
-    async def _while_connected(self, body: Posted, request: Request, emit: Emit) -> Document | APIError | None:
+    async def _while_connected(self, body: Posted, request: Request, emit: Emit) -> BaseModel | APIError | None:
         """Answers for as long as the client stays, and counts the outcome."""
-        outcome: Document | APIError | None
+        outcome: BaseModel | APIError | None
         watching = asyncio.create_task(_cancel_when_gone(request, asyncio.current_task()))
         try:
             outcome = await self._answer(body, emit)
@@ -131,20 +140,20 @@ class _Routes:
         self._metrics.count_request(request.scope["route"].path, status, time.monotonic() - request.state.started)
         return outcome
 
-    async def _answer(self, body: Posted, emit: Emit) -> Document | None:
+    async def _answer(self, body: Posted, emit: Emit) -> BaseModel | None:
         running = self._running(body.model)
         if isinstance(body, Scoring):
-            scores: Document = await running.score(body.question, body.steps)
-            return {"object": "score", "model": running.release.model, "verifier": running.release.verifier} | scores
+            scores = await running.score(body.question, body.steps)
+            return Score(model=running.release.model, verifier=running.release.verifier, **dict(scores))
         if isinstance(body, Feedback):
             return await self._traffic.take_feedback(running, body)
         reply = Reply(body, running.release.model)
 
-        async def search(prompt: int, query: Query) -> Any:
-            on_progress = (lambda figures: emit(reply.progress(prompt, figures))) if body.stream else None
+        async def search(prompt: int, query: Query) -> Outcome:
+            on_progress = (lambda *news: emit(reply.progress(prompt, *news))) if body.stream else None
             found = await running.search(query, body.deadline, on_progress)
-            self._metrics.count_search(found["search"]["usage"], found["search"]["deadline_reached"])
-            self._traffic.record(running, reply.id, reply.first_index(prompt), query, found)
+            self._metrics.count_search(found.search)
+            self._traffic.record(running, reply.id, prompt * body.n, query, found)
             return found
 
         searches = [asyncio.create_task(search(*each)) for each in enumerate(body.queries(running))]
@@ -177,13 +186,13 @@ async def _cancel_when_gone(request: Request, work: "asyncio.Task[Any] | None") 
 
 
 async def _events(
-    chunk: Document | None, rest: "asyncio.Queue[Document | None]", work: "asyncio.Task[Any]"
+    chunk: BaseModel | None, rest: "asyncio.Queue[BaseModel | None]", work: "asyncio.Task[Any]"
 ) -> AsyncIterator[str]:
     while chunk is not None:
-        yield f"data: {json.dumps(chunk)}\n\n"
+        yield f"data: {chunk.model_dump_json()}\n\n"
         chunk = await rest.get()
     if isinstance(outcome := work.result(), APIError):
-        yield f"data: {json.dumps(outcome.body)}\n\n"
+        yield f"data: {outcome.body.model_dump_json()}\n\n"
     yield "data: [DONE]\n\n"
 
 
@@ -192,4 +201,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.200}."
         error = APIError(error.status_code, message, headers=dict(error.headers or {}))
     refusal = APIError.of(error)
-    return JSONResponse(refusal.body, refusal.status, refusal.headers)
+    return _json(refusal.body, refusal.status, refusal.headers)
+
+
+def _json(body: BaseModel, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(body.model_dump_json(), status, headers, "application/json")

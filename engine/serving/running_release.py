@@ -9,7 +9,7 @@ from typing import Any
 
 from branchwise.engine.errors import UpstreamError, WorkerError
 from branchwise.engine.serving.config import Release
-from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.messages import Facts, Outcome, Query, Scores
 from branchwise.engine.serving.replica import OnProgress, Replica
 from branchwise.engine.serving.router import Router
 from branchwise.engine.workers.supervisor import Worker
@@ -29,9 +29,10 @@ class BusyError(Exception):
 class RunningRelease:
     """A request stays with the release that accepted it, so one verifier scores all of a search."""
 
+    facts: Facts  # once it has started
+
     def __init__(self, release: Release, replicas: Sequence[Replica]) -> None:
         self.release, self.replicas, self.scorers = release, replicas, VerifierPool(release.scorers, release.launch)
-        self.facts: dict[str, Any] = {}  # about the loaded model, with its `strategies`
         self.running = self.waiting = 0
         self.has_workers = False  # whether all its own have started
         self.idle = asyncio.Event()
@@ -65,7 +66,7 @@ class RunningRelease:
                 for each in self.replicas
             )
         )
-        if len({own["fingerprint"] for own in facts}) > 1:
+        if len({own.fingerprint for own in facts}) > 1:
             raise WorkerError(f"The replicas have found different weights under the name {self.release.model}.")
         self.facts = facts[0]
 
@@ -77,21 +78,19 @@ class RunningRelease:
 
     async def search(
         self, query: Query, seconds: float | None = None, on_progress: OnProgress | None = None, queued: bool = True
-    ) -> Any:
-        seconds = seconds or self.release.serve.deadline
+    ) -> Outcome:
+        seconds, clock = seconds or self.release.serve.deadline, asyncio.get_running_loop().time
+        arguments = {"progress": on_progress is not None, "query": vars(query)}
         async with self._admitted(seconds) if queued else _bounded(seconds) as left:
-            clock, arguments = (
-                asyncio.get_running_loop().time,
-                {"progress": on_progress is not None, "query": vars(query)},
-            )
-            text, deadline = query.text, clock() + left
-            found = await self._call("search", text, on_progress, lambda: arguments | {"seconds": deadline - clock()})
-        found["search"] |= {"verifier": self.release.verifier, "release": self.release.digest}
-        return found
+            ends = clock() + left
+            found = await self._call("search", query.text, on_progress, lambda: arguments | {"seconds": ends - clock()})
+        outcome = Outcome(**found)
+        outcome.search.verifier, outcome.search.release = self.release.verifier, self.release.digest
+        return outcome
 
-    async def score(self, question: str, steps: list[str]) -> Any:
+    async def score(self, question: str, steps: list[str]) -> Scores:
         async with self._admitted(self.release.serve.deadline):
-            return await self._call("score", question, None, lambda: {"question": question, "steps": steps})
+            return Scores(**await self._call("score", question, None, lambda: {"question": question, "steps": steps}))
 
     async def grade(self, **feedback: Any) -> Any:
         async with self._admitted(self.release.serve.deadline):

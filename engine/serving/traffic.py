@@ -1,12 +1,11 @@
 """The gateway's side of learning from traffic: it records searches, and joins feedback to them."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from branchwise.engine.serving.messages import Outcome, Query
 from branchwise.engine.serving.protocol.errors import APIError
 from branchwise.engine.serving.protocol.requests import Feedback
-from branchwise.engine.serving.query import Query
+from branchwise.engine.serving.protocol.responses import FeedbackReceipt
 from branchwise.engine.serving.recorder import Recorder
 from branchwise.engine.serving.running_release import RunningRelease
 
@@ -18,13 +17,13 @@ class Traffic:
         self._recorders: dict[str, Recorder] = {}
 
     def record(
-        self, running: RunningRelease, identifier: str, first_index: int, query: Query, found: Mapping[str, Any]
+        self, running: RunningRelease, identifier: str, first_index: int, query: Query, outcome: Outcome
     ) -> None:
-        if recorder := self._recorder(running):
+        if outcome.record and (recorder := self._recorder(running)):
             served = {"generator": running.release.model, "release": running.release.digest, "history": query.history}
-            recorder.add(identifier, first_index, served | found["record"])
+            recorder.add(identifier, first_index, served | outcome.record)
 
-    async def take_feedback(self, running: RunningRelease, body: Feedback) -> dict[str, Any]:
+    async def take_feedback(self, running: RunningRelease, body: Feedback) -> FeedbackReceipt:
         given = body.given()
         if (recorder := self._recorder(running)) is None:
             raise APIError(404, "This server keeps no replies. Start it with serve.record=true.", "reply_not_found")
@@ -40,8 +39,7 @@ class Traffic:
             if tuple(node["path"]) in known:
                 node["correct"] = known[tuple(node["path"])]
         await recorder.add_feedback(row | {"feedback": {"index": body.index, **given}})
-        counts = {"right_solutions": verdicts.count(True), "wrong_solutions": verdicts.count(False)}
-        return {"object": "feedback", "id": body.id, **counts}
+        return FeedbackReceipt(id=body.id, right_solutions=verdicts.count(True), wrong_solutions=verdicts.count(False))
 
     def _recorder(self, running: RunningRelease) -> Recorder | None:
         config = running.release.serve

@@ -2,7 +2,8 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+
+from pydantic import BaseModel
 
 from branchwise.engine.errors import InputError, TooLongError, UpstreamError, WorkerError, first_line
 from branchwise.engine.serving.running_release import BusyError
@@ -11,6 +12,17 @@ log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499, "The client has left."
 _RESTART_SECONDS = 5
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(BaseModel):
+    error: ErrorDetail
 
 
 @dataclass(eq=False)
@@ -46,7 +58,7 @@ class APIError(Exception):
         return cls(500, "The server failed on this request. Its log says why.")
 
     @property
-    def body(self) -> dict[str, Any]:
+    def body(self) -> Error:
         kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
         kind = "server_error" if self.status >= 500 else kind
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        return Error(error=ErrorDetail(message=self.message, type=kind, param=self.param, code=self.code))

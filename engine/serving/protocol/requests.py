@@ -8,8 +8,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StringConstr
 from branchwise.engine.models.grammar import MAX_SCHEMA_CHARACTERS, compact
 from branchwise.engine.search.prompt import MAX_STOP_CHARACTERS, MAX_STOPS
 from branchwise.engine.serving.config import ANY_MODEL
+from branchwise.engine.serving.messages import Query
 from branchwise.engine.serving.protocol.errors import APIError
-from branchwise.engine.serving.query import Query
 from branchwise.engine.serving.running_release import RunningRelease
 
 _MAX_ITEMS = 1000  # messages or steps
@@ -156,7 +156,7 @@ class Search(Body):
 
     def queries(self, running: RunningRelease) -> list[Query]:
         """Returns one for each prompt."""
-        limits, strategies = running.release.serve, running.facts["strategies"]
+        limits, strategies = running.release.serve, running.facts.strategies
         if self.strategy is not None and self.strategy not in strategies:
             raise _invalid("strategy", f"must be one of {', '.join(strategies)}")
         if self.reasoning_effort is not None and self.reasoning_effort not in limits.efforts:
@@ -205,7 +205,7 @@ def _as_prompts(prompt: Any) -> Any:
 _Tokens = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
-class Completion(Search):
+class Continuation(Search):
     prompt: Annotated[
         list[str | _Tokens],
         Field(min_length=1, max_length=MAX_CHOICES),

@@ -4,8 +4,11 @@ from random import Random
 import pytest
 
 from branchwise.engine import InputError, Math, Problem, Task, TooLongError
+from branchwise.engine.search.node import Stop
+from branchwise.engine.search.result import Step, Usage
 from branchwise.engine.serving.canary import find_fault, try_candidate
 from branchwise.engine.serving.config import DeployConfig
+from branchwise.engine.serving.messages import Outcome, SearchReport, Solution
 from branchwise.engine.tasks.grading import WithGrader
 
 
@@ -21,10 +24,14 @@ class Exact(Task):
 
 
 def found(answer, score=None, **fields):
-    tree = [{"path": [n], "text": str(n), "score": n / 10 if score is None else score} for n in (1, 2)]
-    search = {"finished": True, "deadline_reached": False, "verifier": "models:/a/1", "unscored_steps": 0, "path": [1]}
-    usage = {"generated_tokens": 4}
-    return {"text": answer, "reasoning": None, "search": search | {"tree": tree, "usage": usage} | fields}
+    tree = [step(n, str(n), n / 10 if score is None else score) for n in (1, 2)]
+    search = {"finished": True, "deadline_reached": False, "verifier": "models:/a/1", "unscored_steps": 0, "path": (1,)}
+    search = SearchReport.model_construct(**search | {"tree": tree, "usage": Usage(generated_tokens=4)} | fields)
+    return Outcome(solutions=[Solution.model_construct(text=answer, reasoning=None)], search=search)
+
+
+def step(index, text, score, cue=""):
+    return Step((index,), text, 1, score, Stop.END_OF_TEXT, False, cue)
 
 
 def tried(golds, new, old=None, min_accuracy=0.0, task=None):
@@ -123,7 +130,7 @@ def test_canaries_are_graded_by_the_users_own_grader():
 
 def test_a_cued_answer_is_graded():
     def cued(number):
-        steps = [{"path": [1], "text": "So it", "score": None, "cue": f"The answer is {number}."}]
+        steps = [step(1, "So it", None, f"The answer is {number}.")]
         return found("So it", tree=steps)
 
     assert tried(range(4), cued, task=Math()).figures["accuracy"] == 1
