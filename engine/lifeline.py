@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
-from typing import NoReturn
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def exit_with_parent(status: int = 1) -> None:
@@ -16,8 +18,16 @@ def exit_with_parent(status: int = 1) -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def exit_now(status: int) -> NoReturn:
-    """Skips the interpreter's shutdown, in which a gloo thread that still frees a tensor aborts the process."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+@contextmanager
+def exiting_at_once() -> Iterator[None]:
+    """Ends the process with the block, without the interpreter's shutdown, in which a gloo thread can abort it."""
+    status = 1
+    try:
+        yield
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)

@@ -1,56 +1,33 @@
-"""A process shows that it lives by sending a byte twice a second, and its parent counts the silence.
-
-Beats come from a thread, so a long pass is not taken for a hang.
-"""
+"""A process shows that it lives by sending a byte twice a second. `RpcChannel.watch_heartbeats` counts the silence."""
 
 import asyncio
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-BEAT, LOADING_BEAT = b"\0", b"\1"  # which JSON never has, so they can come in the middle of a message
+BEAT, LOADING_BEAT = b"\0", b"\1"  # JSON never has these bytes, so they can come in the middle of a message
 TICK_SECONDS = 0.5
 
 # Ticks of silence. A process is silent while it imports, and a library may hold the GIL while it loads a model.
-_BEFORE_FIRST, _WHILE_LOADING, _WHEN_READY = 600, 120, 16
-
-
-def start_beating(descriptor: int, next_beat: Callable[[], bytes] = lambda: BEAT) -> None:
-    def beat() -> None:
-        while True:
-            with suppress(OSError):  # a full buffer shows life too
-                os.write(descriptor, next_beat())
-            time.sleep(TICK_SECONDS)
-
-    threading.Thread(target=beat, daemon=True).start()
-
-
-class Silence:
-    """Counts the parent's own ticks and not the time, so a parent that was itself held up blames nobody."""
-
-    def __init__(self) -> None:
-        self._ticks, self._has_heard = 0, False
-
-    def is_too_long(self, heard: bool, ready: bool) -> bool:
-        """Call it once a tick, with whether anything has been `heard` since the last."""
-        self._ticks, self._has_heard = 0 if heard else self._ticks + 1, self._has_heard or heard
-        return self._ticks > (_WHEN_READY if ready else _WHILE_LOADING if self._has_heard else _BEFORE_FIRST)
+PATIENCE_BEFORE_FIRST, PATIENCE_AFTER = 600, {LOADING_BEAT: 120, BEAT: 16}
 
 
 class Pulse:
-    """Until it is given limits, the loop may be held for any time."""
+    """Beats from a thread, so that a long pass is not taken for a hang.
+
+    It stops while the event loop has been held for over `hang_seconds`, or during a load for over `load_seconds`.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.hang_seconds = self.load_seconds = math.inf
-        self._descriptor, self._turned, self._loads, self._started = descriptor, time.monotonic(), 0, False
+        self._descriptor, self._turned, self._loads = descriptor, time.monotonic(), 0
 
-    async def start(self) -> None:
-        self._started = True
+    def start(self) -> None:
         self._turn()
-        start_beating(self._descriptor, self.beat)
+        threading.Thread(target=self._keep_beating, daemon=True).start()
 
     def beat(self) -> bytes:
         if time.monotonic() - self._turned > (self.load_seconds if self._loads else self.hang_seconds):
@@ -67,12 +44,18 @@ class Pulse:
             self._count_loads(-1)
 
     def _count_loads(self, change: int) -> None:
-        """Beats at once, since the last beat decides how long a silence the parent allows."""
         self._turned = time.monotonic()
         self._loads += change
-        if self._started:  # a gateway of the first release asks for no beats, and cannot read them
-            with suppress(OSError):
-                os.write(self._descriptor, self.beat())
+        self._send()  # at once, since the last beat decides how long a silence the parent allows
+
+    def _keep_beating(self) -> None:
+        while True:
+            self._send()
+            time.sleep(TICK_SECONDS)
+
+    def _send(self) -> None:
+        with suppress(OSError):  # a full buffer shows life too
+            os.write(self._descriptor, self.beat())
 
     def _turn(self) -> None:
         self._turned = time.monotonic()

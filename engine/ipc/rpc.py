@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
+import socket
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,7 @@ from branchwise.engine.errors import (
     WorkerError,
     first_line,
 )
-from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT
+from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT, PATIENCE_AFTER, PATIENCE_BEFORE_FIRST, TICK_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -45,13 +46,16 @@ class RpcChannel:
         self, name: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, handlers: Handlers
     ) -> None:
         self.handlers, self.closed = handlers, asyncio.Event()
-        self.heard = False  # set when any byte arrives
-        self.loading = False  # as the last heartbeat has it
+        self._silence, self._patience = 0, PATIENCE_BEFORE_FIRST  # in ticks
         self._name, self._writer, self._ids = name, writer, itertools.count()
         self._hung = False
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         self._handling: dict[int, asyncio.Task[None]] = {}
-        self._reading = asyncio.create_task(self._read(reader))
+        self._tasks = [asyncio.create_task(self._read(reader))]
+
+    @classmethod
+    async def over(cls, name: str, end: socket.socket, handlers: Handlers) -> "RpcChannel":
+        return cls(name, *await asyncio.open_connection(sock=end, limit=MAX_LINE), handlers)
 
     async def call(self, method: str, /, **arguments: Any) -> Any:
         if self.closed.is_set():
@@ -71,16 +75,24 @@ class RpcChannel:
         """Calls `method` without waiting for a reply."""
         self._send(id=next(self._ids), call=method, arguments=arguments, reply=False)
 
-    def abandon(self) -> None:
-        """Closes it with no wait for a process that has stopped reading."""
-        self._hung = True
-        self._writer.transport.abort()
-        self.close()
+    def watch_heartbeats(self, on_hang: Callable[[], object], patience: int | None = None) -> None:
+        """Closes the channel after more ticks of silence than `patience`, or by default than the last beat allows."""
+
+        async def watch() -> None:
+            while self._silence <= (patience or self._patience):
+                self._silence += 1  # ticks and not time, so that a parent that was itself held up blames nobody
+                await asyncio.sleep(TICK_SECONDS)
+            on_hang()
+            self._hung = True
+            self._writer.transport.abort()  # with no wait for a process that has stopped reading
+            self.close()
+
+        self._tasks.append(asyncio.create_task(watch()))
 
     def close(self) -> None:
         self.closed.set()
         self._writer.close()
-        for task in (self._reading, *self._handling.values()):
+        for task in (*self._tasks, *self._handling.values()):
             task.cancel()
         for reply in self._waiting.values():
             if not reply.done():
@@ -101,9 +113,9 @@ class RpcChannel:
             with suppress(OSError):
                 line = bytearray()
                 while len(line) < MAX_LINE and (data := await reader.read(MAX_LINE)):
-                    self.heard = True
-                    if (plain := data.rfind(BEAT)) != (loading := data.rfind(LOADING_BEAT)):
-                        self.loading = loading > plain
+                    self._silence = 0
+                    if (last := max(PATIENCE_AFTER, key=data.rfind)) in data:
+                        self._patience = PATIENCE_AFTER[last]
                     *ends, rest = data.translate(None, BEAT + LOADING_BEAT).split(b"\n")
                     for end in ends:
                         self._receive(json.loads(line + end))

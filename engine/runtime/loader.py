@@ -137,7 +137,7 @@ def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
     if ranks > 1:
         job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
         executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
-        backend = RankTransfers(executor.order, executor.replies) if kv.host_gb or kv.bus else None
+        backend = RankTransfers(executor.group.call) if kv.host_gb or kv.bus else None
         runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:

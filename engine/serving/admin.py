@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
+from branchwise.engine.ipc.heartbeat import TICK_SECONDS
 from branchwise.engine.ipc.rpc import MAX_LINE, DisconnectedError, RpcChannel
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
@@ -21,6 +21,7 @@ from branchwise.engine.workers.supervisor import Worker
 
 _LOOPBACK = "127.0.0.1"
 _SECRET_SECONDS = 10
+_PATIENCE = 32  # ticks for which a gateway may be silent
 _HISTORY = 20  # earlier releases kept for rollback
 
 
@@ -134,19 +135,17 @@ async def connected(port: int, secret: str) -> AsyncIterator[RpcChannel]:
         raise DisconnectedError("The gateway is stopping. Wait until its last requests are answered.") from None
     writer.write(secret.encode())
     with closing(RpcChannel("gateway", reader, writer, {})) as channel:
-        watching = asyncio.create_task(_abandon_if_hung(channel))
+        channel.watch_heartbeats(lambda: None, _PATIENCE)
+        pinging = asyncio.create_task(_ping(channel))
         try:
             yield channel
         finally:
-            watching.cancel()
+            pinging.cancel()
 
 
-async def _abandon_if_hung(channel: RpcChannel) -> None:
-    silence, asking = Silence(), None
-    while not silence.is_too_long(channel.heard, ready=True):
-        if channel.heard or asking is None:
-            asking = asyncio.create_task(channel.call("status"))
-            asking.add_done_callback(lambda task: task.cancelled() or task.exception())
-        channel.heard = False
-        await asyncio.sleep(2 * TICK_SECONDS)
-    channel.abandon()
+async def _ping(channel: RpcChannel) -> None:
+    """Keeps the gateway answering, since it sends no heartbeat of its own."""
+    with suppress(DisconnectedError):
+        while True:
+            await channel.call("status")
+            await asyncio.sleep(2 * TICK_SECONDS)

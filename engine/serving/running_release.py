@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from branchwise.engine.errors import UpstreamError, WorkerError
+from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.config import Release
 from branchwise.engine.serving.messages import Facts, Outcome, Query, Scores
 from branchwise.engine.serving.replica import OnProgress, Replica
 from branchwise.engine.serving.router import Router
+from branchwise.engine.workers.pool import retry
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_pool import VerifierPool
 
@@ -100,13 +101,14 @@ class RunningRelease:
         self, method: str, text: str, on_progress: OnProgress | None, arguments: Callable[[], dict[str, Any]]
     ) -> Any:
         """Retries on another replica if the first dies, but only once, since the request may be what kills them."""
-        first = self._choose(text) or self.replicas[0]
-        try:
-            return await first.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
-        except WorkerError as error:
-            if isinstance(error, UpstreamError) or (second := self._choose(text, but=first)) is None:
-                raise
-        return await second.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+        replica = None
+
+        async def attempt() -> Any:
+            nonlocal replica
+            replica = self._choose(text, but=replica) or self.replicas[0]
+            return await replica.call(method, self.scorers, on_progress, profile=self._profile, **arguments())
+
+        return await retry(attempt, "request", min(2, len(self.replicas)))
 
     def _choose(self, text: str, but: Replica | None = None) -> Replica | None:
         loads = {replica: replica.load for replica in self.replicas if replica.worker.up and replica is not but}

@@ -1,6 +1,5 @@
 """A pool of generator processes that share a run's problems. They stay loaded from run to run."""
 
-import asyncio
 import logging
 import uuid
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.loop_thread import LoopThread
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.dispatcher import Dispatcher
+from branchwise.engine.workers.pool import WorkerPool
 from branchwise.engine.workers.ray.client import room
 from branchwise.engine.workers.supervisor import Worker
 from branchwise.engine.workers.verifier_client import VerifierWorkers
@@ -21,15 +21,15 @@ from branchwise.engine.workers.verifier_client import VerifierWorkers
 log = logging.getLogger(__name__)
 
 
-class BatchPool:
+class BatchPool(WorkerPool):
     """With no `count`, it starts as many workers as Ray has room for. Use it from one thread at a time."""
 
     def __init__(self, count: int | None, launch: Launch) -> None:
-        self.workers: list[Worker] = []
+        super().__init__("generator")
         self.facts: dict[str, Any] = {}  # about the generator
-        self._launch, self._changed = launch, asyncio.Event()
+        self._launch = launch
         self._handlers: dict[str, Any] = {}  # forward scoring calls to a verifier's workers
-        self._background = LoopThread(self._stop)
+        self._background = LoopThread(self.stop)
         try:
             self._background.submit(self._start(count)).result()
         except BaseException:
@@ -58,8 +58,8 @@ class BatchPool:
         async def call(channel: RpcChannel, task: Any) -> Any:
             return await channel.call(method, **run, task=task)
 
-        dispatcher = Dispatcher(self.workers, self._changed, call, max_in_flight, lambda *result: results.put(result))
-        outcome = self._background.submit(dispatcher.run(tasks))
+        dispatcher = Dispatcher(self, call, max_in_flight)
+        outcome = self._background.submit(dispatcher.run(tasks, lambda *result: results.put(result)))
         outcome.add_done_callback(lambda _: results.put(None))
         try:
             for result in iter(results.get, None):
@@ -73,18 +73,13 @@ class BatchPool:
         for number in range(count or max(1, await room(launch, gpus))):
             load = partial(self._load, number)
             self.workers.append(
-                Worker(f"generator-{number}", launch, load, self._handlers, self._changed.set, gpus=gpus)
+                Worker(f"generator-{number}", launch, load, self._handlers, self.changed.set, gpus=gpus)
             )
-        await asyncio.gather(*(worker.start() for worker in self.workers))
-
-    async def _stop(self) -> None:
-        await asyncio.gather(*(worker.stop() for worker in self.workers))
+        await self.start()
 
     async def _load(self, number: int, channel: RpcChannel) -> None:
-        facts, worker = (
-            await channel.call("load_contractor", config=self._launch.config, replica=number),
-            self.workers[number],
-        )
+        worker = self.workers[number]
+        facts = await channel.call("load_batch_worker", config=self._launch.config, replica=number)
         self.facts = self.facts or facts
         if facts["identity"] != self.facts["identity"]:
             raise InputError(f"Workers have read different files for {facts['name']}. Give every node the same files.")

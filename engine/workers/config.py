@@ -42,16 +42,8 @@ class Launch:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)  # environment variables that no config may hold
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     pins: Pins = field(default_factory=dict)  # only a gateway's workers have any
-
-    @property
-    def generator_gpus(self) -> int:
-        """The number of GPUs that Ray reserves for each generator, if the cluster has any."""
-        model = self.config["model"]
-        return 0 if model["devices"] == "cpu" or model.get("url") else int(self.config["tensor_parallel"])
-
-    @property
-    def verifier_gpus(self) -> int:
-        return 0 if self.config["verifier"]["devices"] == "cpu" else 1
+    generator_gpus: int = 0  # that Ray reserves for each such worker, if the cluster has any
+    verifier_gpus: int = 0
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Launch":

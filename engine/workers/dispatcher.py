@@ -1,107 +1,86 @@
 """Distributes tasks over workers that may be slow or die."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextlib import suppress
-from itertools import islice
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 from branchwise.engine.concurrency import Done, WorkItem
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.ipc.rpc import RpcChannel
+from branchwise.engine.workers.pool import WorkerPool, retry
 from branchwise.engine.workers.supervisor import Worker
 
-_ATTEMPTS = 3  # per task, since the task may be what kills the workers
-
 Call = Callable[[RpcChannel, Any], Coroutine[Any, Any, Any]]
+
+
+class _Attempt(NamedTuple):
+    arguments: Any
+    outcome: "asyncio.Future[tuple[int, Any]]"  # the number of the first worker to finish, and its result
 
 
 class Dispatcher:
     """Sends each task to the least loaded worker, up to `max_in_flight` each, so a faster worker gets more.
 
-    When the queue is empty, an idle worker runs backup copies of the busiest one's tasks, and the first result wins.
-    Every worker gives the same result. `changed` is set whenever a worker has started, or failed to.
+    An idle worker runs backup copies of the busiest one's tasks, and the first result wins. All give the same result.
     """
 
-    def __init__(
-        self, workers: Sequence[Worker], changed: asyncio.Event, call: Call, max_in_flight: int, done: Done
-    ) -> None:
-        self._workers, self._changed, self._call, self._max_in_flight, self._done = (
-            workers,
-            changed,
-            call,
-            max_in_flight,
-            done,
-        )
-        self._open: dict[int, Any] = {}  # the arguments of the tasks that are taken and not yet done
-        self._waiting: deque[int] = deque()
-        self._calls: list[dict[int, asyncio.Task[Any]]] = [{} for _ in workers]  # per worker, oldest first
-        self._ended: deque[tuple[int, int, RpcChannel, asyncio.Task[Any]]] = deque()
-        self._losses = Counter[int]()
+    def __init__(self, pool: WorkerPool, call: Call, max_in_flight: int) -> None:
+        self._pool, self._call, self._max_in_flight = pool, call, max_in_flight
+        self._calls: dict[Worker, dict[asyncio.Task[Any], _Attempt]] = {worker: {} for worker in pool.workers}
 
-    async def run(self, tasks: Iterable[WorkItem]) -> None:
+    async def run(self, tasks: Iterable[WorkItem], done: Done) -> None:
         unread = iter(tasks)
+
+        async def consume() -> None:
+            for key, arguments in unread:
+                done(key, *await retry(partial(self._attempt, arguments), "problem"))
+
+        consumers = [asyncio.create_task(consume()) for _ in range(len(self._calls) * self._max_in_flight)]
+        backing_up = asyncio.create_task(self._back_up())
         try:
-            while True:
-                self._changed.clear()
-                while self._ended:
-                    self._collect(*self._ended.popleft())
-                for key, arguments in islice(unread, len(self._workers) * self._max_in_flight - len(self._open)):
-                    self._open[key] = arguments
-                    self._waiting.append(key)
-                if not self._open:
-                    return
-                if all(worker.given_up for worker in self._workers):
-                    raise WorkerError("The generator's processes have died, and do not start again. The log says why.")
-                self._assign()
-                await self._changed.wait()
+            await asyncio.gather(*consumers)
         finally:
-            for call in (call for calls in self._calls for call in calls.values()):
-                call.cancel()
+            for task in (backing_up, *consumers):
+                task.cancel()
 
-    def _assign(self) -> None:
-        def load(number: int) -> int:
-            return len(self._calls[number])
+    async def _attempt(self, arguments: Any) -> tuple[int, Any]:
+        free = await self._pool.available(lambda worker: len(self._calls[worker]) < self._max_in_flight)
+        attempt = _Attempt(arguments, asyncio.Future())
+        self._begin(min(free, key=lambda worker: len(self._calls[worker])), attempt)
+        return await attempt.outcome
 
-        running = [number for number, worker in enumerate(self._workers) if worker.up]
-        while self._waiting and running and load(freest := min(running, key=load)) < self._max_in_flight:
-            self._begin(freest, self._waiting.popleft())
-        for idle in (number for number in running if not load(number)):
-            copies = Counter(key for calls in self._calls for key in calls)
-            single = max(([key for key in calls if copies[key] == 1] for calls in self._calls), key=len)
-            for key in single[len(single) // 2 :]:  # the newest, which have made the least progress
-                self._begin(idle, key)
+    async def _back_up(self) -> None:
+        while True:
+            for idle in [worker for worker, calls in self._calls.items() if worker.up and not calls]:
+                copies = self._copies()
+                singles = ([each for each in own.values() if copies[each.outcome] == 1] for own in self._calls.values())
+                most = max(singles, key=len)
+                for attempt in most[len(most) // 2 :]:  # the newest, which have made the least progress
+                    self._begin(idle, attempt)
+            self._pool.changed.clear()
+            await self._pool.changed.wait()
 
-    def _begin(self, number: int, key: int) -> None:
+    def _copies(self) -> Counter[object]:
+        """Counts the calls that run for each outcome that is still open."""
+        return Counter(each.outcome for own in self._calls.values() for each in own.values() if not each.outcome.done())
+
+    def _begin(self, worker: Worker, attempt: _Attempt) -> None:
         def ended(call: "asyncio.Task[Any]") -> None:
-            with suppress(asyncio.CancelledError):
-                call.exception()  # marks it as seen, in case the run has ended
-                self._ended.append((number, key, channel, call))
-                self._changed.set()
+            del self._calls[worker][call]
+            error = None if call.cancelled() else call.exception()
+            if lost := isinstance(error, WorkerError):
+                channel.close()  # a worker that has lost a rank would fail every task until it noticed
+            if not (call.cancelled() or outcome.done() or (lost and self._copies()[outcome])):
+                if error:
+                    outcome.set_exception(error)
+                else:
+                    outcome.set_result((self._pool.workers.index(worker), call.result()))
+            self._pool.changed.set()
 
-        channel = self._workers[number].channel
-        self._calls[number][key] = call = asyncio.create_task(self._call(channel, self._open[key]))
+        channel, outcome = worker.channel, attempt.outcome
+        call = asyncio.create_task(self._call(channel, attempt.arguments))
+        self._calls[worker][call] = attempt
         call.add_done_callback(ended)
-
-    def _collect(self, number: int, key: int, channel: RpcChannel, call: "asyncio.Task[Any]") -> None:
-        if not self._calls[number].pop(key, None):  # another copy finished first
-            return
-        try:
-            self._done(key, number, call.result())
-        except WorkerError as error:
-            channel.close()  # a worker that has lost a rank would fail every task until it noticed
-            if not any(key in calls for calls in self._calls):
-                self._retry(key, error)
-            return
-        del self._open[key]
-        for calls in self._calls:
-            if copy := calls.pop(key, None):
-                copy.cancel()
-
-    def _retry(self, key: int, error: WorkerError) -> None:
-        self._losses[key] += 1
-        if self._losses[key] == _ATTEMPTS:
-            remedy = "If memory ran out, lower concurrency or kv.memory_gb"
-            raise WorkerError(f"Workers have failed {_ATTEMPTS} times over one problem. {error} {remedy}.")
-        self._waiting.append(key)
+        outcome.add_done_callback(lambda _: call.cancel())

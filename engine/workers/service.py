@@ -10,7 +10,7 @@ from typing import Any
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.ipc.heartbeat import Pulse
-from branchwise.engine.ipc.rpc import MAX_LINE, Handlers, RpcChannel
+from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.lifeline import exit_with_parent
 from branchwise.engine.runtime.runtime import Runtime
 
@@ -54,7 +54,7 @@ class Service:
             if (failure := runtime.failure) and not isinstance(failure, InputError):
                 cause = str(failure) or repr(failure)
             elif any(rank.poll() is not None for rank in executor.ranks):
-                cause = "A tensor-parallel rank has died."
+                cause = "A rank has died."
         log.error("%s", cause)
         os._exit(1)
 
@@ -63,10 +63,9 @@ def worker_main(handlers: Callable[[RpcChannel, Pulse], Handlers]) -> None:
     """Runs a worker process that `supervisor.Worker` has started."""
 
     async def answer() -> None:
-        streams = await asyncio.open_connection(sock=socket.socket(fileno=int(sys.argv[1])), limit=MAX_LINE)
-        channel = RpcChannel("gateway", *streams, {})
-        pulse = Pulse(int(sys.argv[1]))
-        channel.handlers = {"heartbeat": pulse.start, **handlers(channel, pulse)}
+        channel = await RpcChannel.over("gateway", socket.socket(fileno=int(sys.argv[1])), {})
+        channel.handlers = handlers(channel, pulse := Pulse(int(sys.argv[1])))
+        pulse.start()
         await channel.closed.wait()
 
     os.set_inheritable(int(sys.argv[1]), False)

@@ -38,12 +38,12 @@ def host(path: Path, launch: Launch, on_ready: Callable[[], None]) -> None:
             while True:
                 scratch = tempfile.TemporaryDirectory(prefix="branchwise-", ignore_cleanup_errors=True)
                 process = spawn(launch, connection := listener.accept()[0], scratch.name)
-                threading.Thread(target=_bury, args=[process, connection, scratch], daemon=True).start()
+                threading.Thread(target=_reap, args=[process, connection, scratch], daemon=True).start()
         finally:
             path.unlink(missing_ok=True)
 
 
-def _bury(
+def _reap(
     process: "subprocess.Popen[bytes]", connection: socket.socket, scratch: "tempfile.TemporaryDirectory[str]"
 ) -> None:
     """Kills a worker whose gateway has hung up, since one that has hung would not notice."""

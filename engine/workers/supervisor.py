@@ -5,9 +5,9 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
 from branchwise.engine.ipc.rpc import MAX_LINE, Handlers, RpcChannel
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.ray.client import placed
@@ -76,10 +76,9 @@ class Worker:
     async def _supervise(self, started: "asyncio.Future[None]") -> None:
         while True:
             try:
-                async with (
-                    self._hosted(self._host) if self._host else self._process() as channel,
-                    self._watched(channel),
-                ):
+                async with self._hosted(self._host) if self._host else self._process() as channel:
+                    hung = partial(log.warning, "The %s process has stopped answering, and is killed.", self.name)
+                    channel.watch_heartbeats(hung)
                     await self._make_ready(channel)
                     self._channel, self._failures = channel, 0
                     if not started.done():
@@ -96,23 +95,6 @@ class Worker:
                 self._changed()
             self.restarts += 1
             await asyncio.sleep(min(2**self._failures - 1, _LONGEST_PAUSE))
-
-    @asynccontextmanager
-    async def _watched(self, channel: RpcChannel) -> AsyncIterator[None]:
-        async def watch() -> None:
-            silence = Silence()
-            while not silence.is_too_long(channel.heard, ready=channel is self._channel and not channel.loading):
-                channel.heard = False
-                await asyncio.sleep(TICK_SECONDS)
-            log.warning("The %s process has stopped answering, and is killed.", self.name)
-            channel.abandon()
-
-        channel.notify("heartbeat")
-        watching = asyncio.create_task(watch())
-        try:
-            yield
-        finally:
-            watching.cancel()
 
     async def _make_ready(self, channel: RpcChannel) -> None:
         try:
@@ -137,7 +119,7 @@ class Worker:
         ours, theirs = socket.socketpair()
         async with AsyncExitStack() as stack:
             stack.enter_context(theirs)
-            channel = RpcChannel(self.name, *await asyncio.open_connection(sock=ours, limit=MAX_LINE), self._handlers)
+            channel = await RpcChannel.over(self.name, ours, self._handlers)
             if self._launch.cluster.kind == "ray":
                 self.pid, self.node = await stack.enter_async_context(placed(self._launch, theirs, self._gpus))
             else:

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from branchwise.engine.tasks.grading import OwnTask, WithGrader
+from branchwise.engine.tasks.grading import Grader, OwnTask, WithGrader
 from branchwise.engine.tasks.task import Task
-from branchwise.flows.config.grader_process import GraderProcess
+from branchwise.flows.config.grader_process import grader_in_process
 from branchwise.flows.config.plugins import digest, instantiate, instantiate_subclass
 
 
@@ -25,5 +25,5 @@ def make_task(task: Mapping[str, Any], grader: Mapping[str, Any], vote: str) -> 
 
 
 @lru_cache(maxsize=1)
-def _in_process(config: str, source_digest: str) -> GraderProcess:
-    return GraderProcess(json.loads(config))
+def _in_process(config: str, source_digest: str) -> Grader:
+    return grader_in_process(json.loads(config))

@@ -7,7 +7,7 @@ from typing import Any
 from branchwise.engine.credentials import BUS_VARIABLE, MODEL_KEY_VARIABLE, VERIFIER_KEY_VARIABLE
 from branchwise.engine.workers.config import ClusterConfig, Launch
 
-WORKER = "branchwise.flows.worker"
+WORKER = "branchwise.flows.resources.worker_main"
 
 # Variables that a worker needs on whatever machine it runs.
 _KEYS = BUS_VARIABLE, MODEL_KEY_VARIABLE, VERIFIER_KEY_VARIABLE, "HF_TOKEN"
@@ -19,7 +19,17 @@ def launch(config: dict[str, Any], processes: int) -> Launch:
     import torch  # which `host-verifiers` does without
 
     threads, cluster = max(1, torch.get_num_threads() // processes), ClusterConfig(**config["cluster"])
-    return Launch(WORKER, config, threads, str(Path.cwd()), config["verifier"]["socket"], secrets(), cluster)
+    socket = config["verifier"]["socket"]
+    return Launch(WORKER, config, threads, str(Path.cwd()), socket, secrets(), cluster, **gpus(config))
+
+
+def gpus(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a `Launch` that say how many GPUs each kind of worker takes."""
+    model, ranks = config["model"], config["tensor_parallel"]
+    return {
+        "generator_gpus": 0 if model["devices"] == "cpu" or model.get("url") else ranks,
+        "verifier_gpus": int(config["verifier"]["devices"] != "cpu"),
+    }
 
 
 def secrets() -> dict[str, str]:

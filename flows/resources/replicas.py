@@ -68,7 +68,7 @@ def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
 
 
 def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str | None]:
-    """Of the files that the config only points to."""
+    """Returns the digests of the files that the config only points to."""
     return {
         "verifier": stored.digest if stored else None,
         "algorithm, task or grader": settings.plugin_digest("search", "grader"),

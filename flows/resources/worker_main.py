@@ -48,12 +48,13 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
 
         channel.handlers = GeneratorWorker(generator, channel, pulse, read).handlers
 
-    async def load_contractor(config: Any, replica: int) -> dict[str, Any]:
+    async def load_batch_worker(config: Any, replica: int) -> dict[str, Any]:
         def read(generator: Generator, job: Any, remote: Verifier | None) -> BatchJob:
             with pulse.loading():
                 return read_job(generator, job, remote)
 
-        batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read)
+        with pulse.loading():
+            batch_worker = BatchWorker(load_replica(Settings.parse(config), replica), channel, read)
         channel.handlers = batch_worker.handlers
         return batch_worker.facts
 
@@ -68,11 +69,11 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
             channel.handlers = (scorer := VerifierWorker(verifier)).handlers
             return await scorer.warm_up()
 
-    return {"load_generator": load_generator, "load_contractor": load_contractor, "load_verifier": load_verifier}
+    return {"load_generator": load_generator, "load_batch_worker": load_batch_worker, "load_verifier": load_verifier}
 
 
 def _set_limits(pulse: Pulse, config: Any) -> None:
-    """Only a gateway's workers have any. The newest release's hold."""
+    """Only a gateway's workers have any. Those of the newest release apply."""
     pulse.hang_seconds, pulse.load_seconds = config["serve"]["hang_seconds"], config["deploy"]["start_seconds"]
 
 
@@ -108,6 +109,6 @@ def _profile(generator: Generator, config: Any, pins: Pins, remote: Verifier | N
     return Profile(settings.prompt, strategies, options, settings.serve.max_budget, stages, last)
 
 
-def main() -> None:
+if __name__ == "__main__":
     log_to_stderr()
     worker_main(_handlers)

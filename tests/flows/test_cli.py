@@ -81,7 +81,7 @@ def test_solve_prints_scored_steps_the_answer_and_the_usage(capsys):
 
 @pytest.mark.parametrize(
     "name",
-    ["flows.schedule.jobs:evaluation", "flows.schedule.jobs:retraining", "flows.cli:main", "flows.worker:main"],
+    ["flows.schedule.jobs:evaluation", "flows.schedule.jobs:retraining", "flows.cli:main"],
 )
 def test_names_that_are_stored_outside_the_code_still_import(name):
     assert callable(resolve_name(f"branchwise.{name}"))

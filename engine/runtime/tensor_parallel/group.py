@@ -1,25 +1,19 @@
 """Starts a program as a group of ranks on this machine, and lets each of them join the others."""
 
 import importlib.util
-import logging
 import os
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
 from torch import distributed
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.ipc.heartbeat import TICK_SECONDS, Silence
-
-log = logging.getLogger(__name__)
 
 Rank = subprocess.Popen[bytes]
 
@@ -30,8 +24,8 @@ def require_package(package: str, purpose: str) -> None:
 
 
 @contextmanager
-def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequence[int]] = ()) -> Iterator[list[Rank]]:
-    """Runs `python -m MODULE FOLDER [CHANNEL...]`, each with its log in `folder`, and its own file descriptors."""
+def start_ranks(module: str, count: int, folder: Path, sockets: Sequence[int] = ()) -> Iterator[list[Rank]]:
+    """Runs `python -m MODULE FOLDER [SOCKET]`, each with its log in `folder`, and its own of the `sockets`."""
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     with ExitStack() as stack:
         shared = {
@@ -44,10 +38,7 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequen
         }
         ranks = []
         for rank in range(count):
-            output, own = (
-                stack.enter_context((folder / f"rank-{rank}.log").open("wb")),
-                channels[rank] if channels else (),
-            )
+            output, own = stack.enter_context((folder / f"rank-{rank}.log").open("wb")), sockets[rank : rank + 1]
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(folder), *map(str, own)],
                 stdin=subprocess.PIPE,
@@ -59,30 +50,6 @@ def start_ranks(module: str, count: int, folder: Path, channels: Sequence[Sequen
             ranks.append(stack.enter_context(process))
             stack.callback(process.kill)
         yield ranks
-
-
-@contextmanager
-def watch_heartbeats(ranks: Sequence[Rank], heartbeats: Sequence[int], ready: threading.Event) -> Iterator[None]:
-    """Kills a rank whose heartbeat stops, so that its driver and its peers see it as dead and wait no more."""
-    over = threading.Event()
-
-    def watch() -> None:
-        silences = [Silence() for _ in ranks]
-        while not over.wait(TICK_SECONDS):
-            beating = wait(heartbeats, timeout=0)
-            for number, (rank, heartbeat, silence) in enumerate(zip(ranks, heartbeats, silences, strict=True)):
-                heard = heartbeat in beating and bool(os.read(heartbeat, 4096))
-                if silence.is_too_long(heard, ready.is_set()) and rank.poll() is None:
-                    log.warning("Rank %d has stopped answering, and is killed.", number)
-                    rank.kill()
-
-    (thread := threading.Thread(target=watch, daemon=True)).start()
-    try:
-        yield
-    finally:
-        over.set()
-        if thread is not threading.current_thread():  # the garbage collector may close the ranks on any thread
-            thread.join()
 
 
 def death_of(rank: int, status: int, folder: Path) -> WorkerError:

@@ -1,32 +1,25 @@
-"""KV offloading under tensor parallelism: each rank moves its shard to its own tiers, never through the driver."""
+"""KV offloading with ranks: each moves its own part of a page to its own tiers, never through the driver."""
 
-import json
-import logging
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.kv.offload.transfers import Transfers
-
-log = logging.getLogger(__name__)
+from branchwise.engine.runtime.tensor_parallel.wire import encode
 
 
 class RankTransfers:
-    """The driver's `OffloadBackend`. Commands are ordered with the passes, and fetch results arrive on `replies`."""
+    """The driver's `OffloadBackend`. `call` calls a function on every rank, after the passes that are queued."""
 
-    def __init__(self, order: Callable[[bytes], None], replies: Sequence[Connection]) -> None:
-        self._order, self._replies, self._receiver = order, replies, ThreadPoolExecutor(1, "kv-fetch")
+    def __init__(self, call: Callable[..., list[Future[Any]]]) -> None:
+        self._call, self._receiver = call, ThreadPoolExecutor(1, "kv-fetch")
 
     def save(self, pages: Mapping[bytes, int], share: bool) -> None:
-        self._send("save", {key.hex(): page for key, page in pages.items()}, share)
+        self._send("save", dict(pages), share)
 
-    def fetch(self, number: int, keys: Sequence[bytes]) -> "Future[int]":
-        self._send("fetch", number, [key.hex() for key in keys])
-        return self._receiver.submit(self._found)
+    def fetch(self, number: int, keys: Sequence[bytes]) -> Future[int]:
+        return self._receiver.submit(_found_on_all, self._send("fetch", number, list(keys)))
 
     def drop(self, number: int) -> None:
         self._send("drop", number)
@@ -34,33 +27,14 @@ class RankTransfers:
     def clear(self) -> None:
         self._send("clear")
 
-    def _send(self, *order: Any) -> None:
+    def _send(self, method: str, *arguments: Any) -> list[Future[Any]]:
         with suppress(WorkerError):  # the next pass raises it again
-            self._order(json.dumps(order).encode())
-
-    def _found(self) -> int:
-        """Returns the number of pages found. A page is usable only if every rank has its shard."""
-        try:
-            found, warnings = zip(*(json.loads(reply.recv_bytes()) for reply in self._replies), strict=True)
-        except (EOFError, OSError):
-            return 0
-        for warning in dict.fromkeys(text for own in warnings for text in own):
-            log.warning("%s", warning)
-        return int(min(found))
+            return self._call("transfer", method=method, arguments=encode(arguments))
+        return []
 
 
-def apply_transfer(data: bytes, transfers: Transfers, reply: Connection, warnings: deque[str]) -> None:
-    """Runs an offload command on a rank. Its `warnings` go with the next reply, since nobody reads its log."""
-
-    def answer(found: "Future[int]") -> None:
-        reply.send_bytes(json.dumps([found.result(), [warnings.popleft() for _ in range(len(warnings))]]).encode())
-
-    match json.loads(data):
-        case "save", pages, share:
-            transfers.save({bytes.fromhex(key): page for key, page in pages.items()}, share)
-        case "fetch", number, keys:
-            transfers.fetch(number, list(map(bytes.fromhex, keys))).add_done_callback(answer)
-        case "drop", number:
-            transfers.drop(number)
-        case ("clear",):
-            transfers.clear()
+def _found_on_all(fetches: Sequence[Future[int]]) -> int:
+    """Returns the number of pages found. A page is usable only if every rank has its part."""
+    with suppress(WorkerError, CancelledError):
+        return min((fetch.result() for fetch in fetches), default=0)
+    return 0

@@ -1,13 +1,13 @@
-"""The grading process: a JSON pair of answers in, a verdict out, one a line."""
+"""The program of the math-verify process."""
 
-import json
 import logging
 import signal
-import sys
 from typing import Any
 
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy import Expr, Float
+
+from branchwise.engine.ipc.child import serve
 
 _SECONDS = 5  # of processor time, so that a verdict is the same on a busy machine
 
@@ -28,20 +28,20 @@ def _same(gold: str, answer: str) -> bool:
     return True
 
 
-def main() -> None:
+def load() -> None:
     logging.disable(logging.CRITICAL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when this process ends
     _same("1", "x")  # builds the parser before any deadline runs
-    print("ready", flush=True)
-    for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # its signal ends the process, even inside one long power
-        try:
-            verdict = _same(*json.loads(line))
-        except Exception:  # SymPy fails in many ways on what models write
-            verdict = False
+
+
+def compare(gold: str, answer: str) -> bool:
+    signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # its signal ends the process, even inside one long power
+    try:
+        return _same(gold, answer)
+    except Exception:  # SymPy fails in many ways on what models write
+        return False
+    finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(verdict), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    serve(load, compare)

@@ -9,7 +9,7 @@ from torch import distributed
 
 from branchwise.engine.errors import InputError
 from branchwise.engine.journal import Journal
-from branchwise.engine.lifeline import exit_now, exit_with_parent
+from branchwise.engine.lifeline import exit_with_parent, exiting_at_once
 from branchwise.engine.runtime.tensor_parallel.group import join
 from branchwise.engine.verifiers.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.verifiers.training.loop import Loop
@@ -39,9 +39,9 @@ def take_device(first: torch.device, rank: int) -> torch.device:
 
 if __name__ == "__main__":
     exit_with_parent()
-    try:
-        train(Path(sys.argv[1]))
-    except InputError as error:
-        (Path(sys.argv[1]) / ERROR).write_text(str(error), encoding="utf-8")
-        exit_now(1)
-    exit_now(0)
+    with exiting_at_once():
+        try:
+            train(Path(sys.argv[1]))
+        except InputError as error:
+            (Path(sys.argv[1]) / ERROR).write_text(str(error), encoding="utf-8")
+            raise

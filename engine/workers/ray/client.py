@@ -4,7 +4,6 @@ Ray takes over signals, joins one cluster permanently, and kills a process whose
 separate process: when that is lost, the RPC channels close and workers restart, as after any other crash.
 """
 
-import asyncio
 import atexit
 import importlib.util
 import os
@@ -17,7 +16,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import asdict
 
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.ipc.rpc import MAX_LINE, RpcChannel
+from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn import spawn
 
@@ -25,17 +24,17 @@ _DRIVER = "branchwise.engine.workers.ray.driver"
 
 
 class _Driver:
-    """The Ray driver process. It has no listener: it receives connections over `door`, and exits when that closes."""
+    """The Ray driver process. It has no listener: it receives connections over `socket`, and exits when that closes."""
 
     def __init__(self) -> None:
         self._scratch = tempfile.mkdtemp(prefix="branchwise-")
-        self.door, theirs = socket.socketpair()
-        self.door.sendall(os.fsencode(self._scratch) + b"\n")
+        self.socket, theirs = socket.socketpair()
+        self.socket.sendall(os.fsencode(self._scratch) + b"\n")
         with theirs:
             self.process = spawn(Launch(_DRIVER, {}, 1, self._scratch), theirs, self._scratch)
 
     def close(self) -> None:
-        self.door.close()
+        self.socket.close()
         self.process.communicate()
         shutil.rmtree(self._scratch, ignore_errors=True)  # a killed driver leaves it behind
 
@@ -52,7 +51,7 @@ def require_ray() -> None:
 @asynccontextmanager
 async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator[tuple[int, str]]:
     """Like `spawn.running`, but on a Ray node that has room. Yields the pid and the node."""
-    async with _conversation(launch, end) as channel:
+    async with _connected(launch, end) as channel:
         end.close()
         pid, node = await channel.call("start", launch=asdict(launch), gpus=gpus)
         try:
@@ -64,7 +63,7 @@ async def placed(launch: Launch, end: socket.socket, gpus: int) -> AsyncIterator
 
 async def room(launch: Launch, gpus: int) -> int:
     """Returns how many more such workers the cluster can take now."""
-    async with _conversation(launch) as channel:
+    async with _connected(launch) as channel:
         return int(await channel.call("room", cluster=asdict(launch.cluster), gpus=gpus))
 
 
@@ -77,13 +76,13 @@ def leave() -> None:
 
 
 @asynccontextmanager
-async def _conversation(launch: Launch, *ends: socket.socket) -> AsyncIterator[RpcChannel]:
+async def _connected(launch: Launch, *ends: socket.socket) -> AsyncIterator[RpcChannel]:
     address, (ours, theirs) = launch.cluster.address, socket.socketpair()
     with theirs, _lock:
         if address in _drivers and _drivers[address].process.poll() is not None:
             _drivers.pop(address).close()
         if address not in _drivers:
             _drivers[address] = _Driver()
-        socket.send_fds(_drivers[address].door, [b"."], [each.fileno() for each in (theirs, *ends)])
-    with closing(RpcChannel("Ray driver", *await asyncio.open_connection(sock=ours, limit=MAX_LINE), {})) as channel:
+        socket.send_fds(_drivers[address].socket, [b"."], [each.fileno() for each in (theirs, *ends)])
+    with closing(await RpcChannel.over("Ray driver", ours, {})) as channel:
         yield channel

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from branchwise.engine.ipc.rpc import MAX_LINE, RpcChannel
+from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.workers.config import ClusterConfig, Launch
 from branchwise.engine.workers.ray.connection import join
 
@@ -28,7 +28,7 @@ def _joined(address: str | None) -> Any:
     return import_module("branchwise.engine.workers.ray.placement")
 
 
-class _Conversation:
+class _Connection:
     """The RPC handlers of one connection. Its worker is stopped when the connection closes."""
 
     def __init__(self, stack: AsyncExitStack, ends: list[socket.socket]) -> None:
@@ -52,23 +52,23 @@ class _Conversation:
         await self._carrying
 
 
-async def _converse(connection: socket.socket, *ends: socket.socket) -> None:
+async def _answer(connection: socket.socket, *ends: socket.socket) -> None:
     async with AsyncExitStack() as stack:
-        own = _Conversation(stack, list(ends))
+        own = _Connection(stack, list(ends))
         handlers: Any = {method.__name__: method for method in (own.room, own.start, own.stop)}
-        channel = RpcChannel("parent", *await asyncio.open_connection(sock=connection, limit=MAX_LINE), handlers)
+        channel = await RpcChannel.over("parent", connection, handlers)
         await stack.enter_context(closing(channel)).closed.wait()  # `stack` keeps it from being garbage-collected
 
 
-def _receive(door: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:
-    """Receives connections, on a thread since joining Ray blocks the loop. `door` closes however the parent exits."""
-    scratch = door.makefile("rb", buffering=0).readline()[:-1]  # removed here, since a killed parent cannot do it
-    conversations: set[Future[None]] = set()  # the loop holds its tasks and their streams only weakly
+def _receive(parent: socket.socket, loop: asyncio.AbstractEventLoop) -> NoReturn:
+    """Receives connections, on a thread since joining Ray blocks the loop. `parent` closes however it exits."""
+    scratch = parent.makefile("rb", buffering=0).readline()[:-1]  # removed here, since a killed parent cannot do it
+    connections: set[Future[None]] = set()  # the loop holds its tasks and their streams only weakly
     with suppress(OSError):
-        while descriptors := socket.recv_fds(door, 1, 2)[1]:
+        while descriptors := socket.recv_fds(parent, 1, 2)[1]:
             ends = [socket.socket(fileno=each) for each in descriptors]
-            conversations.add(conversation := asyncio.run_coroutine_threadsafe(_converse(*ends), loop))
-            conversation.add_done_callback(conversations.discard)
+            connections.add(connection := asyncio.run_coroutine_threadsafe(_answer(*ends), loop))
+            connection.add_done_callback(connections.discard)
     own = psutil.Process().children(recursive=True)  # a Ray that this process started, with its workers
     for process in own:
         with suppress(psutil.Error):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import time
 from dataclasses import replace
 from unittest.mock import Mock
@@ -14,7 +15,8 @@ from branchwise.engine import Beam, BestOfN, Engine, InputError, KVConfig, Model
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.kv.offload.transfers import Load
 from branchwise.engine.runtime.batch import Batch
-from branchwise.engine.runtime.tensor_parallel.messages import pack_batch, unpack_batch
+from branchwise.engine.runtime.tensor_parallel.wire import decode
+from branchwise.engine.runtime.tensor_parallel.wire import encode as to_wire
 from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.verifiers.head import Tap, encode
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine
@@ -50,7 +52,7 @@ def test_a_plan_survives_the_wire():
     batch = Batch(
         *(np.array(each, np.int32) for each in arrays), (2, 7), [(1, 3)], [Load(4, 1, [3]), Load(5, 0, [8, 2])]
     )
-    np.testing.assert_equal(vars(unpack_batch(pack_batch(batch))), vars(batch))
+    np.testing.assert_equal(vars(decode(json.loads(json.dumps(to_wire(batch))))), vars(batch))
 
 
 @pytest.mark.parametrize(("ranks", "message"), [(3, "more than the model's 2 KV heads"), (0, "must be above 0")])
@@ -110,7 +112,7 @@ def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_
 
 @pytest.mark.process
 def test_a_rank_that_falls_back_to_the_reference_says_so(tiny, monkeypatch):
-    monkeypatch.setattr("branchwise.engine.runtime.tensor_parallel.executor.log", log := Mock())
+    monkeypatch.setattr("branchwise.engine.ipc.child.log", log := Mock())
     Engine.load(ModelConfig(tiny, dtype="bfloat16", devices="cpu"), PROMPT, KVConfig(8), tensor_parallel=2)
     said = {call.args[1] for call in log.warning.call_args_list if "slower PyTorch code" in call.args[2]}
-    assert said == {0, 1}
+    assert said == {"rank 0", "rank 1"}

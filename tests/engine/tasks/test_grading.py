@@ -181,14 +181,14 @@ def test_a_tower_of_powers_gets_a_verdict_on_a_worker_thread_and_grading_goes_on
 
 def test_an_interrupted_comparison_leaves_no_verdict_for_the_next():
     assert equivalent("y+1", "1+y")
-    with patch.object(algebra, "wait", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with patch("concurrent.futures.Future.result", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         equivalent("y+2", "2+y")
     assert not equivalent("y+3", "4+y")
 
 
 def test_a_comparison_that_waits_for_the_processor_still_gets_its_verdict():
     assert equivalent("y+4", "4+y")
-    (process := algebra._worker._process).send_signal(signal.SIGSTOP)
+    (process := algebra._helper.child.process).send_signal(signal.SIGSTOP)
     Timer(5.5, process.send_signal, [signal.SIGCONT]).start()
     assert equivalent("y+5", "5+y")
 
@@ -198,8 +198,8 @@ def test_grading_works_in_a_process_with_a_thousand_files_open():
     with ExitStack() as stack:
         for _ in range(1024):
             stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-        stack.callback((worker := algebra._Worker()).stop)
-        assert worker.compare("y+1", "1+y")
+        algebra._helper.close()
+        assert algebra.same_by_algebra("y+1", "1+y")
 
 
 @pytest.mark.timeout(60)

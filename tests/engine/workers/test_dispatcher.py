@@ -8,6 +8,7 @@ import pytest
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.ipc.rpc import DisconnectedError
 from branchwise.engine.workers.dispatcher import Dispatcher
+from branchwise.engine.workers.pool import WorkerPool
 
 
 class StandIn:
@@ -37,8 +38,9 @@ class StandIn:
 def share(workers, tasks, max_in_flight=4):
     """Checks that each task is done once, and returns how many each worker did."""
     done = []
-    sharing = Dispatcher(workers, asyncio.Event(), StandIn.answer, max_in_flight, lambda *result: done.append(result))
-    asyncio.run(sharing.run((number, number) for number in range(tasks)))
+    (pool := WorkerPool("generator")).workers = workers
+    sharing = Dispatcher(pool, StandIn.answer, max_in_flight)
+    asyncio.run(sharing.run(((number, number) for number in range(tasks)), lambda *result: done.append(result)))
     assert sorted((key, result) for key, _, result in done) == [(number, -number) for number in range(tasks)]
     return Counter(worker for _, worker, _ in done)
 

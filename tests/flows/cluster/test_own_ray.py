@@ -28,7 +28,7 @@ def test_ray_places_and_restarts_the_workers_on_loopback_and_ends_with_a_killed_
         assert process.returncode == 0, errors
         answer = server.post(chat()).json()["choices"]
         (gateway,) = running(home, "branchwise.flows.resources.gateway_main")
-        workers, family = running(home, "branchwise.flows.worker"), gateway.children(recursive=True)
+        workers, family = running(home, "branchwise.flows.resources.worker_main"), gateway.children(recursive=True)
         assert [worker.parent().cmdline()[0].split(".")[0] for worker in workers] == ["ray::WorkerActor"] * 2
 
         sockets = [each for member in family for each in member.net_connections()]

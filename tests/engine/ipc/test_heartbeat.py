@@ -5,8 +5,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT, Pulse, Silence
-from branchwise.engine.ipc.rpc import RpcChannel
+from branchwise.engine.ipc.heartbeat import BEAT, LOADING_BEAT, Pulse
+from branchwise.engine.ipc.rpc import HungError, RpcChannel
 
 
 @pytest.mark.parametrize(
@@ -21,27 +21,29 @@ def test_a_long_pass_or_load_is_no_hang_until_it_outlasts_its_limit(limits, load
         assert pulse.beat() == beat
 
 
-def test_a_worker_sends_no_beat_to_a_gateway_that_has_not_asked_for_any():
-    ours, theirs = socket.socketpair()
-    with ours, theirs, Pulse(ours.fileno()).loading(), pytest.raises(BlockingIOError):
-        theirs.recv(1, socket.MSG_DONTWAIT)
-
-
-def test_the_end_of_a_load_is_said_at_once_so_that_a_hang_just_after_it_gets_no_extra_time(monkeypatch):
-    monkeypatch.setattr("branchwise.engine.ipc.heartbeat.start_beating", lambda *_: None)
+def test_the_end_of_a_load_is_said_at_once_so_that_a_hang_just_after_it_gets_no_extra_time():
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        asyncio.run((pulse := Pulse(ours.fileno())).start())
+        pulse = Pulse(ours.fileno())
         with pulse.loading(), pulse.loading():
             pass
         assert theirs.recv(8) == 3 * LOADING_BEAT + BEAT
 
 
-def test_silence_counts_from_the_last_sound_and_loading_may_be_quiet_for_longer():
-    ready, loading = Silence(), Silence()
-    heard = [True, *[False] * 16, True, *[False] * 17]
-    assert [ready.is_too_long(each, ready=True) for each in heard] == [False] * 34 + [True]
-    assert not any(loading.is_too_long(each, ready=False) for each in heard)
+@pytest.mark.parametrize(("beats", "ticks"), [(b"", 600), (BEAT + LOADING_BEAT, 120), (LOADING_BEAT + BEAT, 16)])
+def test_the_last_beat_decides_how_long_a_silence_may_be(monkeypatch, beats, ticks):
+    async def wait_for_hang():
+        ours, theirs = socket.socketpair()
+        with theirs:
+            channel, counts = await RpcChannel.over("worker", ours, {}), []
+            theirs.send(beats)
+            channel.watch_heartbeats(lambda: counts.append(channel._silence))
+            with pytest.raises(HungError):
+                await channel.call("anything")
+            return counts
+
+    monkeypatch.setattr("branchwise.engine.ipc.rpc.TICK_SECONDS", 0)
+    assert asyncio.run(wait_for_hang()) == [ticks + 1]
 
 
 def test_a_beat_inside_a_message_does_not_damage_it():
