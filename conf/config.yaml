@@ -1,3 +1,26 @@
+# The twenty settings that people change, as they are written on the command line. All the others follow below.
+#
+#   model=smollm2-1.7b                  a preset in conf/model
+#   model.name=Qwen/Qwen3-1.7B          or any Hugging Face id or folder
+#   model.quantize=int8                 8-bit weights, for speed on a CPU
+#   model.devices=cuda:1                where it runs
+#   model.url=http://localhost:8080/v1  a server that runs the model in our place
+#   data.path=problems.csv              your problems
+#   data.limit=100                      how many of them to use
+#   task=code                           math, choice, label, text or code, if it is detected wrongly
+#   prompt=thinking                     a preset in conf/prompt
+#   prompt.system='Be brief.'           the system prompt
+#   prompt.max_tokens=1024              the longest solution
+#   search=beam                         an algorithm in conf/search
+#   budget=2048                         the most tokens to sample for one problem
+#   sampling.temperature=1.0            how much the samples vary
+#   verifier=builtin                    what scores the steps: a preset in conf/verifier
+#   verifier.uri=models:/mine@champion  a verifier that you trained
+#   seed=1                              another sample of the same search
+#   replicas=2                          processes that each hold a generator
+#   output=runs/first                   the run's folder. Repeat it to resume
+#   serve.port=8001                     the gateway's port
+
 defaults:
   - _self_
   - model: smollm2-360m

@@ -21,6 +21,7 @@ from branchwise.flows import deploy as deploying
 from branchwise.flows import evaluate as evaluating
 from branchwise.flows import pipeline as whole
 from branchwise.flows import quantize as quantizing
+from branchwise.flows.config.checks import check_command
 from branchwise.flows.config.compose import compose_all, with_defaults
 from branchwise.flows.config.run_options import Alias, Count, RunOptions, is_harmless
 from branchwise.flows.config.settings import Settings
@@ -48,7 +49,7 @@ def _public(command: str, purpose: str, work: Callable[[Settings], Run], *defaul
         _refuse_remote_overrides(overrides := overrides or [])
         config = compose_all(with_defaults(defaults, overrides))[0]
         settings = RunOptions(budget, seed, limit, alias).apply(config, command)
-        settings.check_command(command)
+        check_command(settings, command)
         home().mkdir(parents=True, exist_ok=True)
         with _logging_to_prefect():
             log.info("%s", settings.decided)

@@ -34,11 +34,12 @@ from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
 from branchwise.flows.resources import deployment
+from branchwise.flows.resources.inputs import load_problems
 from branchwise.flows.resources.launch import launch
-from branchwise.flows.resources.models import load_engine, locate_verifier
+from branchwise.flows.resources.models import load_engine
 from branchwise.flows.resources.release import make_release
 from branchwise.flows.resources.replicas import submit_to_pool
-from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier
 from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import FORMAT_VERSION, Run, open_run
 
@@ -65,7 +66,7 @@ def measure(settings: Settings) -> list[Measurement]:
         if workload == "bus":
             return measure_bus(model, settings.kv, config, progress)
         count = min(config.problems, settings.data.limit or config.problems)
-        problems = settings.problems(limit=count)
+        problems = load_problems(settings, limit=count)
         questions = [problem.question for problem in problems]
         if workload == "bookkeeping":
             return measure_bookkeeping(load_engine(settings), questions, sampling, config, progress)

@@ -9,9 +9,8 @@ from branchwise.engine.evaluation.run import PREDICTIONS, TREES
 from branchwise.engine.evaluation.summary import Description, RunSummary
 from branchwise.flows import evaluate
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import locate_verifier
 from branchwise.flows.resources.stages import check_stages
-from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 

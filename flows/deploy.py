@@ -17,8 +17,10 @@ from branchwise.engine.serving.messages import Outcome
 from branchwise.engine.serving.server import listen
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.resources.deployment import Deployment
-from branchwise.flows.resources.models import locate_verifier, unload
+from branchwise.flows.resources.inputs import load_problems
+from branchwise.flows.resources.models import unload
 from branchwise.flows.resources.release import make_release
+from branchwise.flows.resources.verifiers import locate_verifier
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 
@@ -62,7 +64,7 @@ def _canaries(settings: Settings, trained_on: frozenset[str]) -> list[Problem]:
         if settings.deploy.min_accuracy:
             raise InputError("deploy.min_accuracy needs problems to measure on. Set data.path.")
         return []
-    problems = settings.problems(limit=MAX_PROBLEMS)
+    problems = load_problems(settings, limit=MAX_PROBLEMS)
     if settings.data.split in ("all", "train"):
         return problems
     if not (unseen := [problem for problem in problems if family(problem.question) not in trained_on]):

@@ -15,6 +15,7 @@ from branchwise.engine.evaluation.summary import RunSummary
 from branchwise.engine.problem import Problem, family
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
+from branchwise.flows.resources.inputs import load_problems, rows_digest
 from branchwise.flows.resources.solvers import Subject, open_subject, trained_on
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
@@ -39,7 +40,7 @@ def evaluate_flow(
         settings = settings.with_verifier(uri=subject.stored.uri)
     name = f"{subject.description.strategy}, budget {settings.budget}, {subject.model} on {settings.data.name}"
     name = f"{label}: {name}" if label else name
-    digests = {"data_digest": digest(problems), "rows_digest": settings.rows_digest(problems)}
+    digests = {"data_digest": digest(problems), "rows_digest": rows_digest(settings, problems)}
     with open_run("evaluate", name, settings, **digests, **subject.contents) as run:
         if not run.finished:
             reuse = _replayable(earlier, subject, digest(problems)) if settings.reuse and _can_replay(settings) else []
@@ -56,7 +57,7 @@ def prepare(
     """Returns the problems, what solves them, and the families among them to leave out."""
     if settings.cascade.stages:
         raise InputError("A cascade is evaluated by itself: not in a sweep, a schedule or through a url.")
-    problems = settings.problems()
+    problems = load_problems(settings)
     subject = open_subject(settings, problems)
     others = others_trained_on() if others_trained_on else frozenset()
     return problems, subject, _to_leave_out(settings, subject, problems, others)

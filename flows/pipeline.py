@@ -9,6 +9,7 @@ from branchwise.engine.evaluation.comparison import difference
 from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.evaluation.report import REPORT, Source, paired, write_report
 from branchwise.flows import deploy, evaluate, quantize
+from branchwise.flows.config.checks import check_servable
 from branchwise.flows.config.settings import RegistrySettings, Settings
 from branchwise.flows.config.verifier import VerifierKind, VerifierSettings
 from branchwise.flows.resources import deployment
@@ -46,7 +47,7 @@ def prepare(settings: Settings) -> None:
         raise InputError("The pipeline trains on one split and tests on the other. Leave data.split unset.")
     evaluate.prepare(_testing(_baselines(settings)["majority"]))
     if settings.pipeline.deploy:
-        settings.check_servable()
+        check_servable(settings)
     for own in _each_verifier(settings):
         if own.verifier.kind == "orm" and getattr(own.algorithm, "needs_verifier", False):
             raise InputError("This search ranks steps, and an ORM scores whole solutions. Set search=best_of_n.")

@@ -12,7 +12,7 @@ from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.quantization import check_quantizable, quantize
 from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import locate_verifier
+from branchwise.flows.resources.verifiers import locate_verifier
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
 from branchwise.flows.tracking.registry import Registry, check_can_register, find

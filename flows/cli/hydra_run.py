@@ -8,6 +8,7 @@ from branchwise.engine.errors import InputError
 from branchwise.flows import evaluate, sweep
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.cli.results import print_evaluation, print_sweep
+from branchwise.flows.config.checks import check_command
 from branchwise.flows.config.compose import Config
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.logs import log_to_stderr
@@ -38,7 +39,8 @@ def main(invocation: Invocation) -> None:
 
 
 def _parse(config: Config) -> Settings:
-    (settings := Settings.parse(config)).check_command("evaluate")
+    settings = Settings.parse(config)
+    check_command(settings, "evaluate")
     if settings.cascade.stages:
         raise InputError("A cascade is evaluated by itself, with no hydra.* setting.")
     return settings

@@ -50,13 +50,14 @@ class Invocation:
     def jobs(self) -> "list[Settings]":
         """One for each combination of a multirun. A mistake in any of them stops them all now."""
         configs = self.compose(self.arguments.overrides)
+        from branchwise.flows.config.checks import check_command
         from branchwise.flows.config.decision import WITH_NO_TASK
         from branchwise.flows.config.settings import Settings
 
         command = self.arguments.command
         jobs = [Settings.parse(config, command) for config in configs]
         for settings in jobs:
-            settings.check_command(command)
+            check_command(settings, command)
         for line in dict.fromkeys(settings.decided for settings in jobs if command not in WITH_NO_TASK):
             log.info("%s", line)
         if command == "evaluate" and len(jobs) == 1 and str(jobs[0].choose) and not self.arguments.config_name:

@@ -12,8 +12,8 @@ from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.engine.verifiers.threshold import UNCALIBRATED, first_error
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.console import print_json, showing_progress
-from branchwise.flows.resources.models import load_engine, locate_verifier
-from branchwise.flows.resources.verifiers import open_verifier, trained_factors
+from branchwise.flows.resources.models import load_engine
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, trained_factors
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from branchwise.engine.serving.server import listen
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.resources import gateway_main as gateway
-from branchwise.flows.resources.models import locate_verifier
 from branchwise.flows.resources.release import make_release
+from branchwise.flows.resources.verifiers import locate_verifier
 
 
 def main(invocation: Invocation) -> None:

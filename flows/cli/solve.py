@@ -8,11 +8,12 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.search.decision import name_of
 from branchwise.engine.tasks.code.suite import Suite
 from branchwise.flows.cli.invocation import Invocation
+from branchwise.flows.config.checks import advice
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import plain
-from branchwise.flows.resources.models import load_engine, locate_verifier
+from branchwise.flows.resources.models import load_engine
 from branchwise.flows.resources.stages import check_stages, earlier_stages
-from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ def _solve(settings: Settings, question: str) -> None:
         raise InputError(
             "verifier=tests needs public tests. Put them in the question, as lines that start with assert."
         )
-    for advice in settings.advice:
-        log.warning("%s", advice)
+    for warning in advice(settings):
+        log.warning("%s", warning)
     last = Stage(next(reversed(settings.cascade.stages), ""), engine := load_engine(settings), strategy)
     stages = [*earlier_stages(settings, engine.generator), last]
     stage, result = run_sync(search_stages(stages, question, Suite(tests).dumps() if tests else None))

@@ -1,18 +1,19 @@
 """From Hydra overrides to plain, resolved configs."""
 
-import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import yaml
 from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from branchwise.engine.credentials import BUS_VARIABLE, split_credentials
 from branchwise.engine.errors import InputError, first_line
 from branchwise.flows.config.cascade import STAGE_SECTIONS
-from branchwise.flows.config.retired import drop_retired
+from branchwise.flows.config.stored import migrated
 
 Config = dict[str, Any]
 
@@ -41,12 +42,12 @@ class Source(NamedTuple):
     def place(self) -> str:
         return str((self.folder or Path()).absolute())
 
-    def options(self, group: str) -> list[str]:
+    def get_group_options(self, group: str, **_: Any) -> list[str]:
         folders = Path(str(files(PACKAGE))), *([self.folder] if self.folder else [])
         return sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
 
     def for_hydra(self, overrides: Sequence[str]) -> list[str]:
-        """The overrides as Hydra must get them, with one search path for the user's configs and ours."""
+        """Returns the overrides as Hydra must get them, with one search path for the user's configs and ours."""
         parsed, primary = list(map(parse_override, overrides)), Path(self.place, f"{self.name}.yaml")
         paths = [f"pkg://{PACKAGE}"] if self.name else [f"file://{self.place}"] if self.folder else []
         if given := [each.value() for each in parsed if each.key_or_group == "hydra.searchpath"]:
@@ -60,7 +61,7 @@ class Source(NamedTuple):
         line = str(override.input_line)
         if line.startswith("task."):  # its keys depend on a task that may be still to be decided
             return f"++{line}"
-        if not (line.startswith("experiment=") and (presets := self.options("experiment"))):
+        if not (line.startswith("experiment=") and (presets := self.get_group_options("experiment"))):
             return line
         if override.is_sweep_override() or override.value() in presets:
             return line if self.name else f"+{line}"
@@ -74,7 +75,7 @@ class Source(NamedTuple):
             return compose(self.name or "config", self.for_hydra(overrides), return_hydra_config=with_hydra)
 
     def hydra_settings(self, overrides: Sequence[str]) -> set[str]:
-        """The keys under `hydra` that the user has set, on the command line or in a file."""
+        """Returns the keys under `hydra` that the user has set, on the command line or in a file."""
         if not (self.folder or self.name or any("hydra" in each for each in overrides)):
             return set()
         own, usual = _hydra_section(self.compose(overrides, True)), _hydra_section(Source().compose([], True))
@@ -82,7 +83,7 @@ class Source(NamedTuple):
 
 
 def _hydra_section(config: DictConfig) -> dict[str, Any]:
-    """Without what Hydra fills in for each composition."""
+    """Returns the `hydra` section, without what Hydra fills in for each composition."""
     section: Any = OmegaConf.to_container(config.hydra)
     for key in ("name", "config_name", "override_dirname"):
         del section["job"][key]
@@ -100,17 +101,14 @@ def explaining() -> Iterator[None]:
 def compose_all(
     overrides: Sequence[str], multirun: bool = False, folder: Path | None = None, name: str | None = None
 ) -> list[Config]:
-    """One config for each job."""
+    """Returns one config for each job. Jobs that name the same `output` get numbered folders in it."""
     source = Source(folder, name)
     with explaining():
-        choices = [_choices(parse_override(override), multirun, source) for override in overrides]
-        jobs = list(itertools.islice(itertools.product(*choices), MAX_JOBS + 1))
-        if len(jobs) > MAX_JOBS:
-            raise InputError(f"A multirun can have at most {MAX_JOBS} jobs. Sweep fewer values.")
-        configs = [_with_stages(job, source) for job in jobs]
-    configs = _without_credentials(configs)
+        jobs = _jobs(overrides, multirun, source)
+        configs = _without_credentials([_with_stages(job, source) for job in jobs])
+    outputs = {line for job in jobs for line in job if line.lstrip("+").startswith("output=")}
     for number, config in enumerate(configs):
-        if multirun and config.get("output") and not any("output=" in options[0] for options in choices if options[1:]):
+        if multirun and config.get("output") and len(outputs) <= 1:
             config["output"] = str(Path(str(config["output"]), str(number)))
     return configs
 
@@ -121,12 +119,12 @@ def with_defaults(defaults: Sequence[str], overrides: Sequence[str]) -> list[str
 
 
 def versioned(config: Mapping[str, Any]) -> Config:
-    """For storing."""
+    """Returns the config as it is stored."""
     return {"format_version": FORMAT_VERSION, **config}
 
 
 def upgraded(config: Config) -> Config:
-    """A stored config, with the defaults of the settings that have been added since. Any other stays as it is."""
+    """Gives a stored config the defaults of the settings that were added since. Any other stays as it is."""
     if (version := config.pop("format_version", None)) is None:
         return config
     if version not in range(1, FORMAT_VERSION + 1):
@@ -134,11 +132,7 @@ def upgraded(config: Config) -> Config:
     for key, default in plain(Source().compose([])).items():
         if isinstance(own := config.setdefault(key, default), dict) and key not in _OWN_KEYS:
             config[key] = default | own
-    if version == 1:
-        config["task"] = config["task"] if config["task"].get("_target_") else {"_target_": "branchwise.engine.Math"}
-        for part in (config, *(stage["sections"] for stage in config["cascade"]["stages"].values())):
-            part["prompt"].setdefault("cue", False)
-    return drop_retired(config)
+    return migrated(config)
 
 
 def to_yaml(config: Config) -> str:
@@ -155,7 +149,7 @@ def to_yaml(config: Config) -> str:
 
 
 def _without_credentials(configs: list[Config]) -> list[Config]:
-    """Moves those of the bus into the environment, since a config is logged, and stored by Prefect and MLflow."""
+    """Moves the bus's credentials into the environment, since a config is logged, and stored by Prefect and MLflow."""
     found: set[tuple[str, str]] = set()
 
     def bare(url: str) -> str:
@@ -194,22 +188,20 @@ def parse_override(text: str) -> Override:
         return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
 
 
-def _choices(override: Override, multirun: bool, source: Source) -> list[str]:
-    if not override.is_sweep_override():
-        return [str(override.input_line)]
-    key, swept = override.get_key_element(), override.value()
-    if not multirun:
-        raise InputError(f"{override.input_line} has several values. Add --multirun, or write \"{key}='A, B'\".")
-    if override.is_interval_sweep():
-        raise InputError(f"{override.input_line} needs a sweeper that draws from it, such as hydra/sweeper=optuna.")
-    values = (
-        swept.filter(source.options(override.key_or_group))
-        if isinstance(swept, Glob)
-        else override.sweep_string_iterator()
-    )
-    if not (choices := [f"{key}={value}" for value in itertools.islice(values, MAX_JOBS + 1)]):
-        raise InputError(f"{override.input_line} has no values.")
-    return choices
+def _jobs(overrides: Sequence[str], multirun: bool, source: Source) -> list[list[str]]:
+    """Returns the overrides of each job, as Hydra's own sweeper expands them."""
+    parsed, count = list(map(parse_override, overrides)), 1
+    for swept in filter(Override.is_sweep_override, parsed):
+        line, key = swept.input_line, swept.get_key_element()
+        if not multirun:
+            raise InputError(f"{line} has several values. Add --multirun, or write \"{key}='A, B'\".")
+        if swept.is_interval_sweep():
+            raise InputError(f"{line} needs a sweeper that draws from it, such as hydra/sweeper=optuna.")
+        swept.config_loader = cast(Any, source)  # a glob asks it for the group's options
+        count *= len(list(islice(swept.sweep_string_iterator(), MAX_JOBS + 1)))
+        if not 0 < count <= MAX_JOBS:
+            raise InputError(f"A multirun can have at most {MAX_JOBS} jobs." if count else f"{line} has no values.")
+    return BasicSweeper.split_arguments(parsed, None)[0] if multirun else [[str(each.input_line) for each in parsed]]
 
 
 def plain(config: DictConfig) -> Config:
@@ -225,8 +217,7 @@ def _with_stages(overrides: Sequence[str], source: Source) -> Config:
     config = upgraded(plain(source.compose(overrides)))
     for label, stage in ((config.get("cascade") or {}).get("stages") or {}).items():
         if isinstance(stage, dict) and not stage.get("sections"):  # a stored config has them
-            texts = stage.get("overrides") or ()
-            given = [choice for text in texts for choice in _choices(parse_override(str(text)), False, source)]
+            (given,) = _jobs(list(map(str, stage.get("overrides") or ())), False, source)
             own = upgraded(plain(source.compose([*overrides, *given])))
             if shared := [
                 key for key in own if key not in (*STAGE_SECTIONS, "cascade", "pipeline") and own[key] != config[key]

@@ -1,5 +1,6 @@
 """The `verifier` section of the config."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
@@ -7,6 +8,7 @@ from typing import Any, Literal
 from branchwise.engine.errors import InputError
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import Decisive, Neutral
+from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.flows.config.validation import validate
 
@@ -58,7 +60,7 @@ class VerifierSettings(VerifierConfig):
 
     @property
     def factors(self) -> "list[VerifierSettings]":
-        """Those of `times`: each is a kind, a class of the user's, or a whole section."""
+        """Returns the verifiers in `times`. Each is a kind, a class of the user's, or a whole section."""
         found = []
         for each in self.times:
             section = each if isinstance(each, dict) else {"_target_" if "." in each else "kind": each}
@@ -73,12 +75,16 @@ class VerifierSettings(VerifierConfig):
         return found
 
     @property
+    def judge_model(self) -> ModelConfig:
+        return self.model(os.path.expanduser(str(self.uri)))  # noqa: PTH111 (keeps "./")
+
+    @property
     def runs_tests(self) -> bool:
         return any(each.kind == "tests" for each in (self, *self.factors))
 
     @property
     def own_sections(self) -> list[dict[str, Any]]:
-        """The `_target_` and the options of each class of the user's."""
+        """Returns the `_target_` and the options of each class of the user's."""
         return [{"_target_": each._target_, **each.options} for each in (self, *self.factors) if each._target_]
 
 

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, short_digest, write_document
 from branchwise.engine.serving.admin import Deployed
+from branchwise.flows.config.stored import migrated
 from branchwise.flows.resources.launch import WORKER, gpus
 
 _FILE, _FORMAT_VERSION = "releases.json", 2
@@ -37,6 +38,6 @@ def load_releases(folder: Path, secrets: Mapping[str, str]) -> list[Deployed]:
 
 def _upgrade(release: dict[str, Any]) -> None:
     """Format 1 has no digest, and keeps the pins inside the config."""
-    if "release" in (config := release["launch"]["config"]):
+    if "release" in (config := migrated(release["launch"]["config"])):
         release |= {"digest": short_digest(json.dumps(release).encode()), "task": config["task"].get("_target_")}
         release["launch"] |= {"pins": config.pop("release"), **gpus(config)}

@@ -11,9 +11,11 @@ from branchwise.engine.generators import identify
 from branchwise.engine.marks import decisive, loaded
 from branchwise.engine.serving.config import Release
 from branchwise.engine.workers.config import Pins
+from branchwise.flows.config.checks import advice, check_servable
 from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import SearchSettings, Settings
 from branchwise.flows.process.home import home
+from branchwise.flows.resources.inputs import plugin_digest
 from branchwise.flows.resources.launch import launch
 from branchwise.flows.resources.stages import check_stages, pin_stages, stages_digest
 from branchwise.flows.resources.verifiers import verifier_digest
@@ -23,8 +25,8 @@ log = logging.getLogger(__name__)
 
 def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
     """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
-    settings.check_servable()
-    for warning in settings.advice:
+    check_servable(settings)
+    for warning in advice(settings):
         log.warning("%s", warning)
     check_stages(settings)
     settings = pin_stages(settings)
@@ -36,7 +38,7 @@ def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
             raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Set serve.record_path.") from None
         settings = replace(settings, serve=replace(settings.serve, record_path=str(folder.absolute())))
     pins: Pins = {"model": identify(settings.model), "verifier": verifier_digest(settings, stored)}
-    pins |= {"plugins": settings.plugin_digest("search"), "reward_model": stored.digest if stored else None}
+    pins |= {"plugins": plugin_digest(settings, "search"), "reward_model": stored.digest if stored else None}
     pins |= {"stages": stages_digest(settings)}
     replicas, workers, source = settings.replicas or 1, 0, settings.verifier.uri
     if stored:

@@ -1,14 +1,17 @@
 """Evaluation and labelling as jobs for a pool of workers: how this process describes one, and how a worker reads it."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal
+
+import torch
 
 from branchwise.engine.concurrency import MapTasks
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.prediction import Predictor
+from branchwise.engine.marks import loaded
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.strategy import Strategy
@@ -20,10 +23,34 @@ from branchwise.engine.workers.batch_pool import BatchPool
 from branchwise.engine.workers.batch_worker import BatchJob
 from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import load_judge, load_pool, locate_verifier, open_verifier_workers
-from branchwise.flows.resources.verifiers import open_verifier
+from branchwise.flows.resources.inputs import plugin_digest
+from branchwise.flows.resources.launch import launch
+from branchwise.flows.resources.models import cached, files_of, load_engine, load_judge
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, open_verifier_workers
 
 Kind = Literal["evaluate", "label"]
+
+
+def load_pool(settings: Settings) -> BatchPool:
+    files = files_of(settings.model) if settings.cluster.kind == "local" else None  # with Ray, they may be elsewhere
+    start = launch(asdict(settings), (settings.replicas or 1) + (settings.verifier.workers or 0))
+    key = loaded(settings), files, settings.replicas, start.folder
+    return cached("batch workers", key, lambda: BatchPool(settings.replicas, start))
+
+
+def load_replica(settings: Settings, replica: int) -> Generator:
+    """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
+    device, ranks = settings.model.placement()[0], settings.tensor_parallel
+    if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
+        first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()
+        if first + ranks > gpus:
+            raise InputError(
+                f"Replica {replica} needs GPUs up to cuda:{first + ranks - 1}, and this machine has {gpus}. "
+                "Lower replicas or tensor_parallel."
+            )
+        torch.cuda.set_device(first)  # for a verifier in this process too
+        settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))
+    return load_engine(settings).generator
 
 
 def submit_to_pool(
@@ -71,5 +98,5 @@ def _contents(settings: Settings, stored: VerifierRef | None) -> dict[str, str |
     """Returns the digests of the files that the config only points to."""
     return {
         "verifier": stored.digest if stored else None,
-        "algorithm, task or grader": settings.plugin_digest("search", "grader"),
+        "algorithm, task or grader": plugin_digest(settings, "search", "grader"),
     }

@@ -14,12 +14,14 @@ from branchwise.engine.marks import decisive
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.decision import name_of, target_of
 from branchwise.engine.serving.client import Client
+from branchwise.flows.config.checks import advice
 from branchwise.flows.config.reference import VerifierRef, locate
 from branchwise.flows.config.settings import SearchSettings, Settings
 from branchwise.flows.config.verifier import VerifierKind
-from branchwise.flows.resources.models import load_engine, load_pool, locate_verifier
-from branchwise.flows.resources.replicas import submit_to_pool
-from branchwise.flows.resources.verifiers import open_verifier, trained_factors, verifier_digest
+from branchwise.flows.resources.inputs import plugin_digest
+from branchwise.flows.resources.models import load_engine, make_room_for
+from branchwise.flows.resources.replicas import load_pool, submit_to_pool
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, trained_factors, verifier_digest
 from branchwise.flows.tracking.tracker import flatten
 
 _SENT = ("search.", "task.", "grader.", "sampling.temperature", "sampling.top_p")  # a gateway decides the rest
@@ -64,12 +66,13 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
             trained_on(settings),
         )
     else:
+        make_room_for(settings)
         strategy, engine = settings.strategy(open_verifier(settings, stored)), load_engine(settings)
         engine.check((problem.question for problem in problems), strategy)
         solver, facts = Solver.local(engine, strategy, settings.concurrency), vars(engine.generator)
     contents = {"generator_fingerprint": facts["fingerprint"], "verifier_id": stored.identity if stored else None}
     contents |= {"generator_identity": facts["identity"], "verifier_digest": verifier_digest(settings, stored)}
-    contents["plugins"] = settings.plugin_digest("search", "grader")
+    contents["plugins"] = plugin_digest(settings, "search", "grader")
     if factors:
         contents["factor_ids"] = ", ".join(factor.identity for factor in factors)
     setup, uri = (
@@ -94,13 +97,13 @@ def _served(client: Client, settings: Settings) -> Subject:
     search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
     predict_all = partial(map_locally, partial(predict_remotely, search, settings.active_task), settings.concurrency)
     contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}
-    contents |= {"release": card["release"], "plugins": settings.plugin_digest("grader")}
+    contents |= {"release": card["release"], "plugins": plugin_digest(settings, "grader")}
     setup = {key: value for key, value in _setup(settings).items() if key.startswith(_SENT)}
     setup |= contents | {"served.url": client.url, "served.verifier": card["verifier"]}
     description = Description(f"{name}, served", card["verifier"], setup, settings.budget, settings.seed)
     known = _served_training(card, settings)
     solver = Solver(predict_all, settings.active_task, card["id"], card["page_size"], card["kv_heads_per_rank"], known)
-    return Subject(solver, card["id"], description, contents, settings.advice, client=client)
+    return Subject(solver, card["id"], description, contents, advice(settings), client=client)
 
 
 def _served_training(served: Mapping[str, Any], settings: Settings) -> frozenset[str] | None:
@@ -124,7 +127,7 @@ def _require_public(settings: Settings, problems: Sequence[Problem]) -> None:
 
 
 def _warnings(settings: Settings) -> list[str]:
-    warnings = settings.advice
+    warnings = advice(settings)
     if getattr(settings.algorithm, "needs_verifier", False) and settings.budget < 2 * settings.prompt.max_step_tokens:
         warnings.append(
             "The budget is under twice prompt.max_step_tokens, so this search has few steps to choose from."

@@ -15,8 +15,7 @@ from branchwise.engine.models.checkpoint import Weights
 from branchwise.engine.search.generator import Generator
 from branchwise.engine.verifiers.training.devices import rank_memory
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources.models import locate_verifier
-from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, verifier_digest
 
 _GIB = 2**30
 

@@ -1,23 +1,31 @@
 """From the `verifier` section to a verifier."""
 
+from dataclasses import asdict, replace
+
 from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.errors import InputError
 from branchwise.engine.generators import identify
+from branchwise.engine.search.decision import require_fit
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.code import Code
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.product import OwnVerifier, Product
 from branchwise.engine.verifiers.public_tests import PublicTests
+from branchwise.engine.workers.verifier_client import VerifierWorkers
 from branchwise.flows.config.plugins import instantiate_subclass
 from branchwise.flows.config.reference import VerifierRef, locate
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.verifier import VerifierSettings
-from branchwise.flows.resources.models import (
-    judge_model,
-    load_judge,
-    load_referenced,
-    open_verifier_workers,
-)
+from branchwise.flows.resources.launch import launch
+from branchwise.flows.resources.models import cached, load_judge, load_referenced
+
+
+def locate_verifier(settings: Settings) -> VerifierRef | None:
+    if not settings.verifier.stored:
+        return None
+    found = locate(settings.verifier.uri or f"models:/{settings.registered_name}@champion", settings.model)
+    require_fit(settings.task, asdict(settings.prompt), found.training)  # the alias may have moved
+    return found
 
 
 def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | None:
@@ -28,15 +36,23 @@ def open_verifier(settings: Settings, stored: VerifierRef | None) -> Verifier | 
     return Product(first, *factors) if factors else first
 
 
+def open_verifier_workers(settings: Settings, stored: VerifierRef | None) -> VerifierWorkers | None:
+    if not ((count := settings.verifier.workers) and stored and stored.separate):
+        return None
+    config = {"verifier": asdict(replace(settings.verifier, uri=stored.source)), "cluster": asdict(settings.cluster)}
+    start = launch(config, count + (settings.replicas or 1))
+    return cached("verifier workers", (start, stored.digest), lambda: VerifierWorkers(count, start))
+
+
 def trained_factors(settings: Settings) -> list[VerifierRef]:
     return [stored for each in settings.verifier.factors if (stored := _reference(each, settings))]
 
 
 def verifier_digest(settings: Settings, stored: VerifierRef | None) -> str | None:
-    """Of the files of the verifier and its factors, if they have any."""
+    """Digests the files of the verifier and its factors, if they have any."""
     sections = settings.verifier, *settings.verifier.factors
     digests = [each.digest for each in (stored, *trained_factors(settings)) if each]
-    digests += [identify(judge_model(each)) for each in sections if each.kind == "judge" and each.uri]
+    digests += [identify(each.judge_model) for each in sections if each.kind == "judge" and each.uri]
     return ", ".join(digests) or None
 
 

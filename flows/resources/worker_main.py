@@ -21,15 +21,15 @@ from branchwise.engine.workers.config import Pins
 from branchwise.engine.workers.service import worker_main
 from branchwise.engine.workers.verifier_worker import VerifierWorker
 from branchwise.flows.config.reference import VerifierRef
-from branchwise.flows.config.retired import drop_retired
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import VerifierSettings
 from branchwise.flows.process.logs import log_to_stderr
-from branchwise.flows.resources.models import load_referenced, load_replica, locate_verifier
-from branchwise.flows.resources.replicas import read_job
+from branchwise.flows.resources.inputs import plugin_digest
+from branchwise.flows.resources.models import load_referenced
+from branchwise.flows.resources.replicas import load_replica, read_job
 from branchwise.flows.resources.stages import earlier_stages, stages_digest
-from branchwise.flows.resources.verifiers import open_verifier, verifier_digest
+from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, verifier_digest
 
 
 def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
@@ -37,7 +37,7 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
         _set_limits(pulse, config)
         with pulse.loading():
             settings = _settings(config)
-            _require_pinned(pins, "plugins", settings.plugin_digest("search"), "your own code")
+            _require_pinned(pins, "plugins", plugin_digest(settings, "search"), "your own code")
             _require_pinned(pins, "model", identify(settings.model), settings.model.name)  # before a long load too
             generator = load_replica(settings, replica)
         _require_pinned(pins, "model", generator.identity, generator.name)
@@ -78,7 +78,7 @@ def _set_limits(pulse: Pulse, config: Any) -> None:
 
 
 def _settings(config: Any) -> Settings:
-    return Settings.parse(drop_retired(config)).for_serving()
+    return Settings.parse(config).for_serving()
 
 
 def _require_pinned(pins: Pins, key: str, found: str | None, name: str) -> None:

@@ -22,12 +22,11 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
 from branchwise.engine.marks import is_decisive
-from branchwise.engine.search.decision import target_of
 from branchwise.engine.verifiers.builtin import BUILTIN
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.params import used_settings
-from branchwise.flows.config.retired import drop_retired
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.config.stored import MATH, migrated
 from branchwise.flows.process.home import home
 from branchwise.flows.runs.artifacts import show_in_prefect
 from branchwise.flows.runs.prefect_api import name_flow_run
@@ -239,7 +238,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
         return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
-    if changed := next(filter(_is_decisive, _changes(_upgraded(drop_retired(state["identity"])), identity)), None):
+    if changed := next(filter(_is_decisive, _changes(_upgraded(state["identity"]), identity)), None):
         saved = shlex.join(["--config-dir", str(folder), "--config-name", "config"])
         raise InputError(
             f"{folder} holds a run with another {changed}. Repeat its settings and files, or choose another output. "
@@ -250,15 +249,14 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _upgraded(identity: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Migrates that of a run from before the cue, in which no task meant math."""
-    if "cue" in identity["prompt"]:
-        return identity
-    math, task = {"_target_": target_of("math")}, identity.get("task") or {}
-    # `task=math` went into the first digest. The cards of the heads that ship have gained fields, and kept their ids.
-    stale = {"plugins": task == math, "verifier_digest": identity["verifier"].get("uri") == BUILTIN}
-    kept = {key: value for key, value in identity.items() if not stale.get(key)}
-    return kept | {"prompt": identity["prompt"] | {"cue": False}, "task": task if task.get("_target_") else math}
+def _upgraded(identity: dict[str, Any]) -> dict[str, Any]:
+    """Migrates a stored run's identity, and drops the digests that a run from before the cue can no longer match."""
+    if "cue" not in identity["prompt"]:
+        if identity.get("task") == MATH:  # it went into the digest
+            identity.pop("plugins", None)
+        if identity["verifier"].get("uri") == BUILTIN:  # the cards of those heads have gained fields
+            identity.pop("verifier_digest", None)
+    return migrated(identity)
 
 
 def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:

@@ -25,6 +25,7 @@ from branchwise.flows.config.schedule import ScheduleConfig, ScheduledJob
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.process.home import home, login_file, own_login, worker_environment
+from branchwise.flows.resources.inputs import load_problems
 from branchwise.flows.resources.models import unload
 from branchwise.flows.runs.prefect_api import connect
 from branchwise.flows.schedule import jobs
@@ -131,7 +132,7 @@ def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
         if job.flow == "retrain":
             train_prm.prepare(settings)
             return None
-        problems = settings.problems()
+        problems = load_problems(settings)
         if not job.baseline:
             return None
         pinned = jobs.one_evaluation(job.baseline).summary

@@ -31,6 +31,7 @@ from branchwise.flows.config.params import HEAD_SETTINGS
 from branchwise.flows.config.reference import VerifierRef
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
+from branchwise.flows.resources.inputs import plugin_digest
 from branchwise.flows.resources.models import load_engine, unload
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, open_run
@@ -56,7 +57,7 @@ def train_prm_flow(settings: Settings) -> Run:
     inputs = stage(prepare)(settings)
     source = Path(settings.labels.path).name if settings.labels.path else settings.data.name
     name, parent = f"train {settings.registered_name} on {source}", inputs.parent.identity if inputs.parent else None
-    contents = {**inputs.digests, "parent_id": parent, "plugins": settings.plugin_digest("grader")}
+    contents = {**inputs.digests, "parent_id": parent, "plugins": plugin_digest(settings, "grader")}
     with open_run("train-prm", name, settings, **contents) as run:
         if not run.finished:
             stage(check_can_register)(run.tracker, settings.registered_name)

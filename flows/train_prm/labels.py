@@ -17,8 +17,9 @@ from branchwise.engine.verifiers.labels.sampling import sample_labels, sample_la
 from branchwise.engine.verifiers.labels.survey import within
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import showing_progress
-from branchwise.flows.resources.models import load_engine, load_pool
-from branchwise.flows.resources.replicas import strategy_for_labels, submit_to_pool
+from branchwise.flows.resources.inputs import load_problems, rows_digest
+from branchwise.flows.resources.models import load_engine
+from branchwise.flows.resources.replicas import load_pool, strategy_for_labels, submit_to_pool
 from branchwise.flows.runs.prefect_api import stage
 from branchwise.flows.runs.run import Run
 
@@ -41,7 +42,7 @@ def check_labels(settings: Settings) -> dict[str, str | None]:
     identity = load_pool(settings).facts["identity"] if settings.pooled else load_engine(settings).generator.identity
     return {
         "data_digest": digest(problems),
-        "rows_digest": settings.rows_digest(problems),
+        "rows_digest": rows_digest(settings, problems),
         "generator_identity": identity,
     }
 
@@ -65,7 +66,7 @@ def collect_labels(run: Run, settings: Settings) -> LabelSource:
 def training_problems(settings: Settings) -> list[Problem]:
     if settings.data.split == "test":
         raise InputError("data.split=test would train on the evaluation problems. Leave it unset, or set it to all.")
-    return settings.problems(settings.data.split or "train", settings.train.problems)
+    return load_problems(settings, settings.data.split or "train", settings.train.problems)
 
 
 def without_evaluation(settings: Settings, labels: LabelSource) -> tuple[LabelSource, list[str]]:

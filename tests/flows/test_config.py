@@ -1,4 +1,5 @@
 import os
+import re
 from dataclasses import asdict
 from importlib import resources
 
@@ -28,6 +29,12 @@ def settings(*overrides, **options):
 def test_every_preset_composes(choice):
     overrides = [choice, "task.labels=[a,b]"] if choice == "task=label" else [choice]
     assert callable(Settings.parse(compose_all(overrides)[0], "plan").algorithm)  # which reads no data
+
+
+def test_the_settings_that_open_the_config_can_be_typed_as_shown():
+    text = (resources.files("branchwise.conf") / "config.yaml").read_text()
+    shown = re.findall(r"^#   (\S+=.+?)  ", text, re.MULTILINE)
+    assert (len(shown), compose_all(shown)[0]["prompt"]["system"]) == (20, "Be brief.")
 
 
 def test_the_command_line_and_python_have_the_same_defaults():
@@ -111,6 +118,22 @@ def test_a_model_folder_may_start_with_a_tilde(monkeypatch):
 def test_a_multirun_gives_each_combination_a_folder():
     configs = compose_all(["seed=range(2)", "search=beam,mcts", "output=out"], multirun=True)
     assert [(config["seed"], config["output"]) for config in configs] == [(n // 2, f"out/{n}") for n in range(4)]
+
+
+def test_a_multirun_globs_over_a_users_own_presets_too(tmp_path):
+    (tmp_path / "prompt").mkdir()
+    (tmp_path / "prompt/short_and_mine.yaml").write_text("system: Be brief.")
+    configs = compose_all(["prompt=glob(short*)", "run_name=données (1)", "~tags"], True, tmp_path)
+    assert [(config["prompt"]["system"] == "Be brief.", config["run_name"]) for config in configs] == [
+        (False, "données (1)"),
+        (True, "données (1)"),
+    ]
+
+
+@pytest.mark.parametrize("sweep", [["seed=range(999999999999)"], ["seed=range(40)", "budget=range(1,40)"]])
+def test_a_multirun_of_too_many_jobs_is_refused_before_it_is_expanded(sweep):
+    with pytest.raises(InputError, match="at most 1000 jobs"):
+        compose_all(sweep, multirun=True)
 
 
 def test_a_recipe_gives_way_to_the_command_line():

@@ -1,6 +1,7 @@
 """Whole flows on a tiny model, with a real Prefect server and a real MLflow store."""
 
 import json
+import weakref
 
 import pytest
 from prefect import get_client
@@ -10,6 +11,7 @@ from branchwise.engine import load_verifier
 from branchwise.engine.problem import family
 from branchwise.flows import evaluate
 from branchwise.flows.cli import main
+from branchwise.flows.resources import models
 from branchwise.flows.runs.recovery import watched
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.connection import store_folder
@@ -17,6 +19,8 @@ from branchwise.flows.tracking.registry import Registry, resolve
 from branchwise.flows.tracking.tracker import Tracker, client
 from branchwise.flows.train_prm import flow as train_prm
 from support.labels import learnable, shuffled, write_rows
+from support.models import save_tiny
+from support.reward_models import save_trl
 
 pytestmark = pytest.mark.process
 
@@ -68,6 +72,27 @@ def test_a_failed_run_is_resumed_as_the_same_mlflow_run_but_not_under_other_sett
     summary = run("evaluate", "out", "concurrency=2", "verifier.kv.host_gb=1")
     assert (summary["mlflow_run_id"], summary["resumed_problems"]) == (run_id, 4)
     assert client().get_run(run_id).info.status == "FINISHED"
+
+
+def test_a_sweep_frees_each_model_before_the_next_or_its_verifier_loads(run, tiny, tmp_path, monkeypatch):
+    runtimes, others_alive = [], []
+
+    def counting(load):
+        def call(*arguments):
+            others_alive.append(sum(runtime() is not None for runtime in runtimes))
+            runtimes.append(weakref.ref((loaded := load(*arguments)).runtime))
+            return loaded
+
+        return call
+
+    models.unload()
+    for name in ("load_generator", "load_verifier"):
+        monkeypatch.setattr(models, name, counting(getattr(models, name)))
+    verifier = ["verifier=prm", f"verifier.uri={save_trl(tmp_path / 'prm')}"]
+    run(
+        "evaluate", "out", "-m", f"model.name={tiny},{save_tiny(tmp_path / 'other', seed=1)}", *verifier, "data.limit=1"
+    )
+    assert others_alive == [0, 1] * 4  # a verifier and its generator, for each job's check and then for its run
 
 
 def test_a_killed_run_that_is_never_resumed_is_closed_by_the_next_run(run, tmp_path):

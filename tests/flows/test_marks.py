@@ -92,7 +92,7 @@ def test_a_run_from_before_the_cue_resumes_though_only_its_stale_digests_differ(
     state["identity"][digest], now[digest] = "then", "now"
     (tmp_path / "run.json").write_text(json.dumps(state))
     if stale:
-        assert run._earlier_run(tmp_path, now)["identity"][digest] == "then"
+        assert run._earlier_run(tmp_path, now)["mlflow_run_id"] == state["mlflow_run_id"]
     else:
         with pytest.raises(InputError, match=f"another {digest}"):
             run._earlier_run(tmp_path, now)

@@ -15,6 +15,7 @@ from branchwise.engine import Adaptive, BestOfN, DeepConf, Engine, Greedy, Input
 from branchwise.engine.problem import Problem
 from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.sampling import labelling_strategy
+from branchwise.flows.config.checks import advice
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from support.arithmetic import math_strategy
@@ -162,8 +163,8 @@ def test_sampling_comes_from_the_generation_config_unless_it_is_given(tmp_path):
     assert settings().sampling == Sampling()
     assert settings("sampling=model").sampling == settings("prompt=thinking").sampling == Sampling(0.6, 40, 0.95)
     assert settings("prompt=thinking", "sampling.top_p=0.5").sampling == Sampling(0.6, 40, 0.5)
-    assert not settings("prompt=thinking").advice
-    assert "leave no answer" in settings("prompt=thinking", "budget=1000").advice[0]
+    assert not advice(settings("prompt=thinking"))
+    assert "leave no answer" in advice(settings("prompt=thinking", "budget=1000"))[0]
     for override in ("prompt.template_args={today: 2026-01-31}", "+prompt.template_args.today=2026-01-31"):
         assert settings(override).prompt.template_args == {"today": "2026-01-31"}
 

@@ -12,7 +12,7 @@ from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.validation import validate
-from branchwise.flows.resources.models import locate_verifier
+from branchwise.flows.resources.verifiers import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.labels import write_rows
 

@@ -6,7 +6,7 @@ import torch
 from branchwise.engine.errors import InputError
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
-from branchwise.flows.resources import models as loading
+from branchwise.flows.resources import models, replicas
 from branchwise.flows.runs.run import fingerprint
 
 
@@ -51,8 +51,9 @@ def test_a_sweep_can_be_resumed_on_other_workers_but_not_with_other_jobs():
 def test_local_replicas_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(loading, "_generator", lambda model, *_: model.devices)
+    monkeypatch.setattr(models, "cached", lambda role, key, load: load())
+    monkeypatch.setattr(models, "load_generator", lambda model, *_: model.devices)
     settings = parse("model.devices=cuda:1", "tensor_parallel=2", "replicas=3")
-    assert [loading.load_replica(settings, replica) for replica in range(2)] == ["cuda:1", "cuda:3"]
+    assert [replicas.load_replica(settings, replica) for replica in range(2)] == ["cuda:1", "cuda:3"]
     with pytest.raises(InputError, match="up to cuda:6, and this machine has 6"):
-        loading.load_replica(settings, 2)
+        replicas.load_replica(settings, 2)

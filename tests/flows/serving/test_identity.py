@@ -11,8 +11,8 @@ from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.home import home
-from branchwise.flows.resources.models import locate_verifier
 from branchwise.flows.resources.release import make_release
+from branchwise.flows.resources.verifiers import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.models import save_tiny
 from support.reward_models import save_trl
