@@ -25,6 +25,9 @@ class Backend(Operations, Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         """Prepares `weight` [out, in] for repeated products with [rows, in]."""
 
+    def bf16_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """The same, but rounds the input to bf16 if the weight is bf16 and that is faster. Sums stay in fp32."""
+
     def fp8_linear(self, weight: Tensor, scale: Tensor, bias: Tensor | None) -> Linear:
         """The same for e4m3 weights with a `scale` [out, 1]. They stay 8-bit, and each row of input is rounded too."""
 

@@ -51,6 +51,13 @@ def quantize_weight(weight: Tensor) -> Int8Weight:
     return Int8Weight(torch.cat(values), torch.cat(scales))
 
 
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the rotated rows as whole numbers in fp32, and the size [rows, 1] of each row's step."""
+    rotated = rotate(x)
+    step = (rotated.abs().amax(1, keepdim=True) / LARGEST_ACTIVATION).clamp_min(TINY)
+    return (rotated / step).round(), step
+
+
 @dataclass(frozen=True)
 class Int8Linear:
     """Rounds as the CPU kernel does, and multiplies in fp32."""
@@ -63,7 +70,6 @@ class Int8Linear:
         return self.weight.values.nbytes + self.weight.scale.nbytes
 
     def __call__(self, x: Tensor) -> Tensor:
-        rotated, (values, scale) = rotate(x), self.weight
-        step = (rotated.abs().amax(1, keepdim=True) / LARGEST_ACTIVATION).clamp_min(TINY)
-        out = ((rotated / step).round() @ values.float().T * step * scale).to(x.dtype)
+        (rounded, step), (values, scale) = quantize_rows(x), self.weight
+        out = (rounded @ values.float().T * step * scale).to(x.dtype)
         return out if self.bias is None else out + self.bias

@@ -1,4 +1,4 @@
-"""The sums of `integer_tiles` on Intel's AMX, whose registers are matrices. It reads the same panels."""
+"""The 8-bit sums of `dot_tiles` on Intel's AMX, whose registers are matrices. It reads the same panels."""
 
 import ctypes
 import sys
@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from branchwise.kernels.cpu.simd import FEATURES, I64, LANES, call
-from branchwise.kernels.cpu.tiles import Matrix, rolled_loop
+from branchwise.kernels.cpu.tiles import Matrix, operand_types, rolled_loop
 
 SIDE = 2 * LANES  # rows and columns of a tile: four registers of sums, which leaves two for each operand
 PREFETCHES = 16  # in a turn, which takes LANES words of depth
@@ -31,7 +31,7 @@ def available() -> bool:
     return bool(ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) == 0)
 
 
-def _multiply(builder: Any, c: Matrix, a: Matrix, b: Matrix, upcoming: Matrix, bias: Matrix, turns: Any) -> None:
+def _multiply(builder: Any, c: Matrix, a: Matrix, b: Matrix, upcoming: Matrix, turns: Any) -> None:
     def run(name: str, *args: Any) -> None:
         call(builder, f"llvm.x86.{name}", ir.VoidType(), *args)
 
@@ -44,8 +44,8 @@ def _multiply(builder: Any, c: Matrix, a: Matrix, b: Matrix, upcoming: Matrix, b
     )
     run("ldtilecfg", builder.bitcast(config, cgutils.voidptr_t))
     corners = [(I64(row), I64(column)) for row in (0, LANES) for column in (0, LANES)]
-    for register, corner in enumerate(corners):
-        move("tileloadd64", register, bias, *corner)
+    for register in range(4):
+        run("tilezero", _I8(register))
     with rolled_loop(builder, turns) as turn:
         word = builder.mul(turn, I64(LANES))
         for half in (0, 1):
@@ -60,16 +60,15 @@ def _multiply(builder: Any, c: Matrix, a: Matrix, b: Matrix, upcoming: Matrix, b
     run("tilerelease")
 
 
-def _tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, bias: Any, turns: Any) -> Any:
-    """c[:SIDE, :SIDE] = a @ b + bias, in integers. On another processor it is empty, and must not be called."""
+def _tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, turns: Any) -> Any:
+    """c[:SIDE, :SIDE] = a @ b, in integers. On another processor it is empty, and must not be called."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if _COMPILES:
-            c, a, b, upcoming, bias = (Matrix(context, builder, signature.args[i], args[i]) for i in range(5))
-            _multiply(builder, c, a, b, upcoming, bias, args[5])
+            c, a, b, upcoming = (Matrix(context, builder, signature.args[i], args[i]) for i in range(4))
+            _multiply(builder, c, a, b, upcoming, args[4])
 
-    kinds = [types.Tuple([types.unliteral(part) for part in kind]) for kind in (c, a, b, upcoming, bias)]
-    return types.void(*kinds, types.int64), emit
+    return types.void(*operand_types(c, a, b, upcoming), types.int64), emit
 
 
 amx_tile = intrinsic(_tile)

@@ -11,6 +11,8 @@ from branchwise.kernels.cpu.threads import follow_torch_threads
 Array = np.ndarray[Any, Any]
 Data = TypeVar("Data", Tensor, Array)
 
+NO_FLOATS = np.empty(0, np.float32)  # stands for None in a kernel, where None would make Numba compile it again
+
 
 def adopt(tensor: Tensor) -> Array:
     follow_torch_threads()  # every pass starts here, on whichever thread runs it

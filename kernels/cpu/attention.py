@@ -12,12 +12,15 @@ import torch
 from numba import prange
 
 from branchwise.kernels import reference
-from branchwise.kernels.cpu.arrays import Array, Data, as_array, as_tensor, like
+from branchwise.kernels.cpu.arrays import NO_FLOATS, Array, Data, as_array, as_tensor, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, exp, maximum
 from branchwise.kernels.cpu.tasks import share, take
 from branchwise.kernels.cpu.tiles import PIECE, TILE_COLUMNS, TILE_ROWS, narrow_tile, wide_tile
+from branchwise.kernels.operations import CAUSAL, AttentionOptions
 from branchwise.kernels.plan import AttentionPlan
+
+Options = tuple[float, int, float, Array]  # AttentionOptions with no None: 0 is the default scale, or no cap
 
 _BLOCK_ROWS = 16
 _LONGEST_RUN = 4  # stripes of values in one product: they must stay in L1
@@ -30,15 +33,26 @@ def supports(values: Data) -> bool:
     return not (page_size % PIECE or head_dim % LANES)
 
 
-def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan) -> Data:
+def kernel_options(options: AttentionOptions) -> Options:
+    scale, window, soft_cap, sinks = options
+    return float(scale or 0), window or 2**31, float(soft_cap or 0), NO_FLOATS if sinks is None else as_array(sinks)
+
+
+def attend(queries: Data, keys: Data, values: Data, plan: AttentionPlan, options: AttentionOptions = CAUSAL) -> Data:
     if not supports(values):
-        return like(queries, reference.attend(as_tensor(queries), as_tensor(keys), as_tensor(values), plan).numpy())
-    pool = as_array(keys), as_array(values)
-    return like(queries, attend_kernel(as_array(queries), *pool, plan.host, torch.get_num_threads()))
+        options = options if options.sinks is None else options._replace(sinks=as_tensor(options.sinks))
+        out = reference.attend(as_tensor(queries), as_tensor(keys), as_tensor(values), plan, options)
+        return like(queries, out.numpy())
+    arrays = np.ascontiguousarray(as_array(queries)), as_array(keys), as_array(values)
+    return like(queries, attend_kernel(*arrays, plan.host, kernel_options(options), torch.get_num_threads()))
 
 
 @kernel(parallel=True)
-def attend_kernel(queries: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array], threads: int) -> Array:
+def attend_kernel(
+    queries: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array], options: Options, threads: int
+) -> Array:
+    scale, window, soft_cap, sinks = options
+    scale = scale or queries.shape[2] ** -0.5
     rows, kv_heads, (tables, branches, positions) = len(queries), keys.shape[1], plan
     out = np.empty(queries.shape, np.float32)
     # As few blocks as there can be, while the threads get equal numbers of tasks.
@@ -52,14 +66,15 @@ def attend_kernel(queries: Array, keys: Array, values: Array, plan: tuple[Array,
                 break
             head, block = divmod(np.int64(task), blocks)
             low, high = rows * block // blocks, rows * (block + 1) // blocks
-            visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head)
-            _attend_block(queries[low:high], keys, values, head, visits, slots, positions[low:high], out[low:high])
+            visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head, window)
+            reads = visits, slots, positions[low:high]
+            _attend_block(queries[low:high], keys, values, head, reads, (scale, window, soft_cap, sinks), out[low:high])
     return out
 
 
 @kernel()
 def _visits(
-    tables: Array, branches: Array, positions: Array, pool: tuple[int, int, int, int], head: np.int64
+    tables: Array, branches: Array, positions: Array, pool: tuple[int, int, int, int], head: np.int64, window: int
 ) -> tuple[Array, Array]:
     """(first position, first row, end row) for each run of rows that read one stripe, in position order.
 
@@ -74,7 +89,7 @@ def _visits(
         for piece in range(pieces):
             columns[piece] = min((start + piece * PIECE) // page_size, tables.shape[1] - 1)
         for row in range(len(positions)):
-            if start > positions[row]:
+            if start > positions[row] or start + LANES <= positions[row] + 1 - window:
                 continue
             same = count > 0 and visits[count - 1, 0] == start and visits[count - 1, 2] == row
             for piece in range(pieces):
@@ -98,26 +113,30 @@ def _attend_block(
     keys: Array,
     values: Array,
     head: np.int64,
-    visits: Array,
-    slots: Array,
-    positions: Array,
+    reads: tuple[Array, Array, Array],
+    options: Options,
     out: Array,
 ) -> None:
-    rows, heads, head_dim = queries.shape
+    (rows, heads, head_dim), (visits, slots, positions) = queries.shape, reads
+    scale, window, soft_cap, sinks = np.float32(options[0]), options[1], np.float32(options[2]), options[3]
     group = heads // keys.shape[1]
     # One line for each query head of each row. An odd number of vectors keeps lines from falling into one cache set.
     span = (visits[-1, 0] // LANES + 1 | 1) * LANES
     scores = np.empty((rows * group, span), np.float32)
     lines = np.empty((rows * group, head_dim), np.float32)
     masses = np.empty(rows * group, np.float32)
-    scale = np.float32(head_dim**-0.5)
     for line in range(rows * group):
         row, query_head = line // group, head * group + line % group
         for i in range(head_dim):
             lines[line, i] = queries[row, query_head, i] * scale
     _score(lines, keys, visits, slots, group, scores)
     for line in range(rows * group):
-        masses[line] = _exponentiate(scores[line], positions[line // group] + 1)
+        end = positions[line // group] + 1
+        hidden = max(0, end - window)
+        skipped = hidden // LANES * LANES
+        sink = sinks[head * group + line % group] if len(sinks) else np.float32(-np.inf)
+        masses[line] = _exponentiate(scores[line, skipped:], hidden - skipped, end - skipped, soft_cap, sink)
+    lines[:] = 0
     _weigh(scores, values, visits, slots, positions, group, lines)
     for line in range(rows * group):
         row, query_head = line // group, head * group + line % group
@@ -162,20 +181,22 @@ def _cache_lines(slots: Array, visit: int, offsets: Array) -> None:
 
 
 @kernel()
-def _exponentiate(scores: Array, length: int) -> np.float32:
-    """Turns the first `length` scores into softmax numerators, zeroes the rest of their stripe, and returns the sum."""
-    padded = -(-length // LANES) * LANES
-    scores[length:padded] = -np.inf
-    peak = np.float32(-np.inf)
+def _exponentiate(scores: Array, first: int, end: int, soft_cap: np.float32, sink: np.float32) -> np.float32:
+    """Turns scores[first:end] into softmax numerators, zeroes the rest of their stripes, and returns their sum."""
+    padded = -(-end // LANES) * LANES
+    for i in range(padded if soft_cap else 0):
+        scores[i] = soft_cap - (soft_cap + soft_cap) / (exp((scores[i] + scores[i]) / soft_cap) + np.float32(1))  # tanh
+    scores[:first], scores[end:padded] = -np.inf, -np.inf
+    peak = sink
     for i in range(padded):
         peak = maximum(peak, scores[i])
     for i in range(padded):
         scores[i] = exp(scores[i] - peak)
-    scores[length:padded] = 0
+    scores[:first], scores[end:padded] = 0, 0
     mass = np.float32(0)
     for i in range(padded):
         mass += scores[i]
-    return mass
+    return mass + exp(sink - peak) if sink > -np.inf else mass
 
 
 @kernel()
@@ -189,8 +210,7 @@ def _weigh(
             tokens[visit * LANES + i] = (
                 slots[visit, i // PIECE, 0] + (slots[visit, i // PIECE, 1] + i % PIECE) * head_dim
             )
-    step, visit = LANES if head_dim % TILE_COLUMNS else TILE_COLUMNS, 0
-    later = 0
+    wide, visit, later = head_dim // TILE_COLUMNS * TILE_COLUMNS, 0, 0
     while visit < len(visits):
         start, low, high, run = visits[visit, 0], visits[visit, 1], visits[visit, 2], 1
         while run < min(_LONGEST_RUN, len(visits) - visit):
@@ -204,10 +224,11 @@ def _weigh(
             rows = min(TILE_ROWS, high * group - line)
             later = _ahead(later + run - 1, visit)
             upcoming = tokens[later // _PACE * LANES :]
-            for at in range(0, head_dim, step):
-                c, a = (lines, line * head_dim + at, head_dim), (scores, line * span + start, span)
-                if step == LANES:
-                    narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, start > 0)
-                else:
-                    wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, start > 0)
+            a = (scores, line * span + start, span)
+            for at in range(0, wide, TILE_COLUMNS):
+                c = (lines, line * head_dim + at, head_dim)
+                wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, True)
+            for at in range(wide, head_dim, LANES):
+                c = (lines, line * head_dim + at, head_dim)
+                narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, True)
         visit += run

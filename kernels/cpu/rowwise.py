@@ -8,13 +8,11 @@ from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import exp, narrow
 from branchwise.kernels.plan import AttentionPlan
 
-_FEW_ROWS = 4  # too few to pay for waking the threads
+FEW_ROWS = 4  # too few to pay for waking the threads
 
 
 def rms_norm(x: Data, weight: Data, eps: float) -> Data:
-    out = np.empty(x.shape, np.float32)
-    _rms_norm(np.ascontiguousarray(as_array(x)), as_array(weight), eps, out)
-    return like(x, out)
+    return like(x, rms_norm_kernel(np.ascontiguousarray(as_array(x)), as_array(weight), eps))
 
 
 def add_rms_norm(x: Data, update: Data, weight: Data, eps: float) -> Data:
@@ -30,32 +28,45 @@ def rope_store(qkv: Data, cos: Data, sin: Data, keys: Data, values: Data, plan: 
     return like(qkv, rope_store_kernel(as_array(qkv), as_array(cos), as_array(sin), *pool, plan.host))
 
 
+def store(new_keys: Data, new_values: Data, keys: Data, values: Data, plan: AttentionPlan) -> None:
+    rows = np.ascontiguousarray(as_array(new_keys)), np.ascontiguousarray(as_array(new_values))
+    _store(*rows, as_array(keys), as_array(values), plan.host)
+
+
 @kernel()
-def _rms_norm(x: Array, weight: Array, eps: float, out: Array) -> None:
-    rows, width = x.shape
-    for row in range(rows):
-        squares = np.float32(0)
-        for i in range(width):
-            squares += x[row, i] * x[row, i]
-        scale = np.float32(1 / np.sqrt(squares / width + eps))
-        for i in range(width):
-            out[row, i] = x[row, i] * scale * weight[i]
+def rms_norm_row(x: Array, weight: Array, eps: float, out: Array) -> None:
+    squares = np.float32(0)
+    for i in range(len(x)):
+        squares += x[i] * x[i]
+    scale = np.float32(1 / np.sqrt(squares / len(x) + eps))
+    for i in range(len(x)):
+        out[i] = x[i] * scale * weight[i]
+
+
+@kernel()
+def rms_norm_kernel(x: Array, weight: Array, eps: float) -> Array:
+    out = np.empty(x.shape, np.float32)
+    for row in range(len(x)):
+        rms_norm_row(x[row], weight, eps, out[row])
+    return out
 
 
 @kernel()
 def add_rms_norm_kernel(x: Array, update: Array, weight: Array, eps: float) -> Array:
-    out = np.empty(x.shape, np.float32)
+    """With an empty weight, it only adds."""
+    out = np.empty(x.shape, np.float32) if len(weight) else x
     for row in range(len(x)):
         for i in range(x.shape[1]):
             x[row, i] += update[row, i]
-        _rms_norm(x[row : row + 1], weight, eps, out[row : row + 1])
+        if len(weight):
+            rms_norm_row(x[row], weight, eps, out[row])
     return out
 
 
 @kernel(parallel=True)
 def silu_mul_kernel(gate_up: Array) -> Array:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-    if len(out) <= _FEW_ROWS:
+    if len(out) <= FEW_ROWS:
         for row in range(len(out)):
             _silu_mul_row(gate_up[row], out[row])
     else:
@@ -71,13 +82,25 @@ def _silu_mul_row(gate_up: Array, out: Array) -> None:
         out[i] = gate[i] / (np.float32(1) + exp(-gate[i])) * up[i]
 
 
+@kernel()
+def _store(new_keys: Array, new_values: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array]) -> None:
+    (_, kv_heads, page_size, head_dim), (tables, branches, positions) = values.shape, plan
+    for row in range(len(new_keys)):
+        page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
+        for head in range(kv_heads):
+            for i in range(head_dim):
+                keys[page, head, i, offset] = narrow(new_keys[row, head, i], keys)
+            for i in range(head_dim):
+                values[page, head, offset, i] = narrow(new_values[row, head, i], values)
+
+
 @kernel(parallel=True)
 def rope_store_kernel(
     qkv: Array, cos: Array, sin: Array, keys: Array, values: Array, plan: tuple[Array, Array, Array]
 ) -> Array:
     (_, kv_heads, page_size, head_dim), (tables, branches, positions) = values.shape, plan
     queries = np.empty((len(qkv), qkv.shape[1] - 2 * kv_heads, head_dim), np.float32)
-    if len(qkv) <= _FEW_ROWS:
+    if len(qkv) <= FEW_ROWS:
         for row in range(len(qkv)):
             page, offset = tables[branches[row], positions[row] // page_size], positions[row] % page_size
             _rope_store_row(qkv[row], cos[row], sin[row], keys[page], values[page], offset, queries[row])

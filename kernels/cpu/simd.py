@@ -53,11 +53,16 @@ def _maximum(_: Any, a: Any, b: Any) -> Any:
 
 
 def _narrow(_: Any, x: Any, array: Any) -> Any:
-    """x as an element of an array of fp32, or of the fp16 that int16 stands for."""
+    """Rounds x to an element of an array of fp32, of the fp16 that int16 stands for, or of bf16 (uint16)."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if array.dtype == types.float32:
             return args[0]
+        if array.dtype == types.uint16:  # to the nearest, and to even on a tie. A carry could turn NaN into a number
+            bits = builder.bitcast(args[0], I32)
+            half = builder.add(builder.and_(builder.lshr(bits, I32(16)), I32(1)), I32(0x7FFF))
+            bits = builder.select(builder.fcmp_unordered("uno", args[0], args[0]), I32(-1), builder.add(bits, half))
+            return builder.trunc(builder.lshr(bits, I32(16)), ir.IntType(16))
         return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
 
     return array.dtype(types.float32, array), emit

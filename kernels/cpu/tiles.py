@@ -4,7 +4,7 @@ The IR names vector widths, not instructions, so it compiles to AVX-512, AVX2 or
 (array, offset, row stride). Two variations read pages in place: an array of the rows' offsets for the stride, and a
 tuple of offsets, one for each PIECE columns. Numba has no narrow floats, so the array's type stands for a format:
 
-    int16: fp16    uint16: bf16    uint8: e4m3
+    int16: fp16    uint16: bf16    uint8: e4m3    uint32: two bf16    int32: four int8
 """
 
 from collections.abc import Callable, Iterator
@@ -41,7 +41,7 @@ def join(builder: Any, vectors: list[Any]) -> Any:
     return pick(builder, low, high, list(range(2 * low.type.count)))
 
 
-def _splat(builder: Any, scalar: Any) -> Any:
+def splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
     return pick(builder, first, first, [0] * LANES)
 
@@ -62,7 +62,7 @@ class Matrix:
         return self.builder.gep(self.pieces[piece], [self.builder.add(self.row_offset(row), column)])
 
     def splat(self, row: int, column: Any) -> Any:
-        return _splat(self.builder, self.builder.load(self.address(I64(row), column)))
+        return splat(self.builder, self.builder.load(self.address(I64(row), column)))
 
     def _vector_at(self, row: Any, vector: int, element: Any, count: int = LANES, piece: int = 0) -> Any:
         pointer = ir.VectorType(element, count).as_pointer()
@@ -85,13 +85,13 @@ class Matrix:
             return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
         if self.dtype == types.uint16:
             return builder.bitcast(builder.shl(builder.zext(read(_I16), WORDS), WORDS([16] * LANES)), FLOATS)
-        return read(I32 if self.dtype == types.int32 else F32)
+        return read(F32 if self.dtype == types.float32 else I32)
 
     def store(self, row: int, vector: int, value: Any) -> None:
         self.builder.store(value, self._vector_at(I64(row), vector, F32), align=4)
 
-    def prefetch(self, row: Any) -> None:
-        address = self.builder.bitcast(self.address(row, I64(0)), cgutils.voidptr_t)
+    def prefetch(self, row: Any, vector: int = 0) -> None:
+        address = self.builder.bitcast(self.address(row, I64(vector * LANES)), cgutils.voidptr_t)
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # read, into L2, data
 
 
@@ -107,7 +107,7 @@ def rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
     body.terminator.set_metadata("llvm.loop", marks)
 
 
-def _multiply(builder: Any, sums: Sums, a: Matrix, b: Matrix, upcoming: Matrix, depth: Any) -> None:
+def multiply_floats(builder: Any, sums: Sums, a: Matrix, b: Matrix, upcoming: Matrix, depth: Any) -> None:
     with rolled_loop(builder, depth) as index:
         upcoming.prefetch(index)
         right = {vector: b.load(index, vector) for row, vector in sums if row == 0}
@@ -115,44 +115,42 @@ def _multiply(builder: Any, sums: Sums, a: Matrix, b: Matrix, upcoming: Matrix, 
             builder.store(fma(builder, a.splat(row, index), right[vector], builder.load(total)), total)
 
 
-def zeros(builder: Any, kind: Any, rows: int, columns: int) -> Sums:
-    cells = [(row, vector) for row in range(rows) for vector in range(columns // LANES)]
-    return {cell: cgutils.alloca_once_value(builder, kind(None)) for cell in cells}  # these become registers
+def operand_types(*operands: Any) -> list[Any]:
+    return [types.Tuple([types.unliteral(part) for part in operand]) for operand in operands]
 
 
-def for_each_height(matrices: tuple[Any, ...], rest: tuple[Any, ...], body: Callable[..., None], most: int) -> Any:
-    """The signature and code of a tile that takes matrices, a count of rows and the `rest`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        count = len(matrices)
-        operands = [Matrix(context, builder, signature.args[i], args[i]) for i in range(count)]
-        for rows in range(1, most + 1):
-            with builder.if_then(builder.icmp_signed("==", args[count], I64(rows))):
-                body(builder, *operands, rows, *args[count + 1 :])
-
-    kinds = [types.Tuple([types.unliteral(part) for part in kind]) for kind in matrices]
-    return types.void(*kinds, types.int64, *rest), emit
-
-
-def _float_tile(columns: int) -> Any:
-    def body(builder: Any, c: Any, a: Any, b: Any, upcoming: Any, rows: int, depth: Any, accumulate: Any) -> None:
-        sums = zeros(builder, FLOATS, rows, columns)
-        with builder.if_then(accumulate):
-            for (row, vector), total in sums.items():
-                builder.store(c.load(I64(row), vector), total)
-        _multiply(builder, sums, a, b, upcoming, depth)
-        for (row, vector), total in sums.items():
-            c.store(row, vector, builder.load(total))
+def make_tile(columns: int, choose: Callable[[Any], tuple[Callable[..., None], int]]) -> Any:
+    """Returns a tile. Given the type of b's elements, `choose` gives its inner loop and its greatest height."""
 
     def tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, rows: Any, depth: Any, accumulate: Any) -> Any:
-        """c[:rows, :columns] (+)= a[:rows, :depth] @ b[:depth, :columns], for 1 to TILE_ROWS rows.
+        """c[:rows, :columns] (+)= a[:rows, :depth] @ b[:depth, :columns].
 
-        It prefetches `depth` rows of `upcoming` as it goes, which may lie past the end of the array.
+        It prefetches rows of `upcoming` as it goes, which may lie past the end of the array.
         """
-        return for_each_height((c, a, b, upcoming), (types.int64, types.boolean), body, TILE_ROWS)
+        multiply, most = choose(b[0].dtype)
+
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            c, a, b, upcoming = (Matrix(context, builder, signature.args[i], args[i]) for i in range(4))
+            rows, depth, accumulate = args[4:]
+            for height in range(1, most + 1):
+                with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
+                    cells = [(row, vector) for row in range(height) for vector in range(columns // LANES)]
+                    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}  # registers
+                    with builder.if_else(accumulate) as (continued, fresh):
+                        with continued:
+                            for (row, vector), total in sums.items():
+                                builder.store(c.load(I64(row), vector), total)
+                        with fresh:
+                            for row, vector in cells if columns > LANES else ():  # or the last stores would wait
+                                c.prefetch(I64(row), vector)
+                    multiply(builder, sums, a, b, upcoming, depth)
+                    for (row, vector), total in sums.items():
+                        c.store(row, vector, builder.load(total))
+
+        return types.void(*operand_types(c, a, b, upcoming), types.int64, types.int64, types.boolean), emit
 
     return intrinsic(tile)
 
 
-narrow_tile = _float_tile(LANES)
-wide_tile = _float_tile(TILE_COLUMNS)
+narrow_tile = make_tile(LANES, lambda _: (multiply_floats, TILE_ROWS))
+wide_tile = make_tile(TILE_COLUMNS, lambda _: (multiply_floats, TILE_ROWS))

@@ -10,6 +10,7 @@ from torch import Tensor
 from branchwise.kernels import fp8, reference
 from branchwise.kernels.gpu import attention, rope, rowwise, sampling
 from branchwise.kernels.gpu.probes import Probes, require_agreement
+from branchwise.kernels.operations import CAUSAL, AttentionOptions
 from branchwise.kernels.plan import AttentionPlan
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,10 @@ class CheckedBackend:
     fuse = staticmethod(reference.fuse)
     share_cores = staticmethod(reference.share_cores)
     linear = staticmethod(reference.linear)
+    bf16_linear = staticmethod(reference.linear)
+    route = staticmethod(reference.route)
+    experts = staticmethod(reference.experts)
+    store = staticmethod(reference.store)
     int8_linear = staticmethod(reference.int8_linear)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -63,7 +68,11 @@ class CheckedBackend:
             operation = self._choose_paged("rope_store", rope.rope_store, reference.rope_store, heads, *keys.shape[1:])
             return operation(qkv, cos, sin, keys, values, plan)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, options: AttentionOptions = CAUSAL
+    ) -> Tensor:
+        if any(option is not None for option in options):
+            return reference.attend(queries, keys, values, plan, options)
         with torch.cuda.device_of(queries):
             shape = queries.shape[1], *keys.shape[1:]
             return self._choose_paged("attend", attention.attend, reference.attend, *shape)(queries, keys, values, plan)

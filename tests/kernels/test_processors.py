@@ -13,12 +13,13 @@ from branchwise.kernels.cpu.simd import FEATURES
 
 _SCRIPT = """
 import sys, numba, numpy as np
-from branchwise.kernels.cpu.integer_tiles import INTEGER_ROWS, TILE_COLUMNS, integer_tile
+from branchwise.kernels.cpu.dot_tiles import INTEGER_ROWS, TILE_COLUMNS, panel_tile, rescale_row
 
 @numba.njit
 def multiply(c, a, b, bias, ones, rows):
-    sides = (c, 0, TILE_COLUMNS), (a, 0, 16), (b, 0, TILE_COLUMNS), (b, 0, 0), (bias, 0, 0), (ones, 0, 0), (ones, 0, 0)
-    integer_tile(*sides, rows, 8)
+    panel_tile((c, 0, TILE_COLUMNS), (a, 0, 16), (b, 0, TILE_COLUMNS), (b, 0, 0), rows, 16, False)
+    for row in range(rows):
+        rescale_row((c, row * TILE_COLUMNS, 0), (c, row * TILE_COLUMNS, 0), (bias, 0, 0), (ones, 0, 0), ones[0])
 
 rng = np.random.default_rng(0)
 a, b = rng.integers(1, 128, (6, 16, 4), np.uint8), rng.integers(-64, 65, (16, TILE_COLUMNS, 4), np.int8)
@@ -59,7 +60,7 @@ from branchwise.kernels.cpu.amx import amx_tile
 
 @numba.njit
 def multiply(a):
-    amx_tile((a, 0, 32), (a, 0, 16), (a, 0, 32), (a, 0, 0), (a, 0, 0), len(a))
+    amx_tile((a, 0, 32), (a, 0, 16), (a, 0, 32), (a, 0, 0), len(a))
 
 multiply.compile((numba.int32[::1],))
 print(*multiply.inspect_asm().values())
@@ -78,5 +79,5 @@ def test_the_amx_tile_compiles():
 def test_amx_gives_the_same_bits_as_the_register_tile(rows):
     torch.manual_seed(rows)
     weight, bias, x = torch.randn(130, 320), torch.randn(130), torch.randn(rows, 320)
-    on_amx, plain = (packing._pack_int8(weight, bias, each)(x) for each in (True, False))
+    on_amx, plain = (packing.PackedLinear(packing._pack_int8(weight, bias), each)(x) for each in (True, False))
     assert torch.equal(on_amx, plain)

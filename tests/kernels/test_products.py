@@ -5,6 +5,7 @@ import torch
 
 from branchwise.kernels import cpu, int8, reference
 from branchwise.kernels.cpu import packing
+from branchwise.kernels.cpu.dot_tiles import BF16_PRODUCTS
 from branchwise.kernels.fp8 import E4M3, quantize_rows
 
 
@@ -23,11 +24,34 @@ def test_packed_products_are_exact_and_keep_the_stored_width(stored, rows):
     assert 1 <= packed.nbytes / (weight.numel() * stored.itemsize) < 1.5  # the last panel is padded
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 77), (131, 3500)])
+def test_bf16_products_round_the_input_alone_and_only_where_the_processor_has_them(rows, depth):
+    weight, bias, x = torch.randn(200, depth).bfloat16().float(), torch.randn(200), torch.randn(rows, depth)
+    packed, rounded = cpu.bf16_linear(weight, bias), x.bfloat16().float() if BF16_PRODUCTS else x
+    torch.testing.assert_close(packed(x), rounded @ weight.T + bias, atol=1e-3, rtol=0)
+    assert torch.equal(packed(x)[-1:], packed(x[-1:]))
+    x[0, 0] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)  # a NaN that a carry would make 0
+    assert packed(x)[0].isnan().all()
+
+
+def test_a_weight_that_is_not_bf16_is_never_rounded():
+    weight, x = torch.randn(64, 64), torch.randn(3, 64)
+    assert torch.equal(cpu.bf16_linear(weight, None)(x), cpu.linear(weight, None)(x))
+
+
+@pytest.mark.parametrize("make", [cpu.linear, cpu.bf16_linear, cpu.int8_linear])
+def test_a_packed_layer_is_rebuilt_from_its_tensors(make):
+    packed, x = make(torch.randn(70, 90).bfloat16(), torch.randn(70)), torch.randn(3, 90)
+    assert torch.equal(
+        packing.PackedLinear({name: each.clone() for name, each in packed.tensors.items()})(x), packed(x)
+    )
+
+
 def error(found, expected):
     return float((found - expected).norm() / expected.norm())
 
 
-@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 120), (131, 576)])
+@pytest.mark.parametrize(("rows", "depth"), [(1, 64), (7, 120), (131, 576), (13, 3500)])
 def test_8_bit_products_equal_the_reference_at_any_width(rows, depth):
     weight, bias, x = torch.randn(250, depth), torch.randn(250), torch.randn(rows, depth)
     packed = cpu.int8_linear(weight, bias)

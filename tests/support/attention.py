@@ -6,6 +6,7 @@ import torch
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVShape, KVStore
+from branchwise.kernels.operations import CAUSAL
 from branchwise.kernels.plan import Segment
 
 
@@ -27,11 +28,15 @@ def random_pool(kv_heads, head_dim, page_size):
     return store.keys[0].normal_(), store.values[0].normal_()
 
 
-def flat_attention(queries, keys, values, runs):
+def flat_attention(queries, keys, values, runs, options=CAUSAL):
     rows = [(run.pages, position) for run in runs for position in range(run.start, run.start + run.size)]
-    out = []
+    out, (scale, window, soft_cap, sinks) = [], options
     for query, (pages, position) in zip(queries, rows, strict=True):
-        k = keys[pages].permute(1, 0, 3, 2).flatten(1, 2)[:, : position + 1]
-        v = values[pages].transpose(0, 1).flatten(1, 2)[:, : position + 1]
-        out.append(torch.nn.functional.scaled_dot_product_attention(query[:, None], k, v, enable_gqa=True)[:, 0])
+        seen, group = slice(max(0, position + 1 - (window or 10**9)), position + 1), len(query) // keys.shape[1]
+        k = keys[pages].permute(1, 0, 3, 2).flatten(1, 2)[:, seen].repeat_interleave(group, 0)
+        v = values[pages].transpose(0, 1).flatten(1, 2)[:, seen].repeat_interleave(group, 0)
+        scores = torch.einsum("hd,htd->ht", query, k) * (scale or query.shape[1] ** -0.5)
+        scores = soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores
+        weights = scores.softmax(1) if sinks is None else torch.cat([scores, sinks[:, None]], 1).softmax(1)[:, :-1]
+        out.append(torch.einsum("ht,htd->hd", weights, v))
     return torch.stack(out)

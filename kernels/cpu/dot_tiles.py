@@ -1,6 +1,7 @@
-"""The register tile of `kernels.int8`, and its rotation. An int32 in an operand is the bytes of four depths.
+"""The tile of a weight's panel, on instructions that multiply two bf16 or four int8 in each 32-bit word.
 
-Activations are unsigned, as x86 wants them. The instructions are chosen for the processor at hand:
+Integer sums are kept as bits in the fp32 result until `rescale_row` converts them. 8-bit activations are unsigned, as
+x86 wants them, and their instructions are chosen for the processor at hand:
 
     vnni     vpdpbusd, on 512 or 256 bits
     pairs    vpmaddubsw twice, added in 16 bits, and vpmaddwd once: on AVX-512 or AVX2
@@ -8,6 +9,7 @@ Activations are unsigned, as x86 wants them. The instructions are chosen for the
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -18,13 +20,16 @@ from branchwise.kernels.cpu.simd import F32, FEATURES, I32, I64, LANES, call
 from branchwise.kernels.cpu.tiles import (
     FLOATS,
     TILE_COLUMNS,
+    TILE_ROWS,
     WORDS,
     Matrix,
-    for_each_height,
     join,
+    make_tile,
+    multiply_floats,
+    operand_types,
     pick,
     rolled_loop,
-    zeros,
+    splat,
 )
 from branchwise.kernels.int8 import BLOCK
 
@@ -35,6 +40,8 @@ _BITS = 512 if "+avx512bw" in _HAS else 256
 _VNNI = "+avx512vnni" if _BITS == 512 else "+avxvnni"
 PATH = "vnni" if _VNNI in _HAS else "pairs" if "+avx2" in _HAS else "plain"
 INTEGER_ROWS = 6 if PATH == "vnni" else 4  # the others hold both words of the weights in registers
+# Intel's processors with AMX have the instruction too, but their fast bf16 products are AMX's.
+BF16_PRODUCTS = "+avx512bf16" in _HAS and "+amx-bf16" not in _HAS
 
 _BYTES, _HALVES = (ir.VectorType(ir.IntType(bits), _BITS // bits) for bits in (8, 16))
 _REGISTER = ir.VectorType(I32, _BITS // 32)
@@ -64,19 +71,34 @@ def _plain(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:
     return total
 
 
-def _by_register(builder: Any, add: Callable[..., Any], total: Any, a: list[Any], b: list[Any]) -> Any:
-    """`add`, on each of the processor's registers that a vector fills."""
-    results = []
+def _add_integers(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:
+    """Adds the products on each of the processor's registers that a vector fills."""
+    add, results = {"vnni": _vnni, "pairs": _pairs, "plain": _plain}[PATH], []
+    total = builder.bitcast(total, WORDS)
     for first in range(0, LANES, _REGISTER.count):
         lanes = list(range(first, first + _REGISTER.count))
         left, right = ([builder.bitcast(pick(builder, x, x, lanes), _BYTES) for x in side] for side in (a, b))
         results.append(add(builder, pick(builder, total, total, lanes), left, right))
-    return join(builder, results)
+    return builder.bitcast(join(builder, results), FLOATS)
 
 
-def _multiply(builder: Any, sums: Any, a: Matrix, b: Matrix, upcoming: Matrix, turns: Any) -> None:
-    add, together = {"vnni": (_vnni, 1), "pairs": (_pairs, STEP), "plain": (_plain, STEP)}[PATH]
-    with rolled_loop(builder, turns) as turn:
+class _BFloat(ir.Type):  # type: ignore[misc]  # llvmlite has neither types nor bf16
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_PAIRS = ir.VectorType(_BFloat(), 2 * LANES)
+
+
+def _add_bf16(builder: Any, total: Any, a: list[Any], b: list[Any]) -> Any:
+    pairs = [builder.bitcast(words, _PAIRS) for words in (*a, *b)]
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+
+
+def _multiply_words(
+    add: Callable[..., Any], together: int, builder: Any, sums: Any, a: Matrix, b: Matrix, upcoming: Matrix, depth: Any
+) -> None:
+    with rolled_loop(builder, builder.udiv(depth, I64(STEP))) as turn:
         for part in range(_PREFETCHES):
             upcoming.prefetch(builder.add(builder.mul(turn, I64(_PREFETCHES)), I64(part)))
         for first in range(0, STEP, together):
@@ -84,25 +106,28 @@ def _multiply(builder: Any, sums: Any, a: Matrix, b: Matrix, upcoming: Matrix, t
             right = {vector: [b.load(word, vector) for word in words] for row, vector in sums if row == 0}
             for (row, vector), total in sums.items():
                 left = [a.splat(row, word) for word in words]
-                builder.store(_by_register(builder, add, builder.load(total), left, right[vector]), total)
+                builder.store(add(builder, builder.load(total), left, right[vector]), total)
 
 
-def _tile(
-    _: Any, c: Any, a: Any, b: Any, upcoming: Any, bias: Any, left: Any, right: Any, rows: Any, turns: Any
-) -> Any:
-    """c = left * (a @ b + bias) * right, for a column of scales and a row of them, over `turns` * STEP words."""
+def _inner_loop(element: Any) -> tuple[Callable[..., None], int]:
+    if element == types.int32:
+        return partial(_multiply_words, _add_integers, 1 if PATH == "vnni" else STEP), INTEGER_ROWS
+    return partial(_multiply_words, _add_bf16, 1) if element == types.uint32 else multiply_floats, TILE_ROWS
 
-    def body(builder: Any, *operands: Any) -> None:
-        c, a, b, upcoming, bias, left, right, rows, turns = operands
-        sums = zeros(builder, WORDS, rows, TILE_COLUMNS)
-        for (row, vector), total in sums.items():
-            builder.store(bias.load(I64(row), vector), total)
-        _multiply(builder, sums, a, b, upcoming, turns)
-        for (row, vector), total in sums.items():
-            scale = builder.fmul(left.splat(row, I64(0)), right.load(I64(0), vector))
-            c.store(row, vector, builder.fmul(builder.sitofp(builder.load(total), FLOATS), scale))
 
-    return for_each_height((c, a, b, upcoming, bias, left, right), (types.int64,), body, INTEGER_ROWS)
+def _rescale_row(_: Any, out: Any, sums: Any, corrections: Any, scales: Any, step: Any) -> Any:
+    """out = (sums + corrections) * scales * step, for one row of a tile's integer sums."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out, sums, corrections, scales = (Matrix(context, builder, signature.args[i], args[i]) for i in range(4))
+        for vector in range(TILE_COLUMNS // LANES):
+            total = builder.add(builder.bitcast(sums.load(I64(0), vector), WORDS), corrections.load(I64(0), vector))
+            result = builder.sitofp(total, FLOATS)
+            for factor in (scales.load(I64(0), vector), splat(builder, args[4])):
+                result = builder.fmul(result, factor, flags=["nsz"])  # with no flag, Numba lets LLVM change the order
+            out.store(0, vector, result)
+
+    return types.void(*operand_types(out, sums, corrections, scales), types.float32), emit
 
 
 def _rotate(_: Any, array: Any, offset: Any) -> Any:
@@ -121,5 +146,6 @@ def _rotate(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, types.int64), emit
 
 
-integer_tile = intrinsic(_tile)
+panel_tile = make_tile(TILE_COLUMNS, _inner_loop)
+rescale_row = intrinsic(_rescale_row)
 rotate_block = intrinsic(_rotate)
