@@ -1,10 +1,6 @@
 """That each workload measures what it says. No test here depends on how long anything takes."""
 
-import os
-import shlex
-import shutil
 from dataclasses import replace
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -43,6 +39,11 @@ from support.models import SMOL, tiny_engine, tiny_model
 
 SMALL = BenchConfig(("transformers",), repeats=2, branches=(1, 3), new_tokens=4, width=4, children=2, depth=3)
 QUESTIONS = ["What is 2 + 3?", "And 4 + 5?", "Why?"]
+IK_TABLE = """
+|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |
+|-------|--------|------|--------|----------|----------|----------|----------|----------|----------|
+|   128 |      4 |    3 |    140 |    0.250 |   512.00 |    0.100 |   120.00 |    0.350 |   400.00 |
+"""
 
 
 @pytest.fixture(scope="module")
@@ -176,18 +177,15 @@ def test_llama_cpp_runs_the_same_model_along_the_same_paths(tiny, searches, quan
                 torch.testing.assert_close(torch.from_numpy(peer.logits()), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.process
-def test_a_batched_bench_program_runs_our_export_and_its_table_is_read(tiny, tmp_path):
-    """Mainline's program stands in for the fork's. It prints the same table, and names one flag otherwise."""
-    if not (server := shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))):
-        pytest.skip("llama-server is neither on PATH nor named by LLAMA_SERVER")
-    mainline, program = shlex.quote(str(Path(server).with_name("llama-batched-bench"))), tmp_path / "bench"
-    program.write_text(f'#!/bin/bash\nexec {mainline} "${{@/-rtr/--kv-unified}}"\n')
+def test_ik_llama_cpp_is_given_our_export_and_its_table_is_read(tiny, tmp_path):
+    (program := tmp_path / "bench").write_text(f'#!/bin/sh\nhead -c 4 "$2" > "$0.magic"\necho "{IK_TABLE}"\n')
     program.chmod(0o700)
     config = replace(SMALL, peers=(), ik_llama_cpp=str(program), branches=(3,), repeats=1)
     model = ModelConfig(tiny, devices="cpu", quantize="int8")
     _, theirs = measure_decoding(tiny_engine(tiny).generator, model, Sampling(), config, 128)
-    assert (theirs.system, theirs.weight_bits, theirs.figures["kv_tokens"]) == ("ik_llama.cpp", 8, 128 + 3 * 4)
+    assert (theirs.system, theirs.weight_bits, (tmp_path / "bench.magic").read_text()) == ("ik_llama.cpp", 8, "GGUF")
+    figures = [theirs.figures[name] for name in ("kv_tokens", "prefill_seconds", "tokens_per_second")]
+    assert figures == pytest.approx([140, 0.25, 120])
     with pytest.raises(InputError, match="must be the program llama-batched-bench"):
         measure_decoding(tiny_engine(tiny).generator, model, Sampling(), replace(config, ik_llama_cpp="/"), 32)
 
