@@ -25,6 +25,14 @@ def sample(logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, 
     return tokens[:, 0], torch.cat([rows.log_softmax(-1).gather(-1, chosen) for rows, chosen in slices])[:, 0]
 
 
+def penalize(logits: Tensor, places: Tensor, scales: Tensor, offsets: Tensor) -> Tensor:
+    """Returns fp32 logits in which those at the flat `places` are lowered by their scales, and then their offsets."""
+    flat = logits.float().flatten()
+    seen = flat[places]
+    flat[places] = torch.where(seen > 0, seen / scales, seen * scales) - offsets
+    return flat.view(logits.shape)
+
+
 def _choose(scores: Tensor, candidates: Tensor, keys: Tensor, temperature: float, top_p: float) -> Tensor:
     """The place [rows, 1] of each row's draw among its candidates. For `top_p`, their scores must be falling."""
     scores = scores / temperature

@@ -4,7 +4,8 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
+from functools import partial
+from itertools import chain, repeat
 from subprocess import Popen
 
 import numpy as np
@@ -14,10 +15,12 @@ from torch import Tensor
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.batch import Batch, BatchBuilder, pack
 from branchwise.engine.runtime.download import Download
+from branchwise.engine.runtime.logits import adjust, read_likeliest
 from branchwise.engine.runtime.requests import (
     Drawn,
     Executor,
     ForwardOutput,
+    Likeliest,
     MaskedSampling,
     Plan,
     PoolMemory,
@@ -32,7 +35,6 @@ from branchwise.kernels.plan import upload
 Head = Callable[[Tensor], Tensor]
 
 _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits take
-_BANNED = -3e4  # a logit that fp16 can hold, and that no temperature brings back
 
 
 class DeviceExecutor(Executor):
@@ -83,14 +85,14 @@ class DeviceExecutor(Executor):
         step = _GPU_SAMPLE_ROWS if self.overlaps else _CPU_SAMPLE_ROWS
         with self._timed():
             cuts = [slice(start, start + step) for start in range(0, len(states), step)]
-            parts = [self._draw(states[cut], keys[cut], samplings[cut]) for cut in cuts]
-            tokens, logprobs = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+            *parts, readers = zip(*(self._draw(states[cut], keys[cut], samplings[cut]) for cut in cuts), strict=True)
+            tokens, logprobs = (each[0] if len(cuts) == 1 else torch.cat(each) for each in parts)
             self._drawn, download = tokens, Download([tokens, logprobs])
 
         def drawn() -> Drawn:
             with self._timed():
                 tokens, logprobs = download.wait()
-            return tokens.tolist(), logprobs.tolist()
+            return tokens.tolist(), logprobs.tolist(), list(chain.from_iterable(read() for read in readers))
 
         return drawn
 
@@ -120,18 +122,21 @@ class DeviceExecutor(Executor):
 
     def _draw(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Callable[[], list[Likeliest]]]:
         logits, noise = self.logits(states), upload(pack(keys, "q"), self.device)
         first = samplings[0]
         others = set(samplings) - {first} if samplings.count(first) < len(samplings) else ()
         if any(isinstance(sampling, MaskedSampling) for sampling in (first, *others)):
-            _apply_masks(logits, samplings)
+            logits = adjust(logits, samplings)
+            likeliest = read_likeliest(logits, samplings)
+        else:
+            likeliest = partial(list, [()] * len(states))
         tokens, logprobs = self.backend.sample(logits, noise, first.temperature, first.top_k, first.top_p)
         for other in others:
             rows = upload(np.flatnonzero([sampling == other for sampling in samplings]), self.device)
             drawn = self.backend.sample(logits[rows], noise[rows], other.temperature, other.top_k, other.top_p)
             tokens[rows], logprobs[rows] = drawn
-        return tokens, logprobs
+        return tokens, logprobs, likeliest
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
@@ -139,15 +144,6 @@ class DeviceExecutor(Executor):
         with self.backend.share_cores():
             yield
         self.seconds += time.perf_counter() - start
-
-
-def _apply_masks(logits: Tensor, samplings: Sequence[Sampling]) -> None:
-    banned = np.zeros(logits.shape, np.bool_)
-    for row, sampling in enumerate(samplings):
-        if isinstance(sampling, MaskedSampling):
-            bits = np.frombuffer(sampling.allowed, np.uint8)
-            banned[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little") == 0
-    logits.masked_fill_(upload(banned, logits.device), _BANNED)
 
 
 class ModelExecutor(DeviceExecutor):

@@ -18,7 +18,9 @@ from branchwise.engine.kv.offload.transfers import Load
 State = Any  # a token's final hidden state and its request's features so far; opaque outside the executor
 Features = NDArray[np.float32]  # [taps, width]
 Taps = tuple[int, ...]  # layers to pool, counted from 1
-Drawn = tuple[Sequence[int], Sequence[float]]  # tokens, and their log-probabilities
+Likeliest = Sequence[tuple[int, float]]  # tokens with their log-probabilities, the highest first
+# Tokens, their log-probabilities, and the likeliest in each one's place. The last may be empty if no row asks for any.
+Drawn = tuple[Sequence[int], Sequence[float], Sequence[Likeliest]]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,17 @@ class Sampling:
 
 @dataclass(frozen=True)
 class MaskedSampling(Sampling):
-    allowed: bytes = field(default=b"", compare=False)  # a bit for each token, the lowest first
+    allowed: bytes = field(default=b"", compare=False)  # a bit for each token, the lowest first. Empty for all
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdjustedSampling(MaskedSampling):
+    """One token's sampling under penalties: each `seen` token's logit is lowered by `scale`, and then by its offset."""
+
+    seen: NDArray[np.int64] = field(compare=False)
+    scale: float = field(compare=False)
+    offsets: NDArray[np.float32] = field(compare=False)
+    top: int = field(compare=False)  # how many of the likeliest tokens to report
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +119,7 @@ class StopChecker(Protocol):
 
     sampling: Sampling
     steering: bool = False  # whether its tokens must pass through `next_sampling` and `steer`
+    likeliest: Likeliest  # is set before `accept`, if its sampling has asked for any
 
     @property
     def masks(self) -> bool:

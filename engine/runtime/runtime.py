@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import compress
 from typing import NamedTuple
 
 from branchwise.engine.errors import InputError, PrunedError
@@ -185,7 +186,7 @@ class Runtime:
                 states.append(request.state)
                 keys.append(checker.next_key(drafts))
                 samplings.append(sampling)
-        read = self.executor.sample(states, keys, samplings) if requests else lambda: ((), ())
+        read = self.executor.sample(states, keys, samplings) if requests else lambda: ((), (), ())
         return _Draws(requests, states, has_drafts, read)
 
     def _feed_placeholders(self, draws: _Draws) -> None:
@@ -215,7 +216,10 @@ class Runtime:
 
     def _commit(self, draws: _Draws) -> None:
         """Gives each sampled token to its request. It confirms the token that was fed early there, or replaces it."""
-        tokens, logprobs = draws.read()
+        tokens, logprobs, likeliest = draws.read()
+        for request, alternatives in compress(zip(draws.requests, likeliest, strict=False), likeliest):
+            assert request.checker is not None
+            request.checker.likeliest = alternatives
         drafter, page_size, settled = self.drafter, self.cache.page_size, None
         self.sampled += len(tokens)
         for request, state, token, logprob in zip(draws.requests, draws.states, tokens, logprobs, strict=True):

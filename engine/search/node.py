@@ -1,11 +1,11 @@
 """One step of reasoning, and its place in a tree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from branchwise.engine.runtime.requests import Features
+from branchwise.engine.runtime.requests import Features, Likeliest
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.thinking import Phase, Thought, split_thought
 
@@ -39,6 +39,12 @@ def with_stated(reply: str, stated: str) -> str:
     return f"{reply}\n{stated.lstrip()}" if stated else reply
 
 
+class TokenLogprob(NamedTuple):
+    token: int
+    logprob: float
+    likeliest: Likeliest
+
+
 class Handle(Protocol):
     """What a policy keeps for a node. Nothing else looks inside it."""
 
@@ -68,6 +74,7 @@ class Node:
     thought: Thought = field(default_factory=Thought)  # where the solution stands after it
     constraints: Constraints | None = None
     cue: "Node | None" = None  # the step in which a finished solution was made to state its answer. It is no child
+    logprobs: Sequence[TokenLogprob] = ()  # of each token, if the policy was asked for them
     requested: int = 0  # children asked for so far
     # Of the whole path down to here, so that no step has to walk it.
     root: "Node" = field(init=False)

@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from branchwise.engine.errors import InputError
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
+from branchwise.engine.search.logit_options import LogitOptions
 from branchwise.engine.search.node import Handle, Node
 from branchwise.engine.search.result import Usage
 from branchwise.engine.search.thinking import Thought
@@ -49,6 +51,10 @@ class Policy(ABC):
     @abstractmethod
     def cost(self) -> Usage:
         """Returns the generator's share of the usage, less the generated tokens."""
+
+    def adjust(self, options: LogitOptions) -> None:
+        """Applies the options to all later steps but cues."""
+        raise InputError("Penalties and logprobs need the model's logits, which its server does not give. Omit them.")
 
     def is_crowded(self) -> bool:
         """Returns whether more steps at a time would push others out of its cache."""

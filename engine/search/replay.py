@@ -115,4 +115,4 @@ class _ReplayExecutor(Executor):
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> Callable[[], Drawn]:
-        return lambda: (keys, [0.0] * len(keys))
+        return lambda: (keys, [0.0] * len(keys), ())

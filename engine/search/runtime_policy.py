@@ -10,6 +10,7 @@ from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.requests import Sampling, State, TreeUsage
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
+from branchwise.engine.search.logit_options import AdjustedStep, LogitOptions
 from branchwise.engine.search.node import Node
 from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
@@ -38,6 +39,7 @@ def handle_of(node: Node) -> RuntimeHandle:
 class RuntimePolicy(Policy):
     root: RuntimeHandle
     masks = True
+    _options: LogitOptions | None = None
 
     def __init__(
         self,
@@ -56,6 +58,7 @@ class RuntimePolicy(Policy):
         self._longest = min(len(tokens) + prompt.max_tokens, model.context)
         self._seed, self._discarded = seed, 0
         self._apart: dict[Claim, TreeUsage] = {}  # of the optimistic rollouts
+        self._tokens = tokens
 
     async def open(self) -> None:
         self.root.state = (await self._runtime.prefill(self.root.branch, self.usage, taps=self._taps)).state
@@ -65,11 +68,12 @@ class RuntimePolicy(Policy):
             raise PrunedError
         started, path, above, cache = time.time(), (*parent.path, index), handle_of(parent), self._runtime.cache
         step, usage = self._builder(parent, path, sampling, claim), self._usage_of(claim)
+        adjusted = AdjustedStep(step, self._options, self._tokens) if self._options and not parent.finished else None
         if parent.finished:
             cache.truncate(above.branch, above.branch.size - 1)
         branch, before = cache.fork(above.branch), usage.computed
         try:
-            output = await self._runtime.decode(branch, usage, above.state, step, self._taps)
+            output = await self._runtime.decode(branch, usage, above.state, adjusted or step, self._taps)
         except BaseException:
             cache.prune(branch)
             if claim.provisional:
@@ -77,7 +81,8 @@ class RuntimePolicy(Policy):
             raise
         assert step.stop is not None
         handle, pooled = RuntimeHandle(branch, output.state), len(step.tokens) - step.stop.terminal
-        return step.node(path, handle, started, features=output.features, pooled=pooled)
+        logprobs = adjusted.logprobs if adjusted else ()
+        return step.node(path, handle, started, features=output.features, pooled=pooled, logprobs=logprobs)
 
     def room(self, node: Node) -> int:
         return self._longest - handle_of(node).branch.size
@@ -103,6 +108,9 @@ class RuntimePolicy(Policy):
             flops=2 * self.model.parameters * (sum(usage.computed for usage in usages) - self._discarded),
             discarded_tokens=sum(usage.discarded for usage in usages) + self._discarded,
         )
+
+    def adjust(self, options: LogitOptions) -> None:
+        self._options = options
 
     def is_crowded(self) -> bool:
         pool = self._runtime.cache.pool

@@ -9,7 +9,7 @@ from typing import Any
 
 from branchwise.engine.models import grammar
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, Tokenizer
-from branchwise.engine.runtime.requests import MaskedSampling, NextAction, Sampling
+from branchwise.engine.runtime.requests import Likeliest, MaskedSampling, NextAction, Sampling
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Handle, Node, Stop
@@ -63,6 +63,7 @@ class StepBuilder:
     data: bytes = b""
     logprob: float = 0.0
     stop: Stop | None = None
+    likeliest: Likeliest = ()
     thought: Thought = field(init=False)
     constraints: Constraints | None = field(init=False)
     steering: bool = field(init=False)  # false on the fast path, where only a separator or a limit matters

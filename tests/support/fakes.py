@@ -55,7 +55,7 @@ class CheckingExecutor(Executor):
         self.sampled += len(states)
         draws = zip(states, keys, samplings, strict=True)
         self.drawn = [self.choose(state, key if sampling.temperature else None) for state, key, sampling in draws]
-        return lambda: (self.drawn, [-0.5] * len(states))
+        return lambda: (self.drawn, [-0.5] * len(states), ())
 
     def _slot(self, write, position):
         return write.pages[position // self.page_size], position % self.page_size

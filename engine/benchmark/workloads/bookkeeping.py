@@ -33,7 +33,11 @@ class _RandomExecutor(Executor):
     def sample(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> Callable[[], Drawn]:
-        return lambda: ([self._tokens[key % len(self._tokens)] for key in keys], [-(key % 101) / 100 for key in keys])
+        return lambda: (
+            [self._tokens[key % len(self._tokens)] for key in keys],
+            [-(key % 101) / 100 for key in keys],
+            (),
+        )
 
 
 def measure_bookkeeping(

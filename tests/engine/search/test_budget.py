@@ -32,7 +32,7 @@ class Rambler(Executor):
         return [end - 2 for end in plan.ends]  # the prompt has two tokens
 
     def sample(self, states, keys, samplings):
-        return lambda: ([self.choose(*each) for each in zip(states, keys, strict=True)], [-0.5] * len(keys))
+        return lambda: ([self.choose(*each) for each in zip(states, keys, strict=True)], [-0.5] * len(keys), ())
 
     def choose(self, position, key):
         if position < len(self.opening):

@@ -132,8 +132,8 @@ def unsure_engine(solutions):
     executor = engine.generator.runtime.executor
 
     def sample(states, keys, samplings, sample=executor.sample):
-        tokens, _ = sample(states, keys, samplings)()
-        return lambda: (tokens, [-2.0 if ord("?") in state else -0.1 for state in states])
+        tokens, *_ = sample(states, keys, samplings)()
+        return lambda: (tokens, [-2.0 if ord("?") in state else -0.1 for state in states], ())
 
     executor.sample = sample
     return engine
