@@ -10,7 +10,7 @@ from torch import Tensor
 from branchwise.kernels import fp8, reference
 from branchwise.kernels.gpu import attention, rope, rowwise, sampling
 from branchwise.kernels.gpu.probes import Probes, require_agreement
-from branchwise.kernels.operations import CAUSAL, AttentionOptions
+from branchwise.kernels.operations import CAUSAL, AttentionOptions, Experts, Linear
 from branchwise.kernels.plan import AttentionPlan
 
 log = logging.getLogger(__name__)
@@ -21,21 +21,19 @@ _Operation = TypeVar("_Operation", bound=Callable[..., Any])
 class CheckedBackend:
     """A shape's first use compiles and checks its kernel, and so waits for the device. Later uses do not.
 
-    After one failure everything runs on the reference. The two share the pool's layout, so a pass can change midway.
+    After one failure, whatever has not passed yet runs on the reference, which shares the pool's layout. What has
+    passed stays in use, since a CUDA graph may hold it.
     """
 
     adopt = staticmethod(reference.adopt)
     fuse = staticmethod(reference.fuse)
     share_cores = staticmethod(reference.share_cores)
-    linear = staticmethod(reference.linear)
-    bf16_linear = staticmethod(reference.linear)
+    linear = bf16_linear = staticmethod(reference.linear)
     route = staticmethod(reference.route)
-    experts = staticmethod(reference.experts)
-    store = staticmethod(reference.store)
     int8_linear = staticmethod(reference.int8_linear)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.passed: set[tuple[str, tuple[int, ...]]] = set()
+        self.passed: set[tuple[str, tuple[Any, ...]]] = set()
         self.unsupported: set[tuple[int, ...]] = set()
         self.failed = False
         self._probes = Probes(device, dtype)
@@ -44,6 +42,11 @@ class CheckedBackend:
         if fp8.has_fp8_products(weight):
             return fp8.FP8Linear(weight, scale, bias, native=True, quantize=self._quantize_rows)
         return reference.fp8_linear(weight, scale, bias)
+
+    def experts(
+        self, gate_up: Linear, down: Linear, count: int, activation: Callable[[Tensor], Tensor] | None = None
+    ) -> Experts:
+        return reference.experts(gate_up, down, count, activation or self.silu_mul)
 
     # Triton launches on the current device, whichever holds the tensors: hence `device_of`.
 
@@ -65,21 +68,27 @@ class CheckedBackend:
     ) -> Tensor:
         with torch.cuda.device_of(qkv):
             heads = qkv.shape[1] - 2 * keys.shape[1]
-            operation = self._choose_paged("rope_store", rope.rope_store, reference.rope_store, heads, *keys.shape[1:])
+            operation = self._choose_paged("rope_store", rope.rope_store, reference.rope_store, heads, keys)
             return operation(qkv, cos, sin, keys, values, plan)
+
+    def store(self, new_keys: Tensor, new_values: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan) -> None:
+        with torch.cuda.device_of(keys):
+            operation = self._choose_paged("store", rope.store, reference.store, keys.shape[1], keys)
+            operation(new_keys, new_values, keys, values, plan)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, plan: AttentionPlan, options: AttentionOptions = CAUSAL
     ) -> Tensor:
-        if any(option is not None for option in options):
-            return reference.attend(queries, keys, values, plan, options)
         with torch.cuda.device_of(queries):
-            shape = queries.shape[1], *keys.shape[1:]
-            return self._choose_paged("attend", attention.attend, reference.attend, *shape)(queries, keys, values, plan)
+            variant = bool(options.window), bool(options.soft_cap), options.sinks is not None
+            operation = self._choose_paged(
+                "attend", attention.attend, reference.attend, queries.shape[1], keys, *variant
+            )
+            return operation(queries, keys, values, plan, options)
 
     def capturable(self, heads: int, kv_heads: int, head_dim: int, page_size: int) -> bool:
-        """Only after the first pass, which has checked every kernel."""
-        return not self.failed and ("attend", (heads, kv_heads, head_dim, page_size)) in self.passed
+        """The answer holds only after the model's first pass, which has checked every kernel."""
+        return not self.failed and (kv_heads, head_dim, page_size) not in {shape[1:] for shape in self.unsupported}
 
     def sample(
         self, logits: Tensor, keys: Tensor, temperature: float, top_k: int | None, top_p: float
@@ -92,9 +101,11 @@ class CheckedBackend:
         with torch.cuda.device_of(x):
             return self._choose("quantize_rows", rowwise.quantize_rows, fp8.quantize_rows, x.shape[1])(x)
 
-    def _choose_paged(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
-        if attention.supports(*shape):
-            return self._choose(name, kernel, plain, *shape)
+    def _choose_paged(
+        self, name: str, kernel: _Operation, plain: _Operation, heads: int, keys: Tensor, *variant: bool
+    ) -> _Operation:
+        if attention.supports(*(shape := (heads, *keys.shape[1:]))):
+            return self._choose(name, kernel, plain, *shape, keys.dtype, *variant)
         if shape not in self.unsupported:
             self.unsupported.add(shape)
             log.warning(
@@ -104,8 +115,10 @@ class CheckedBackend:
             )
         return plain
 
-    def _choose(self, name: str, kernel: _Operation, plain: _Operation, *shape: int) -> _Operation:
-        if not self.failed and (name, shape) not in self.passed:
+    def _choose(self, name: str, kernel: _Operation, plain: _Operation, *shape: Any) -> _Operation:
+        if (name, shape) in self.passed:
+            return kernel
+        if not self.failed:
             probe = getattr(self._probes, name)
             try:
                 require_agreement(probe(kernel, *shape), probe(plain, *shape))
@@ -114,7 +127,7 @@ class CheckedBackend:
                 self.failed = True
                 log.warning(
                     "The Triton kernel %s failed its check for the shape %s, so slower PyTorch code runs in place of "
-                    "all kernels. %s: %.400s",
+                    "each kernel that has not passed yet. %s: %.400s",
                     *(name, list(shape), type(error).__name__, " ".join(str(error).split())),
                 )
         return plain if self.failed else kernel

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from branchwise.kernels.fp8 import E4M3
+from branchwise.kernels.operations import AttentionOptions
 from branchwise.kernels.plan import AttentionPlan, Segment
 
 Operation = Callable[..., Any]
@@ -52,14 +53,31 @@ class Probes:
         return list(operation(*self._noise((3, width))))
 
     def rope_store(
-        self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int
+        self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int, stored: torch.dtype
     ) -> list[Tensor]:
-        plan = AttentionPlan.of([Segment([3, 1], page_size - 1, 3), Segment([2], 0, 1)], self.device)
-        pool = _pool_shapes(4, kv_heads, head_dim, page_size)
-        qkv, angles, keys, values = self._noise((4, heads + 2 * kv_heads, head_dim), (4, head_dim // 2), *pool)
-        return [operation(qkv, angles.float().cos(), angles.float().sin(), keys, values, plan), keys, values]
+        plan, pool = self._writes(page_size), self._pool(4, kv_heads, head_dim, page_size, stored)
+        qkv, angles = self._noise((4, heads + 2 * kv_heads, head_dim), (4, head_dim // 2))
+        return [operation(qkv, angles.float().cos(), angles.float().sin(), *pool, plan), *pool]
 
-    def attend(self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int) -> list[Tensor]:
+    def store(
+        self, operation: Operation, heads: int, kv_heads: int, head_dim: int, page_size: int, stored: torch.dtype
+    ) -> list[Tensor]:
+        pool = self._pool(4, kv_heads, head_dim, page_size, stored)
+        operation(*self._noise((4, kv_heads, head_dim), (4, kv_heads, head_dim)), *pool, self._writes(page_size))
+        return pool
+
+    def attend(
+        self,
+        operation: Operation,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        page_size: int,
+        stored: torch.dtype,
+        window: bool = False,
+        soft_cap: bool = False,
+        sinks: bool = False,
+    ) -> list[Tensor]:
         """Three levels of sharing, a prefill across a page boundary, and a second tree."""
         prefix = list(range(6, 6 + _PREFIX_TOKENS // page_size))[::-1]
         runs = [
@@ -68,15 +86,22 @@ class Probes:
             Segment([*prefix, 3, 4], _PREFIX_TOKENS + page_size - 2, 4),
             Segment([5], 0, 3),
         ]
-        pool = _pool_shapes(6 + len(prefix), kv_heads, head_dim, page_size)
-        queries, keys, values = self._noise((9, heads, head_dim), *pool)
+        pool = self._pool(6 + len(prefix), kv_heads, head_dim, page_size, stored)
+        queries, noise = self._noise((9, heads, head_dim), (heads,))
         # Sharp attention: an even mean of so many values would be near 0, whichever of them were read.
-        return [operation(queries * 4, keys, values, AttentionPlan.of(runs, self.device))]
+        scale = 4 * head_dim**-0.5
+        options = AttentionOptions(
+            scale, 200 if window else None, 12 if soft_cap else None, 10 + noise.float() if sinks else None
+        )
+        return [operation(queries, *pool, AttentionPlan.of(runs, self.device), options)]
 
-    def _noise(self, *shapes: tuple[int, ...]) -> list[Tensor]:
-        generator = torch.Generator().manual_seed(0)
+    def _writes(self, page_size: int) -> AttentionPlan:
+        return AttentionPlan.of([Segment([3, 1], page_size - 1, 3), Segment([2], 0, 1)], self.device)
+
+    def _pool(self, pages: int, kv_heads: int, head_dim: int, page_size: int, stored: torch.dtype) -> list[Tensor]:
+        shapes = (pages, kv_heads, head_dim, page_size), (pages, kv_heads, page_size, head_dim)
+        return [part.to(stored) for part in self._noise(*shapes, seed=1)]
+
+    def _noise(self, *shapes: tuple[int, ...], seed: int = 0) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(seed)
         return [torch.randn(shape, generator=generator).to(self.device, self.dtype) for shape in shapes]
-
-
-def _pool_shapes(pages: int, kv_heads: int, head_dim: int, page_size: int) -> list[tuple[int, ...]]:
-    return [(pages, kv_heads, head_dim, page_size), (pages, kv_heads, page_size, head_dim)]

@@ -12,12 +12,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from branchwise.kernels import fp8
 from branchwise.kernels.gpu import attention, rope, rowwise, sampling
+from branchwise.kernels.operations import AttentionOptions
 from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_forest
 
 META = torch.device("meta")
-SHARED_BYTES = 99 * 1024  # a block's limit on sm_86 and sm_89, the lowest from sm_80 on
+# sm_86 and sm_89 have the lowest limit for a block from sm_80 on. Two blocks should fit on an H100's multiprocessor.
+SHARED_BYTES = {80: 99 * 1024, 90: 113 * 1024}
 
 
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
@@ -36,6 +39,7 @@ def compiler(request, monkeypatch):
 
     monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(fp8, "is_native", lambda device: request.param >= 89)
     return compiler
 
 
@@ -46,33 +50,48 @@ def assert_all_fit(binaries, folder):
         usage = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
         print(binary.name, usage, f"shared: {binary.metadata.shared}")
         assert usage["STACK"] == usage["LOCAL"] == 0, f"{binary.name} spills"
-        assert binary.metadata.shared <= SHARED_BYTES
+        assert binary.metadata.shared <= SHARED_BYTES[binary.metadata.target.arch]
+
+
+def assert_prefetches(binary):
+    """In each of its two loops, the wait for a step's keys and values leaves later steps' copies in flight."""
+    loops = re.findall(r"^( +)\S+ = scf\.for (.*?)^\1}", binary.asm["ttgir"], re.DOTALL | re.MULTILINE)
+    in_flight = [[int(count) for count in re.findall(r"async_wait .*num = (\d+)", body)] for _, body in loops]
+    print("copies in flight:", in_flight)
+    assert len(in_flight) == 2
+    assert all(counts and min(counts) >= 2 for counts in in_flight)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size", "dtype"),
+    ("heads", "kv_heads", "head_dim", "page_size", "dtype", "variant"),
     [
-        (9, 3, 64, 16, torch.bfloat16),
-        (32, 8, 128, 16, torch.bfloat16),
-        (28, 4, 128, 4, torch.float16),
-        (64, 8, 128, 8, torch.bfloat16),
-        (32, 32, 64, 32, torch.float16),
+        (9, 3, 64, 16, torch.bfloat16, "window, cap and sinks"),
+        (32, 8, 128, 16, torch.bfloat16, "plain"),
+        (32, 8, 128, 16, torch.bfloat16, "fp8"),
+        (28, 4, 128, 4, torch.float16, "plain"),
+        (32, 32, 96, 32, torch.float16, "plain"),
+        (8, 4, 256, 16, torch.bfloat16, "window, cap and sinks"),
     ],
     ids=str,
 )
-def test_paged_kernels_compile_once_for_all_batches_and_do_not_spill(
-    compiler, tmp_path, heads, kv_heads, head_dim, page_size, dtype
+def test_paged_kernels_compile_once_for_all_batches_prefetch_and_do_not_spill(
+    compiler, tmp_path, heads, kv_heads, head_dim, page_size, dtype, variant
 ):
-    keys = torch.empty(400, kv_heads, head_dim, page_size, dtype=dtype, device=META)
+    keys = torch.empty(400, kv_heads, head_dim, page_size, dtype=fp8.E4M3 if variant == "fp8" else dtype, device=META)
+    options = (
+        AttentionOptions(0.1, 128, 50, torch.empty(heads, device=META)) if "cap" in variant else AttentionOptions()
+    )
     values = keys.view(400, kv_heads, page_size, head_dim)
     # Unless told not to, Triton compiles anew for an integer that is 1 or a multiple of 16.
     for runs in ([Segment([0], 0, 1)], [Segment(range(16), 0, 16)], sorted(random_forest(0, page_size))):
         plan = AttentionPlan.of(runs, META)
-        qkv = keys.new_empty(len(plan.positions), heads + 2 * kv_heads, head_dim)
+        qkv = keys.new_empty(len(plan.positions), heads + 2 * kv_heads, head_dim, dtype=dtype)
         cos = torch.empty(len(qkv), head_dim // 2, device=META)
-        attention.attend(rope.rope_store(qkv, cos, cos, keys, values, plan), keys, values, plan)
-    assert len(compiler.binaries) == 5
+        attention.attend(rope.rope_store(qkv, cos, cos, keys, values, plan), keys, values, plan, options)
+        rope.store(*[qkv[:, :kv_heads].clone()] * 2, keys, values, plan)
+    assert len(compiler.binaries) == 6
     assert_all_fit(compiler.binaries, tmp_path)
+    assert_prefetches(*(binary for binary in compiler.binaries.values() if binary.name == "_attend_parts"))
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(576, torch.float16), (14336, torch.bfloat16)], ids=str)

@@ -1,12 +1,14 @@
 import logging
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from branchwise.kernels import backend, reference
+from branchwise.kernels import backend, fp8, reference
 from branchwise.kernels.gpu import attention, rope, rowwise
 from branchwise.kernels.gpu.checked import CheckedBackend
+from branchwise.kernels.operations import AttentionOptions
 from branchwise.kernels.plan import AttentionPlan, Segment
 from support.attention import random_pool
 
@@ -38,8 +40,8 @@ def giving_nan(queries, *rest):
     return queries * torch.nan
 
 
-def ignoring_values(queries, keys, values, plan):
-    return reference.attend(queries, keys, values * 0, plan)
+def ignoring_values(queries, keys, values, *rest):
+    return reference.attend(queries, keys, values * 0, *rest)
 
 
 def test_cuda_gets_the_kernels_in_16_bits_only():
@@ -70,6 +72,23 @@ def test_after_a_failed_check_everything_runs_on_the_reference(monkeypatch, warn
     assert ["attend" in text and reason in text for text in warnings] == [True]
 
 
+def test_a_kernel_that_ignores_an_option_fails_only_where_that_is_used(monkeypatch, warnings):
+    for name, value in {"window": 1, "soft_cap": 2.0, "sinks": torch.ones(4)}.items():
+        kernel = Mock(
+            side_effect=lambda *given, name=name: reference.attend(*given[:4], given[4]._replace(**{name: None}))
+        )
+        monkeypatch.setattr(attention, "attend", kernel)
+        checked, inputs, options = (
+            CheckedBackend(CPU, torch.float16),
+            attention_inputs(),
+            AttentionOptions(**{name: value}),
+        )
+        checked.attend(*inputs)
+        assert torch.equal(checked.attend(*inputs, options), reference.attend(*inputs, options))
+        checked.attend(*inputs)
+        assert (checked.failed, kernel.call_count) == (True, 4)
+
+
 def test_a_wrong_cache_write_is_caught_before_it_reaches_the_pool(monkeypatch, warnings):
     def misplacing(qkv, cos, sin, keys, values, plan):
         values[0] = 0
@@ -86,9 +105,9 @@ def test_a_wrong_cache_write_is_caught_before_it_reaches_the_pool(monkeypatch, w
 def test_a_kernel_is_checked_once_for_each_shape_and_then_used(monkeypatch, warnings):
     calls = []
 
-    def kernel(queries, keys, values, plan):
+    def kernel(queries, keys, *rest):
         calls.append("real" if len(queries) == 2 else f"check {keys.shape[-1]}")
-        return reference.attend(queries, keys, values, plan)
+        return reference.attend(queries, keys, *rest)
 
     monkeypatch.setattr(attention, "attend", kernel)
     checked = CheckedBackend(CPU, torch.float16)
@@ -98,15 +117,37 @@ def test_a_kernel_is_checked_once_for_each_shape_and_then_used(monkeypatch, warn
     assert not warnings
 
 
-@pytest.mark.parametrize("shape", [{"head_dim": 80}, {"page_size": 5}, {"heads": 71}], ids=str)
+@pytest.mark.parametrize("shape", [{"head_dim": 264}, {"page_size": 5}, {"heads": 71}], ids=str)
 def test_an_unsupported_shape_runs_on_the_reference_after_one_warning(monkeypatch, warnings, shape):
     monkeypatch.setattr(attention, "attend", failing_to_compile)
     checked, inputs = CheckedBackend(CPU, torch.float16), attention_inputs(**shape)
     for _ in range(2):
         assert torch.equal(checked.attend(*inputs), reference.attend(*inputs))
     assert not checked.failed
+    assert not checked.capturable(len(inputs[0][0]), *inputs[1].shape[1:])
     assert ["No Triton kernel takes" in text for text in warnings] == [True]
 
 
 def test_the_gpu_backend_has_every_operation():
     assert {name for name in vars(backend.Backend) if not name.startswith("_")} <= set(dir(CheckedBackend))
+
+
+def test_a_product_that_cublas_lacks_or_gets_wrong_is_replaced_for_those_rows(monkeypatch):
+    calls = []
+
+    def scaled_mm(x, weight, x_scale, scale, out_dtype):
+        calls.append("by tensor" if scale.ndim == 0 else "by rows")
+        if len(x) == 100 or (scale.ndim and len(x) <= 256):
+            raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+        return (x.float() @ weight.float() * x_scale * scale).to(out_dtype) * (len(x) <= 1024)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr(fp8, "_products", {})
+    weight, scale = fp8.quantize_rows(torch.randn(16, 32))
+    linear, x = fp8.FP8Linear(weight, scale, None, native=True), torch.randn(3000, 32)
+    linear(x[:1])
+    for rows, used in {1: ["by tensor"], 100: ["by tensor"], 256: ["by tensor"], 257: ["by rows"], 3000: []}.items():
+        calls.clear()
+        expected = x[:rows] @ (weight.float() * scale).T
+        assert (linear(x[:rows]) - expected).norm() < 0.05 * expected.norm()
+        assert calls == used

@@ -56,7 +56,7 @@ def test_the_check_catches_attention_that_skips_one_split(device, monkeypatch):
         return work
 
     monkeypatch.setattr(attention, "divide", divide)
-    probes, shape = Probes(device, torch.bfloat16), (1, 1, 64, 16)
+    probes, shape = Probes(device, torch.bfloat16), (1, 1, 64, 16, torch.bfloat16)
     with pytest.raises(AssertionError, match="not close"):
         require_agreement(probes.attend(attention.attend, *shape), probes.attend(reference.attend, *shape))
 

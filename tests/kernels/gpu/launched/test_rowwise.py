@@ -57,6 +57,7 @@ def test_the_quantizer_gives_the_references_bits(x):
 def test_native_fp8_products_use_the_quantizer_and_equal_widened_ones(x, monkeypatch):
     if x.device.type == "cpu":
         monkeypatch.setattr(fp8, "has_fp8_products", lambda weight: True)
+        monkeypatch.setattr(fp8, "_MOST_PROBED", 3)  # FP8 products are slow here
     weight, scale = fp8.quantize_rows(torch.randn(32, x.shape[1], device=x.device) / x.shape[1] ** 0.5)
     backend = CheckedBackend(x.device, x.dtype)
     found = backend.fp8_linear(weight, scale, None)(x).float()
