@@ -47,7 +47,9 @@ def decisive(config: Any, kind: type | None = None) -> dict[str, Any]:
 
 def loaded(config: Any) -> dict[str, Any]:
     """Returns the values that a loaded generator depends on."""
-    return {name: value for name, value in asdict(config).items() if "loaded" in marks_of(type(config))[name]}
+    kind: type = type(config)
+    marks = marks_of(kind)
+    return {name: value for name, value in asdict(config).items() if "loaded" in marks[name]}
 
 
 def _plain(value: Any) -> Any:
