@@ -18,8 +18,10 @@ class Estimate(NamedTuple):
 
 def proportion(successes: int, trials: int) -> Estimate:
     """Returns the share with Wilson's interval, which holds up for few trials and near 0 or 1."""
-    low, high = scipy.stats.binomtest(successes, trials).proportion_ci(method="wilson")
-    return Estimate(successes / trials, float(low), float(high))
+    # Written out, since `scipy.stats` takes longer to import than a small evaluation takes to run.
+    centre, margin = successes + _Z**2 / 2, _Z * (successes * (1 - successes / trials) + _Z**2 / 4) ** 0.5
+    low, high = (centre - margin) / (trials + _Z**2), (centre + margin) / (trials + _Z**2)
+    return Estimate(successes / trials, low if successes else 0.0, high if successes < trials else 1.0)
 
 
 def mean(values: Sequence[float], lowest: float = 0.0, highest: float = 1.0) -> Estimate:
@@ -47,4 +49,4 @@ def against_constant(right: int, problems: int, constant: float) -> Literal["bet
     """
     if right / problems <= constant:
         return "no better"
-    return "better" if scipy.stats.binom.sf(right - 1, problems, constant) < SIGNIFICANCE else "doubtful"
+    return "better" if scipy.special.bdtrc(right - 1, problems, constant) < SIGNIFICANCE else "doubtful"

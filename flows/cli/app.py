@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 from pkgutil import resolve_name
@@ -11,6 +12,7 @@ from typing import NamedTuple
 from branchwise.engine.errors import InputError
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.process.home import home, prepare_environment
+from branchwise.flows.process.imports import importing
 from branchwise.flows.process.signals import as_command
 
 
@@ -89,7 +91,7 @@ _COMMANDS = {
         uses_prefect=True,
     ),
     "evaluate": _Command(
-        "run_flows:run_evaluate",
+        "evaluate:main",
         "measure the accuracy and cost of a search",
         "data=gsm8k data.limit=100 search=mcts",
         uses_prefect=True,
@@ -178,17 +180,23 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """With no `argv`, the process is the command's own, and is set up for a quick start."""
     prepare_environment()
     arguments = _parse(sys.argv[1:] if argv is None else argv)
     with as_command():
         if arguments.command:
-            _run(_COMMANDS[arguments.command], arguments)
+            invocation = Invocation(arguments, _COMMANDS[arguments.command].defaults)
+            with importing() if argv is None else nullcontext():
+                entry = _load(invocation, start_prefect=argv is None)
+            entry(invocation)
         else:
             resolve_name(f"{__package__}.show_config:complete")(arguments.shell_completion, _COMMANDS)
 
 
-def _run(command: _Command, arguments: argparse.Namespace) -> None:
-    invocation, entry = Invocation(arguments, command.defaults), command.entry
+def _load(invocation: Invocation, start_prefect: bool) -> Callable[[Invocation], None]:
+    """Imports the command's code, after the checks that need neither Prefect nor MLflow."""
+    arguments = invocation.arguments
+    entry = (command := _COMMANDS[arguments.command]).entry
     if command.actions and invocation.actions:
         entry = command.actions
     elif "cfg" in arguments:
@@ -199,10 +207,13 @@ def _run(command: _Command, arguments: argparse.Namespace) -> None:
         elif invocation.hydra.settings:
             entry = "hydra_run:main"
         else:
-            _ = invocation.jobs  # finds a mistake before the slow imports
+            invocation.check()
     if command.uses_prefect and entry in (command.entry, "hydra_run:main"):
         home().mkdir(parents=True, exist_ok=True)  # Prefect makes its own folder there when it is imported
-    resolve_name(f"{__package__}.{entry}")(invocation)
+        if start_prefect and arguments.command not in ("schedule", "ui"):  # which start a lasting server
+            resolve_name("branchwise.flows.runs.prefect_internals:start_temporary_server")()
+    found: Callable[[Invocation], None] = resolve_name(f"{__package__}.{entry}")
+    return found
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

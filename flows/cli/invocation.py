@@ -24,7 +24,7 @@ class Invocation:
 
     @property
     def actions(self) -> list[str]:
-        """The words that precede the Hydra overrides, such as `status`."""
+        """Returns the words that precede the Hydra overrides, such as `status`."""
         return list(takewhile(lambda word: "=" not in word and not word.startswith("~"), self.arguments.overrides))
 
     def with_defaults(self, overrides: Sequence[str]) -> list[str]:
@@ -48,7 +48,7 @@ class Invocation:
 
     @cached_property
     def jobs(self) -> "list[Settings]":
-        """One for each combination of a multirun. A mistake in any of them stops them all now."""
+        """Returns the settings of each combination of a multirun. A mistake in any of them stops them all."""
         configs = self.compose(self.arguments.overrides)
         from branchwise.flows.config.checks import check_command
         from branchwise.flows.config.decision import WITH_NO_TASK
@@ -63,6 +63,14 @@ class Invocation:
         if command == "evaluate" and len(jobs) == 1 and str(jobs[0].choose) and not self.arguments.config_name:
             raise InputError("choose picks among the runs of a sweep. Add --multirun and values, or use `compare`.")
         return jobs
+
+    def check(self) -> None:
+        """Finds a wrong setting, or a stored verifier that is missing, before anything slow starts."""
+        for settings in self.jobs:
+            if self.arguments.command in ("evaluate", "deploy") and settings.verifier.stored and not settings.url:
+                from branchwise.flows.resources.verifiers import locate_verifier, verifier_digest
+
+                verifier_digest(settings, locate_verifier(settings))
 
     @property
     def only_job(self) -> "Settings":

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,10 +51,36 @@ def listen(port: int, remedy: str, host: str = LOOPBACK) -> socket.socket:
     return listener
 
 
+@dataclass(frozen=True)
+class Server:
+    program: Program
+    process: "subprocess.Popen[bytes]"
+    host: str
+    port: int
+    log: Path | None
+
+    def wait(self) -> None:
+        """Returns when it answers."""
+        try:
+            with closing(HTTPConnection(self.host, self.port, timeout=_START_SECONDS)) as probe:
+                probe.request("GET", self.program.health)  # it waits in the socket's backlog
+                probe.getresponse().read()
+        except OSError:
+            self.process.kill()
+            where = self.log or "Its output"
+            raise WorkerError(f"The {self.program.name} server did not start. {where} says why.") from None
+
+    def stop(self) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_STOP_SECONDS)
+        self.process.kill()
+
+
 def start(
     program: Program, listener: socket.socket, login: str, log: Path | None, variables: Mapping[str, str]
-) -> "subprocess.Popen[bytes]":
-    """Returns when the server answers. With no `log`, it writes to our standard error.
+) -> Server:
+    """Returns at once. With no `log`, the server writes to our standard error.
 
     It has a session of its own, so that Ctrl-C leaves it up while runs are closed.
     """
@@ -70,14 +97,7 @@ def start(
             start_new_session=True,
         )
     end_with_this_process(server)
-    try:
-        with closing(HTTPConnection(host, port, timeout=_START_SECONDS)) as probe:
-            probe.request("GET", program.health)  # it waits in the socket's backlog
-            probe.getresponse().read()
-    except OSError:
-        server.kill()
-        raise WorkerError(f"The {program.name} server did not start. {log or 'Its output'} says why.") from None
-    return server
+    return Server(program, server, host, port, log)
 
 
 @contextmanager
@@ -97,15 +117,13 @@ def serving(
     server = None
     try:
         login = file.read_text("ascii").strip()
-        yield (server := start(program, listener, login, log, {})), login
+        (server := start(program, listener, login, log, {})).wait()
+        yield server.process, login
     finally:
         if not kept:
             file.unlink(missing_ok=True)
         if server:
-            server.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                server.wait(_STOP_SECONDS)
-            server.kill()
+            server.stop()
 
 
 def same_origin_only(app: App) -> App:

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
@@ -25,7 +26,12 @@ Role = Literal["generator", "reward model", "judge", "batch workers", "verifier 
 
 _cache: dict[Role, tuple[object, Any]] = {}  # the key under which each was loaded, and the thing itself
 
-atexit.register(gc.unfreeze)  # or native libraries report what is frozen as leaked
+
+@atexit.register
+def _unfreeze_for_triton() -> None:
+    """Triton would report frozen objects as leaked. Otherwise they stay frozen, which spares the exit over a second."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
 
 
 def cached(role: Role, key: object, load: Callable[[], T]) -> T:

@@ -1,11 +1,12 @@
 """How flows use Prefect."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
-from filelock import FileLock
 from prefect import flow, get_client, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
@@ -17,10 +18,10 @@ from prefect.utilities.annotations import quote
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
-from branchwise.flows.process.home import full_disk, home, unused_prefect_profile
+from branchwise.flows.process.home import full_disk, unused_prefect_profile
 from branchwise.flows.process.signals import exiting_on_sigterm
-from branchwise.flows.runs.prefect_internals import own_temporary_server
-from branchwise.flows.tracking.connection import MlflowUnavailableError
+from branchwise.flows.runs.prefect_internals import own_temporary_server, started
+from branchwise.flows.tracking.connection import MlflowUnavailableError, connection, tracking_uri
 from branchwise.flows.tracking.tracker import outbox
 
 log = logging.getLogger(__name__)
@@ -95,16 +96,28 @@ def _after_previous(tracked: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+@contextmanager
+def connecting() -> Iterator[None]:
+    """Opens a local MLflow store, which a first command must create, while the block loads models. Then connects."""
+    with ThreadPoolExecutor(1) as thread:
+        if tracking_uri().startswith("sqlite") and not full_disk():
+            thread.submit(connection)  # if it fails, `connect` says why
+        yield
+    connect()
+
+
 def connect() -> None:
     """Connects to MLflow, which may be unavailable, and to Prefect, starting its temporary server if none is set."""
     if message := full_disk():
         raise InputError(message)
     outbox.reach()
-    if not (url := PREFECT_API_URL.value()):
+    if not (url := None if started else PREFECT_API_URL.value()):
         warn_of_unused_profile()
+    for server in started:
+        server.wait()
     own_temporary_server()
     try:
-        with FileLock(home() / "prefect.lock"), get_client(sync_client=True) as prefect:  # first starts race to migrate
+        with get_client(sync_client=True) as prefect:
             prefect.hello()
     except Exception as error:  # Prefect wraps transport errors in several ways
         if not url:

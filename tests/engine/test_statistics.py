@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
-from branchwise.engine.statistics import against_constant, mean, paired_difference
+from branchwise.engine.statistics import against_constant, mean, paired_difference, proportion
+
+
+@pytest.mark.parametrize(("right", "trials"), [(0, 1), (1, 1), (0, 40), (13, 40), (40, 40), (9999, 10000)])
+def test_a_proportion_has_scipys_wilson_interval(right, trials):
+    interval = binomtest(right, trials).proportion_ci(method="wilson")
+    assert proportion(right, trials) == pytest.approx((right / trials, *interval), abs=1e-12)
 
 
 def test_ties_leave_doubt():

@@ -41,6 +41,14 @@ assert not {{"prefect", "mlflow", "hydra", "deepspeed"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+def test_a_missing_verifier_is_found_before_prefect_or_mlflow_is_imported(tiny, tmp_path):
+    words = ["evaluate", f"model.name={tiny}", f"verifier.uri={tmp_path / 'nothing'}"]
+    command = [sys.executable, "-X", "importtime", "-m", "branchwise.flows", *words]
+    *imports, message = subprocess.run(command, capture_output=True, text=True, check=False).stderr.splitlines()
+    assert "nothing does not exist" in message
+    assert {"torch", "prefect", "mlflow"} & {line.split()[-1] for line in imports} == {"torch"}
+
+
 def test_managing_a_schedule_does_not_import_torch():
     program = "import sys, branchwise.flows.schedule.deployments; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
