@@ -10,9 +10,9 @@ from branchwise.engine.errors import InputError
 
 Render = Callable[[Sequence[Json], Sequence[Json]], str]  # takes messages and tools
 
-_INSTRUCTION = (
-    "You can call these functions:\n{functions}\n\nTo call one, write this, and its result will come back to you:\n"
-    f'{OPEN_CALL}\n{{{{"name": "the function", "arguments": {{{{"an argument": "its value"}}}}}}}}\n{CLOSE_CALL}'
+_HOW_TO_CALL = (
+    "To call one, write this, and its result will come back to you:\n"
+    f'{OPEN_CALL}\n{{"name": "the function", "arguments": {{"an argument": "its value"}}}}\n{CLOSE_CALL}'
 )
 _NAME, _VALUE, _RESULT = "probe_function", "probe_value", "probe_result"
 _PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
@@ -79,11 +79,17 @@ class CallSyntax:
                     turn["content"] = f"{turns.pop()['content']}\n\n{turn['content']}"
             turns.append(turn)
         if tools and not self.renders_tools:  # in the first turn, since not every template has a system turn
-            instruction = _INSTRUCTION.format(functions="\n".join(dumps(tool["function"]) for tool in tools))
-            turns[0]["content"] = f"{instruction}\n\n{turns[0]['content']}"
+            listed = [_described(**tool["function"]) for tool in tools]
+            turns[0]["content"] = "\n\n".join(
+                ["You can call these functions.", *listed, _HOW_TO_CALL, turns[0]["content"]]
+            )
         return turns
 
     def _write(self, text: str, calls: Sequence[Call]) -> str:
         if self.listed:
-            return f"{text}{self.opening}{dumps([call._asdict() for call in calls])}"
+            return f"{text}{self.opening}{dumps([call._asdict() for call in calls])}{self.closing}"
         return join_calls(text, calls)
+
+
+def _described(name: str, description: str, parameters: Json, strict: bool = False) -> str:
+    return f"{name}: {description}\nThe schema of its arguments: {dumps(parameters)}"

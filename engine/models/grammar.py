@@ -35,7 +35,8 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
     Plain text can hold nothing that `split_calls` would take for a call, so every call that it finds is valid.
     """
     syntax, choice = tokenizer.call_syntax, conversation.tool_choice
-    is_parallel = conversation.parallel_tool_calls and isinstance(choice, str)
+    # A model that has never learned calls would go on making them, so it gets one a turn.
+    is_parallel = conversation.parallel_tool_calls and isinstance(choice, str) and syntax.renders_tools
     lead = "TEXT" if choice == "auto" and schema is None else "SPACE"
     opening, closing = (_literal(tag, tokenizer) for tag in (syntax.opening, syntax.closing))
     body = "call"
@@ -43,7 +44,7 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
         body = '"[" SPACE? call' + ' ("," SPACE? call)*' * is_parallel + ' SPACE? "]"'
     rest = f"SPACE? {body}" + (f" SPACE? {closing}" if closing else "")
     if is_parallel and not syntax.listed:
-        rest += f" (SPACE? {opening} {rest})*"
+        rest += f" (SPACE? {opening} {rest})* SPACE?"
     if not opening:
         if choice == "auto" and schema is not None:
             raise InputError("This model's calls are bare JSON, like a reply under a schema. Send tools or a schema.")

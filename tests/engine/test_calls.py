@@ -118,7 +118,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(kind):
         return {len(calls) for calls in replies}, {call.name for calls in replies for call in calls}
 
     counts, names = sampled("required")
-    assert (min(counts), max(counts) > 1, names) == (1, kind != "bare", set(schemas))
+    assert (min(counts), max(counts) > 1, names) == (1, kind.endswith(("named", "shown")), set(schemas))
     assert sampled("required", False)[0] == {1}
     assert sampled({"type": "function", "function": {"name": "weather"}}) == ({1}, {"weather"})
 
@@ -139,7 +139,8 @@ def test_a_free_choice_allows_text_and_calls_but_no_invalid_call(kind):
 def test_beside_tools_a_plain_reply_follows_its_schema(kind):
     tokenizer, schema = tokenizer_of(kind), {"type": "object", "properties": {"name": {"type": "string"}}}
     matcher = compile_calls(Conversation.of(ASKED, [WEATHER]), schema, tokenizer)
-    assert [takes(matcher, tokenizer, each) for each in (TAGGED, '{"name": "Ann"}', "Ann")] == [True, True, False]
+    replies = FAMILIES[kind][2], '{"name": "Ann"}', "Ann"
+    assert [takes(matcher, tokenizer, each) for each in replies] == [True, True, False]
 
 
 def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
