@@ -31,9 +31,8 @@ def newest_feedback(record: Path) -> dict[str, Any]:
 
     If any request had tools, the prompt takes conversations, so that a head reads each one as it was served.
     """
-    trees = (tree for _, _, tree in _newest_first(record))
-    newest = next(trees, {})
-    if "prompt" in newest and any(tree.get("prompt", {}).get("calls") for tree in trees):
+    newest = next((tree for _, _, tree in _newest_first(record)), {})
+    if "prompt" in newest and any(tree.get("calls") for _, _, tree in _newest_first(record)):
         newest["prompt"]["calls"] = True
     return newest
 
@@ -49,7 +48,7 @@ def feedback_trees(record: Path) -> Iterator[Row]:
         texts = {tuple(node["path"]): node["text"] for node in tree["nodes"]}
         given = {tuple(node["path"]): node["correct"] for node in tree["nodes"] if node.get("correct") is not None}
         own = verdicts.setdefault(_tree_key(tree), {})
-        answer = tree["feedback"].get("answer")
+        answer = None if tree.get("calls") else tree["feedback"].get("answer")  # where [] means no call
         if choice in choices or (answer is not None and is_placeholder(answer) and not any(given.values())):
             continue
         choices.add(choice)

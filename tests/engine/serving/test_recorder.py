@@ -1,9 +1,11 @@
 import asyncio
 import errno
+import json
 
 import pytest
 
-from branchwise.engine import Code, InputError, Math, Text
+from branchwise.engine import Code, Conversation, InputError, Math, Text
+from branchwise.engine.calls import Call, join_calls
 from branchwise.engine.errors import WorkerError
 from branchwise.engine.serving.feedback import verdicts_from
 from branchwise.engine.serving.recorder import Recorder
@@ -68,6 +70,23 @@ def test_feedback_labels_only_the_solutions_that_it_says_something_of(task, feed
 def test_what_is_no_answer_is_refused(task, answer):
     with pytest.raises(InputError, match=r"no answer|labels"):
         asyncio.run(verdicts_from(task, "?", ["So 5", "So 7"], 0, None, answer))
+
+
+@pytest.mark.parametrize(
+    ("served", "feedback", "expected"),
+    [
+        (0, {"answer": json.dumps([{"name": "f", "arguments": {"x": 2}}])}, [False, False, True, False, False, False]),
+        (0, {"answer": "[]"}, [False, False, False, False, True, True]),
+        (0, {"correct": True}, [True, True, None, False, False, False]),
+        (0, {"correct": False}, [False, False, None, None, None, None]),
+        (4, {"correct": True}, [False, False, False, False, True, None]),
+    ],
+)
+def test_feedback_on_a_request_with_tools_labels_its_calls_whatever_the_served_task(served, feedback, expected):
+    question = Conversation.of([{"role": "user", "content": "?"}], [{"name": "f"}, {"name": "g"}]).dumps()
+    calls = [join_calls("", [Call(name, {"x": x})]) for name, x in (("f", 1), ("f", 1.0), ("f", 2), ("g", 1))]
+    given = {"correct": None, "answer": None} | feedback
+    assert asyncio.run(verdicts_from(Math(), question, [*calls, "It is 1.", "It is 2."], served, **given)) == expected
 
 
 def test_a_word_for_no_answer_is_taken_where_a_solution_gives_it():
