@@ -13,7 +13,7 @@ from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.cli.results import print_results
 from branchwise.flows.process.console import plain, print_table
-from branchwise.flows.tracking.lookup import find_sources
+from branchwise.flows.runs.results import find_sources
 
 log = logging.getLogger(__name__)
 

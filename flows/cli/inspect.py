@@ -15,8 +15,7 @@ from branchwise.engine.tasks.task import Task
 from branchwise.engine.verifiers.labels.reading import LABEL_NAMES, label_format, parse_labels
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.compose import Config, compose_all
-from branchwise.flows.config.decision import Problems
-from branchwise.flows.config.task import make_task
+from branchwise.flows.config.task import Problems, make_task
 from branchwise.flows.config.validation import validate
 from branchwise.flows.process.console import print_json
 

@@ -1,7 +1,7 @@
 """Prints finished evaluations: each accuracy beside what it takes to judge it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from branchwise.engine.evaluation.caveats import caveats
 from branchwise.engine.evaluation.comparison import Evaluation, labels
@@ -9,7 +9,9 @@ from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.evaluation.report import Source, paired
 from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.process.console import plain, print_table
-from branchwise.flows.runs.run import Run
+
+if TYPE_CHECKING:  # `compare` does without Prefect
+    from branchwise.flows.runs.run import Run
 
 _MISSES = "unanswered", "unfinished", "failed"
 _HEADER = "strategy", "problems", "accuracy", "95% interval", "constant", *_MISSES, "tokens/problem", "TFLOP", "seconds"
@@ -26,11 +28,11 @@ def print_results(
         print(plain(sentence))
 
 
-def print_evaluation(run: Run) -> None:
+def print_evaluation(run: "Run") -> None:
     print_results([Evaluation.read(run.folder, run.name)], [run.summary["strategy"]])
 
 
-def print_sweep(run: Run, limits: Limits) -> None:
+def print_sweep(run: "Run", limits: Limits) -> None:
     parts = _parts(run)
     more = {"budget": [part.scale for part in parts], "seed": [str(part.summary["seed"]) for part in parts]}
     print_results(parts, labels(parts), more | {"p90": list(map(latency_cell, parts))})
@@ -40,7 +42,7 @@ def print_sweep(run: Run, limits: Limits) -> None:
         print("\nThese runs are on different problems, so none is called the best.")
 
 
-def print_cascade(run: Run) -> None:
+def print_cascade(run: "Run") -> None:
     whole = Evaluation.read(run.folder, run.name)
     summary, answered = whole.summary, whole.summary["answered_by"]
     names = [*(f"{name} alone" for name in answered), summary["strategy"]]
@@ -55,7 +57,7 @@ def print_cascade(run: Run) -> None:
             print("It is not recommended, since it is not shown to beat the constant answer.")
 
 
-def print_pipeline(run: Run) -> None:
+def print_pipeline(run: "Run") -> None:
     rows = run.summary["evaluations"].values()
     gains = [_estimate(row, "gain", "+.1%") if "gain" in row else "" for row in rows]
     print_results(_parts(run), [row["strategy"] for row in rows], {"over majority (95%)": gains})
@@ -63,7 +65,7 @@ def print_pipeline(run: Run) -> None:
         print(plain(f"\nThe release was refused, so it has no row. {refusal}"))
 
 
-def _parts(run: Run) -> list[Evaluation]:
+def _parts(run: "Run") -> list[Evaluation]:
     folders = [run.folder / part for part in run.summary["parts"]]
     return [source.evaluation for source in paired([Source.read(folder, str(folder)) for folder in folders])]
 

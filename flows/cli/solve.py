@@ -11,7 +11,7 @@ from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.checks import advice
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import plain
-from branchwise.flows.resources.models import load_engine
+from branchwise.flows.resources.models import load_engine, make_room_for
 from branchwise.flows.resources.stages import check_stages, earlier_stages
 from branchwise.flows.resources.verifiers import locate_verifier, open_verifier
 
@@ -26,6 +26,7 @@ def main(invocation: Invocation) -> None:
 def _solve(settings: Settings, question: str) -> None:
     settings.cascade.require_thresholds()
     check_stages(settings)
+    make_room_for(settings)
     strategy = settings.strategy(open_verifier(settings, locate_verifier(settings)))
     tests = [line.strip() for line in question.splitlines() if line.strip().startswith("assert ")]
     if strategy.verifier and strategy.verifier.needs_public and not tests:

@@ -6,39 +6,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from branchwise.engine.data.dataset import DataConfig
-from branchwise.engine.data.readers import Row
-from branchwise.engine.problem import Problem
 from branchwise.engine.search.decision import Input, Shown, Training, decide_prompt, decide_task
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.tasks.task import Task
 from branchwise.flows.config.reference import trainings
 from branchwise.flows.config.schema import read_schema
+from branchwise.flows.config.task import Problems
 from branchwise.flows.config.validation import validate
 
 AUTO = "auto"  # the value of a prompt's field that is still to be decided
 
 WITH_NO_TASK = "plan", "rollback", "schedule"  # commands. Each scheduled job decides for itself
 _ON_PROBLEMS = "evaluate", "pipeline", "train-prm", "bench"  # with no file, these use the built-in ones
-
-
-@dataclass(frozen=True)
-class Problems(Input):
-    """Those of the `data` section, or else `rows` that have been read already."""
-
-    data: DataConfig
-    own_grader: bool = False
-    rows: Sequence[Row] | None = None
-    response: str | None = None  # as for `DataConfig.infer_task`
-
-    def task(self) -> Shown:
-        found = self.data.infer_task(self.rows, response=self.response, own_grader=self.own_grader)
-        return Shown(found.name, found.reason)
-
-    def labels(self) -> Sequence[str]:
-        return self.data.labels(self.rows, response=self.response)
-
-    def problems(self, task: Task) -> Sequence[Problem]:
-        return () if self.own_grader else self.data.load("all", 1000, task=task)
 
 
 @dataclass(frozen=True)

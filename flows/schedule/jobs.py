@@ -37,10 +37,11 @@ from branchwise.flows.quantize import quantize_flow
 from branchwise.flows.runs.prefect_api import REFUSED
 from branchwise.flows.runs.prefect_internals import refuse_stored_results
 from branchwise.flows.runs.recovery import close_flow_run
+from branchwise.flows.runs.results import find_evaluations
 from branchwise.flows.runs.run import Run
 from branchwise.flows.schedule.alarm import judge
 from branchwise.flows.tracking.connection import MlflowUnavailableError
-from branchwise.flows.tracking.lookup import find_evaluations, search_runs
+from branchwise.flows.tracking.lookup import search_runs
 from branchwise.flows.tracking.tracker import Tracker, client
 from branchwise.flows.train_prm.flow import describe, train_prm_flow
 

@@ -1,4 +1,4 @@
-"""Finds finished evaluations by folder, or by their id or name in MLflow."""
+"""Finds runs in MLflow, and downloads their evaluations."""
 
 import heapq
 import re
@@ -10,7 +10,6 @@ from typing import Any
 
 from branchwise.engine.credentials import redact
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.evaluation.comparison import Evaluation
 from branchwise.engine.evaluation.report import Source
 from branchwise.engine.evaluation.run import FORMAT_VERSION, PREDICTIONS, TREES
 from branchwise.engine.files import read_document
@@ -21,20 +20,6 @@ _SUMMARY = "summary.json"
 _MAX_EXPERIMENTS = 100  # in one search, on Databricks
 
 
-def find_evaluations(reference: str) -> list[Evaluation]:
-    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
-        return [source.evaluation for source in find_sources(reference, Path(downloads), trees=False)]
-
-
-def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
-    """Returns the evaluations in a run, sweep or pipeline. Files from MLflow are put in `downloads`."""
-    folder = Path(reference).expanduser()
-    found = _in_folder(folder) if folder.is_dir() else _in_mlflow(_locate(reference), downloads, trees)
-    if not found:
-        raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate` or `pipeline`.")
-    return found
-
-
 def search_runs(condition: str) -> Iterator[Any]:
     """Searches every experiment, newest run first."""
     experiments = [experiment.experiment_id for experiment in paged(client().search_experiments)]
@@ -43,16 +28,7 @@ def search_runs(condition: str) -> Iterator[Any]:
     return heapq.merge(*(paged(partial(search, group)) for group in groups), key=lambda run: -run.info.start_time)
 
 
-def _in_folder(folder: Path) -> list[Source]:
-    if not (folder / _SUMMARY).exists():
-        raise InputError(f"{folder} holds no finished run. If it was interrupted, repeat its command to finish it.")
-    summary = read_document(folder / _SUMMARY, FORMAT_VERSION)
-    if "accuracy" in summary:
-        return [Source.read(folder, str(folder))]
-    return [Source.read(folder / part, str(folder / part)) for part in summary.get("parts", ())]
-
-
-def _locate(reference: str) -> Any:
+def locate(reference: str) -> Any:
     # Names are matched here, since MLflow's filters have no way to quote all of them.
     by_id = re.fullmatch(r"[0-9a-f]{32}", reference)
     runs = search_runs(f"attributes.run_id = '{reference}'" if by_id else "tags.command != ''")
@@ -65,7 +41,7 @@ def _locate(reference: str) -> Any:
     return matches[0]
 
 
-def _in_mlflow(run: Any, downloads: Path, trees: bool) -> list[Source]:
+def download(run: Any, downloads: Path, trees: bool) -> list[Source]:
     name, identifier = f"{run.info.run_name} [{run.info.run_id[:8]}]", run.info.run_id
     logged = {artifact.path for artifact in client().list_artifacts(identifier)}
     if _SUMMARY not in logged:
@@ -81,5 +57,5 @@ def _in_mlflow(run: Any, downloads: Path, trees: bool) -> list[Source]:
         return [Source.read(folder, name)]
     # Not its nested runs: a sweep starts those in another order, and a resumed pipeline leaves some unfinished.
     listed = read_document(folder / _SUMMARY, FORMAT_VERSION).get("evaluations", [])
-    parts = [_locate(part["mlflow_run_id"]) for part in (listed.values() if isinstance(listed, dict) else listed)]
-    return [source for part in parts for source in _in_mlflow(part, downloads, trees)]
+    parts = [locate(part["mlflow_run_id"]) for part in (listed.values() if isinstance(listed, dict) else listed)]
+    return [source for part in parts for source in download(part, downloads, trees)]

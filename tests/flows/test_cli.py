@@ -49,8 +49,16 @@ def test_a_missing_verifier_is_found_before_prefect_or_mlflow_is_imported(tiny, 
     assert {"torch", "prefect", "mlflow"} & {line.split()[-1] for line in imports} == {"torch"}
 
 
-def test_managing_a_schedule_does_not_import_torch():
-    program = "import sys, branchwise.flows.schedule.deployments; assert 'torch' not in sys.modules"
+@pytest.mark.parametrize(
+    ("module", "unused"),
+    [
+        ("schedule.deployments", {"torch"}),
+        ("cli.inspect", {"torch", "prefect"}),
+        ("cli.compare", {"mlflow", "prefect"}),
+    ],
+)
+def test_a_command_does_not_import_the_libraries_that_it_has_no_use_for(module, unused):
+    program = f"import sys, branchwise.flows.{module}; assert not {unused} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 

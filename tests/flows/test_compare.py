@@ -4,7 +4,7 @@ import pytest
 
 from branchwise.engine import Greedy
 from branchwise.flows.cli import main
-from branchwise.flows.tracking.lookup import find_evaluations
+from branchwise.flows.runs.results import find_evaluations
 from branchwise.flows.tracking.tracker import client
 from support.labels import write_rows
 from support.reports import read_rows, rewrite, searched
