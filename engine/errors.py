@@ -12,6 +12,10 @@ class TooLongError(InputError):
     """One problem does not fit a model's context. A run records it and goes on."""
 
 
+class UnsupportedModelError(Exception):
+    """A model cannot run on our pages. The message is only the reason, and the loader adds the name and the remedy."""
+
+
 class WorkerError(RuntimeError):
     """A process that we started has died. The command line prints it with no traceback."""
 

@@ -14,6 +14,7 @@ from branchwise.flows.process.home import prepare_environment
 for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI", "PREFECT_API_URL", "PREFECT_HOME", "PREFECT_PROFILE"):
     os.environ.pop(name, None)
 os.environ["BRANCHWISE_HOME"] = tempfile.mkdtemp(prefix="branchwise-tests-")
+os.environ["BRANCHWISE_CACHE"] = str(Path(os.environ["BRANCHWISE_HOME"], "cache"))
 atexit.register(shutil.rmtree, os.environ["BRANCHWISE_HOME"], ignore_errors=True)
 prepare_environment()
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVShape, KVStore
-from branchwise.engine.models.llama import Decoder
+from branchwise.engine.models.decoder import Decoder
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import ModelExecutor

@@ -4,8 +4,8 @@ from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.generators.completions import CompletionsGenerator
 from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.kv.store import KVConfig
-from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import model_identity
+from branchwise.engine.models.model import require_runnable
 from branchwise.engine.runtime.loader import ModelConfig, load_model
 from branchwise.engine.search.generator import Generator
 
@@ -23,5 +23,5 @@ def identify(model: ModelConfig) -> str:
     """Returns the `identity` that the generator would have if it were loaded now."""
     if model.url:
         return load_generator(model, KVConfig()).identity
-    checkpoint.read_config(model.name)  # so that no weights are fetched for a model that cannot run
+    require_runnable(model.name)  # so that no weights are fetched for a model that cannot run
     return model_identity(model.name)

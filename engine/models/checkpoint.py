@@ -1,13 +1,14 @@
-"""Reads a transformers checkpoint, and rejects any feature that the decoder does not implement, naming it.
+"""Reads a transformers checkpoint, or a PEFT adapter and its base.
 
 Only JSON, tokenizer files and safetensors are read: no pickle, and no code from the checkpoint.
 """
 
 import json
 import logging
-import math
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -18,50 +19,63 @@ from torch import Tensor
 from transformers.utils.hub import cached_file, has_file
 
 from branchwise.engine.errors import InputError, first_line
-from branchwise.engine.models.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
 
-# The other types change every angle as the sequence grows, which would invalidate the cached keys.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+SCORE_HEADS = "score.", "v_head."  # where reward models keep theirs
+
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_HUB_SECONDS = 30  # for which the hub's answer is reused: one load asks for the same files several times
+_INDEX = "model.safetensors.index.json"
 _PICKLES = "pytorch_model.bin.index.json", "pytorch_model.bin"
 _SAMPLE = "a b 1"
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str, whole: bool = False) -> Any:
+    """Returns the language model's config, or the `whole` one, in which a multimodal model wraps that."""
     with loading(name):
-        fields = _read_json(name, "config.json")
-        kind = fields.get("model_type")
-        if kind not in ARCHITECTURES:
-            raise InputError(
-                f"{name} has the unsupported architecture {kind!r}. Choose a model of type {', '.join(ARCHITECTURES)}, "
-                "or run it on a server and set model.url."
-            )
+        fields = _read_json(base_of(name), "config.json")
+        if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+            raise refusal(name, kind, f"transformers {transformers.__version__} does not define it")
         config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
-    rope, quantization = config.rope_parameters, fields.get("quantization_config") or {}
-    unsupported = {
-        f"the activation {config.hidden_act}": config.hidden_act != "silu",
-        f"{rope['rope_type']} RoPE scaling": rope["rope_type"] not in _ROPE_TYPES,
-        "partial RoPE": rope.get("partial_rotary_factor", 1) != 1,
-        "soft-capping": fields.get("attn_logit_softcapping") or fields.get("final_logit_softcapping"),
-        **(_quantization_features(quantization) if quantization else {}),
-    }
-    for feature, present in unsupported.items():
-        if present:
-            raise InputError(f"{name} uses {feature}, which Branchwise does not implement. Choose another model.")
-    return config
+    if quantization := fields.get("quantization_config"):
+        method = quantization.get("format") or quantization.get("quant_method")
+        if method != "float-quantized" and quantization.get("quant_method") != "fp8":
+            raise refusal(name, kind, f"it uses quantization other than FP8 ({method})")
+        if quantization.get("transform_config"):
+            raise refusal(name, kind, "it has a transform_config, which rotates its weights")
+    return config if whole else config.get_text_config()
 
 
-def _quantization_features(config: dict[str, Any]) -> dict[str, Any]:
-    """The kernels take FP8 weights with a scale for each output channel, or one for the whole tensor."""
-    groups = (config.get("config_groups") or {}).values()
-    strategies = {(group.get("weights") or {}).get("strategy") for group in groups}
-    is_fp8 = config.get("format") == "float-quantized" or config.get("quant_method") == "fp8"
-    return {
-        f"quantization other than FP8 ({config.get('format') or config.get('quant_method')})": not is_fp8,
-        "block-wise FP8": config.get("weight_block_size") or strategies - {"channel", "tensor", None},
-        "a transform_config, which rotates its weights": config.get("transform_config"),
-    }
+def refusal(name: str, kind: str | None, reason: str) -> InputError:
+    return InputError(
+        f"Branchwise cannot run {name}, a model of type {kind!r}, by itself: {reason}. "
+        "Run it on a server, such as vLLM or llama.cpp, and set model.url."
+    )
+
+
+def read_adapter_config(name: str) -> dict[str, Any]:
+    """Returns nothing unless `name` is a PEFT adapter."""
+    with loading(name):
+        return _read_json(name, _ADAPTER_CONFIG, optional=True)
+
+
+def base_of(name: str) -> str:
+    """Returns the checkpoint that has the config and the weights: an adapter's base, or else `name` itself."""
+    adapter = read_adapter_config(name)
+    if not adapter or (find_file(name, "config.json") and _has(name, "model.safetensors", _INDEX)):
+        return name
+    if not (base := adapter.get("base_model_name_or_path")) or not isinstance(base, str):
+        raise InputError(f"The adapter {name} names no base model. Set base_model_name_or_path in {_ADAPTER_CONFIG}.")
+    if read_adapter_config(base):
+        raise InputError(f"The base of the adapter {name}, {base}, is an adapter too. Merge that one with PEFT first.")
+    return base
+
+
+def tokenizer_source(name: str) -> str:
+    """Returns the checkpoint that has the tokenizer. An adapter may bring its own."""
+    base = base_of(name)
+    return name if base == name or _has(name, "tokenizer.json", "tokenizer.model", "vocab.json") else base
 
 
 def head_dim(config: Any) -> int:
@@ -70,29 +84,26 @@ def head_dim(config: Any) -> int:
 
 
 def is_quantized(name: str) -> bool:
-    return bool(getattr(read_config(name), "quantization_config", None))
+    return bool(getattr(read_config(name, whole=True), "quantization_config", None))
 
 
 def context_length(name: str, config: Any, wanted: int | None, setting: str = "model.context") -> int:
-    """Returns the longest path to allow. Within its window, sliding-window attention is plain attention."""
-    longest, rope = config.max_position_embeddings, config.rope_parameters
-    if rope["rope_type"] == "yarn":  # publishers say to add it to config.json, and leave the old length there
-        longest = max(longest, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", longest)))
+    """Returns the longest path to allow."""
+    longest, ropes = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):  # or one for each type of layer
+        original = rope.get("original_max_position_embeddings", longest)
+        if rope["rope_type"] == "yarn":  # publishers say to add it to config.json, and leave the old length there
+            longest = max(longest, int((rope.get("factor") or 1) * original))
+        elif rope["rope_type"] == "longrope":  # past this it changes every angle, which would invalidate cached keys
+            longest = original
+    longest = min(longest, getattr(config, "attention_chunk_size", None) or longest)  # one chunk is plain attention
     if wanted and wanted > longest:
         log.warning("%s=%d is over the %d tokens that %s can take, so it is lowered.", setting, wanted, longest, name)
-    context: int = min(wanted or longest, longest)
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None)
-    if slides and window and window < context:
-        raise InputError(
-            f"{name} uses a sliding window of {window} tokens, which Branchwise does not implement. "
-            f"Set {setting}={window} to stay inside the window."
-        )
-    return context
+    return int(min(wanted or longest, longest))
 
 
 def read_tokenizer(name: str, config: Any = None) -> Any:
-    with loading(name):
+    with loading(name := tokenizer_source(name)):
         try:
             options = {"config": config, "trust_remote_code": False, "mistral_format": False}
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
@@ -121,13 +132,14 @@ def _round_trips(tokenizer: Any) -> bool:
 
 def read_generation_config(name: str) -> dict[str, Any]:
     with loading(name):
-        return _read_json(name, "generation_config.json", optional=True)
+        own, base = (_read_json(each, "generation_config.json", optional=True) for each in (name, base_of(name)))
+    return own or base
 
 
 def read_text_config(name: str) -> dict[str, Any]:
     """Returns the language model's fields of config.json, whatever the architecture."""
     with loading(name):
-        fields = _read_json(name, "config.json", optional=True)
+        fields = _read_json(base_of(name), "config.json", optional=True)
     return fields | (fields.get("text_config") or {})
 
 
@@ -137,23 +149,25 @@ def read_end_tokens(name: str, tokenizer: Any) -> frozenset[int]:
 
 
 class Weights:
-    """A checkpoint's tensors, read one at a time, so that loading never holds two copies of a model."""
+    """A checkpoint's stored tensors. Each is mapped for as long as it is used, so loading never holds a model twice."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        with loading(name):
-            index = _read_json(name, "model.safetensors.index.json", optional=True)
-            single = index or find_file(name, "model.safetensors")
-            if not single and _has(name, *_PICKLES):
+        self.name, base = name, base_of(name)
+        with loading(base):
+            single = find_file(base, "model.safetensors")  # as in transformers, it overrules an index
+            index = {} if single else _read_json(base, _INDEX, optional=True)
+            if not (single or index) and _has(base, *_PICKLES):
                 raise InputError(
-                    f"{name} has only .bin weights, which are pickles, and Branchwise reads none. If you trust them, "
+                    f"{base} has only .bin weights, which are pickles, and Branchwise reads none. If you trust them, "
                     "convert them once: load the model in transformers, call save_pretrained(FOLDER) on it and on its "
                     "tokenizer, and give that folder."
                 )
             shards = sorted(set(index["weight_map"].values())) if index else ["model.safetensors"]
-            self.paths = [Path(str(cached_file(name, shard))) for shard in shards]
-            files = [safe_open(path, "pt") for path in self.paths]
-        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+            self.paths = [_require_file(base, shard) for shard in shards]
+        with loading(name):
+            self.adapter = _require_file(name, _ADAPTER_WEIGHTS) if read_adapter_config(name) else None
+            self._versions = self._current_versions()
+            self._files = {key: path for path in self.paths for key in safe_open(path, "pt").keys()}  # noqa: SIM118
 
     def __contains__(self, key: str) -> bool:
         return key in self._files
@@ -161,28 +175,39 @@ class Weights:
     def __iter__(self) -> Iterator[str]:
         return iter(sorted(self._files))
 
-    def shape(self, key: str) -> tuple[int, ...]:
+    def get(self, key: str) -> Tensor:
         if key not in self:
             raise InputError(f"{self.name} has no tensor {key}. It is damaged, or another kind of model.")
-        return tuple(self._files[key].get_slice(key).get_shape())
-
-    def get(self, key: str, *shape: int) -> Tensor:
-        """Reads a tensor, and checks any `shape` given, since the kernels do not."""
-        if (found := self.shape(key)) != shape and shape:
-            raise InputError(f"{self.name} does not match its config.json: {key} has shape {found}, not {shape}.")
-        tensor: Tensor = self._files[key].get_tensor(key)
+        with loading(self.name):
+            tensor: Tensor = safe_open(self._files[key], "pt").get_tensor(key)
         return tensor
-
-    def parameters(self, *prefixes: str) -> int:
-        keys = [key for key in self if key.startswith(prefixes) and key.endswith((".weight", ".bias"))]
-        return sum(math.prod(self.shape(key)) for key in keys)
 
     def fingerprint(self) -> str:
         """Hashes a sample of each weight, to identify a backbone whatever its name, folder or stored precision."""
-        digest = blake2b(digest_size=8)
-        for weight in (self.get(key).flatten() for key in self if key.startswith("model.")):
+        digest, keys = blake2b(digest_size=8), [key for key in self if key.startswith("model.")]
+        for weight in (self.get(key).flatten() for key in keys or self):
             digest.update(weight[:: max(1, len(weight) // 1021)].bfloat16().float().numpy().tobytes())
+        if self.adapter:
+            digest.update(self.adapter.read_bytes())
+            config = read_adapter_config(self.name)
+            digest.update(
+                json.dumps([config.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]).encode()
+            )
         return digest.hexdigest()
+
+    def require_unchanged(self) -> None:
+        with loading(self.name):
+            if self._current_versions() != self._versions:
+                raise InputError(f"The files of {self.name} changed while it was loading. Try again.")
+
+    def _current_versions(self) -> list[tuple[int, ...]]:
+        return [file_version(path) for path in (*self.paths, self.adapter) if path]
+
+
+def file_version(path: Path) -> tuple[int, ...]:
+    """Returns numbers that change whenever the file does."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def read_model(name: str, auto_class: Any, **options: Any) -> Any:
@@ -209,9 +234,22 @@ def loading(name: str) -> Iterator[None]:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """Downloads it if need be."""
+    """Returns a checkpoint's file, if it has one, and downloads it if need be."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    return _hub_file(name, file, time.monotonic() // _HUB_SECONDS)
+
+
+@lru_cache(maxsize=256)
+def _hub_file(name: str, file: str, period: float) -> Path | None:
     path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     return Path(path) if path else None
+
+
+def _require_file(name: str, file: str) -> Path:
+    if (path := find_file(name, file)) is None:
+        raise FileNotFoundError(f"it has no {file}")
+    return path
 
 
 def _has(name: str, *files: str) -> bool:
@@ -220,7 +258,5 @@ def _has(name: str, *files: str) -> bool:
 
 
 def _read_json(name: str, file: str, optional: bool = False) -> dict[str, Any]:
-    path = cached_file(name, file, _raise_exceptions_for_missing_entries=not optional)
-    if path is None and not optional:
-        raise FileNotFoundError(f"it has no {file}")
-    return dict(json.loads(Path(path).read_bytes())) if path else {}
+    path = find_file(name, file) if optional else _require_file(name, file)
+    return dict(json.loads(path.read_bytes())) if path else {}

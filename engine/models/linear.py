@@ -1,17 +1,19 @@
-"""Reads a checkpoint's linear layers, or one rank's shard of them, and packs them for a device."""
+"""The quantize and shard passes: makes a backend's linear layers from matrices, or from a rank's part of them."""
 
-import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.models.checkpoint import Weights
+from branchwise.engine.models.cache import DiskCache
+from branchwise.engine.models.parameters import Parameters
 from branchwise.kernels.backend import Backend, Data, Linear
-from branchwise.kernels.fp8 import E4M3
+from branchwise.kernels.fp8 import quantize_rows
+
+_GRAIN = 16  # FP8 matmuls need sizes that are multiples of this
 
 
 class Cut(NamedTuple):
@@ -24,66 +26,115 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
-    cuts: Mapping[str, Cut]  # keyed by the last part of a projection's name, since all layers are sharded alike
+    rank: int
+    ranks: int
     reduce: Callable[[Tensor], None]  # all-reduces a sum in place
+
+    def cut(self, dim: int, size: int, grain: int = _GRAIN) -> Cut:
+        """Returns this rank's share of `size`, in whole grains if it has enough of them."""
+        grain = grain if size % grain == 0 and size >= grain * self.ranks else 1
+        start, end = (-(-size // grain * rank // self.ranks) * grain for rank in (self.rank, self.rank + 1))
+        return Cut(dim, start, end - start)
+
+    def gather(self, part: Tensor, start: int, size: int) -> Tensor:
+        """Joins the ranks' parts along dimension 1."""
+        whole = part.new_zeros(len(part), size, *part.shape[2:])
+        whole[:, start : start + part.shape[1]] = part
+        self.reduce(whole)
+        return whole
+
+
+class Matrix(NamedTuple):
+    """A parameter as a matrix [outputs, inputs]. Experts are stacked along the outputs."""
+
+    name: str
+    cut: Cut | None = None
+    groups: int = 1  # of outputs, each of which is cut alike
+    transposed: bool = False  # as it is stored
+
+    @property
+    def bias(self) -> str:
+        return self.name.removesuffix("weight") + "bias" if self.name.endswith(".weight") else f"{self.name}_bias"
+
+    def take(self, tensor: Tensor, inputs: bool = True) -> Tensor:
+        """Slices on the host, so that no device holds a whole matrix. Biases and scales have no `inputs` to cut."""
+        if self.cut and self.cut.dim == 0:
+            return tensor.unflatten(0, (self.groups, -1)).narrow(1, *self.cut[1:]).flatten(0, 1)
+        return tensor.narrow(*self.cut) if self.cut and inputs else tensor
 
 
 @dataclass(frozen=True)
 class Projections:
-    weights: Weights
+    parameters: Parameters
     device: torch.device
     dtype: torch.dtype
     backend: Backend
-    int8: bool = False
+    precision: str = "linear"  # the backend's function: linear, bf16_linear or int8_linear
     shard: Shard | None = None
+    cache: DiskCache | None = None  # for the CPU kernels' packed weights
+    sizes: list[tuple[int, int]] = field(default_factory=list)  # each layer made so far: its weights, and its bytes
 
-    def linear(self, inputs: int, outputs: Mapping[str, int]) -> Linear:
-        """Returns one fused linear layer that concatenates the outputs of the named projections."""
-        weight = torch.cat([self._part(name, "weight", size, inputs) for name, size in outputs.items()])
-        bias = None
-        if any(f"{name}.bias" in self.weights for name in outputs):
-            bias = self.place(torch.cat([self._part(name, "bias", size) for name, size in outputs.items()]))
-        cut = self.cut(next(iter(outputs)))
-        summed = cut is not None and cut.dim == 1
-        if cut and summed and cut.start:
-            bias = None  # the first rank adds it for all
-        if weight.dtype == E4M3:
-            if self.int8:
-                raise InputError(
-                    f"{self.weights.name} is in FP8 already, and would be rounded twice. Set quantize to null."
-                )
-            scale = torch.cat([self._scales(name, size) for name, size in outputs.items()])
-            linear = self.backend.fp8_linear(weight.to(self.device), scale.to(self.device, torch.float32), bias)
-        elif weight.itemsize < 2 or not weight.is_floating_point():
-            raise InputError(f"{self.weights.name} has {weight.dtype} weights, which Branchwise does not implement.")
+    def linear(self, *matrices: Matrix, exact: bool = False) -> Linear:
+        """Returns one layer that concatenates the matrices' outputs. An `exact` one is never rounded."""
+        precision = "linear" if exact else self.precision
+        if self.cache is None:
+            linear, size = self._pack(matrices, precision)
         else:
-            linear = (self.backend.int8_linear if self.int8 else self.backend.linear)(self.place(weight), bias)
-        return _Summed(linear, self.shard.reduce) if self.shard and summed else linear
+            from branchwise.kernels.cpu.packing import LAYOUT, PackedLinear
 
-    def cut(self, name: str) -> Cut | None:
-        return self.shard.cuts.get(name.rpartition(".")[2]) if self.shard else None
+            if tensors := self.cache.map(key := (LAYOUT, precision, matrices)):
+                size, linear = int(tensors.pop("elements")), PackedLinear(tensors)
+            else:
+                made, size = self._pack(matrices, precision)
+                if isinstance(linear := made, PackedLinear):
+                    self._store(key, {**linear.tensors, "elements": torch.tensor(size)})
+        self.sizes.append((size, linear.nbytes))
+        return linear
 
-    def place(self, tensor: Tensor) -> Tensor:
-        """Copies the tensor to the device, so that the file can change under a running model."""
-        return tensor.to(self.device, self.dtype, copy=True)
+    def tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Returns copies of parameters, as they are stored, so that the file can change under a running model."""
+        if self.cache and (tensors := self.cache.map(names)):
+            return tensors
+        tensors = {name: self.parameters.get(name).to(self.device, copy=True) for name in names}
+        self._store(names, tensors)
+        return tensors
 
-    def _part(self, name: str, kind: str, *shape: int) -> Tensor:
-        return self._slice(name, self.weights.get(f"{name}.{kind}", *shape), is_matrix=kind == "weight")
+    def _store(self, key: Any, tensors: Mapping[str, Tensor]) -> None:
+        if self.cache and tensors:
+            self.parameters.weights.require_unchanged()
+            self.cache.store(key, tensors)
 
-    def _scales(self, name: str, outputs: int) -> Tensor:
-        """Returns a scale for each output channel, repeating that of a whole tensor."""
-        if math.prod(self.weights.shape(key := f"{name}.weight_scale")) == 1:
-            return self._slice(name, self.weights.get(key).reshape(1, 1).expand(outputs, 1), is_matrix=False)
-        return self._part(name, "weight_scale", outputs, 1)
+    def _pack(self, matrices: Sequence[Matrix], precision: str) -> tuple[Linear, int]:
+        parameters, first, bias = self.parameters, matrices[0], None
+        if first.bias in parameters and not (first.cut and first.cut.dim == 1 and first.cut.start):  # one rank adds it
+            parts = [matrix.take(parameters.get(matrix.bias).flatten(), inputs=False) for matrix in matrices]
+            bias = torch.cat(parts).to(self.device, self.dtype)
+        stored = [
+            (matrix, pair) for matrix in matrices if not matrix.transposed and (pair := parameters.fp8(matrix.name))
+        ]
+        if len(stored) == len(matrices):
+            if precision == "int8_linear":
+                raise InputError(
+                    f"{parameters.name} is in FP8 already, and would be rounded twice. Set quantize to null."
+                )
+            weight = torch.cat([matrix.take(values) for matrix, (values, _) in stored])
+            scale = torch.cat([matrix.take(scales, inputs=False) for matrix, (_, scales) in stored])
+        else:
+            weight = torch.cat([matrix.take(self._read(matrix)) for matrix in matrices])
+            if self.device.type == "cpu" or not parameters.is_fp8(first.name):
+                return getattr(self.backend, precision)(weight.to(self.device, self.dtype), bias), weight.numel()
+            weight, scale = quantize_rows(weight.to(self.device))  # so that it still takes 8 bits on a GPU
+        return self.backend.fp8_linear(
+            weight.to(self.device), scale.to(self.device, torch.float32), bias
+        ), weight.numel()
 
-    def _slice(self, name: str, tensor: Tensor, is_matrix: bool) -> Tensor:
-        """Slices on the host, so that no device holds a whole matrix. Biases and scales are sliced with the outputs."""
-        cut = self.cut(name)
-        return tensor.narrow(*cut) if cut and (cut.dim == 0 or is_matrix) else tensor
+    def _read(self, matrix: Matrix) -> Tensor:
+        weight = self.parameters.get(matrix.name)
+        return (weight.mT if matrix.transposed else weight).flatten(0, -2)
 
 
 @dataclass(frozen=True)
-class _Summed:
+class Summed:
     """A row-parallel linear layer: a matmul over one rank's share of the inputs, then an all-reduce."""
 
     part: Linear

@@ -7,7 +7,7 @@ from torch.nn.functional import embedding_bag
 
 from branchwise.engine.kv.offload.transfers import Transfers
 from branchwise.engine.kv.store import KVStore
-from branchwise.engine.models.llama import Decoder
+from branchwise.engine.models.decoder import Decoder
 from branchwise.engine.runtime.batch import Batch, Integers
 from branchwise.engine.runtime.graphs import Agree, Graphs
 from branchwise.engine.runtime.requests import PoolMemory, Taps

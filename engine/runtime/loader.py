@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -13,9 +13,10 @@ from branchwise.engine.kv.offload.transfers import OffloadBackend
 from branchwise.engine.kv.store import KVConfig, KVShape, KVStore
 from branchwise.engine.marks import Decisive, Neutral
 from branchwise.engine.models import checkpoint
+from branchwise.engine.models.decoder import Decoder
 from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.linear import Projections, Shard
-from branchwise.engine.models.llama import EMBEDDINGS, Decoder
+from branchwise.engine.models.model import Model
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime import pools
 from branchwise.engine.runtime.backbone import Backbone
@@ -114,50 +115,54 @@ class ModelConfig(ModelOptions):
             )
         return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, torch.float16 if self.quantize else decoder.dtype))
 
-    def decoder(self, config: Any, weights: checkpoint.Weights, shard: Shard | None = None) -> Decoder:
-        return Decoder(config, self.projections(weights, shard))
+    def decoder(self, source: Model, shard: Shard | None = None, layers: range | None = None) -> Decoder:
+        return source.decoder(self._projections(source, shard), layers)
 
-    def projections(self, weights: checkpoint.Weights, shard: Shard | None = None) -> Projections:
+    def head(self, source: Model) -> Head:
+        return source.head(self._projections(source))
+
+    def _projections(self, source: Model, shard: Shard | None = None) -> Projections:
         device, dtype = self.placement()
         if self.quantize and (device.type, dtype) != ("cpu", torch.float32):
             raise InputError("quantize=int8 is for a CPU that computes in float32. Elsewhere, use an FP8 checkpoint.")
-        return Projections(weights, device, dtype, select(device, dtype), self.quantize == "int8", shard)
+        backend = select(device, dtype)
+        precision = "int8_linear" if self.quantize else "linear"
+        cache = source.cache if getattr(backend, "__name__", "") == "branchwise.kernels.cpu" else None
+        return Projections(source.tensors, device, dtype, backend, precision, shard, cache)
 
 
 @pools.resizing()
 def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
-    config, identity = checkpoint.read_config(model.name), model_identity(model.name)
+    source = Model.open(model.name)
+    config, (device, dtype) = source.config, model.placement()
     context = checkpoint.context_length(model.name, config, model.context)
-    tokenizer = checkpoint.read_tokenizer(model.name, config)
-    weights = checkpoint.Weights(model.name)
-    head, source = EMBEDDINGS if config.tie_word_embeddings else "lm_head", model.projections(weights)
+    tokenizer = checkpoint.read_tokenizer(model.name, source.tensors.config)
     if ranks > 1:
-        check_ranks(ranks, config, source.device)
-    logits = source.linear(config.hidden_size, {head: config.vocab_size})
+        check_ranks(ranks, source.kv_heads, device)
+    logits = model.head(source)
     if ranks > 1:
         job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
-        executor = ShardedExecutor(ranks, job, logits, source.device, source.backend)
+        executor = ShardedExecutor(ranks, job, logits, device, select(device, dtype))
         backend = RankTransfers(executor.group.call) if kv.host_gb or kv.bus else None
         runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
-        decoder = Decoder(config, source)
+        decoder = model.decoder(source)
         runtime = build_runtime(model, decoder, logits, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     ends = checkpoint.read_end_tokens(model.name, tokenizer)
-    if model_identity(model.name) != identity:
-        raise InputError(f"The files of {model.name} changed while it was loading. Try again.")
+    source.require_unchanged()
     return LoadedModel(
         name=model.name,
-        fingerprint=weights.fingerprint(),
+        fingerprint=source.fingerprint,
         runtime=runtime,
         tokenizer=Tokenizer(tokenizer, config.vocab_size, ends),
         context=context,
-        parameters=weights.parameters("model.", head),
-        layers=config.num_hidden_layers,
+        parameters=source.parameters,
+        layers=source.layers,
         kv_heads=kv_heads,
         weight_bits=bits,
-        identity=identity,
+        identity=source.identity,
     )
 
 

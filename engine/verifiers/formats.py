@@ -1,6 +1,6 @@
 """How each family of reward models lays out its input, and where its head is. Training and scoring share these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.models.checkpoint import Weights
-from branchwise.engine.models.llama import EMBEDDINGS
+from branchwise.engine.models.model import Model
 from branchwise.engine.models.tokenizer import Tokenizer
 
 
@@ -92,33 +91,31 @@ FORMATS = {
 class ScoreHead:
     """From final hidden states to the log-odds that a step is good. Always fp32: in bf16, sigmoid(6.5) is 1."""
 
-    def __init__(
-        self, form: Format, weights: Weights, tokenizer: Tokenizer, width: int, tied: bool, device: torch.device
-    ) -> None:
+    def __init__(self, form: Format, model: Model, tokenizer: Tokenizer, width: int, device: torch.device) -> None:
         self._layers: list[tuple[Tensor, Tensor | None]] = []
-        names = form.head or (EMBEDDINGS if tied else "lm_head",)
-        others = [f"{name}.weight" for other in FORMATS.values() for name in other.head if not form.head]
-        misfit = f"The head of {weights.name} does not fit the format {form.name}"
-        if found := next((key for key in others if key in weights), None):
-            raise InputError(f"{misfit}, which reads token logits: it has {found}. Check verifier.format.")
-        for name in names:
-            if f"{name}.weight" not in weights:
+        self._logits: Callable[[Tensor], Tensor] | None = None
+        self.parameters = 0
+        read, misfit = model.tensors.extra, f"The head of {model.name} does not fit the format {form.name}"
+        if not form.head:
+            others = (f"{name}.weight" for other in FORMATS.values() for name in other.head)
+            if found := next((key for key in others if read(key) is not None), None):
+                raise InputError(f"{misfit}, which reads token logits: it has {found}. Check verifier.format.")
+            self._logits = model.logits_of([tokenizer.encode(sign)[-1] for sign in "-+"], device)
+        for name in form.head:
+            weight, bias = read(f"{name}.weight"), read(f"{name}.bias")
+            if weight is None:
                 raise InputError(f"{misfit}: it has no {name}.weight. Check verifier.format.")
-            weight = weights.get(f"{name}.weight")
-            if not form.head:
-                weight = weight[[tokenizer.encode(sign)[-1] for sign in "-+"]]
-            if weight.shape[1:] != (width,) or (name == names[-1] and len(weight) != form.classes):
+            if weight.shape[1:] != (width,) or (name == form.head[-1] and len(weight) != form.classes):
                 raise InputError(f"{misfit}: {name}.weight has shape {tuple(weight.shape)}. Check verifier.format.")
-            bias = (
-                weights.get(f"{name}.bias").to(device, torch.float32, copy=True) if f"{name}.bias" in weights else None
-            )
+            bias = None if bias is None else bias.to(device, torch.float32, copy=True)
             self._layers.append((weight.to(device, torch.float32, copy=True), bias))
+            self.parameters += weight.numel() + (0 if bias is None else len(bias))
             width = len(weight)
 
     def __call__(self, states: Tensor) -> Tensor:
         if states.is_cpu and len(states) > 1:  # so that the rest of the batch cannot change a score's last bits
             return torch.cat([self(state) for state in states.split(1)])
-        x = states.float()
+        x = self._logits(states.float()) if self._logits else states.float()
         for index, (weight, bias) in enumerate(self._layers):
             x = torch.nn.functional.linear(x.relu() if index else x, weight, bias)
         return x[:, 0] if x.shape[1] == 1 else x[:, 1] - x[:, 0]

@@ -11,6 +11,7 @@ from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import Decisive
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.identity import digest_files
+from branchwise.engine.models.model import Model
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime import pools
 from branchwise.engine.runtime.loader import ModelConfig, ModelOptions, build_runtime
@@ -75,19 +76,21 @@ def verifier_identity(source: str) -> str:
 @pools.resizing()
 def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) -> RewardModel:
     model = options.model(name)
-    config = checkpoint.read_config(name)
+    source = Model.open(name)
+    config = source.config
     context = checkpoint.context_length(name, config, model.context, "verifier.context")
-    form = _format(name, config, options.format or (card.format if card else None))
+    form = _format(name, source.tensors.config, options.format or (card.format if card else None))
     separator = options.step_separator or (card.step_separator if card else "\n")
-    tokenizer, weights = Tokenizer(checkpoint.read_tokenizer(name, config), config.vocab_size), checkpoint.Weights(name)
-    head = ScoreHead(form, weights, tokenizer, config.hidden_size, config.tie_word_embeddings, model.placement()[0])
+    tokenizer = Tokenizer(checkpoint.read_tokenizer(name, source.tensors.config), config.vocab_size)
+    decoder = model.decoder(source)
+    head = ScoreHead(form, source, tokenizer, decoder.width, decoder.device)
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     verifier = RewardModel(
-        build_runtime(model, model.decoder(config, weights), head, options.kv, context, scores=True),
+        build_runtime(model, decoder, head, options.kv, context, scores=True),
         encode=lambda question, steps: form.layout(tokenizer, question, steps, separator),
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),
         context=context,
-        parameters=weights.parameters("model.", *form.head),
+        parameters=source.parameters - source.head_parameters + head.parameters,
     )
     verifier.aggregation = card.aggregation if card else form.aggregation
     return verifier
@@ -95,6 +98,8 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
 
 def _format(name: str, config: Any, wanted: str | None) -> Format:
     architecture = (config.architectures or [""])[0]
+    if checkpoint.read_adapter_config(name).get("task_type") == "TOKEN_CLS":
+        architecture = "ForTokenClassification"
     wanted = wanted or next((form for suffix, form in _FORMAT_OF_CLASS.items() if architecture.endswith(suffix)), None)
     if wanted is None:
         raise InputError(f"{name} does not say how it marks steps. Set verifier.format to one of {', '.join(FORMATS)}.")

@@ -27,12 +27,17 @@ def tiny_tokenizer():
 
 
 def tiny_model(architecture="llama", auto_class=transformers.AutoModelForCausalLM, seed=0, **options):
+    """An option of `...` leaves that field out of the config."""
     tokenizer = tiny_tokenizer()
     shape = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     shape |= {"head_dim": 16, "num_hidden_layers": 2, "vocab_size": 272, "max_position_embeddings": 1024}
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     torch.manual_seed(seed)
-    model = auto_class.from_config(transformers.AutoConfig.for_model(architecture, **shape | tokens | options))
+    fields = {name: value for name, value in (shape | tokens | options).items() if value is not ...}
+    return randomized(auto_class.from_config(transformers.AutoConfig.for_model(architecture, **fields)))
+
+
+def randomized(model):
     for name, weight in model.named_parameters():  # large enough for attention, biases and norms to matter
         weight.data = (torch.randn_like(weight) * 0.1 + ("norm" in name)).bfloat16().float()
     return model.eval()

@@ -15,7 +15,7 @@ from branchwise.engine.benchmark.systems.hf import load_hf, reread
 from branchwise.engine.benchmark.systems.peers import open_peers
 from branchwise.engine.benchmark.workloads.beam_searches import Searched, Searches
 from branchwise.engine.concurrency import Progress, no_progress
-from branchwise.engine.models.llama import Decoder
+from branchwise.engine.models.decoder import Decoder
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.algorithms import Greedy

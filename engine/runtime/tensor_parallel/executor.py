@@ -20,10 +20,10 @@ from branchwise.engine.runtime.tensor_parallel.wire import decode, encode
 from branchwise.kernels.backend import Backend
 
 
-def check_ranks(ranks: int, config: Any, device: torch.device) -> None:
-    if ranks > (heads := config.num_key_value_heads):
+def check_ranks(ranks: int, kv_heads: int, device: torch.device) -> None:
+    if ranks > kv_heads:
         raise InputError(
-            f"tensor_parallel={ranks} is more than the model's {heads} KV heads. Set it to {heads} or less."
+            f"tensor_parallel={ranks} is more than the model's {kv_heads} KV heads. Set it to {kv_heads} or less."
         )
     if device.type == "cuda" and ranks > (gpus := torch.cuda.device_count() - (device.index or 0)):
         raise InputError(f"tensor_parallel={ranks} needs as many GPUs, and there are {gpus} from {device} on.")

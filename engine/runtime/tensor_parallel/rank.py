@@ -11,8 +11,8 @@ from torch import distributed
 
 from branchwise.engine.ipc.child import serve
 from branchwise.engine.kv.store import KVConfig, KVStore
-from branchwise.engine.models import checkpoint
 from branchwise.engine.models.linear import Shard
+from branchwise.engine.models.model import Model
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.tensor_parallel.group import join
@@ -30,23 +30,19 @@ class Rank:
         device, _ = model.placement()
         os.environ |= {"DS_ACCELERATOR": device.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
         join(gpu)
-        from branchwise.engine.runtime.tensor_parallel.sharding import (  # DeepSpeed reads those on import
-            AllReduce,
-            plan_cuts,
-        )
+        from branchwise.engine.runtime.tensor_parallel.sharding import AllReduce  # DeepSpeed reads those on import
 
-        config, self._reduce = checkpoint.read_config(model.name), AllReduce()
-        shard = Shard(plan_cuts(config, device), self._reduce)
-        decoder = model.decoder(config, checkpoint.Weights(model.name), shard)
+        self._reduce = AllReduce()
+        shard = Shard(rank, distributed.get_world_size(), self._reduce)
+        decoder = model.decoder(Model.open(model.name), shard)
         shape = model.kv_shape(decoder, kv)
         if kv.is_automatic(device):
             kv = replace(kv, memory_gb=torch.cuda.mem_get_info(device)[0] / 2 / 2**30)
         pages = torch.tensor([kv.pool_pages(shape, device)], device=device)
         distributed.all_reduce(pages, distributed.ReduceOp.MIN)  # every rank must use the same page numbers
         store = KVStore(shape, int(pages), kv.page_size, device)
-        _, start, length = shard.cuts["k_proj"]
         self._backbone = Backbone(
-            decoder, store, kv.transfers(store, f"{job['identity']}:{start}+{length}", log.warning)
+            decoder, store, kv.transfers(store, f"{job['identity']}:{rank}/{shard.ranks}", log.warning)
         )
         return {
             "pages": int(pages),
@@ -54,7 +50,6 @@ class Rank:
             "weight_bits": decoder.weight_bits,
             "projection_bytes": decoder.projection_bytes,
             "page_bytes": store.page_bytes,
-            "cuts": shard.cuts,
         }
 
     def run(self, batch: Any) -> Any:

@@ -3,7 +3,6 @@
 from dataclasses import astuple, dataclass
 from typing import Any
 
-from branchwise.engine.models.architectures import layer_specs
 from branchwise.engine.models.checkpoint import head_dim
 from branchwise.engine.verifiers.training.attention import BLOCK
 from branchwise.engine.verifiers.training.config import TrainConfig
@@ -65,7 +64,7 @@ def activation_bytes(model: Any, config: TrainConfig, tokens: int, width: int) -
     """Returns the peak of a forward and backward pass with `width`-byte matmuls. The residual stream is fp32."""
     hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
     heads = model.num_attention_heads * head_dim(model)
-    norms = 2 * _FP32 * (2 * hidden + (2 * heads if layer_specs(model)[0].head_norms else 0))
+    norms = 2 * _FP32 * (2 * hidden + (2 * heads if model.model_type == "qwen3" else 0))
     attention = width * (3 * hidden + 6 * heads + min(tokens, BLOCK))
     mlp = width * (2 * hidden + 4 * inner)
     layer = tokens * (norms + attention + mlp + 7 * width * (config.lora_rank or 0))

@@ -21,14 +21,10 @@ def edit(path, **changes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gpt2"}, "unsupported architecture 'gpt2'.*llama"),
-        ({"hidden_act": "gelu"}, "the activation gelu"),
-        ({"attn_logit_softcapping": 30}, "soft-capping"),
-        ({"model_type": "mistral", "sliding_window": 64}, "sliding window.*model.context=64"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic RoPE"),
+        ({"model_type": "own"}, "type 'own'.*does not define it.*model.url"),
+        ({"model_type": "t5"}, "type 't5'.*not a decoder"),
+        ({"model_type": "qwen3"}, "has no tensor .*q_norm"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization other than"),
-        ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "block-wise FP8"),
-        ({"quantization_config": FP8 | {"config_groups": {"a": {"weights": {"strategy": "block"}}}}}, "block-wise FP8"),
         ({"quantization_config": FP8 | {"transform_config": {"config_groups": {}}}}, "a transform_config"),
         ({"intermediate_size": 128}, "does not match its config.json"),
     ],

@@ -96,12 +96,6 @@ def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_
     assert_alike(engine, smol, 1e-3)
     first, second = executor.shards
     assert engine.generator.kv_heads == (2, 1)
-    assert [first["cuts"][name] for name in ("q_proj", "k_proj", "o_proj", "down_proj")] == [
-        [0, 0, 384],
-        [0, 0, 128],
-        [1, 0, 384],
-        [1, 0, 768],
-    ]
     assert first["page_bytes"] == 2 * second["page_bytes"] == whole.store.page_bytes * 2 // 3
     assert first["projection_bytes"] + second["projection_bytes"] == whole.decoder.projection_bytes
     ranks = executor.ranks

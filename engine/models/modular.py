@@ -1,0 +1,155 @@
+"""Runs any decoder through transformers' own modules, with our linear layers, experts and attention swapped in.
+
+With a shard, a rank computes its share of each matrix's outputs and of the heads, and the ranks join them at once.
+That takes more all-reduces than the fused layers' two, and needs to know nothing of how a family connects its matrices.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from branchwise.engine.errors import InputError, UnsupportedModelError
+from branchwise.engine.kv.store import KVShape, KVStore
+from branchwise.engine.models.attention import PagedAttention
+from branchwise.engine.models.decoder import Decoder, Stage
+from branchwise.engine.models.linear import Cut, Matrix, Projections
+from branchwise.engine.models.skeleton import Skeleton, replace_forward
+from branchwise.kernels.plan import AttentionPlan
+
+
+class ModularDecoder(Decoder):
+    def __init__(self, source: Projections, stage: Stage, outputs: int) -> None:
+        """`outputs` is as `Skeleton` has it."""
+        super().__init__(source, stage)
+        skeleton = source.parameters.skeleton()
+        self._body, self._whole = skeleton.body, stage.last and stage.layers[0] == 0
+        skeleton.outputs = outputs
+        skeleton.keep(stage.layers)
+        for index in stage.layers:
+            layer = skeleton.layers[index]
+            layer.register_forward_hook(partial(self._leave, index + 1))
+            for module in skeleton.linears(layer):
+                _swap_linear(skeleton, module, source)
+            for module in layer.modules():
+                if module in skeleton.experts:
+                    _swap_experts(skeleton, module, source)
+        skeleton.layers[stage.layers[0]].register_forward_pre_hook(self._enter)
+        skeleton.fill(self._body, source.parameters.get, self.device, self.dtype)
+        self._attention = PagedAttention(self._body, self.backend, source.shard)
+        self._stream: Tensor | None = None
+        self._tapped: dict[int, Tensor | None] = {}
+        zero = torch.zeros(1, dtype=torch.int64, device=self.device)
+        self.width, self.stream_width = self._run(zero, zero).shape[1], self._body.config.hidden_size
+        if not (calls := self._attention.calls):
+            raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
+        self.heads, kv_heads, head_dim = map(max, zip(*calls, strict=True))
+        self.fewest_kv_heads = min(call.kv_heads for call in calls)
+        self.kv_shape = KVShape(len(calls), kv_heads, head_dim, self.dtype)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        plan: AttentionPlan,
+        store: KVStore,
+        taps: Sequence[int] = (),
+        stream: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor]]:
+        end = self.stage.layers[-1] + 1
+        self._stream, self._tapped = stream, dict.fromkeys([*taps, end])
+        self._attention.start(plan, store)
+        try:
+            hidden = self._run(tokens.long(), plan.positions.clamp_min(0).long())
+        finally:
+            self._attention.finish()
+        found = {number: each for number, each in self._tapped.items() if each is not None}
+        return hidden if self.stage.last else found[end], [found[number] for number in taps if number in found]
+
+    @torch.inference_mode()
+    def _run(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        # With no mask, transformers would search the positions for packed sequences, and wait for the device.
+        mask = torch.ones_like(tokens, dtype=torch.bool)[None]
+        output = self._body(input_ids=tokens[None], position_ids=positions[None], attention_mask=mask, use_cache=False)
+        hidden: Tensor = output[0][0]
+        return hidden
+
+    def _enter(self, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        return None if self._stream is None else (self._stream[None], *arguments[1:])
+
+    def _leave(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
+        hidden, *others = (output,) if isinstance(output, Tensor) else output
+        if not self._whole and (hidden.ndim != 3 or any(other is not None for other in others)):
+            raise InputError("This model's layers pass on more than one hidden state. Set pipeline_parallel to 1.")
+        if number in self._tapped:
+            self._tapped[number] = hidden.flatten(0, -3)[0].clone()
+
+
+class ModularHead:
+    """The causal model's own steps from the final hidden states to logits, such as a scale or a soft cap."""
+
+    def __init__(self, source: Projections) -> None:
+        skeleton = source.parameters.skeleton()
+        self._model, self._output = skeleton.model, _BodyOutput()
+        _swap_linear(skeleton, self._model.get_output_embeddings(), source)
+        for module in (skeleton.body, self._model.base_model):
+            replace_forward(module, lambda *_, **__: self._output, source.device, source.dtype)
+        skeleton.fill(self._model, source.parameters.get, source.device, source.dtype)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        self._output.last_hidden_state = hidden[None]
+        logits: Tensor = self._model(inputs_embeds=hidden[None]).logits[0]
+        return logits
+
+
+class _BodyOutput:
+    """Stands in for any family's output: it has the final hidden states, and None for all else."""
+
+    last_hidden_state: Tensor
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+
+def _swap_linear(skeleton: Skeleton, module: Any, source: Projections) -> None:
+    transposed = isinstance(module, Conv1D)
+    size = module.weight.shape[transposed]
+    shard = source.shard if source.shard and size >= source.shard.ranks else None
+    cut = shard.cut(0, size) if shard else None
+    linear = source.linear(Matrix(skeleton.name(module), cut, transposed=transposed))
+
+    def forward(x: Tensor) -> Tensor:
+        result: Tensor = linear(x.reshape(-1, x.shape[-1]).to(source.dtype))
+        return (shard.gather(result, cut.start, size) if shard and cut else result).view(*x.shape[:-1], -1)
+
+    replace_forward(module, forward, source.device, source.dtype)
+
+
+def _swap_experts(skeleton: Skeleton, module: Any, source: Projections) -> None:
+    """With a shard, a rank holds its share of every expert's inner width."""
+    count, inner = len(module.down_proj), module.down_proj.shape[1 if module.is_transposed else 2]
+    shard, halves = source.shard, 2 if module.has_gate else 1
+    groups, step = (count * halves, 1) if module.is_concatenated else (count, halves)
+    cut = shard.cut(1, inner) if shard else None
+    up = skeleton.name(module, "gate_up_proj" if module.has_gate else "up_proj")
+    up_cut = Cut(0, cut.start * step, cut.length * step) if cut else None
+    activation: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
+    experts = source.backend.experts(
+        source.linear(Matrix(up, up_cut, groups, module.is_transposed)),
+        source.linear(Matrix(skeleton.name(module, "down_proj"), cut, transposed=module.is_transposed)),
+        count,
+        activation,
+    )
+
+    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        result: Tensor = experts(hidden_states, top_k_index.long(), top_k_weights.to(hidden_states.dtype))
+        if shard:
+            shard.reduce(result)
+        return result
+
+    replace_forward(module, forward, source.device, source.dtype)
