@@ -55,7 +55,7 @@ def driven_sweep_flow(settings: Settings, drive: Callable[[Run], None]) -> Run:
 
 
 def trial(sweep: Path, job: Settings, label: str) -> Run:
-    """It finds the rest of the sweep in its folder, since a launcher may run it in another process."""
+    """Runs one job. It finds the others in the sweep's folder, since a launcher may run it in another process."""
     with nested_in(Run.at(sweep).tracker):
         return evaluate.evaluate_flow(
             replace(job, run_name=None), [] if job.choose.max_latency else _trials(sweep), label
@@ -63,7 +63,7 @@ def trial(sweep: Path, job: Settings, label: str) -> Run:
 
 
 def _trials(sweep: Path) -> list[Run]:
-    """The finished ones, in the order of their numbers."""
+    """Returns the finished trials, in the order of their numbers."""
     folders = {path.parent for path in sweep.glob(f"*/**/{PREDICTIONS}")}
     return [
         run for folder in sorted(folders, key=lambda path: (len(str(path)), path)) if (run := Run.at(folder)).finished
@@ -71,7 +71,7 @@ def _trials(sweep: Path) -> list[Run]:
 
 
 def _labels(jobs: Sequence[Settings]) -> list[str]:
-    """Each job's number, with the first few settings that differ among the jobs and that a run's name lacks."""
+    """Returns each job's number, with the first few settings that vary and that a run's name lacks."""
     configs = [dict(flatten(asdict(job))) for job in jobs]
     shared = (key for key in configs[0] if key not in _NAMED and all(key in config for config in configs))
     swept = [key for key in shared if len({config[key] for config in configs}) > 1][:3]
@@ -79,7 +79,7 @@ def _labels(jobs: Sequence[Settings]) -> list[str]:
 
 
 def _reach(job: Settings) -> tuple[float, ...]:
-    """Greater for a job whose steps are likelier to hold another's, and which should therefore run before it."""
+    """Ranks a job higher if others are likelier to be able to replay its steps, so that it runs before them."""
     return job.budget, job.search_name == "best_of_n", job.search.get("n") or math.inf, job.verifier.stored
 
 

@@ -39,13 +39,13 @@ class HydraRunner:
 
     @cached_property
     def _composed(self) -> DictConfig:
-        """With the swept settings at their defaults."""
+        """Composes the config with the swept settings at their defaults."""
         with explaining():
             return self.source.compose(self._fixed, with_hydra=True)
 
     @cached_property
     def settings(self) -> set[str]:
-        """If there are any, Hydra must run the command."""
+        """Returns the `hydra.*` keys that the user set. If there are any, Hydra must run the command."""
         with explaining():
             return self.source.hydra_settings(self._fixed)
 
@@ -54,7 +54,7 @@ class HydraRunner:
         return str(self._composed.hydra.mode) == "RunMode.MULTIRUN"
 
     def config(self, multirun: bool) -> Config:
-        """That of the whole sweep or run. Its `output` may be given as Hydra's folder."""
+        """Returns the config of the whole sweep or run. Its `output` may be given as Hydra's folder."""
         section = "sweep" if multirun else "run"
         with explaining():
             keys = [str(key) for key in self._composed if key != "hydra"]
@@ -89,7 +89,7 @@ class HydraRunner:
         self._main(job, [*own, *given, f"hydra.{'sweep' if multirun else 'run'}.dir={literal}", *["-m"] * multirun])
 
     def inspect(self, *flags: str) -> None:
-        """For the flags that print something, and run nothing."""
+        """Has Hydra answer a flag that only prints something."""
         with explaining():
             self._main(lambda _: None, [*self.source.for_hydra(self.overrides), *flags])
 

@@ -21,7 +21,7 @@ from branchwise.flows.config.validation import validate
 def instantiate(
     section: str, config: Mapping[str, Any], arguments: int, asynchronous: bool = False
 ) -> Callable[..., Any]:
-    """An instance of a class, made from the other settings, or a function that gets them after its `arguments`."""
+    """Makes the section's class from its other settings, or binds them to its function after its `arguments`."""
     options = dict(config)
     target = str(options.pop("_target_", None))
     found = locate(section, target)
@@ -51,7 +51,7 @@ def instantiate_subclass(section: str, config: Mapping[str, Any], base: type) ->
 
 
 def digest(*configs: Mapping[str, Any]) -> str:
-    """Of these sections whole, and of the user's files that they name. A run is not resumed after either changes."""
+    """Digests these sections, and the user's files that they name. A run is not resumed after either changes."""
     names = [str(config.get("_target_")).rpartition(".")[0] for config in configs]
     files = [getattr(sys.modules.get(name), "__file__", None) for name in names if not name.startswith("branchwise.")]
     sources = b"".join(Path(file).read_bytes() for file in files if file)
@@ -70,7 +70,7 @@ def _fitting(section: str, target: str) -> Iterator[None]:
 
 
 def locate(section: str, target: str) -> Any:
-    """Its module is one that can be imported, or else a file in the current folder."""
+    """Imports `target`, from an installed module or else from a file in the current folder."""
     name = target.partition(".")[0]
     try:
         file = Path(f"{name}.py")
@@ -83,7 +83,7 @@ def locate(section: str, target: str) -> Any:
 
 
 def _import_file(name: str, file: Path) -> None:
-    """Without putting its folder on the path, where its other files could shadow libraries."""
+    """Imports a file without putting its folder on the path, where its neighbours could shadow libraries."""
     spec = spec_from_file_location(name, file.absolute())
     assert spec is not None and spec.loader is not None  # noqa: PT018
     sys.modules[name] = module = module_from_spec(spec)

@@ -52,7 +52,7 @@ class VerifierRef:
 
     @property
     def location(self) -> str:
-        """`source`, for a process in another folder."""
+        """Returns `source` for a process in another folder."""
         return str(Path(self.source).absolute()) if Path(self.source).exists() else self.source
 
     @property
@@ -61,7 +61,7 @@ class VerifierRef:
 
     @cached_property
     def digest(self) -> str:
-        """Of its files, which can be replaced under the same `identity`."""
+        """Digests its files, which can be replaced under the same `identity`."""
         return verifier_identity(self.source)
 
     @property

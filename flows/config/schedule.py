@@ -32,7 +32,7 @@ class ScheduleConfig:
 
 
 def require_job_name(name: str) -> None:
-    """It goes into file names and MLflow's filters."""
+    """Refuses a name that is not safe in file names and MLflow's filters."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
         raise InputError(f"A scheduled job's name takes up to 100 letters, digits, '_' and '-', not {name!r}.")
 

@@ -65,7 +65,7 @@ def own_login(url: str) -> str | None:
 
 
 def worker_environment() -> dict[str, str]:
-    """For a job on a work pool. The addresses of servers, which may hold credentials, are the worker's own."""
+    """Returns the variables of a job on a work pool. The addresses of servers may hold credentials, so stay out."""
     return {**_DEFAULTS, "BRANCHWISE_HOME": str(home())}
 
 

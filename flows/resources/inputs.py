@@ -19,7 +19,7 @@ def load_problems(settings: Settings, split: Split | None = None, limit: int | N
 
 
 def plugin_digest(settings: Settings, *sections: str) -> str:
-    """Digests the user's code that these sections name, and any task or verifier that earlier releases lack."""
+    """Digests the user's code in these sections, the task and the verifier. Math adds nothing, as in stored runs."""
     more = [{"task": settings.task}, settings.task] if name_of(settings.task) != "math" else []
     more += [{"times": settings.verifier.times}] if settings.verifier.times else []
     return digest(*(getattr(settings, section) for section in sections), *more, *settings.verifier.own_sections)

@@ -21,7 +21,7 @@ _GIB = 2**30
 
 
 def earlier_stages(settings: Settings, last: Generator) -> list[Stage]:
-    """Those before the last one, whose generator is loaded. Stages that name the same model share it and its cache."""
+    """Loads the stages before the last. Stages that name the same model share it and its cache."""
     generators, stages = {_loaded_by(settings): last}, []
     for (name, own), threshold in zip(settings.stages.items(), settings.cascade.thresholds, strict=False):
         own = own.for_serving() if settings.model.fair else own
@@ -64,7 +64,7 @@ def pin_stages(settings: Settings) -> Settings:
 
 
 def stages_digest(settings: Settings) -> str | None:
-    """Of the files of the stages before the last."""
+    """Digests the files of the stages before the last."""
     earlier = list(settings.stages.values())[:-1]
     return "; ".join(f"{identify(own.model)} {verifier_digest(own, locate_verifier(own))}" for own in earlier) or None
 

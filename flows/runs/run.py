@@ -72,7 +72,7 @@ class Run:
 
     @classmethod
     def at(cls, folder: Path) -> "Run":
-        """One that this release has opened."""
+        """Returns the run that was opened in this folder."""
         return cls(folder.name, folder, Tracker(read_document(folder / _STATE, FORMAT_VERSION)["run_key"]))
 
     @property

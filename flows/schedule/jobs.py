@@ -120,7 +120,7 @@ def _close_killed_runs(name: str) -> None:
 
 
 def _own_runs(condition: str) -> Iterator[Any]:
-    """Those that this home started. Another team may have a job of the same name."""
+    """Searches the runs that this home started. Another team may have a job of the same name."""
     keys = ((run, run.data.tags.get("run_key", "")) for run in search_runs(condition))
     return (run for run, key in keys if key.isalnum() and Tracker(key).known)
 

@@ -134,7 +134,7 @@ class Tracker:
 
     @property
     def link(self) -> str | None:
-        """The run's page: on the server, or else where `branchwise ui` would serve it."""
+        """Returns the run's page: on the server, or else where `branchwise ui` would serve it."""
         if not self._ids_file.exists():
             return None
         if is_databricks_uri(uri := redact(tracking_uri())):
