@@ -3,12 +3,12 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 from branchwise.engine.data.builtin import builtin_problems
 from branchwise.engine.data.columns import MAX_PROBLEMS, Columns, Schema, header_names, parse_problems
@@ -18,7 +18,6 @@ from branchwise.engine.data.columns.columns import require
 from branchwise.engine.data.columns.notation import DecimalMark
 from branchwise.engine.data.columns.problems import limited
 from branchwise.engine.data.columns.roles import HINTS
-from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.data.inference import Inferred, find_labels, infer_task
 from branchwise.engine.data.readers import Row, make_row, read_rows
 from branchwise.engine.data.splits import is_held_out, side
@@ -116,46 +115,43 @@ class DataConfig:
 
         For rows of saved responses, `response` is the name of their column, or empty if that is a usual one.
         """
-        if rows is not None:
-            return infer_task([rows], self.schema(Math()), response, own_grader)
-        if not (self.path or self.hub.id):
+        if rows is None and not (self.path or self.hub.id):
             return Inferred("math", "the built-in problems are arithmetic")
-        return _inferred(*self._version(), own_grader)
+        return cast(Inferred, self._judge(infer_task, rows, response, own_grader))
 
     def labels(self, rows: Sequence[Row] | None = None, *, response: str | None = None) -> tuple[str, ...]:
         """Returns the distinct gold answers, for `task=label`, of what `infer_task` would judge."""
+        return () if rows is None and not (self.path or self.hub.id) else self._judge(find_labels, rows, response)
+
+    def _judge(self, judge: Callable[..., Any], rows: Sequence[Row] | None, *options: Any) -> Any:
         if rows is not None:
-            return find_labels([rows], self.schema(Math()), response)
-        return _labels(*self._version()) if self.path or self.hub.id else ()
-
-    def files(self) -> list[list[Row]]:
-        """Returns the rows of the test problems, and those of the training problems if they are kept apart."""
-        return [limited(self._rows_of(training)) for training in (False, True) if self.has_own_split or not training]
-
-    def _version(self) -> tuple["DataConfig", tuple[object, ...]]:
-        """Returns a key for a cache, which changes when a file does."""
+            return judge([rows], self.schema(Math()), *options)
         paths = [Path(path).expanduser() for path in (self.path, self.train_path, self.answers_path) if path]
         states = [(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.exists()]
-        return replace(self, split=None, limit=None), tuple(states)
+        return replace(self, split=None, limit=None)._judge_files(judge, tuple(states), *options)
+
+    @lru_cache(maxsize=32)  # noqa: B019  # a run asks many times, and `_states` changes when a file does
+    def _judge_files(self, judge: Callable[..., Any], _states: object, *options: Any) -> Any:
+        files = [limited(self._rows_of(training)) for training in (False, True) if self.has_own_split or not training]
+        return judge(files, self.schema(Math()), *options)
 
     def load(
         self, split: Split, limit: int | None = None, *, allow_none: bool = False, task: Task | None = None
     ) -> list[Problem]:
         limit, schema = limit or self.limit, self.schema(task or Math())
         if not (self.path or self.hub.id):
-            if self.template or isinstance(base_task(schema.task), Code | Choice | Label | Calls):
+            if self.template or isinstance(schema.base, Code | Choice | Label | Calls):
                 raise InputError(
                     "The built-in problems are plain arithmetic. For this task or template, set data.path."
                 )
             return self._builtin(split, limit or _BUILTIN_SIZES[split])
-        problems = self._read(schema, training=False)
+        problems = parse_problems(self._rows_of(training=False), schema)
         if split != "all" and not self.has_own_split:
             problems = side(problems, split == "test", self.test_fraction)
         elif split == "train":
             tested = {family(problem.question) for problem in problems}
-            problems = [
-                problem for problem in self._read(schema, training=True) if family(problem.question) not in tested
-            ]
+            training = parse_problems(self._rows_of(training=True), schema)
+            problems = [problem for problem in training if family(problem.question) not in tested]
         if not (problems or allow_none):
             raise InputError(
                 f"No problem of {self.name} falls on the {split} side, since those that differ only in names and "
@@ -166,29 +162,15 @@ class DataConfig:
     def _builtin(self, split: Split, count: int) -> list[Problem]:
         if count > MAX_PROBLEMS:
             raise InputError(f"At most {MAX_PROBLEMS} built-in problems can be made, not {count}.")
-
-        def wanted(problem: Problem) -> bool:
-            return split == "all" or is_held_out(problem.question, self.test_fraction) == (split == "test")
-
-        return list(itertools.islice(filter(wanted, builtin_problems(self.seed)), count))
-
-    def _read(self, schema: Schema, training: bool) -> list[Problem]:
-        return parse_problems(self._rows_of(training), schema)
+        made = builtin_problems(self.seed)
+        if split != "all":
+            made = (each for each in made if is_held_out(each.question, self.test_fraction) == (split == "test"))
+        return list(itertools.islice(made, count))
 
     def _rows_of(self, training: bool) -> Iterator[Row]:
         if path := self.train_path if training else self.path:
             return self.rows(Path(path))
         return _hub_rows(self.hub, self.hub.train if training else self.hub.test)
-
-
-@lru_cache(maxsize=16)  # a run asks many times
-def _inferred(data: DataConfig, _files: tuple[object, ...], own_grader: bool) -> Inferred:
-    return infer_task(data.files(), data.schema(Math()), own_grader=own_grader)
-
-
-@lru_cache(maxsize=16)
-def _labels(data: DataConfig, _files: tuple[object, ...]) -> tuple[str, ...]:
-    return find_labels(data.files(), data.schema(Math()))
 
 
 def digest(problems: Sequence[Problem]) -> str:

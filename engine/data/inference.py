@@ -13,7 +13,6 @@ from branchwise.engine.data.columns.columns import Cell, has_column, text, verba
 from branchwise.engine.data.columns.gold import MISSING, is_prose
 from branchwise.engine.data.columns.notation import damage
 from branchwise.engine.data.columns.programs import has_tests
-from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.columns.roles import count_words, names_labels
 from branchwise.engine.data.columns.schema import Schema
 from branchwise.engine.data.columns.tools import has_calls
@@ -76,7 +75,8 @@ def find_labels(files: Files, schema: Schema, response: str | None = None) -> tu
 
 
 def _require_short_answers(examples: list[_Example]) -> None:
-    prose = [each for each in examples if is_prose(each.answers[0]) and not _is_json(each.answers[0])]
+    prose = [each for each in examples if is_prose(each.answers[0])]
+    prose = [each for each in prose if not isinstance(structure(each.answers[0]), dict | list)]
     if len(prose) > len(examples) / 2:
         raise InputError(
             f"{prose[0].where}: {prose[0].column} is a long text, which hardly any reply will match. Name a column of "
@@ -84,15 +84,11 @@ def _require_short_answers(examples: list[_Example]) -> None:
         )
 
 
-def _is_json(answer: str) -> bool:
-    return isinstance(structure(answer), dict | list)
-
-
 def _examples(rows: Sequence[Row], schema: Schema) -> Iterator[_Example]:
     for row in rows:
         question = ""
         with suppress(InputError):
-            question = read_question(row, schema.columns, schema.template)[1]
+            question = schema.question(row)[1]
         with suppress(InputError):
             has_options = bool(read_options(row) or shuffled_options(row, schema.columns.answer, ""))
             cell = read_answers(row, "answer", schema.columns.answer, _spelled, schema.answer_lists)

@@ -17,7 +17,7 @@ from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.grading import OwnTask, WithGrader
+from branchwise.engine.tasks.grading import base_task
 from branchwise.engine.tasks.label import Label, instruction
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
@@ -163,8 +163,7 @@ def name_of(task: Section) -> str:
 
 
 def section_of(task: Task) -> dict[str, Any]:
-    while isinstance(task, OwnTask | WithGrader):
-        task = task.task
+    task = base_task(task)
     name = next((name for name, kind in _TASKS.items() if type(task) is kind), None)
     arguments = asdict(task) if isinstance(task, Label) else {}
     return {"_target_": target_of(name) if name else type(task).__name__, **arguments}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from branchwise.engine.calls import Conversation
-from branchwise.engine.data.columns.targets import base_task, read_target
+from branchwise.engine.data.columns import Schema
 from branchwise.engine.data.readers import make_row
 from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
@@ -19,7 +19,7 @@ from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.calls import NO_CALL, Calls
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.grading import OwnTask, grade
+from branchwise.engine.tasks.grading import OwnTask, base_task, grade
 from branchwise.engine.tasks.label import Label
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task
@@ -51,7 +51,7 @@ async def verdicts_from(
         if isinstance(label := base_task(task), Label) and label.named(answer) is None:
             raise InputError("The answer must be one of the task's labels.")
         row = {"question": question, "answer": answer}
-        gold = read_target(make_row("The feedback", row), "answer", task)  # as in a data file
+        gold = Schema(task=task).gold(make_row("The feedback", row))  # as in a data file
         problem = Problem("feedback", question, gold.answer, row=row, aliases=gold.answers[1:])
         graded = await grade(task, problem, replies)
         is_empty = is_placeholder(answer) and not isinstance(task, Calls)

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 from itertools import combinations
+from typing import Self
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice
@@ -30,12 +31,26 @@ _ENOUGH = 3  # solutions, to tell that a question has no short answer
 
 @dataclass(frozen=True)
 class Auto(Task):
-    def given(self, question: str) -> Task:
-        return (
-            _Asked(Choice().given(question) if listed_options(question) else None) if _ASKS.search(question) else self
-        )
+    # Set by `given`. A question's lettered lines may be options, or only its parts.
+    asks: bool = field(default=False, repr=False, kw_only=True)  # it may have a short answer
+    choice: Choice | None = field(default=None, repr=False, kw_only=True)
+
+    def given(self, question: str) -> Self:
+        asks = bool(_ASKS.search(question))
+        return replace(self, asks=asks, choice=Choice().given(question) if asks and listed_options(question) else None)
+
+    def cue(self, response: str) -> Cue | None:
+        is_needless = not self.asks or self.extract(response) or marked_answer(response) or fenced_blocks(response)
+        return None if is_needless else Cue()
 
     def extract(self, response: str) -> str | None:
+        answer = self._short_answer(response)
+        if answer and self.choice and not answer.startswith(("{", "[")):
+            return self.choice.extract(answer) or answer
+        return answer
+
+    @staticmethod
+    def _short_answer(response: str) -> str | None:
         """Takes JSON whole, else a short answer that is boxed, announced or all of the reply."""
         reply = reply_of(response).strip()
         for text in (reply, *(block.text for block in fenced_blocks(reply)[-1:] if block.language == "json")):
@@ -61,22 +76,6 @@ class Auto(Task):
         if answer is not None and any(_meaning(gold) == _meaning(answer) for gold in problem.answers):
             return True
         return json_value(answer or "") is None and Math().is_correct(problem, response)
-
-
-@dataclass(frozen=True)
-class _Asked(Auto):
-    """For a question that may have a short answer. Its lettered lines may be options, or only its parts."""
-
-    choice: Choice | None = None
-
-    def extract(self, response: str) -> str | None:
-        answer = super().extract(response)
-        if answer and self.choice and not answer.startswith(("{", "[")):
-            return self.choice.extract(answer) or answer
-        return answer
-
-    def cue(self, response: str) -> Cue | None:
-        return None if self.extract(response) or marked_answer(response) or fenced_blocks(response) else Cue()
 
 
 def _agree(first: str, second: str) -> bool:

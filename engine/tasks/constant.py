@@ -7,7 +7,7 @@ from statistics import fmean
 
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.grading import OwnTask, WithGrader
+from branchwise.engine.tasks.grading import UsersCode, base_task
 from branchwise.engine.tasks.task import Task
 
 
@@ -21,7 +21,7 @@ def constant_outcomes(problems: Sequence[Problem], task: Task) -> list[bool]:
     @cache
     def matches(gold: str) -> bool:
         """The user's own `same` was written for what their `extract` returns, and not for gold answers."""
-        return _folded(gold) == _folded(answer) if isinstance(task, OwnTask | WithGrader) else task.same(gold, answer)
+        return _folded(gold) == _folded(answer) if isinstance(task, UsersCode) else task.same(gold, answer)
 
     return [any(map(matches, own)) for own in golds]
 
@@ -41,9 +41,7 @@ def guessing_pass_at(ks: Sequence[int], problems: Sequence[Problem], task: Task)
 
 def _golds(problems: Sequence[Problem], task: Task) -> list[list[str]]:
     """Tests are no answer, nor is a placeholder that the user's own grading never reads."""
-    base = task
-    while isinstance(base, OwnTask | WithGrader):
-        base = base.task
+    base = base_task(task)
     unread = isinstance(base, Code) or (base is not task and len({problem.answers for problem in problems}) == 1)
     return [[] if unread else [gold for gold in problem.answers if gold.strip()] for problem in problems]
 

@@ -16,10 +16,17 @@ Grader = Callable[[Problem, str], bool | Awaitable[bool]]  # whether a finished 
 
 
 @dataclass(frozen=True)
-class OwnTask(Task):
-    """A task of the user's, whose faults become one message."""
+class UsersCode(Task):
+    """Wraps a task that is graded by code of the user's."""
 
     task: Task
+
+    def is_correct(self, problem: Problem, response: str) -> bool:
+        return run_sync(self.grade(problem, response))
+
+
+class OwnTask(UsersCode):
+    """A task of the user's, whose faults become one message."""
 
     @property
     def is_cued(self) -> bool:
@@ -48,9 +55,6 @@ class OwnTask(Task):
         with blaming("task"):
             return bool(self.task.same(first, second))
 
-    def is_correct(self, problem: Problem, response: str) -> bool:
-        return run_sync(self.grade(problem, response))
-
     async def grade(self, problem: Problem, response: str) -> bool:
         with blaming("task"):
             return await _verdict("task", await self.task.grade(problem, response))
@@ -61,13 +65,12 @@ class OwnTask(Task):
 
 
 @dataclass(frozen=True)
-class WithGrader(Task):
+class WithGrader(UsersCode):
     """If `all_vote`, a response in which the task finds no answer is its own answer.
 
     It has no cue, since the grader must get the response that a user would.
     """
 
-    task: Task
     grader: Grader
     all_vote: bool = False
 
@@ -81,12 +84,13 @@ class WithGrader(Task):
     def same(self, first: str, second: str) -> bool:
         return first == second if self.all_vote else self.task.same(first, second)
 
-    def is_correct(self, problem: Problem, response: str) -> bool:
-        return run_sync(self.grade(problem, response))
-
     async def grade(self, problem: Problem, response: str) -> bool:
         with blaming("grader"):
             return await _verdict("grader", await asyncio.to_thread(self.grader, problem, response))
+
+
+def base_task(task: Task) -> Task:
+    return base_task(task.task) if isinstance(task, UsersCode) else task
 
 
 async def grade(task: Task, problem: Problem, responses: Iterable[str]) -> dict[str, bool]:

@@ -36,10 +36,7 @@ class Text(Task):
     """Without `ignore_case`, articles and punctuation count too."""
 
     ignore_case: bool = True
-
-    @property
-    def is_cued(self) -> bool:
-        return False  # a few words cannot stand for a whole text
+    is_cued = False  # a few words cannot stand for a whole text
 
     def cue(self, response: str) -> Cue | None:
         reply = reply_of(response).strip()

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from branchwise.engine.calls import Conversation
-from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.choice import Choice
 from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.grading import base_task
 from branchwise.engine.tasks.label import Label
 from branchwise.engine.tasks.math import Math
 from branchwise.engine.tasks.task import Task

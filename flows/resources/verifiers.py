@@ -2,12 +2,12 @@
 
 from dataclasses import asdict, replace
 
-from branchwise.engine.data.columns.targets import base_task
 from branchwise.engine.errors import InputError
 from branchwise.engine.generators import identify
 from branchwise.engine.search.decision import require_fit
 from branchwise.engine.search.verifier import Confidence, Verifier
 from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.grading import base_task
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.product import OwnVerifier, Product
 from branchwise.engine.verifiers.public_tests import PublicTests

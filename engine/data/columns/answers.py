@@ -35,7 +35,7 @@ def lists_of_numbers(rows: Sequence[Row], column: str | None) -> AnswerLists | N
     for row in rows:
         if not row.layout.delimiter:
             return None
-        if (cell := find(row, "answer", column, _if_list)) and cell.value:
+        if (cell := find(row, "answer", column, lambda _, cell: _items(cell.value, numbers=True))) and cell.value:
             listed.append((row.where, cell.value))
         elif (cell := find(row, "answer", column, lambda _, cell: cell.value not in ("", "[]"))) and cell.value:
             return None
@@ -45,10 +45,6 @@ def lists_of_numbers(rows: Sequence[Row], column: str | None) -> AnswerLists | N
             "Set data.answer_lists=any or data.answer_lists=whole."
         )
     return "any"
-
-
-def _if_list(_: Row, cell: Cell) -> list[Any] | None:
-    return _items(cell.value, numbers=True)
 
 
 def _items(value: Any, numbers: bool) -> list[Any] | None:

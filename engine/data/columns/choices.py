@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, Literal, NamedTuple
@@ -14,6 +15,7 @@ from branchwise.engine.files import short_digest
 OptionsBy = Literal["text", "from_0", "from_1"]
 
 _LABELLED = re.compile(r"\(?([A-Za-z])(?:\)|[.:](?=\s|$))\s*(.*)", re.DOTALL)
+_BEFORE_A_LETTER = re.compile(r"(?<![\s,;|])[\s,;|]++(?=\(?[B-Zb-z](?:\)|[.:]\s))")
 _WRONG = re.compile(r"(?:(?:incorrect|wrong)_(?:answer|option|choice)|distractor)s?_?\d*")
 _OWN_COLUMNS = [
     [f"{prefix}{mark}" for mark in marks]
@@ -46,9 +48,7 @@ def read_options(row: Row) -> Options | None:
             f"{row.where}: {cell.name} must hold 2 to 26 options, none of them empty, not {texts!r:.80}. "
             'Write a list such as ["red", "blue"], or rename the column if it holds no options.'
         )
-    marks = [
-        found for letter, item in zip(ascii_uppercase, texts, strict=False) if (found := _own_letter(item, letter))
-    ]
+    marks = list(filter(None, map(_own_letter, texts, ascii_uppercase)))
     return Options(cell.name, [found[2] for found in marks] if len(marks) == len(texts) else texts, labels)
 
 
@@ -102,11 +102,7 @@ def _listed(row: Row, cell: Cell) -> list[tuple[Any, Any]]:
     """Pairs of a label and an option."""
     value = structure(cell.value)
     if isinstance(value, str):
-        lettered = (
-            re.split(r"(?<![\s,;|])[\s,;|]++(?=\(?[B-Zb-z](?:\)|[.:]\s))", value)
-            if _own_letter(value.strip(), "A")
-            else []
-        )
+        lettered = _BEFORE_A_LETTER.split(value) if _own_letter(value.strip(), "A") else []
         splits = [lettered, *(value.split(mark) for mark in "\n|;")]
         value = [item for item in next((items for items in splits if len(items) > 1), [value]) if item.strip()]
     if isinstance(value, dict):
@@ -148,18 +144,15 @@ def _by_label(answer: str, options: Options) -> str | None:
     return _among(found[1] if found and (not found[2] or _among(found[2], options.texts)) else answer, options.labels)
 
 
-def _by_position(first: int) -> Callable[[str, Options], str | None]:
-    def read(answer: str, options: Options) -> str | None:
-        named_from_0 = re.match(r"\w+0,", options.column)
-        return None if first and named_from_0 else _among(answer, [str(first + at) for at in range(len(options.texts))])
-
-    return read
+def _by_position(first: int, answer: str, options: Options) -> str | None:
+    named_from_0 = re.match(r"\w+0,", options.column)
+    return None if first and named_from_0 else _among(answer, [str(first + at) for at in range(len(options.texts))])
 
 
 _READINGS: dict[str, Callable[[str, Options], str | None]] = {
     "labels": _by_label,
     "text": lambda answer, options: _among(answer, options.texts) or _by_label(answer, options),
-    "from_0": _by_position(0),
-    "from_1": _by_position(1),
+    "from_0": partial(_by_position, 0),
+    "from_1": partial(_by_position, 1),
 }
 _MEANINGS = {"text": "the options' own text", "from_0": "positions from 0", "from_1": "positions from 1"}

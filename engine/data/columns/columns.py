@@ -11,21 +11,11 @@ from typing import Any, NamedTuple
 from branchwise.engine.data.readers import Row, clean_text, field_name, structure
 from branchwise.engine.errors import InputError
 
+_ASKING = "input prompt query", "instruction", "messages"
 # The first group with a name in the row is used. The names in one group are rivals, and must agree.
 _USUAL_NAMES = {
-    "question": (
-        "question.stem question_stem",
-        "question problem question_text problem_text",
-        "input prompt query",
-        "instruction",
-        "messages",
-    ),
-    "code_question": (
-        "text question problem description question_content",
-        "input prompt query",
-        "instruction",
-        "messages",
-    ),
+    "question": ("question.stem question_stem", "question problem question_text problem_text", *_ASKING),
+    "code_question": ("text question problem description question_content", *_ASKING),
     "answer": (
         "answer final_answer correct_answer gold_answer expected_answer target ground_truth gold answer_key answerkey",
         "reward_model.ground_truth.target",
@@ -36,11 +26,7 @@ _USUAL_NAMES = {
         "answers gold_answers golden_answers possible_answers accepted_answers",
     ),
     "aliases": ("answer_aliases",),
-    "choice": (
-        "label",
-        "correct",
-        "answer_index cop",
-    ),  # these name the answer only beside options: elsewhere they are verdicts
+    "choice": ("label", "correct", "answer_index cop"),  # the answer beside options, and elsewhere a verdict
     "choices": ("choices options endings", "question.choices"),
     "tests": ("test_list tests test",),
     "tools": ("tools", "functions", "function"),
@@ -53,11 +39,8 @@ _USUAL_NAMES = {
     "response": ("response", "completion output generation prediction model_output model_response model_answer"),
 }
 _GROUPS = {role: [group.split() for group in groups] for role, groups in _USUAL_NAMES.items()}
-_SETTINGS = {role: role for role in ("question", "answer", "id", "response")} | {
-    "code_question": "question",
-    "tests": "answer",
-    "calls": "answer",
-}
+_SETTINGS = {role: role for role in ("question", "answer", "id", "response")}
+_SETTINGS |= {"code_question": "question", "tests": "answer", "calls": "answer"}
 _ABSENT = object()
 _DEBRIS = re.compile(r"\x1b\[[\d;]*m|\0")  # a terminal's colours, and the padding of fixed-width exports
 # In JSON that someone typed, the \f of \frac or the \t of \times has become a control character.
@@ -89,11 +72,8 @@ def usual_names(*roles: str) -> set[str]:
 
 def header_names(*chosen: str | None) -> set[str]:
     """The names that mark a line as a table's header."""
-    names = [
-        *usual_names("question", "answer", "response", "tests"),
-        "question_content",
-        *(field_name(name) for name in chosen if name),
-    ]
+    names = usual_names("question", "answer", "response", "tests") | {"question_content"}
+    names |= {field_name(name) for name in chosen if name}
     return {*names, *(_path(name)[0] for name in names)}
 
 

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from branchwise.engine.data.columns.answers import AnswerLists, read_answers
-from branchwise.engine.data.columns.choices import Options, OptionsBy, choose_letters, read_options, shuffled_options
-from branchwise.engine.data.columns.columns import Cell, require, text
+from branchwise.engine.data.columns.choices import Options, OptionsBy, choose_letters
+from branchwise.engine.data.columns.columns import Cell, text
 from branchwise.engine.data.columns.notation import DecimalMark, with_point
 from branchwise.engine.data.columns.programs import Tests
 from branchwise.engine.data.readers import Row
@@ -31,17 +30,6 @@ class Gold:
     def answer(self) -> str:
         """Returns the first answer, which is empty if the row has none."""
         return self.answers[0] if self.answers else ""
-
-
-def read_gold(row: Row, column: str | None, seed: str | None = None, lists: AnswerLists | None = None) -> Gold:
-    options = read_options(row)
-    cell = read_answers(row, "answer", column, final, lists)
-    if not options and seed is not None and (options := shuffled_options(row, column, seed)):
-        return Gold(row.where, cell.name if cell else options.column, (str(options.right),), options)
-    if options and not (column or (cell and cell.value and cell.name != options.column)):
-        cell = read_answers(row, "choice", None, final, lists) or cell
-    name, answers = cell or require(row, "answer", column)
-    return Gold(row.where, name, answers, options)
 
 
 def settle(golds: Sequence[Gold], mark: DecimalMark | None, options_by: OptionsBy | None) -> None:

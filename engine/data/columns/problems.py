@@ -4,13 +4,12 @@ import itertools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from branchwise.engine.data.columns.columns import find, require
 from branchwise.engine.data.columns.gold import Gold, is_prose, settle
 from branchwise.engine.data.columns.notation import DecimalMark, decimal_mark, require_intact
 from branchwise.engine.data.columns.schema import Schema
-from branchwise.engine.data.columns.targets import base_task, interprets_gold, is_users_own, needs_gold, read_target
 from branchwise.engine.data.columns.unused import Unused
 from branchwise.engine.data.notices import notify
 from branchwise.engine.data.readers import Row
@@ -18,6 +17,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.choice import Choice, chosen_letters
 from branchwise.engine.tasks.code import Code
+from branchwise.engine.tasks.grading import UsersCode
 from branchwise.engine.tasks.label import Label
 
 MAX_PROBLEMS = 2_000_000
@@ -27,14 +27,8 @@ ROWS_PER_UNANSWERED = 1000
 _TYPED = ("Parquet", "objects")
 
 
-class _Parsed(NamedTuple):
-    problem: Problem  # with no answer yet, and no id unless the row has one
-    gold: Gold
-    columns: dict[str, str]  # by role
-
-
 def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
-    task, read, unused = schema.task, limited(rows), Unused()
+    read, unused = limited(rows), Unused()
     found: dict[str, tuple[Problem, Gold]] = {}
     fitted = schema.fitted(read)
     for number, row in enumerate(read):
@@ -48,7 +42,7 @@ def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
         found[key] = problem, gold
         unused.add(row, columns, problem.question)
     # A program's long columns hold its solution, and the user's own code may read any.
-    if not (schema.template or schema.columns.question or is_users_own(task) or isinstance(task, Code)):
+    if not (schema.template or schema.columns.question or isinstance(schema.task, UsersCode | Code)):
         unused.require_no_context()
     unused.report()
     delimiter = read[0].layout.delimiter if read else None
@@ -56,26 +50,26 @@ def parse_problems(rows: Iterable[Row], schema: Schema) -> list[Problem]:
     return [
         replace(problem, id=key, answer=gold.answer, aliases=gold.answers[1:])
         for key, (problem, gold) in found.items()
-        if gold.answers or not needs_gold(task)
+        if gold.answers or not schema.needs_gold
     ]
 
 
 def columns_used(row: Row, schema: Schema) -> dict[str, str]:
     """Returns the columns that `parse_problems` takes for each role, given a schema that is fitted to the file."""
-    return {"id": "the row's number"} | _parse(row, schema).columns
+    return {"id": "the row's number"} | _parse(row, schema)[2]
 
 
 def settle_for(schema: Schema, golds: list[Gold], delimiter: str | None, unanswered: int = 0) -> None:
     """Reads the gold answers of a file together. So many may be `unanswered`."""
-    task = base_task(schema.task)
-    if needs_gold(schema.task):
+    task = schema.base
+    if schema.needs_gold:
         _require_answers(golds, unanswered)
         for where, answer in _cells([gold for gold in golds if delimiter and not gold.options]):
-            require_intact(where, answer, number=interprets_gold(task))
-    if interprets_gold(task):
+            require_intact(where, answer, number=schema.interprets_gold)
+    if schema.interprets_gold:
         settle(golds, mark_of(schema, golds, delimiter), schema.options_by)
         prose = [gold for gold in golds if is_prose(gold.answer)]
-        if len(prose) > unanswered and not is_users_own(schema.task):
+        if len(prose) > unanswered and task is schema.task:
             raise InputError(
                 f"{prose[0].where}: {prose[0].column} is a long text with no final answer marked by ####, \\boxed{{}} "
                 "or 'The answer is'. Mark it, name another column with data.columns.answer=NAME, or set task=text."
@@ -83,7 +77,7 @@ def settle_for(schema: Schema, golds: list[Gold], delimiter: str | None, unanswe
     for where, answer in _cells(golds):
         if isinstance(task, Choice) and not chosen_letters(answer):
             raise InputError(f"{where}: task=choice needs options, or a letter as the answer, not {answer!r:.60}.")
-        if isinstance(task, Label) and needs_gold(schema.task) and not task.named(answer):
+        if isinstance(task, Label) and schema.needs_gold and not task.named(answer):
             raise InputError(
                 f"{where}: the answer {answer!r:.60} is not one of task.labels: {', '.join(task.labels):.300}."
             )
@@ -105,16 +99,16 @@ def as_json(row: Row) -> dict[str, Any]:
     return dict(json.loads(json.dumps(row.original, default=str))) if row.layout.container in _TYPED else row.original
 
 
-def _parse(row: Row, schema: Schema) -> _Parsed:
-    columns, task = schema.columns, schema.task
+def _parse(row: Row, schema: Schema) -> tuple[Problem, Gold, dict[str, str]]:
+    """Returns the problem with no answer yet, its gold answers, and the columns by role."""
     names, question = schema.question(row)
-    gold = read_target(row, columns.answer, task, f"{schema.seed}:{question}", schema.answer_lists)
-    key = require(row, "id", columns.id) if columns.id else find(row, "id")
+    gold = schema.gold(row, f"{schema.seed}:{question}")
+    key = require(row, "id", schema.columns.id) if schema.columns.id else find(row, "id")
     if key and not key.value:
         raise InputError(f"{row.where} has nothing under {key.name}. Give each problem an id, or remove the column.")
     level, public = find(row, "difficulty"), gold.tests.public if gold.tests else None
     if gold.options:
-        question = gold.options.after(question, by_letter=interprets_gold(task))
+        question = gold.options.after(question, by_letter=schema.interprets_gold)
     if gold.tests:
         question = gold.tests.ask(question)
     used = {
@@ -126,7 +120,7 @@ def _parse(row: Row, schema: Schema) -> _Parsed:
     }
     known = (level.value or None) if level else None, public.dumps() if public else None
     problem = Problem(key.value if key else "", question, "", *known, as_json(row))
-    return _Parsed(problem, gold, {role: name for role, name in used.items() if name})
+    return problem, gold, {role: name for role, name in used.items() if name}
 
 
 def limited(rows: Iterable[Row]) -> list[Row]:

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from branchwise.engine.data.columns.calls import Examples
 from branchwise.engine.data.columns.cases import as_call, as_streams, holds_cases, read_cases
 from branchwise.engine.data.columns.columns import Cell, find, verbatim
+from branchwise.engine.data.columns.examples import Examples
 from branchwise.engine.data.readers import Row, field_name, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.code.suite import Suite

@@ -58,11 +58,8 @@ def _named(row: Row, name: str, setting: str) -> Cell:
 
 def _laid_out(row: Row, cell: Cell) -> str:
     """A list has a line for each item, and a list of lists is a table."""
-    value: Any = (
-        structure(cell.value)
-        if row.layout.delimiter and re.match(r"""\s*\[\s*[\["']""", str(cell.value))
-        else cell.value
-    )
+    is_spelled = row.layout.delimiter and re.match(r"""\s*\[\s*[\["']""", str(cell.value))
+    value = structure(cell.value) if is_spelled else cell.value
     turns = isinstance(value, list) and value and all(isinstance(item, dict) and "role" in item for item in value)
     if turns and len(value) > 1:
         return "\n".join(f"{turn['role']}: {_plain(turn.get('content'))}" for turn in value)

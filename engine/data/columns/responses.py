@@ -11,7 +11,6 @@ from branchwise.engine.data.columns.gold import Gold
 from branchwise.engine.data.columns.notation import with_point
 from branchwise.engine.data.columns.problems import as_json, limited, mark_of, settle_for
 from branchwise.engine.data.columns.schema import Schema
-from branchwise.engine.data.columns.targets import interprets_gold, read_target
 from branchwise.engine.data.columns.tools import read_reply
 from branchwise.engine.data.readers import Row
 from branchwise.engine.errors import InputError
@@ -30,11 +29,11 @@ def regrade(
     read = limited(rows)
     schema = (schema or Schema()).fitted(read, response or "")
     task = schema.task
-    as_reply = text if interprets_gold(task) else read_reply if isinstance(task, Calls) else verbatim
+    as_reply = text if schema.interprets_gold else read_reply if isinstance(task, Calls) else verbatim
     responses = [require(row, "response", response, as_reply).value for row in read]
-    golds = [read_target(row, schema.columns.answer, task, lists=schema.answer_lists) for row in read]
+    golds = list(map(schema.gold, read))
     delimiter = read[0].layout.delimiter if read else None
-    if delimiter == ";" and interprets_gold(task):  # the spreadsheet also wrote any response that is a bare number
+    if delimiter == ";" and schema.interprets_gold:  # the spreadsheet also wrote any response that is a bare number
         cells = [(row.where, each) for row, each in zip(read, responses, strict=True)]
         schema = replace(schema, decimal_mark=mark_of(schema, golds, delimiter, cells))
         responses = list(map(with_point, responses)) if schema.decimal_mark == "comma" else responses

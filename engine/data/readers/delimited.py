@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -36,11 +36,7 @@ def delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))  # it has no setting for one reader
     lines = _lines(path, file)
     head = list(itertools.islice(lines, MAX_HEADER_LINE))
-    start, delimiter, header = (
-        _given_header(head, reading.header, delimiters)
-        if reading.header
-        else _find_header(path, head, reading, delimiters)
-    )
+    start, delimiter, header = _find_header(path, head, reading, delimiters)
     if not header:
         if not all(_NO_VALUE.fullmatch(line) for line in lines):
             raise InputError(f"{path} has no header in its first {MAX_HEADER_LINE} lines. Remove the blank ones.")
@@ -86,19 +82,12 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _given_header(head: list[str], header: Sequence[str], delimiters: str) -> tuple[int, str, list[str]]:
-    """Chooses the delimiter that cuts the most rows into as many cells as there are names."""
-
-    def fitting(delimiter: str) -> int:
-        return sum(
-            len(record) == len(header) for record in csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        )
-
-    return 0, max(delimiters, key=fitting), list(header)
-
-
 def _find_header(path: Path, head: list[str], reading: Reading, delimiters: str) -> tuple[int, str, list[str]]:
     """The line and the delimiter that give the most known names. Prose has too many commas for `csv.Sniffer`."""
+    if reading.header:  # then the delimiter is that which cuts the most rows into as many cells as there are names
+        widths = {each: list(map(len, csv.reader(head, delimiter=each, skipinitialspace=True))) for each in delimiters}
+        header = list(reading.header)
+        return 0, max(widths, key=lambda delimiter: widths[delimiter].count(len(header))), header
     best, found = (0, 0, 0, 0), (0, ",", list[str]())
     for (number, line), delimiter in itertools.product(enumerate(head, 1), delimiters):
         if _NO_VALUE.fullmatch(line):

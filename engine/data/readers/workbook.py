@@ -70,11 +70,7 @@ def _sheet(path: Path, sheets: list[Any], reading: Reading) -> Any:
 def _text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, datetime.datetime):
-        if cell.number_format.lower() in (
-            "d-mmm",
-            "dd-mmm",
-            "mm-dd",
-        ):  # as Excel shows a fraction that it took for a date
+        if cell.number_format.lower() in ("d-mmm", "dd-mmm", "mm-dd"):  # a fraction that Excel took for a date
             return f"{value.day}-{value:%b}"
         return str(value).removesuffix(" 00:00:00")
     if isinstance(value, datetime.time):

@@ -29,20 +29,13 @@ def names_in(source: str) -> Names:
     """Raises as `parse` does."""
     with _parser():
         module = symtable.symtable(source, "<source>", "exec")
-    defined, imported, used = set[str](), set[str](), set[str]()
-    scopes = [module]
+    scopes, symbols = [module], list[symtable.Symbol]()
     for scope in scopes:
         scopes += scope.get_children()
-        for symbol in scope.get_symbols():
-            if scope is module or symbol.is_global():
-                roles = (
-                    (defined, symbol.is_assigned()),
-                    (imported, symbol.is_imported()),
-                    (used, symbol.is_referenced()),
-                )
-                for names, has_role in roles:
-                    names.update([symbol.get_name()] * has_role)
-    return Names(frozenset(defined), frozenset(imported), frozenset(used - defined - imported))
+        symbols += [symbol for symbol in scope.get_symbols() if scope is module or symbol.is_global()]
+    roles = symtable.Symbol.is_assigned, symtable.Symbol.is_imported, symtable.Symbol.is_referenced
+    defined, imported, used = (frozenset(symbol.get_name() for symbol in filter(role, symbols)) for role in roles)
+    return Names(defined, imported, used - defined - imported)
 
 
 def imports_in(tree: ast.AST) -> Iterator[tuple[ast.Import | ast.ImportFrom, bool]]:

@@ -112,11 +112,8 @@ def _forms(suite: Suite, program: str) -> list[str]:
 
 def _passes_case(sandbox: Sandbox, suite: Suite, program: str, given: str, expected: str) -> bool:
     """The expected output never enters the sandbox."""
-    job = {
-        "mode": "call" if suite.function else "script",
-        "function": suite.function,
-        "programs": _forms(suite, program),
-    }
+    mode = "call" if suite.function else "script"
+    job = {"mode": mode, "function": suite.function, "programs": _forms(suite, program)}
     if not (run := sandbox.run(job, stdin=given)).succeeded:
         return False
     if not suite.function:

@@ -28,9 +28,8 @@ _COMMENTED = re.compile(
 _OPERATION = re.compile(r"\\[a-zA-Z]|[*^+]|\d [-/] \d")
 _UNIT = re.compile(rf" {WORD.pattern}(?![^{{]*\}})")  # a word outside braces
 _NAMED_PART = re.compile(r"\\(?:begin|end|text)\{[^{}]*\}")
-_NOT_DIGITS = re.compile(
-    r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)|\d:\d\b"
-)  # a term whose value is none of its numbers
+# A term whose value is none of its numbers.
+_NOT_DIGITS = re.compile(r"\\(?:sqrt|[dt]?frac|pi)|\^|\d,\d\d?(?!\d)|\d:\d\b")
 
 
 def final_answer(response: str, question: str = "") -> str | None:
@@ -159,12 +158,8 @@ def _guessed(reply: str, question: str) -> str | None:
         return last
     if letter := option_chosen_in(last):
         return letter
-    if (
-        len(lines) == 1
-        and len(words_of(last)) <= _SHORT_PHRASE
-        and last[1:]
-        and last.rstrip("!").translate(_JOINERS).isalpha()
-    ):
+    is_phrase = len(words_of(last)) <= _SHORT_PHRASE and last.rstrip("!").translate(_JOINERS).isalpha()
+    if len(lines) == 1 and len(last) > 1 and is_phrase:
         return last.rstrip("!")
     if is_bare(ending) and last.isascii() and ("+" in last or not main_number(last)):
         return last.strip("$")

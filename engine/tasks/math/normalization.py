@@ -7,16 +7,8 @@ from branchwise.engine.tasks.math.numbers import plain_digits
 from branchwise.engine.tasks.prose import without_emphasis
 
 _SIGNS = {"\u00d7": r"\times ", "\u00b7": r"\cdot ", "\u22c5": r"\cdot ", "÷": r"\div ", "±": r"\pm ", "π": r"\pi "}
-_SIGNS |= {
-    "∞": r"\infty ",
-    "≤": r"\le ",
-    "≥": r"\ge ",
-    "≠": r"\ne ",
-    "\u222a": r"\cup ",
-    "\u2044": "/",
-    "θ": r"\theta ",
-}
-_SIGNS |= dict.fromkeys("\u00a0\u2009\u202f", " ") | {"℃": "°C", "℉": "°F", "【": "[", "】": "]"}
+_SIGNS |= {"∞": r"\infty ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "\u222a": r"\cup ", "θ": r"\theta "}
+_SIGNS |= dict.fromkeys("\u00a0\u2009\u202f", " ") | {"℃": "°C", "℉": "°F", "【": "[", "】": "]", "\u2044": "/"}
 _TRANSLATION = str.maketrans(_SIGNS)
 _POWER = re.compile("[⁻⁰¹²³⁴-⁹ⁿ]+")
 _VULGAR = re.compile("(\\d?)([¼-¾⅐-⅞])")

@@ -2,9 +2,8 @@
 
 import ast
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeGuard
 
 from branchwise.engine.tasks.code.syntax import parse
 
@@ -16,8 +15,7 @@ class Examples:
         self._function = function
         self._checks = [node.test for node in ast.walk(parse(script)) if isinstance(node, ast.Assert)]
         self._types: dict[int, list[set[type]]] = {}  # by argument and depth
-        for call in (node for check in self._checks for node in ast.walk(check) if self._is_call(node)):
-            assert isinstance(call, ast.Call)
+        for call in self._calls(function):
             for position, argument in enumerate(call.args):
                 with suppress(ValueError, TypeError):
                     self._note(self._types.setdefault(position, []), [ast.literal_eval(argument)])
@@ -29,15 +27,13 @@ class Examples:
     def comparison(self, reference: str) -> str:
         """Returns `Suite.compare`. Order counts unless an example ignores it or the reference takes it from a set."""
         bare = [check.operand if isinstance(check, ast.UnaryOp) else check for check in self._checks]
-        if bare and all(map(self._is_call, bare)):
+        if bare and all(_is_call(check, self._function) for check in bare):
             return "truth"
-        as_sets = (
-            node for check in self._checks for node in _calls(check, "set") if any(map(self._is_call, node.args))
-        )
-        return "set" if any(as_sets) or self._lists_a_set(reference) else ""
+        as_set = any(_is_call(argument, self._function) for call in self._calls("set") for argument in call.args)
+        return "set" if as_set or self._lists_a_set(reference) else ""
 
-    def _is_call(self, node: ast.AST) -> bool:
-        return _is_call(node, self._function)
+    def _calls(self, name: str) -> list[ast.Call]:
+        return [node for check in self._checks for node in ast.walk(check) if _is_call(node, name)]
 
     def _lists_a_set(self, reference: str) -> bool:
         functions = [node for node in parse(reference).body if getattr(node, "name", None) == self._function]
@@ -78,18 +74,12 @@ def _tagged(value: Any, types: list[set[type]]) -> Any:
     return value
 
 
-def _is_call(node: ast.AST | None, *names: str) -> bool:
+def _is_call(node: ast.AST | None, *names: str) -> TypeGuard[ast.Call]:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in names
-
-
-def _calls(tree: ast.AST, name: str) -> Iterator[ast.Call]:
-    return (node for node in ast.walk(tree) if isinstance(node, ast.Call) and _is_call(node, name))
 
 
 def _is_built(node: ast.expr | None, *kinds: str, of: str | None = None) -> bool:
     """Says whether it is a call such as `list(set(a) - set(b))`, or an operation on such calls."""
     if isinstance(node, ast.BinOp):
         return all(_is_built(side, *kinds, of=of) for side in (node.left, node.right))
-    return (
-        isinstance(node, ast.Call) and _is_call(node, *kinds) and (not of or any(_is_built(a, of) for a in node.args))
-    )
+    return _is_call(node, *kinds) and (not of or any(_is_built(argument, of) for argument in node.args))
