@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from branchwise.engine.serving.metrics import Metrics
 from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError
-from branchwise.engine.serving.protocol.requests import refusal_of
+from branchwise.engine.serving.protocol.strict import refusal_of
 
 MAX_BODY_BYTES = 2**20
 _BODY_SECONDS = 30

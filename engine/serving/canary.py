@@ -6,6 +6,7 @@ import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from branchwise.engine.calls import join_calls
 from branchwise.engine.errors import InputError, TooLongError, first_line
 from branchwise.engine.problem import Problem
 from branchwise.engine.search.node import with_stated
@@ -148,7 +149,7 @@ async def _marks(problems: Mapping[int, Problem], attempts: Sequence[Attempt], t
 def _answered(found: Outcome) -> str:
     """Returns the reply as the task reads it, with any cued answer."""
     cue = "".join(step.cue for step in found.search.tree or () if step.path == found.search.path)
-    return with_stated(found.solutions[0].text, cue)
+    return with_stated(join_calls(found.solutions[0].text, found.solutions[0].calls), cue)
 
 
 def _cost(attempts: Sequence[Attempt]) -> dict[str, float]:

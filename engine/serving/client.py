@@ -7,6 +7,7 @@ from typing import Any
 import httpx
 from pydantic import TypeAdapter
 
+from branchwise.engine.calls import Call, Conversation, join_calls
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, TooLongError, WorkerError, first_line
@@ -31,17 +32,19 @@ class Client:
         if "strategies" not in self.card:
             raise InputError(f"{self.url} is not a Branchwise gateway. Check url.")
 
-    async def search(self, question: str, **fields: Any) -> Result:
+    async def search(self, question: str, calls: bool = False, **fields: Any) -> Result:
+        """With `calls`, the question may be a `Conversation`."""
         body = {"model": ANY_MODEL, "messages": [{"role": "user", "content": question}], "include": ["tree", "steps"]}
+        if calls and (conversation := Conversation.loads(question)):
+            body |= vars(conversation)
         reply = await self._request("POST", "chat/completions", json=body | fields)
         found = reply["search"]
         if found["release"] != self.card["release"]:
             raise InputError(f"{self.url} has changed to {reply['model']} with {found['verifier']}. Start a new run.")
         self.cut_short += found["deadline_reached"]
         message = reply["choices"][0]["message"]
-        return _RESULT.validate_python(
-            found | {"response": message["content"], "reasoning": message.get("reasoning_content")}
-        )
+        response = join_calls(message["content"] or "", list(map(Call.of, message.get("tool_calls", ()))))
+        return _RESULT.validate_python(found | {"response": response, "reasoning": message.get("reasoning_content")})
 
     async def _request(self, method: str, route: str, **options: Any) -> Any:
         headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}

@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from branchwise.engine.calls import CALL_STARTS
 from branchwise.engine.cascade import is_final
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, PluginError, TooLongError
 from branchwise.engine.ipc.heartbeat import Pulse
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
-from branchwise.engine.models.grammar import compile_schema
 from branchwise.engine.search.algorithms import Greedy
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.forecast import History
-from branchwise.engine.search.generator import Generator
+from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
@@ -86,13 +87,19 @@ class GeneratorWorker(Service):
             # The request's strategy and budget are for the last stage, and no text is certain before it.
             own, cheap = made.of_stage(stage), replace(query, strategy=None, budget=None, streams_text=False)
             name, tree = await _tree(own, stage.engine.generator, stage.engine.history, None, cheap)
-            result, found = await self._run(request, name, own, tree, cheap, progress, ends, spent)
+            result, found = await self._run(
+                request, name, own, stage.engine.generator, tree, cheap, progress, ends, spent
+            )
             assert stage.threshold is not None
             if found.search.deadline_reached or is_final(result.answer, result.score, stage.threshold):
                 return found
+            if query.most_tokens:
+                query = replace(query, most_tokens=query.most_tokens - tree.budget.spent)
+                if not query.most_tokens:
+                    return found
             spent = result.usage
         name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), query)
-        _, found = await self._run(request, name, made, tree, query, progress, ends, spent)
+        _, found = await self._run(request, name, made, self._generator, tree, query, progress, ends, spent)
         return found
 
     async def _run(
@@ -100,6 +107,7 @@ class GeneratorWorker(Service):
         request: str,
         name: str,
         made: Profile,
+        generator: Generator,
         tree: Tree,
         query: Query,
         progress: bool,
@@ -110,7 +118,8 @@ class GeneratorWorker(Service):
         async with AsyncExitStack() as stack:
             if query.streams_text and query.n == 1 and writes_one_solution(tree.strategy):
                 send = partial(self._send_progress, request, tree)
-                tree.policy.listener = TextStream(send, tree.prompt.stop, query.raw, tree.root.thinking)
+                stops = (*tree.prompt.stop, *(CALL_STARTS if tree.prompt.tools(query.question) else ()))
+                tree.policy.listener = TextStream(send, stops, query.raw, tree.root.thinking)
             elif progress:
                 stack.callback(asyncio.create_task(self._report(request, tree)).cancel)
             cached = 0
@@ -124,7 +133,7 @@ class GeneratorWorker(Service):
             await tree.halt()
             result = await conclude(tree)
             chosen = next(node for node in tree.root.walk() if node.path == result.path)
-            solutions = choices(tree, chosen, query.n, query.raw)
+            solutions = choices(tree, chosen, query, generator)
         result = replace(result, usage=result.usage + spent)
         left_out = [field for part, fields in _INCLUDED.items() if part not in query.include for field in fields]
         search = SearchReport(
@@ -181,13 +190,16 @@ async def _as_own_fault(method: Callable[..., Awaitable[Any]], /, **arguments: A
 async def _tree(
     made: Profile, generator: Generator, history: History, remote: Verifier | None, query: Query
 ) -> tuple[str, Tree]:
-    name, strategy = made.strategy_for(query)
-    engine = Engine(generator, made.prompt_for(query, generator.tokenizer), history)
-    if query.json_schema is not None:  # compiled now, on a thread, so that the tree finds it ready
-        await asyncio.to_thread(compile_schema, query.json_schema, generator.tokenizer)
+    engine = Engine(generator, prompt := made.prompt_for(query, generator.tokenizer), history)
+    name, strategy = made.strategy_for(query, prompt)
     size = len(query.text) + len(str(query.template_args))
     question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
-    return name, engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
+    if Capability.WEIGHTS in generator.capabilities and prompt.is_constrained(question):
+        await asyncio.to_thread(Constraints.of, prompt, generator.tokenizer, question)  # so the tree finds it compiled
+    tree = engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
+    if query.logits:
+        tree.policy.adjust(query.logits)
+    return name, tree
 
 
 def _encode(engine: Engine, query: Query) -> tuple[str, Sequence[int]]:

@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
+from branchwise.engine.calls import Call
+from branchwise.engine.search.logit_options import LogitOptions
 from branchwise.engine.search.node import Stop
 from branchwise.engine.search.result import Step, Usage
 
@@ -21,12 +23,16 @@ class Query:
     history: Sequence[Mapping[str, str]] = ()  # the turns before it
     raw: bool = False  # the question is the whole prompt
     tokens: Sequence[int] | None = None  # the whole prompt, in place of the question
+    calls: bool | None = None  # the question is a `Conversation`
     strategy: str | None = None
     budget: int | None = None
-    max_tokens: int | None = None
+    most_tokens: int | None = None  # a bound on the budget, over all the stages of a cascade
+    max_tokens: int | None = None  # of one solution
+    reasons: bool = True  # if not, there is no thought and no search
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None  # 0 for all
+    logits: LogitOptions | None = None
     seed: int | None = None
     n: int = 1
     stop: Sequence[str] = ()
@@ -50,11 +56,26 @@ class Progress(BaseModel):
     budget: int | None
 
 
+class Alternative(BaseModel):
+    token: str
+    bytes: list[int]
+    logprob: float
+
+
+class Logprob(Alternative):
+    top_logprobs: list[Alternative]
+
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
 class Solution(BaseModel):
     text: str
     reasoning: str | None
     text_tokens: int
-    finish_reason: Literal["stop", "length"]
+    calls: list[Call] = []  # that follow the text
+    logprobs: list[Logprob] | None = None  # of the text
+    finish_reason: FinishReason
     path: tuple[int, ...]
 
 

@@ -16,6 +16,7 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
 from branchwise.engine.serving.messages import Query
 from branchwise.engine.tasks.auto import Auto
+from branchwise.engine.tasks.calls import Calls
 from branchwise.engine.tasks.grading import OwnTask
 
 Settings = TypeVar("Settings", Prompt, Sampling, Strategy)
@@ -57,29 +58,44 @@ class Profile:
         )
 
     def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
-        prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos)
+        prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos, calls=query.calls)
         prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
         prompt = replace(prompt, cue=False) if query.raw else prompt  # a raw prompt is continued, and not answered
+        if not query.reasons:  # the budget closes a thought that the template cannot turn off
+            arguments = {**(prompt.template_args or {}), "enable_thinking": False}
+            prompt = replace(prompt, cue=False, min_thinking=0, thinking_budget=0, template_args=arguments)
         template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
         for name, value in arguments.items():
             if value and name not in template and not (name == "today" and "strftime_now" in template):
                 raise InputError(f"chat_template_kwargs has {name!r:.80}, which this model's template does not read.")
         return replace(prompt, template_args={**(prompt.template_args or {}), **arguments}) if arguments else prompt
 
-    def strategy_for(self, query: Query) -> tuple[str, Strategy]:
+    def strategy_for(self, query: Query, prompt: Prompt) -> tuple[str, Strategy]:
         name = query.strategy or next(iter(self.strategies))
         strategy = self.strategies[name]
         sampling = _with(strategy.sampling, temperature=query.temperature, top_p=query.top_p)
         sampling = sampling if query.top_k is None else replace(sampling, top_k=query.top_k or None)
         strategy = _with(strategy, budget=query.budget, seed=query.seed, sampling=sampling)
-        if query.json_schema is not None and not isinstance(strategy.task, OwnTask):
-            strategy = replace(strategy, task=Auto())  # which votes by value
+        if not isinstance(strategy.task, OwnTask):
+            by_value = Calls() if prompt.tools(query.question) else None if query.json_schema is None else Auto()
+            strategy = _with(strategy, task=by_value)
+        is_sampled = query.temperature or query.n > 1
+        if not (query.reasons or query.strategy):
+            name = "best_of_n" if is_sampled else "greedy"
+            strategy = replace(strategy, search=BestOfN(query.n) if is_sampled else Greedy())
         # Every branch would be the same. A user's algorithm may have temperatures of its own.
         if (sampling.temperature == 0 or sampling.top_k == 1) and type(strategy.search).__module__.startswith(_OURS):
             name, strategy = "greedy", replace(strategy, search=Greedy())
-        if query.budget is None and query.max_tokens and (query.ignore_eos or writes_one_solution(strategy)):
-            strategy = replace(strategy, budget=max(strategy.budget or 0, min(query.max_tokens, self.max_budget)))
-        return name, strategy
+        return name, replace(strategy, budget=self._budget(query, prompt, strategy))
+
+    def _budget(self, query: Query, prompt: Prompt, strategy: Strategy) -> int:
+        """Raises a default budget to pay for the solutions that the request asks for."""
+        budget = strategy.budget or prompt.budget
+        solutions = 1 if isinstance(strategy.search, Greedy) else query.n
+        asks_for_length = query.max_tokens and (query.ignore_eos or writes_one_solution(strategy))
+        if query.budget is None and (solutions > 1 or asks_for_length):
+            budget = max(budget, min(solutions * prompt.max_tokens, self.max_budget))
+        return min(budget, query.most_tokens or budget)
 
 
 def writes_one_solution(strategy: SearchSettings) -> bool:

@@ -23,6 +23,7 @@ from branchwise.engine.serving.protocol.errors import CLIENT_LEFT, APIError, Err
 from branchwise.engine.serving.protocol.requests import Chat, Continuation, Feedback, Scoring, Search
 from branchwise.engine.serving.protocol.responses import (
     Completion,
+    CompletionReply,
     FeedbackReceipt,
     Model,
     ModelList,
@@ -30,11 +31,14 @@ from branchwise.engine.serving.protocol.responses import (
     Score,
     Status,
 )
+from branchwise.engine.serving.protocol.responses_api.reply import ModelResponse, ResponseReply
+from branchwise.engine.serving.protocol.responses_api.request import ResponseRequest
+from branchwise.engine.serving.protocol.strict import NO_STATE
 from branchwise.engine.serving.running_release import RunningRelease
 from branchwise.engine.serving.traffic import Traffic
 
-Emit = Callable[[BaseModel], None]
-Posted = Search | Scoring | Feedback
+Emit = Callable[[str], None]  # takes a server-sent event
+Posted = Search | ResponseRequest | Scoring | Feedback
 
 _ERRORS: dict[int | str, Any] = {"default": {"model": Error, "description": "An error"}}
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {}}}}
@@ -54,6 +58,7 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
     api = APIRouter(route_class=guarded_route(key, metrics), dependencies=scheme)
     api.post("/v1/chat/completions", response_model=Completion, responses=_STREAM)(routes.chat)
     api.post("/v1/completions", response_model=Completion, responses=_STREAM)(routes.complete)
+    api.post("/v1/responses", response_model=ModelResponse, responses=_STREAM)(routes.responses)
     api.post("/v1/score", response_model=Score)(routes.score)
     api.post("/v1/feedback", response_model=FeedbackReceipt)(routes.feedback)
     for register in (api.get, lambda path, **options: api.head(path, include_in_schema=False, **options)):
@@ -64,6 +69,8 @@ def make_app(gateway: Gateway, metrics: Metrics, key: str | None) -> FastAPI:
         app.get(path)(probe)
         app.head(path, include_in_schema=False)(probe)
     app.include_router(api)
+    for path in ("/v1/responses/{rest:path}", "/v1/conversations{rest:path}"):
+        app.add_route(path, _refuse_stored_state, ["GET", "POST", "DELETE"], include_in_schema=False)
     for error in (APIError, WorkerError, HTTPException):
         app.add_exception_handler(error, _refuse)
     return app
@@ -103,6 +110,10 @@ class _Routes:
         """Searches for the continuation of a prompt, with no chat template."""
         return await self._respond(body, request)
 
+    async def responses(self, body: ResponseRequest, request: Request) -> Response:
+        """Searches as a chat does, in the form of OpenAI's Responses API. It stores nothing."""
+        return await self._respond(body, request)
+
     async def score(self, body: Scoring, request: Request) -> Response:
         """Scores each step of a given solution."""
         return await self._respond(body, request)
@@ -113,12 +124,12 @@ class _Routes:
 
     async def _respond(self, body: Posted, request: Request) -> Response:
         """The status waits for the first chunk, so that what the generator refuses is a 4xx in a stream too."""
-        chunks: asyncio.Queue[BaseModel | None] = asyncio.Queue()
+        chunks: asyncio.Queue[str | None] = asyncio.Queue()
         work = asyncio.create_task(self._while_connected(body, request, chunks.put_nowait))
         work.add_done_callback(lambda _: chunks.put_nowait(None))
         if (first := await chunks.get()) is not None:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(_events(first, chunks, work), media_type="text/event-stream", headers=headers)
+            return StreamingResponse(_events(first, chunks), media_type="text/event-stream", headers=headers)
         outcome = work.result()
         if isinstance(outcome, APIError):
             return await _refuse(request, outcome)
@@ -147,10 +158,13 @@ class _Routes:
             return Score(model=running.release.model, verifier=running.release.verifier, **dict(scores))
         if isinstance(body, Feedback):
             return await self._traffic.take_feedback(running, body)
-        reply = Reply(body, running.release.model)
+        if isinstance(body, ResponseRequest):
+            return await self._search(running, body.as_chat(), ResponseReply(body, running.release.model), emit)
+        return await self._search(running, body, CompletionReply(body, running.release.model), emit)
 
+    async def _search(self, running: RunningRelease, body: Search, reply: Reply, emit: Emit) -> BaseModel | None:
         async def search(prompt: int, query: Query) -> Outcome:
-            on_progress = (lambda *news: emit(reply.progress(prompt, *news))) if body.stream else None
+            on_progress = (lambda *news: emit("".join(reply.progress(prompt, *news)))) if body.stream else None
             found = await running.search(query, body.deadline, on_progress)
             self._metrics.count_search(found.search)
             self._traffic.record(running, reply.id, prompt * body.n, query, found)
@@ -159,13 +173,17 @@ class _Routes:
         searches = [asyncio.create_task(search(*each)) for each in enumerate(body.queries(running))]
         try:
             outcomes = await asyncio.gather(*searches)
+        except Exception as error:
+            refusal = APIError.of(error)
+            if reply.has_begun:
+                emit("".join(reply.failure(refusal)))
+            raise refusal from None
         finally:
             for each in searches:
                 each.cancel()
         if not body.stream:
             return reply.whole(outcomes)
-        for chunk in reply.ending(outcomes):
-            emit(chunk)
+        emit("".join(reply.ending(outcomes)))
         return None
 
     def _running(self, model: str) -> RunningRelease:
@@ -185,15 +203,14 @@ async def _cancel_when_gone(request: Request, work: "asyncio.Task[Any] | None") 
     work.cancel()
 
 
-async def _events(
-    chunk: BaseModel | None, rest: "asyncio.Queue[BaseModel | None]", work: "asyncio.Task[Any]"
-) -> AsyncIterator[str]:
+async def _events(chunk: str | None, rest: "asyncio.Queue[str | None]") -> AsyncIterator[str]:
     while chunk is not None:
-        yield f"data: {chunk.model_dump_json()}\n\n"
+        yield chunk
         chunk = await rest.get()
-    if isinstance(outcome := work.result(), APIError):
-        yield f"data: {outcome.body.model_dump_json()}\n\n"
-    yield "data: [DONE]\n\n"
+
+
+async def _refuse_stored_state(request: Request) -> Response:
+    return await _refuse(request, APIError(400, NO_STATE, "unsupported_parameter"))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -5,6 +5,7 @@ import math
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import asdict
 from typing import Any
 
 from branchwise.engine.errors import WorkerError
@@ -81,7 +82,7 @@ class RunningRelease:
         self, query: Query, seconds: float | None = None, on_progress: OnProgress | None = None, queued: bool = True
     ) -> Outcome:
         seconds, clock = seconds or self.release.serve.deadline, asyncio.get_running_loop().time
-        arguments = {"progress": on_progress is not None, "query": vars(query)}
+        arguments = {"progress": on_progress is not None, "query": asdict(query)}
         async with self._admitted(seconds) if queued else _bounded(seconds) as left:
             ends = clock() + left
             found = await self._call("search", query.text, on_progress, lambda: arguments | {"seconds": ends - clock()})

@@ -91,10 +91,13 @@ def _served(client: Client, settings: Settings) -> Subject:
     for key, value in card["strategies"][name].items():
         if settings.search.get(key, value) != value:
             raise InputError(f"{client.url} runs {name} with search.{key}={value}. Set that, or deploy yours.")
-    if (served := name_of({"_target_": card.get("task") or target_of("math")})) not in ("auto", name_of(settings.task)):
+    served, own = name_of({"_target_": card["task"] or target_of("math")}), name_of(settings.task)
+    if served not in ("auto", own) and own != "calls":  # any gateway votes by calls, given tools
         raise InputError(f"{client.url} votes by the task {served}. Set the same task here, or deploy yours.")
     fields: dict[str, Any] = {"strategy": name, "budget": settings.budget, "seed": settings.seed}
-    search = partial(client.search, **fields, temperature=sampling.temperature, top_p=sampling.top_p)
+    search = partial(
+        client.search, calls=own == "calls", **fields, temperature=sampling.temperature, top_p=sampling.top_p
+    )
     predict_all = partial(map_locally, partial(predict_remotely, search, settings.active_task), settings.concurrency)
     contents = {"generator_fingerprint": card["fingerprint"], "verifier_id": card["verifier"]}
     contents |= {"release": card["release"], "plugins": plugin_digest(settings, "grader")}

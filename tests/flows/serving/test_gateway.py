@@ -6,6 +6,7 @@ import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -49,7 +50,9 @@ def server(tmp_path_factory, tiny, prm):
 
 def test_what_common_clients_add_by_themselves_is_taken(server):
     turns = [*chat()["messages"], {"role": "assistant", "content": "4", "provider_specific_fields": {"refusal": None}}]
-    body = chat(messages=[*turns, *chat()["messages"]], tool_choice="auto", service_tier="auto")
+    body = chat(
+        messages=[*turns, *chat()["messages"]], tool_choice="auto", service_tier="auto", prompt_cache_retention="24h"
+    )
     assert [server.post(body | more).status_code for more in ({}, {"tool_choice": "required"})] == [200, 400]
 
 
@@ -58,6 +61,7 @@ def test_real_requests_and_responses_fit_the_published_schema(server):
     schema = httpx.get(f"{base}/openapi.json").json()
     calls = [
         ("post", "/v1/chat/completions", chat(include=["steps", "tree"], n=1)),
+        ("post", "/v1/responses", {"input": QUESTION, "top_logprobs": 1}),
         ("post", "/v1/completions", {"prompt": ["2 + 2 ="], "max_tokens": 4}),
         ("post", "/v1/score", {"question": QUESTION, "steps": ["4"]}),
         ("post", "/v1/score", {"question": QUESTION, "steps": ["4"], "model": "another"}),
@@ -168,6 +172,46 @@ def test_prompts_may_be_token_ids_or_lists_and_n_gives_distinct_solutions(server
     assert ([each.index for each in several], len({each.message.content for each in several})) == ([0, 1, 2], 3)
 
 
+def test_n_gives_that_many_choices_and_max_completion_tokens_bounds_the_usage(server):
+    for fields in ({"temperature": 0}, {"top_p": 0}):
+        choices = server.post(chat(n=3, **fields)).json()["choices"]
+        assert [each["message"]["content"] for each in choices] == [text_of(server.post(chat(strategy="greedy")))] * 3
+    for strategy, n in product(STRATEGIES, (1, 3)):
+        reply = server.post(chat(max_completion_tokens=9, n=n, strategy=strategy, reasoning_effort="high")).json()
+        assert (len(reply["choices"]), 0 < reply["usage"]["completion_tokens"] <= 9 * n) == (n, True)
+    assert server.post(chat(n=4)).json()["search"]["budget"] == 4 * 20
+
+
+def test_no_reasoning_is_one_solution_and_verbosity_is_in_the_prompt(server):
+    plain, brief = (server.post(chat(reasoning_effort="none", verbosity=each)).json() for each in ("medium", "low"))
+    assert (plain["search"]["strategy"], plain["usage"]["completion_tokens_details"]["reasoning_tokens"]) == (
+        "greedy",
+        0,
+    )
+    assert brief["usage"]["prompt_tokens"] - plain["usage"]["prompt_tokens"] == len("\n\nKeep your reply brief.")
+
+
+def test_logprobs_spell_the_reply_and_penalties_reach_the_sampler(server):
+    body = chat(logprobs=True, top_logprobs=2, temperature=0)
+    (choice,) = ChatCompletion.model_validate(server.post(body).json()).choices
+    tokens = choice.logprobs.content
+    assert bytes(byte for each in tokens for byte in each.bytes).decode(errors="replace") == choice.message.content
+    for each in tokens:
+        best, _ = each.top_logprobs
+        assert (best.bytes, best.logprob) == (each.bytes, pytest.approx(each.logprob, abs=1e-3))
+    chunks = [chunk.choices[0] for chunk in server.client.chat.completions.create(**body, stream=True)]
+    assert [each for chunk in chunks if chunk.logprobs for each in chunk.logprobs.content] == tokens
+
+    def raw(**fields):
+        reply = server.post({"prompt": "2 + 2 =", "temperature": 0, "ignore_eos": True} | fields, "completions")
+        return Completion.model_validate(reply.json()).choices[0]
+
+    plain = raw(logprobs=0, max_tokens=3, response_format=schema({"const": "a"}), ignore_eos=False).logprobs
+    assert (plain.tokens, plain.text_offset) == (['"', "a", '"'], [0, 1, 2])
+    for penalty in ({"frequency_penalty": -2}, {"presence_penalty": -2}, {"repetition_penalty": 0.01}):
+        assert raw(**penalty).text != raw().text
+
+
 def test_every_branch_follows_a_json_schema(server):
     wanted = {"type": "object", "properties": {"a": {"enum": [1, 2, 3]}, "b": {"type": "boolean"}}}
     wanted |= {"required": ["a", "b"], "additionalProperties": False}
@@ -223,13 +267,13 @@ def test_a_deadline_returns_the_best_answer_so_far_and_a_small_search_passes_the
         ({"strategy": "os.system"}, 400, "invalid_value"),
         ({"strategy": {"_target_": "os.system"}}, 400, "invalid_value"),
         ({"n": 129}, 400, "invalid_value"),
-        ({"repetition_penalty": 1.1}, 400, "unsupported_parameter"),
+        ({"min_p": 0.1}, 400, "unsupported_parameter"),
         ({"chat_template_kwargs": {"unread": 1}}, 400, None),
         ({"chat_template_kwargs": {"messages": 1}}, 400, None),
         ({"response_format": schema({"enum": ["a" * 2**15]})}, 400, "invalid_value"),
         ({"response_format": schema({"type": "array", "uniqueItems": True})}, 400, None),
         ({"response_format": schema({"$ref": "other.json"})}, 400, None),
-        ({"logprobs": 0}, 400, "unsupported_parameter"),
+        ({"top_logprobs": 2}, 400, "invalid_value"),
         ({"stop": list("abcdefghijklmnopq")}, 400, "invalid_value"),
         ({"budget": 10**7 + 1}, 400, "invalid_value"),
         ({"budget": True}, 400, "invalid_value"),

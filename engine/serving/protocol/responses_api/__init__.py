@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without stored state, on the same searches as a chat."""
