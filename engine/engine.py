@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
+from typing import Any
 
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.errors import InputError, TooLongError
@@ -12,7 +13,7 @@ from branchwise.engine.models.tokenizer import Message
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.search.decision import Input, built_in, decide_prompt, decide_task, section_of
 from branchwise.engine.search.forecast import History
-from branchwise.engine.search.generator import Capability, Generator
+from branchwise.engine.search.generator import Capability, Encoded, Generator
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.run import search
@@ -29,13 +30,8 @@ class Engine:
     def __init__(self, generator: Generator, prompt: Prompt | None = None, history: History | None = None) -> None:
         """With no `prompt`, each search takes that of its verifier or its task. Engines may share a `history`."""
         self._own_prompt = asdict(prompt) if prompt else {}
-        prompt = prompt or Prompt.preset("chat")
-        if prompt.thinking and not generator.tokenizer.thinks(prompt.system):
-            raise InputError(
-                f"{generator.name} does not think: its chat template knows nothing of thoughts. "
-                "Choose another prompt, such as boxed, or a thinking model."
-            )
-        self.generator, self.prompt = generator, prompt
+        self.generator, self.prompt = generator, prompt or Prompt.preset("chat")
+        generator.adapt(self.prompt)
         self.history = history or History()
 
     @classmethod
@@ -60,18 +56,17 @@ class Engine:
         """`solve`, for an event loop. Cancelling it frees its pages."""
         return await search(self.tree(question, strategy, public=public))
 
-    def tree(
-        self, question: str, strategy: Strategy, tokens: Sequence[int] | None = None, public: str | None = None
-    ) -> Tree:
+    def tree(self, question: str, strategy: Strategy, tokens: Encoded | None = None, public: str | None = None) -> Tree:
         """A tree to grow by hand, inside `async with`. `tokens` are those of `encode`, by default the question's."""
         engine, strategy = self.decided(strategy)
-        self._check_strategy(strategy)
+        generator = self.generator.for_question(engine.prompt, question)
+        self._check_strategy(strategy, generator)
         if not (tokens := engine.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         engine._admit(len(tokens), strategy)
-        taps = strategy.verifier.taps if strategy.verifier else ()
-        policy = self.generator.open_policy(engine.prompt, question, tokens, seed_of(strategy.seed, question), taps)
-        return Tree(policy, engine.prompt, strategy, question, public, self.history)
+        prompt, taps = generator.adapt(engine.prompt), strategy.verifier.taps if strategy.verifier else ()
+        policy = generator.open_policy(prompt, question, tokens, seed_of(strategy.seed, question), taps)
+        return Tree(policy, prompt, strategy, question, public, self.history)
 
     def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":
         """Returns both with the task and the prompt that they leave open. Refuses a verifier trained under others."""
@@ -85,16 +80,18 @@ class Engine:
 
     def check(self, questions: Iterable[str], strategy: Strategy) -> None:
         """Raises now what would stop a run later. A single question that is too long for the context would not."""
-        self._check_strategy(strategy)
-        longest = 0
+        longest, generators = 0, {self.generator: None}
         for question in questions:
+            generators[self.generator.for_question(self.prompt, question)] = None
             with suppress(TooLongError):
                 longest = max(longest, len(self.encode(question)))
+        for generator in generators:
+            self._check_strategy(strategy, generator)
         if longest:
             self._admit(longest, strategy)
 
-    def encode(self, question: str, history: Sequence[Message] = (), raw: bool = False) -> list[int]:
-        """The tokens of the whole prompt. A `raw` question is all of it, with no template and no examples."""
+    def encode(self, question: str, history: Sequence[Message] = (), raw: bool = False) -> list[Any]:
+        """Returns the whole prompt's tokens, or for a chat API its messages. A `raw` question gets no template."""
         if not question.strip():
             raise InputError("The question is empty.")
         context = self.generator.context
@@ -106,20 +103,23 @@ class Engine:
             question.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"The question is not valid Unicode at character {error.start}. Use UTF-8.") from None
-        tokenizer, messages = self.generator.tokenizer, self.prompt.messages(question, history)
-        arguments, tools = self.prompt.template_arguments, self.prompt.tools(question)
-        tokens = tokenizer.encode_raw(question) if raw else tokenizer.encode_chat(messages, arguments, tools)
+        tokens = self.generator.for_question(self.prompt, question).encode(self.prompt, question, history, raw)
         if len(tokens) >= context:
             raise TooLongError(f"The question is too long: with the prompt it has {len(tokens)} tokens, and {remedy}")
         return tokens
 
-    def _check_strategy(self, strategy: Strategy) -> None:
-        if getattr(strategy.search, "needs_logprobs", False):
-            self.generator.require(Capability.LOGPROBS, "This search")
-        if strategy.verifier:
-            if strategy.verifier.taps:
-                self.generator.require(Capability.WEIGHTS, "A head")
-            strategy.verifier.check(self.generator)
+    def _check_strategy(self, strategy: Strategy, generator: Generator) -> None:
+        search, verifier = strategy.search, strategy.verifier
+        if getattr(search, "needs_verifier", False):  # which is to rank its steps
+            generator.require(Capability.STEPS, f"The search {type(search).__name__}")
+        if getattr(search, "needs_logprobs", False):
+            generator.require(Capability.LOGPROBS, "This search")
+        if verifier:
+            if verifier.taps:
+                generator.require(Capability.WEIGHTS, "A head")
+            if verifier.needs_steps:
+                generator.require(Capability.STEPS, "verifier=prm")
+            verifier.check(self.generator)
 
     def _admit(self, prompt_tokens: int, strategy: Strategy) -> None:
         longest = prompt_tokens + min(self.prompt.max_tokens, strategy.budget or self.prompt.budget)

@@ -1,11 +1,15 @@
 """The kinds of `Generator`. Only this file asks which kind the settings name."""
 
+import os
+
 from branchwise.engine.errors import InputError, require_positive
+from branchwise.engine.generators.chat import ChatGenerator
 from branchwise.engine.generators.completions import CompletionsGenerator
 from branchwise.engine.generators.local import LocalGenerator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.identity import model_identity
 from branchwise.engine.models.model import require_runnable
+from branchwise.engine.remote.connection import Connection, Endpoint
 from branchwise.engine.runtime.loader import ModelConfig, load_model
 from branchwise.engine.search.generator import Generator
 
@@ -16,7 +20,9 @@ def load_generator(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> Generato
         return LocalGenerator(load_model(model, kv, ranks))
     if ranks > 1:
         raise InputError("With model.url the server shards the model. Leave out tensor_parallel.")
-    return CompletionsGenerator(model)
+    key, limits = os.environ.get(model.key_variable, "").strip(), (model.max_requests, model.retry_seconds)
+    connection = Connection(Endpoint(model.url, model.section, model.key_variable, key, *limits))
+    return (ChatGenerator if model.api == "chat" else CompletionsGenerator)(model, connection)
 
 
 def identify(model: ModelConfig) -> str:

@@ -3,26 +3,31 @@
 from collections.abc import Sequence
 
 from branchwise.engine.errors import InputError, TooLongError
+from branchwise.engine.generators.tokens import TokenGenerator
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.requests import TreeUsage
-from branchwise.engine.search.generator import Capability, Generator
+from branchwise.engine.search.constraints import Constraints
+from branchwise.engine.search.generator import Capability
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.runtime_policy import RuntimePolicy
 
 
-class LocalGenerator(Generator):
+class LocalGenerator(TokenGenerator):
     capabilities = frozenset(Capability)
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self.runtimes, self.page_size = model, (model.runtime,), model.runtime.cache.page_size
         self.name, self.fingerprint, self.identity = model.name, model.fingerprint, model.identity
-        self.context, self.tokenizer = model.context, model.tokenizer
+        self.context, self._tokenizer = model.context, model.tokenizer
         self.parameters, self.kv_heads, self.weight_bits = model.parameters, model.kv_heads, model.weight_bits
 
     @property
     def model(self) -> LoadedModel:
         return self._model
+
+    def compile_grammar(self, prompt: Prompt, question: str) -> None:
+        Constraints.of(prompt, self.tokenizer, question)
 
     def open_policy(
         self, prompt: Prompt, question: str, tokens: Sequence[int], seed: bytes, taps: tuple[int, ...]

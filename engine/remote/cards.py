@@ -21,11 +21,11 @@ class ModelCard:
     """An entry of `/v1/models`."""
 
     id: str
-    root: str | None  # where vLLM has loaded it from
-    owner: str | None
-    context: int | None
-    size: int | None  # in bytes. Only llama.cpp gives this and the width
-    width: int | None
+    root: str | None = None  # where vLLM has loaded it from
+    owner: str | None = None
+    context: int | None = None
+    size: int | None = None  # in bytes. Only llama.cpp gives this and the width
+    width: int | None = None
 
     @classmethod
     def all_in(cls, listing: Any) -> "list[ModelCard]":
@@ -41,8 +41,7 @@ class ModelCard:
         return short_digest(json.dumps([self.id, self.root, self.size]).encode())
 
 
-def find_card(cards: list[ModelCard], served_name: str, checkpoint: str, url: str, section: str) -> ModelCard:
-    """Returns the card of `checkpoint`. A `served_name` other than that is the user's word that they are one."""
+def named_card(cards: list[ModelCard], served_name: str, url: str, section: str) -> ModelCard:
     found = [card for card in cards if card.id == served_name]
     found = found or [card for card in cards if _bare(served_name) in (_bare(card.id), _bare(card.root or ""))]
     if len(found) != 1:
@@ -50,9 +49,15 @@ def find_card(cards: list[ModelCard], served_name: str, checkpoint: str, url: st
             f"{url} does not serve {served_name}, but {', '.join(card.id for card in cards)[:300] or 'no model'}. "
             f"Name the model that it serves. If that is the same one, set {section}.served_name."
         )
-    if cause := _contradiction(found[0], checkpoint, vouched=served_name != checkpoint):
-        raise InputError(f"The model {found[0].id} at {url} is not {checkpoint}: {cause}. Name the one that it is.")
     return found[0]
+
+
+def find_card(cards: list[ModelCard], served_name: str, checkpoint: str, url: str, section: str) -> ModelCard:
+    """Returns the card of `checkpoint`. With a `served_name` other than that, the user says that they are the same."""
+    card = named_card(cards, served_name, url, section)
+    if cause := _contradiction(card, checkpoint, vouched=served_name != checkpoint):
+        raise InputError(f"The model {card.id} at {url} is not {checkpoint}: {cause}. Name the one that it is.")
+    return card
 
 
 def _contradiction(card: ModelCard, checkpoint: str, vouched: bool) -> str | None:

@@ -1,12 +1,17 @@
 """Reads a reply of `/v1/completions` as tokens. `docs/servers.md` lists how the servers differ."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import Any
 
 from branchwise.engine.models.tokenizer import THOUGHT_TAGS, Tokenizer
+
+TOP = 20  # likeliest tokens: the limit of OpenAI, and of vLLM by default
+# Servers have defaults of their own for these, or take them from generation_config.json.
+NEUTRAL = {"n": 1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
 
 _TAGS = [tag.encode() for tag in THOUGHT_TAGS]
 _STOP_FIELDS = "stop_reason", "matched_stop"  # vLLM's and SGLang's: the stop string, a token's id, or null
@@ -18,9 +23,15 @@ def continues_character(data: bytes) -> bool:
     return bool(data) and data[0] & 0xC0 == 0x80
 
 
-def probability_of_yes(top: Mapping[str, float]) -> float:
-    """Weighs Yes against No among the likeliest tokens. A word that is missing is taken to be as likely as the last."""
-    floor = math.exp(min(top.values(), default=0))
+def probability_of_yes(top: Mapping[str, float], text: str) -> float:
+    """Weighs Yes against No among the likeliest first tokens, or with none of those, reads the verdict in the text.
+
+    A word that is not among them is taken to be as likely as the last.
+    """
+    if not top:
+        verdict = re.search(r"\b(yes|no)\b", text.lower())
+        return float(verdict[1] == "yes") if verdict else 0.5
+    floor = math.exp(min(top.values()))
     yes, no = (
         sum(math.exp(logprob) for text, logprob in top.items() if text.strip().lower() == word) or floor
         for word in ("yes", "no")

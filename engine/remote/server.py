@@ -1,6 +1,6 @@
 """A model behind `/v1/completions`. A few short requests find out what its server can do, before any work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,14 +8,11 @@ from branchwise.engine.errors import InputError, RefusedError, UnavailableError,
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.remote.cards import ModelCard, find_card
 from branchwise.engine.remote.connection import Connection, FaultError
-from branchwise.engine.remote.replies import Reply
+from branchwise.engine.remote.replies import NEUTRAL, TOP, Reply, probability_of_yes
 
 _PROBE = "Tokenizers split 12345 + 67.89 differently,\n\nand so they do naïve words: 1, 2, 3"
 _PROBE_TOKENS = 3
 _SGLANG_RESERVE = 16  # tokens at the end of its context that it refuses to fill
-_TOP = 20  # vLLM's default limit
-# Servers have defaults of their own for these, or take them from generation_config.json.
-_NEUTRAL = {"n": 1, "min_p": 0.0, "repetition_penalty": 1.0, "repeat_penalty": 1.0}
 
 
 class Server:
@@ -26,7 +23,7 @@ class Server:
         try:
             cards = self._cards(connection.probe("models"))
             card = find_card(cards, name, self._checkpoint, self.url, section)
-            self._fixed: dict[str, Any] = {"model": card.id, **_NEUTRAL, "return_token_ids": True}
+            self._fixed: dict[str, Any] = {"model": card.id, **NEUTRAL, "return_token_ids": True}
             probe = self._probe()
             self._adds_start = self._check_vocabulary(probe)
             self._takes_ids, self._tempers = self._reads_our_ids(probe), self._tempers_logprobs()
@@ -46,16 +43,17 @@ class Server:
     ) -> tuple[list[tuple[int, float]], int]:
         """Returns tokens with their log-probabilities, and how many the server says that it has sampled."""
         until, tempered = stop if self._tells_stops else None, self._tempers and temperature not in (0, 1)
-        sampling |= ({"stop": [until]} if until else {}) | ({"logprobs": _TOP} if tempered else {})
+        sampling |= ({"stop": [until]} if until else {}) | ({"logprobs": TOP} if tempered else {})
         reply = await self._post(prompt, temperature=temperature, **sampling)
         reply = reply.before_temperature(temperature) if tempered else reply
         tokens = reply.tokens(until, self._tokenizer, self.has_logprobs)
         return tokens, reply.completion_tokens or len(tokens)
 
-    async def likeliest(self, prompt: Sequence[int]) -> Mapping[str, float]:
-        """Returns the log-probabilities of the likeliest next tokens, by their text."""
+    async def probability_of_yes(self, prompt: Sequence[int]) -> float:
         # SGLang's log-probabilities are after the temperature.
-        return (await self._post(prompt, max_tokens=1, temperature=1.0, seed=0, logprobs=_TOP)).top
+        sampling = {"temperature": 1.0, "logprobs": TOP} if self.has_logprobs else {"temperature": 0}
+        reply = await self._post(prompt, max_tokens=1, seed=0, **sampling)
+        return probability_of_yes(reply.top, reply.text)
 
     def check_prompt(self, prompt: Sequence[int]) -> None:
         """Refuses text that the server would read as a control token."""

@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import takewhile
 
-from branchwise.engine.errors import InputError, PrunedError
+from branchwise.engine.errors import PrunedError
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.remote.replies import continues_character
 from branchwise.engine.remote.server import Server
@@ -13,32 +12,17 @@ from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.budget import Claim
 from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.node import Node, Stop
-from branchwise.engine.search.policy import Policy
 from branchwise.engine.search.prompt import Prompt
-from branchwise.engine.search.result import Usage
+from branchwise.engine.search.remote_policy import SEEDS, RemotePolicy
 from branchwise.engine.search.steps import Cued, StepBuilder
 from branchwise.engine.search.thinking import Thought
 
-_SEEDS = 2**31 - 1  # llama.cpp's have 32 bits, and its last one means a random seed
 _CHARACTER_TOKENS = 4  # the most that one character takes
 
 Scored = list[tuple[int, float]]  # tokens with their log-probabilities
 
 
-@dataclass(eq=False, slots=True)
-class _Handle:
-    pruned: bool = False
-    children: "list[_Handle]" = field(default_factory=list)  # with the steps that are still being written
-    # The rest of a character that its step ends in. Children start with it, since llama.cpp fails on such a prompt.
-    rest: Scored = field(default_factory=list)
-
-
-def _handle_of(node: Node) -> _Handle:
-    assert isinstance(node.handle, _Handle)
-    return node.handle
-
-
-class ServerPolicy(Policy):
+class ServerPolicy(RemotePolicy):
     """The server's tokens go through the same `StepBuilder` as our own, so steps and thoughts end by the same rules."""
 
     def __init__(
@@ -47,24 +31,20 @@ class ServerPolicy(Policy):
         tokenizer: Tokenizer,
         context: int,
         prompt: Prompt,
-        question: str,
         tokens: Sequence[int],
         seed: bytes,
     ) -> None:
+        super().__init__(seed, len(tokens))
         self._server, self._tokenizer, self._prompt = server, tokenizer, prompt
         self._server.check_prompt(tokens)
-        if prompt.is_constrained(question):
-            raise InputError(
-                "A JSON schema or a tool needs each token's logits, which the model's server does not give."
-            )
         self.constraints = Constraints.of(prompt, tokenizer)
-        self.root, self.thought = _Handle(), Thought.after(tokens, tokenizer)
+        self.thought = Thought.after(tokens, tokenizer)
         self._tokens, self._free = tokens, context - len(tokens)
-        self._seed, self._discarded = seed, 0
+        # The rest of a character that a step ends in. Children start with it, since llama.cpp fails on such a prompt.
+        self._rests: dict[Node, Scored] = {}
 
     async def step(self, parent: Node, index: int, sampling: Sampling, claim: Claim) -> Node:
-        started, path, handle = time.time(), (*parent.path, index), _Handle(parent.pruned)
-        _handle_of(parent).children.append(handle)
+        started, path, handle = time.time(), (*parent.path, index), self._new_handle(parent)
         stream = self._seed + repr(path).encode()
         step = StepBuilder(
             parent, self._prompt, self._tokenizer, sampling, stream, claim, self.room(parent), self.listener
@@ -72,35 +52,19 @@ class ServerPolicy(Policy):
         before = [*self._tokens, *(token for node in parent.lineage() for token in node.tokens)]
         if parent.finished:  # a cue takes the place of the end token
             before.pop()
-        handle.rest = self._take(step, _handle_of(parent).rest)
+        rest = self._take(step, self._rests.get(parent, []))
         while not (step.stop or handle.pruned):
             if step.thought.forced:
                 step.accept(step.thought.forced[0], 0.0)
             else:
-                handle.rest = await self._extend(step, before)
+                rest = await self._extend(step, before)
         if handle.pruned:
             raise PrunedError
-        return step.node(path, handle, started)
+        self._rests[node := step.node(path, handle, started)] = rest
+        return node
 
     def room(self, node: Node) -> int:
         return min(self._prompt.max_tokens, self._free) - node.path_tokens
-
-    def evict(self, node: Node) -> None:
-        pass
-
-    def release(self, node: Node) -> None:
-        doomed = [_handle_of(node)]
-        while doomed:
-            handle = doomed.pop()
-            doomed += handle.children
-            handle.pruned, handle.children = True, []
-
-    def discard(self, node: Node) -> None:
-        self.release(node)
-        self._discarded += len(node.tokens)
-
-    def cost(self) -> Usage:
-        return Usage(len(self._tokens), None, recomputed_tokens=None, flops=None, discarded_tokens=self._discarded)
 
     async def _extend(self, step: StepBuilder, before: Sequence[int]) -> Scored:
         """Takes the server's tokens up to the next separator, unless the step ends first or a token is forced."""
@@ -134,7 +98,7 @@ class ServerPolicy(Policy):
             [*before, *step.tokens],
             "\n" if isinstance(step.sampling, Cued) else self._prompt.step_separator,
             max_tokens=most,
-            seed=step.next_key() % _SEEDS,
+            seed=step.next_key() % SEEDS,
             temperature=0 if step.sampling.top_k == 1 else step.sampling.temperature,  # SGLang may ignore it then
             top_k=step.sampling.top_k or len(self._tokenizer.hf),  # the servers' values for "all" differ
             top_p=step.sampling.top_p,

@@ -23,6 +23,7 @@ class Verifier(ABC):
 
     aggregation: str = "last"  # the rule that suits its scores
     scores_steps: bool = True  # False if it scores whole solutions only
+    needs_steps: bool = False  # True if it cannot score a solution that comes in one piece
     calibrated: bool = True  # False if its scores only rank, and are not the chance of being right
     needs_public: bool = False  # True if it reads `node.root.public`
     taps: tuple[int, ...] = ()  # generator layers whose outputs it reads from `Node.features`

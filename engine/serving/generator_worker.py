@@ -15,9 +15,8 @@ from branchwise.engine.errors import InputError, PluginError, TooLongError
 from branchwise.engine.ipc.heartbeat import Pulse
 from branchwise.engine.ipc.rpc import Handlers, RpcChannel
 from branchwise.engine.search.algorithms import Greedy
-from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.forecast import History
-from branchwise.engine.search.generator import Capability, Generator
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.result import Result, Usage
 from branchwise.engine.search.run import conclude
 from branchwise.engine.search.strategy import Strategy
@@ -190,12 +189,12 @@ async def _as_own_fault(method: Callable[..., Awaitable[Any]], /, **arguments: A
 async def _tree(
     made: Profile, generator: Generator, history: History, remote: Verifier | None, query: Query
 ) -> tuple[str, Tree]:
-    engine = Engine(generator, prompt := made.prompt_for(query, generator.tokenizer), history)
+    engine = Engine(generator, prompt := made.prompt_for(query, generator), history)
     name, strategy = made.strategy_for(query, prompt)
     size = len(query.text) + len(str(query.template_args))
     question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
-    if Capability.WEIGHTS in generator.capabilities and prompt.is_constrained(question):
-        await asyncio.to_thread(Constraints.of, prompt, generator.tokenizer, question)  # so the tree finds it compiled
+    if prompt.is_constrained(question):
+        await asyncio.to_thread(generator.compile_grammar, prompt, question)  # so the tree finds it compiled
     tree = engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
     if query.logits:
         tree.policy.adjust(query.logits)

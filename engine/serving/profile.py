@@ -6,11 +6,10 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from branchwise.engine.cascade import Stage
-from branchwise.engine.errors import InputError
-from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.algorithms import BestOfN, Greedy
 from branchwise.engine.search.decision import section_of
+from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import SearchSettings
@@ -57,17 +56,14 @@ class Profile:
             stage.engine.generator.name,
         )
 
-    def prompt_for(self, query: Query, tokenizer: Tokenizer) -> Prompt:
+    def prompt_for(self, query: Query, generator: Generator) -> Prompt:
         prompt = _with(self.prompt, max_tokens=query.max_tokens, ignore_eos=query.ignore_eos, calls=query.calls)
         prompt = _with(prompt, json_schema=query.json_schema, stop=tuple(dict.fromkeys([*prompt.stop, *query.stop])))
         prompt = replace(prompt, cue=False) if query.raw else prompt  # a raw prompt is continued, and not answered
         if not query.reasons:  # the budget closes a thought that the template cannot turn off
-            arguments = {**(prompt.template_args or {}), "enable_thinking": False}
-            prompt = replace(prompt, cue=False, min_thinking=0, thinking_budget=0, template_args=arguments)
-        template, arguments = str(tokenizer.hf.chat_template), query.template_args or {}
-        for name, value in arguments.items():
-            if value and name not in template and not (name == "today" and "strftime_now" in template):
-                raise InputError(f"chat_template_kwargs has {name!r:.80}, which this model's template does not read.")
+            switched_off = {**(prompt.template_args or {}), "enable_thinking": False}
+            prompt = replace(prompt, cue=False, min_thinking=0, thinking_budget=0, template_args=switched_off)
+        generator.check_template_arguments(arguments := query.template_args or {})
         return replace(prompt, template_args={**(prompt.template_args or {}), **arguments}) if arguments else prompt
 
     def strategy_for(self, query: Query, prompt: Prompt) -> tuple[str, Strategy]:

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.errors import InputError, TooLongError
 from branchwise.engine.runtime.requests import TreeUsage
-from branchwise.engine.search.generator import Capability, Generator
+from branchwise.engine.search.generator import Encoded, Generator
 from branchwise.engine.search.node import Node
-from branchwise.engine.search.thinking import CLOSING, Phase, Thought
 from branchwise.engine.search.verifier import Verifier
 
 # What changes from step to step comes last, so that the prefix cache has the rest.
@@ -30,7 +29,6 @@ class Judge(Verifier):
 
     def check(self, generator: Generator) -> None:
         self._model = self._model if self._own and self._model else generator
-        self._model.require(Capability.LOGPROBS, "verifier=judge")
 
     async def admit(self, question: str, steps: Sequence[str]) -> None:
         await self._request(question, "".join(steps), finished=True)
@@ -39,17 +37,16 @@ class Judge(Verifier):
         if not (node.is_step or node.finished):
             return None
         model, tokens = await self._request(node.root.text, node.reply or node.reasoning or "", node.finished)
-        self._read[node.root].update(_pages(tokens, model.page_size or len(tokens)))
+        if model.page_size:
+            self._read[node.root].update(_pages(tokens, model.page_size))
         return await model.probability_of_yes(tokens, self._usages[node.root])
 
-    async def _request(self, question: str, response: str, finished: bool) -> tuple[Generator, list[int]]:
+    async def _request(self, question: str, response: str, finished: bool) -> tuple[Generator, Encoded]:
         if (model := self._model) is None:
             raise InputError("This judge has no model yet. Give it one, or use it in a search.")
         ask = f"Is the response{'' if finished else ' so far'} {self._criteria}?"
-        turn = {"role": "user", "content": _REQUEST.format(question=question, response=response, ask=ask)}
-        tokens = await off_loop_if_long(len(turn["content"]), lambda: model.tokenizer.encode_chat([turn]))
-        if Thought.after(tokens, model.tokenizer).phase is Phase.THOUGHT:  # its template has no switch
-            tokens += model.tokenizer.encode_own(CLOSING)
+        text = _REQUEST.format(question=question, response=response, ask=ask)
+        tokens = await off_loop_if_long(len(text), lambda: model.encode_for_verdict(text))
         if len(tokens) >= model.context:
             raise TooLongError("The solution exceeds the judge's context.")
         return model, tokens

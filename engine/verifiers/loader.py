@@ -59,7 +59,7 @@ def load_verifier(source: str | Path, config: VerifierConfig | None = None, kind
     if kind == "head":
         raise InputError(f"{source} is not the folder of a head. Give the `model` folder that train-prm left.")
     verifier = _load_reward_model(str(source), config or VerifierConfig(), card)
-    verifier.scores_steps = "orm" not in (kind, card and card.kind)
+    verifier.needs_steps = verifier.scores_steps = "orm" not in (kind, card and card.kind)
     verifier.trained_on = frozenset(card.trained_on if card else ())
     verifier.threshold = card.threshold if card else None
     verifier.trained_under = (card.training if card else Training(),)

@@ -20,6 +20,7 @@ class Product(Verifier):
             raise InputError("The heads in a product must read the same layers.")
         self.factors, self.taps = factors, next(iter(taps), ())
         self.scores_steps = any(factor.scores_steps for factor in factors)
+        self.needs_steps = any(factor.needs_steps for factor in factors)
         self.calibrated = all(factor.calibrated for factor in factors)
         self.needs_public = any(factor.needs_public for factor in factors)
         self.trained_on = frozenset().union(*(factor.trained_on for factor in factors))

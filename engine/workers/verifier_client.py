@@ -36,7 +36,7 @@ class RemoteVerifier(Verifier):
     ) -> None:
         self.aggregation, self.scores_steps = traits["aggregation"], traits["scores_steps"]
         self._score, self._free, self._name = score, free, name
-        self.threshold = traits["threshold"]
+        self.threshold, self.needs_steps = traits["threshold"], self.scores_steps
         self._trees: dict[Node, _Tree] = {}
 
     async def score(self, node: Node) -> float | None:

@@ -27,15 +27,16 @@ def completed(given: Mapping[str, Any], command: str) -> dict[str, Any]:
     if config.get("concurrency", 1) is None:
         config["concurrency"] = 256 if model.wants_gpu() else 64
     if isinstance(sampling := config.get("sampling"), Mapping) and "model" in sampling.values():
-        recommended = _recommended_sampling(model.name)
+        recommended = _recommended_sampling(model)
         config["sampling"] = {key: recommended.get(key) if x == "model" else x for key, x in sampling.items()}
     if isinstance(verifier := config.get("verifier"), Mapping):
         config["verifier"] = with_options(verifier) | {"step_separator": _separator(verifier, config["prompt"])}
     return config
 
 
-def _recommended_sampling(model: str) -> dict[str, Any]:
-    given = {key: value for key, value in read_generation_config(model).items() if value is not None}
+def _recommended_sampling(model: ModelConfig) -> dict[str, Any]:
+    published = {} if model.api == "chat" else read_generation_config(model.name)
+    given = {key: value for key, value in published.items() if value is not None}
     return asdict(Sampling()) | given | ({"top_k": None} if given.get("top_k", 1) <= 0 else {})
 
 

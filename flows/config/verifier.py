@@ -49,7 +49,7 @@ class VerifierSettings(VerifierConfig):
         if self.criteria and self.kind != "judge":
             raise InputError("verifier.criteria is for verifier=judge.")
         if self.url and not (self.kind == "judge" and self.uri):
-            raise InputError("verifier.url is for verifier=judge, with the model's Hugging Face id in verifier.uri.")
+            raise InputError("verifier.url is for verifier=judge, with the model's name in verifier.uri.")
         if self.times and (self.workers or "none" in (self.kind, *self.times)):
             raise InputError("verifier.times multiplies scores in one process. Leave out verifier.workers and none.")
 

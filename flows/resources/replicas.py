@@ -13,7 +13,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation.prediction import Predictor
 from branchwise.engine.marks import loaded
 from branchwise.engine.problem import Problem
-from branchwise.engine.search.generator import Generator
+from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
 from branchwise.engine.verifiers.head import choose_layers
@@ -88,6 +88,8 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJo
 
 
 def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:
+    if settings.verifier.kind == "prm":
+        generator.require(Capability.STEPS, "verifier=prm")
     layers = choose_layers(generator, settings.train.layers) if settings.verifier.kind == "head" else ()
     section = settings.labels.judge_section
     judge = Judge(load_judge(section), section.criteria) if section else None

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from branchwise.engine import Engine, Greedy, InputError, ModelConfig, Prompt, Strategy
+from branchwise.engine.calls import Conversation
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.search.run import search
 from branchwise.flows.cli import main
@@ -58,6 +59,31 @@ def test_steps_may_end_inside_a_character(llama):
     result = run_sync(search(served.tree("?", Strategy(Greedy()), tokens)))
     assert result.response.startswith("😀😀")
     assert (result.stop, result.usage.generated_tokens) == ("length_limit", 14)
+
+
+def test_best_of_n_with_a_judge_needs_only_the_chat_api(llama, tmp_path):
+    command = [
+        "evaluate",
+        "model.name=nobody/SmolLM2-135M-Instruct",
+        f"model.url={llama.url}",
+        "model.api=chat",
+        *SHORT,
+    ]
+    command += ["data.limit=1", "search=best_of_n", "search.n=2", "verifier=judge", "prompt.stop=[' ']"]
+    main([*command, f"output={tmp_path}/out"])
+    (row,) = lines(tmp_path / "out/predictions.jsonl")
+    assert (row["attempts"], row["finished"], row["flops"]) == (2, True, None)
+    assert 0 < row["score"] < 1
+    assert min(row["prompt_tokens"], row["generated_tokens"], row["scored_tokens"]) > 0
+
+
+def test_a_schema_is_passed_on_and_tools_that_the_server_would_drop_are_refused(llama):
+    schema = {"type": "object", "properties": {"n": {"enum": [7]}}, "required": ["n"], "additionalProperties": False}
+    served = Engine.load(ModelConfig(SMOL, url=llama.url), Prompt(max_tokens=40, json_schema=schema))
+    assert json.loads(served.solve(QUESTION, Strategy(Greedy())).response) == {"n": 7}
+    question = Conversation.of([{"role": "user", "content": QUESTION}], [{"name": "add"}]).dumps()
+    with pytest.raises(InputError, match="does not show it the tools"):
+        Engine(served.generator, Prompt(calls=True)).solve(question, Strategy(Greedy()))
 
 
 def test_a_model_of_another_size_or_vocabulary_is_refused(llama, tmp_path):

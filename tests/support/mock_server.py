@@ -1,4 +1,4 @@
-"""A `/v1/completions` on loopback that writes given solutions, in the dialect of one kind of server."""
+"""A server on loopback that writes given solutions, in the dialect of one kind of server."""
 
 import json
 import math
@@ -16,6 +16,8 @@ DIALECTS = "vllm", "sglang", "llamacpp", "plain"
 # At every position, the sampled token has the first of these log-probabilities. 30 rare tokens share the rest.
 _LIKELIEST = {"Yes": -0.5, " yes": -2.5, "No": math.log((math.exp(-0.5) + math.exp(-2.5)) / 3)}
 _LOGPROBS = _LIKELIEST | {f"rare {n}": math.log((1 - sum(map(math.exp, _LIKELIEST.values()))) / 30) for n in range(30)}
+_TOO_LONG = {"error": {"message": "This model's maximum context length is 512 tokens.", "code": 400}}
+_HOSTED_FIELDS = {"model", "messages", "max_completion_tokens", "seed", "tools", "tool_choice", "response_format"}
 
 
 class Mock:
@@ -25,7 +27,8 @@ class Mock:
         self.failures = self.truncations = 0  # how many of the next completions get 503, or half a body
         self.retry_after, self.times, self.is_full, self.weight_version = None, [], False, "default"
         self.running = self.most_running = self.pause = 0
-        self._bytes = Tokenizer(hf, len(hf)).token_bytes
+        self.drops_tools = False  # as with a chat template that has none
+        self._bytes = hf and Tokenizer(hf, len(hf)).token_bytes
 
     def answer(self, body, authorization):
         if self.key and authorization != f"Bearer {self.key}":
@@ -39,13 +42,40 @@ class Mock:
             return 503, {"error": f"Busy, {authorization}"}
         if self.dialect == "vllm" and body["model"] != self.name:
             return 404, {"error": "No such model"}
+        if "messages" in body:
+            return self._chat(body)
         if self.dialect == "plain" and not isinstance(body["prompt"], str):
             return 422, {"error": "prompt must be text"}
         hf, prompt = self.hf, body["prompt"]
         prompt = [hf.bos_token_id, *hf.encode(prompt)] if isinstance(prompt, str) else prompt
+        if self.dialect == "vllm" and len(prompt) + body["max_tokens"] > self.card.get("max_model_len", 512):
+            return 400, _TOO_LONG
         if self.dialect == "llamacpp" and hf.decode(prompt).endswith("\ufffd"):
             return 500, {"error": "Failed to parse input at pos 0"}
         return 200, self._complete(body, prompt)
+
+    def _chat(self, body):
+        """A token is a character. A solution is a text or a message's fields, and `solutions` may be a function."""
+        if self.dialect == "hosted" and (unknown := set(body) - _HOSTED_FIELDS):
+            return 400, {"error": {"message": f"Unsupported parameter: {min(unknown)}"}}
+        most = body.get("max_tokens") or body["max_completion_tokens"]
+        prompt = sum(len(turn["content"]) for turn in body["messages"]) + 9 * ("tools" in body and not self.drops_tools)
+        if prompt + most * (self.dialect == "vllm") > self.card.get("max_model_len", 512):
+            return 400, _TOO_LONG
+        options = self.solutions(body) if callable(self.solutions) else self.solutions
+        chosen = Random(body.get("seed")).choice(options) if body.get("temperature", 1) else options[0]
+        message = {"content": chosen} if isinstance(chosen, str) else dict(chosen)
+        thought, content = message.pop("thought", ""), message.get("content") or ""
+        tokens = min(most, len(thought + content) + 1)
+        message["reasoning" if self.dialect == "vllm" else "reasoning_content"] = thought[:most] or None
+        message["content"] = content[: max(0, most - len(thought))] or None
+        reason = "length" if len(thought + content) >= most else "tool_calls" if "tool_calls" in message else "stop"
+        top = [{"token": token, "logprob": logprob} for token, logprob in _LOGPROBS.items()]
+        entry = {"logprob": -0.5, "top_logprobs": top[: body.get("top_logprobs", 0)]}
+        logprobs = {"content": [entry] * tokens} if body.get("logprobs") and self.logprobs else None
+        choice = {"message": message, "finish_reason": reason, "logprobs": logprobs}
+        usage = {"prompt_tokens": prompt, "completion_tokens": tokens}
+        return 200, {"model": self.name, "choices": [choice], "usage": usage}
 
     def _continuation(self, body, prompt):
         hf = self.hf

@@ -149,14 +149,13 @@ def test_what_cannot_work_gets_one_message_before_any_search(hf, name, monkeypat
         refused = {
             "verifier=confidence needs log-prob": Strategy(Greedy()),
             "search needs log-prob": Strategy(DeepConf(), None),
-            "judge needs log-prob": Strategy(Greedy(), Judge()),
             "hidden states": Strategy(Greedy(), Tap((1,))),
         }
         for message, strategy in refused.items():
             with pytest.raises(InputError, match=message):
                 engine.check(["?"], strategy)
         assert len(mock.bodies) == requests
-        assert engine.solve("?", Strategy(Greedy(), None)).answer == "1"
+        assert engine.solve("?", Strategy(Greedy(), Judge())).answer == "1"
     for override, message in [("verifier=head", "hidden states"), ("model.url=http://me:pw@127.0.0.1", "not in it")]:
         with pytest.raises(SystemExit, match=message):
             main(["evaluate", f"model.url={mock.url}", override])

@@ -58,6 +58,13 @@ def test_a_failing_server_is_a_502_that_says_nothing_of_it(server, mock, monkeyp
     assert server.post(chat()).json()["choices"][0]["message"]["content"] == "It is\n4"
 
 
+def test_a_schema_goes_to_the_servers_chat_api(server, mock, monkeypatch):
+    monkeypatch.setattr(mock, "solutions", ['{"n": 4}'])
+    reply = server.post(chat(response_format={"type": "json_object"})).json()
+    assert reply["choices"][0]["message"]["content"] == '{"n": 4}'
+    assert "response_format" in mock.bodies[-1]
+
+
 def test_a_failure_of_the_operators_own_code_is_a_500_that_says_nothing_of_it(server):
     reply = server.post(chat("Please fail."))
     assert (reply.status_code, "internal" in reply.text) == (500, False)
