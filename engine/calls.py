@@ -173,7 +173,7 @@ def _turns(messages: Sequence[Any]) -> list[Json]:
         role = message.get("role") if isinstance(message, Mapping) else None
         if (role := "system" if role == "developer" else role) not in _ROLES:
             raise InputError(f"Each message needs one of the roles {', '.join(_ROLES)}.")
-        turn = {"role": role, "content": _text(message.get("content"))}
+        turn: Json = {"role": role, "content": _text(message.get("content"))}
         if role == "tool":
             if (identifier := str(message.get("tool_call_id"))) not in numbers:
                 raise InputError(f"A tool message has the tool_call_id {identifier!r:.80}, which no earlier call has.")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from branchwise.engine.calls import CLOSE_CALL, OPEN_CALL, Call, Json, dumps, join_calls
@@ -50,7 +50,7 @@ class CallSyntax:
         call = {"id": "call00000", "type": "function", "function": {"name": _NAME, "arguments": {"x": _VALUE}}}
         result = {"role": "tool", "content": _RESULT, "tool_call_id": call["id"]}
         called = probe(_TOOLS, {"role": "assistant", "content": "", "tool_calls": [call]}, result)
-        renders = {"renders_tools": True, "renders_calls": _VALUE in called, "renders_results": _RESULT in called}
+        own = cls(renders_tools=True, renders_calls=_VALUE in called, renders_results=_RESULT in called)
         tags = sorted({OPEN_CALL, *(token for token in added_tokens if token.strip())}, key=len, reverse=True)
         if found := _CALL.search(called):
             replied = probe(_TOOLS, {"role": "assistant", "content": "2"}, {"role": "user", "content": "3"})
@@ -59,11 +59,11 @@ class CallSyntax:
             ends = [CLOSE_CALL, *(tag for tag in tags if "call" in tag.lower())]
             closing = next((tag for tag in ends if called.startswith(tag, found.end())), "")
             if not opening or opening in tags:
-                return cls(opening, closing, bool(found["list"]), found["key"], **renders)
-        elif _VALUE not in called and OPEN_CALL in offered and CLOSE_CALL in offered:
-            return cls(**renders)
-        elif _VALUE not in called and (named := [tag for tag in tags if "call" in tag.lower() and tag in offered]):
-            return cls(min(named, key=offered.index), "", True, "arguments", **renders)
+                return replace(own, opening=opening, closing=closing, listed=bool(found["list"]), key=found["key"])
+        elif not own.renders_calls and OPEN_CALL in offered and CLOSE_CALL in offered:
+            return own
+        elif not own.renders_calls and (named := [tag for tag in tags if "call" in tag.lower() and tag in offered]):
+            return replace(own, opening=min(named, key=offered.index), closing="", listed=True)
         return cls()
 
     def for_template(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Json]) -> list[Json]:

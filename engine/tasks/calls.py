@@ -3,8 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from branchwise.engine.calls import Call, Conversation, Json, dumps, split_calls
 from branchwise.engine.problem import Problem
@@ -24,12 +24,12 @@ class Calls(Task):
     Each is `{"name": ..., "arguments": ...}`, or in BFCL's form `{name: {argument: [acceptable values]}}`.
     """
 
-    @property
-    def is_cued(self) -> bool:
-        return False
+    # Set by `given`: the default values, by function and argument.
+    defaults: Mapping[tuple[str, str], str] = field(default_factory=dict, hash=False, repr=False, kw_only=True)
+    is_cued = False
 
-    def given(self, question: str) -> Task:
-        return _WithDefaults(_defaults(question))
+    def given(self, question: str) -> Self:
+        return replace(self, defaults=_defaults(question))
 
     def extract(self, response: str) -> str | None:
         if (calls := _calls(response)) is None:
@@ -42,22 +42,14 @@ class Calls(Task):
         calls, gold = _calls(response), json.loads(problem.answer)
         if calls is None or len(calls) != len(gold):
             return False
-        task = _WithDefaults(_defaults(problem.question))
+        task = self.given(problem.question)
         fits = [[task._fits(call, wanted) for wanted in gold] for call in calls]
         return not calls or all(fits[i][j] for i, j in zip(*linear_sum_assignment(fits, maximize=True), strict=True))
-
-    def _essential(self, call: Call) -> Call:
-        return call
 
     def _fits(self, call: Call, wanted: Json) -> bool:
         if is_acceptable_form(wanted):
             return call.name in wanted and _accepts(wanted[call.name], call.arguments)
         return _spelled(self._essential(call)) == _spelled(self._essential(Call.of(wanted)))
-
-
-@dataclass(frozen=True)
-class _WithDefaults(Calls):
-    defaults: Mapping[tuple[str, str], str] = field(hash=False)  # by function and argument
 
     def _essential(self, call: Call) -> Call:
         """Leaves out the arguments that have their default values."""
