@@ -1,6 +1,6 @@
 """Tries a question on cheap stages first, and goes on to a dearer one only when the verifier is unsure."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from branchwise.engine.engine import Engine
@@ -30,12 +30,16 @@ def require_calibrated(stage: str, verifier: Verifier | None) -> None:
         )
 
 
-async def search_stages(stages: Sequence[Stage], question: str, public: str | None = None) -> tuple[str, Result]:
-    """Returns the stage that has answered, and its result with the usage of all that ran."""
+async def search_stages(
+    stages: Sequence[Stage],
+    search: Callable[[Stage, Usage], Awaitable[Result]],
+    must_stop: Callable[[Usage], bool] = lambda _: False,
+) -> tuple[Stage, Result]:
+    """Returns the stage that has answered, and its result with the usage of all that ran. Callbacks get that so far."""
     spent = Usage()
     for stage in stages:
-        result = await stage.engine.search(question, stage.strategy, public)
+        result = await search(stage, spent)
         spent += result.usage
-        if stage.threshold is not None and is_final(result.answer, result.score, stage.threshold):
+        if stage.threshold is None or is_final(result.answer, result.score, stage.threshold) or must_stop(spent):
             break
-    return stage.name, replace(result, usage=spent)
+    return stage, replace(result, usage=spent)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from branchwise.engine.calls import CALL_STARTS
-from branchwise.engine.cascade import is_final
+from branchwise.engine.cascade import Stage, search_stages
 from branchwise.engine.concurrency import off_loop_if_long
 from branchwise.engine.engine import Engine
 from branchwise.engine.errors import InputError, PluginError, TooLongError
@@ -78,42 +78,40 @@ class GeneratorWorker(Service):
         del self._profiles[profile]
 
     async def search(self, profile: str, request: str, seconds: float, progress: bool, query: Query) -> Outcome:
-        ends = asyncio.get_running_loop().time() + seconds
-        (made, traits), spent = self._profiles[profile], Usage()
+        ends, (made, traits) = asyncio.get_running_loop().time() + seconds, self._profiles[profile]
         if made.earlier_stages and query.tokens is not None:
             raise InputError("A cascade's stages may have different tokenizers. Send the prompt as text.")
-        for stage in made.earlier_stages:
-            # The request's strategy and budget are for the last stage, and no text is certain before it.
-            own, cheap = made.of_stage(stage), replace(query, strategy=None, budget=None, streams_text=False)
-            name, tree = await _tree(own, stage.engine.generator, stage.engine.history, None, cheap)
-            result, found = await self._run(
-                request, name, own, stage.engine.generator, tree, cheap, progress, ends, spent
-            )
-            assert stage.threshold is not None
-            if found.search.deadline_reached or is_final(result.answer, result.score, stage.threshold):
-                return found
-            if query.most_tokens:
-                query = replace(query, most_tokens=query.most_tokens - tree.budget.spent)
-                if not query.most_tokens:
-                    return found
-            spent = result.usage
-        name, tree = await _tree(made, self._generator, self._history, self._remote(traits, request), query)
-        _, found = await self._run(request, name, made, self._generator, tree, query, progress, ends, spent)
-        return found
+        last, outcomes = Stage(made.stage or "", Engine(self._generator, history=self._history), made.default), []
+
+        async def search_stage(stage: Stage, spent: Usage) -> Result:
+            asked = replace(query, most_tokens=query.most_tokens and query.most_tokens - spent.generated_tokens)
+            own, remote = made, self._remote(traits, request)
+            if stage is not last:  # the request's strategy and budget are for the last, and no text is certain before
+                own, remote = made.of_stage(stage), None
+                asked = replace(asked, strategy=None, budget=None, streams_text=False)
+            result, outcome = await self._run(request, own, stage.engine, remote, asked, progress, ends)
+            outcomes.append(outcome)
+            return result
+
+        def must_stop(spent: Usage) -> bool:
+            return outcomes[-1].search.deadline_reached or spent.generated_tokens == query.most_tokens
+
+        _, result = await search_stages([*made.earlier_stages, last], search_stage, must_stop)
+        report = outcomes[-1].search
+        report.usage, report.discarded_tokens = result.usage, result.usage.discarded_tokens
+        return outcomes[-1]
 
     async def _run(
         self,
         request: str,
-        name: str,
         made: Profile,
-        generator: Generator,
-        tree: Tree,
+        engine: Engine,
+        remote: Verifier | None,
         query: Query,
         progress: bool,
         ends: float,
-        spent: Usage,
     ) -> tuple[Result, Outcome]:
-        """`spent` is the usage of the stages before."""
+        name, tree = await _tree(made, generator := engine.generator, engine.history, remote, query)
         async with AsyncExitStack() as stack:
             if query.streams_text and query.n == 1 and writes_one_solution(tree.strategy):
                 send = partial(self._send_progress, request, tree)
@@ -133,7 +131,6 @@ class GeneratorWorker(Service):
             result = await conclude(tree)
             chosen = next(node for node in tree.root.walk() if node.path == result.path)
             solutions = choices(tree, chosen, query, generator)
-        result = replace(result, usage=result.usage + spent)
         left_out = [field for part, fields in _INCLUDED.items() if part not in query.include for field in fields]
         search = SearchReport(
             **{field: value for field, value in vars(result).items() if field not in left_out},

@@ -37,7 +37,8 @@ def _solve(settings: Settings, question: str) -> None:
         log.warning("%s", warning)
     last = Stage(next(reversed(settings.cascade.stages), ""), engine := load_engine(settings), strategy)
     stages = [*earlier_stages(settings, engine.generator), last]
-    stage, result = run_sync(search_stages(stages, question, Suite(tests).dumps() if tests else None))
+    public = Suite(tests).dumps() if tests else None
+    stage, result = run_sync(search_stages(stages, lambda each, _: each.engine.search(question, each.strategy, public)))
     for step in result.steps:
         score = "" if step.score is None else f"{step.score:.2f}"
         print(f"{score:>4}  " + plain(step.text.strip()).replace("\n", "\n      "))
@@ -49,8 +50,8 @@ def _solve(settings: Settings, question: str) -> None:
         print("\nThe replies agree on no short answer, so this is the best-scored one.")
     else:
         print("\nNo answer could be read from any reply, so this is the best-scored one.")
-    if stage:
-        print(f"Stage: {stage}")
+    if stage.name:
+        print(f"Stage: {stage.name}")
     if result.unscored_steps:
         print(f"{result.unscored_steps} steps lay beyond the verifier's context, and have no score.")
     usage = result.usage
