@@ -1,6 +1,7 @@
 """Compiles a JSON schema, tools or choices into an llguidance matcher, which says what tokens may come next."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -16,6 +17,7 @@ Matcher = Any  # llguidance's, which is imported only when one is needed
 
 # With free white space, a model that wants to write something else writes that without end.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LOOKS = re.compile(r"\(\?<?[=!]")  # ahead or behind, which llguidance's regular expressions cannot
 _OPENERS = {"allOf", "anyOf", "oneOf", "$ref"}  # which may bring more properties
 _compilers: "WeakKeyDictionary[Tokenizer, Any]" = WeakKeyDictionary()
 
@@ -45,14 +47,14 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
     rest = f"SPACE? {body}" + (f" SPACE? {closing}" if closing else "")
     if is_parallel and not syntax.listed:
         rest += f" (SPACE? {opening} {rest})* SPACE?"
-    if not opening:
-        if choice == "auto" and schema is not None:
-            raise InputError("This model's calls are bare JSON, like a reply under a schema. Send tools or a schema.")
+    if opening:
+        # Any model may spell the tag out, as Granite does. The lexer is greedy, so that is one lexeme with its lead.
+        own = f"{lead}? {opening} | " if syntax.opening in tokenizer.added_tokens else ""
+        start = f"({own}OPENED) {rest}\nOPENED: {lead}? {dumps(OPEN_CALL)}"
+    elif choice == "auto" and schema is not None:
+        raise InputError("This model's calls are bare JSON, like a reply under a schema. Send tools or a schema.")
+    else:
         start = "call"
-    elif syntax.opening in tokenizer.added_tokens:
-        start = f"{lead}? {opening} {rest}"
-    else:  # the lexer is greedy, so the text and a tag that is spelled out must be one lexeme
-        start = f"OPENED {rest}\nOPENED: {lead}? {opening}"
     others = "" if choice != "auto" else "TEXT | call | " if schema is None else f"SPACE? {_reply(schema)} | "
     rules = [
         f"start: {others}{start}",
@@ -60,7 +62,15 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
         rf"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN_CALL}(?s:.*)/ & ~/\s*{BARE_CALL}(?s:.*)/",
         r"SPACE: /[ \n]{1,2}/",
     ]
-    return _compile("\n".join(rules), tokenizer)
+    try:
+        return _compile("\n".join(rules), tokenizer)
+    except InputError:
+        for function in conversation.functions:
+            try:
+                _compile(f"start: {_call(function, syntax.key)}", tokenizer)
+            except InputError as error:
+                raise InputError(f"The tool {function['name']} cannot be called. {error}") from None
+        raise
 
 
 def compile_choices(choices: Sequence[str], tokenizer: Tokenizer) -> Matcher:
@@ -78,10 +88,18 @@ def _reply(schema: Mapping[str, Any]) -> str:
 def _call(function: Json, key: str) -> str:
     """A function takes no arguments but those that it lists. Unless it is strict, unknown keywords are passed over."""
     schema, lenient = function["parameters"], not function.get("strict")
-    closed = {"additionalProperties": False} if "properties" in schema and _OPENERS.isdisjoint(schema) else {}
+    if lenient:
+        schema = json.loads(compact(schema), object_hook=_without_lookaround)
+    listed, required = schema.get("properties"), schema.get("required", [])
+    is_whole = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
+    closed = {"additionalProperties": False} if is_whole and _OPENERS.isdisjoint(schema) else {}
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
     head = f'{{"name": "{function["name"]}", "{key}": '
     return f'{dumps(head)} %json {compact({"type": "object", **closed, **schema, "x-guidance": options})} "}}"'
+
+
+def _without_lookaround(schema: Json) -> Json:
+    return {key: x for key, x in schema.items() if not (key == "pattern" and isinstance(x, str) and _LOOKS.search(x))}
 
 
 def _literal(text: str, tokenizer: Tokenizer) -> str:
@@ -116,4 +134,5 @@ def _compiler(tokenizer: Tokenizer) -> Any:
 
 def check(matcher: Matcher) -> None:
     if matcher.is_error():
-        raise InputError(f"The JSON schema cannot be enforced: {matcher.get_error().splitlines()[0]:.300}")
+        cause = matcher.get_error().splitlines()[0].rpartition("failed to compile JSON schema: ")[2]
+        raise InputError(f"The JSON schema cannot be enforced: {cause:.300}")

@@ -143,11 +143,19 @@ def test_beside_tools_a_plain_reply_follows_its_schema(kind):
     assert [takes(matcher, tokenizer, each) for each in replies] == [True, True, False]
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
-    tokenizer, loose = tokenizer_of("no tools"), tool("tag", tags={"type": "array", "uniqueItems": True})
-    compile_calls(Conversation.of(ASKED, [loose]), None, tokenizer)
-    with pytest.raises(InputError, match="uniqueItems"):
-        compile_calls(Conversation.of(ASKED, [loose["function"] | {"strict": True}]), None, tokenizer)
+def test_a_model_that_has_a_token_for_a_call_may_spell_the_tag_out():
+    tokenizer = tokenizer_of("token named")
+    matcher = compile_calls(Conversation.of(ASKED, [WEATHER]), None, tokenizer).deep_copy()
+    assert matcher.validate_tokens(tokens := tokenizer.encode(f"<tool_call>[{WRITTEN}]")) == len(tokens)
+
+
+@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?!x)"}])
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema):
+    tokenizer, loose = tokenizer_of("no tools"), tool("tag", ["unlisted"], tags=schema)
+    matcher = compile_calls(Conversation.of(ASKED, [loose]), None, tokenizer)
+    assert takes(matcher, tokenizer, join_calls("", [Call("tag", {"unlisted": 1})]))
+    with pytest.raises(InputError, match=r"tool tag .*(uniqueItems|regex)"):
+        compile_calls(Conversation.of(ASKED, [DICE, loose["function"] | {"strict": True}]), None, tokenizer)
 
 
 @pytest.mark.parametrize("thinking", [False, True])

@@ -7,7 +7,7 @@ from typing import Any
 from branchwise.engine.calls import Call, Conversation, dumps, join_calls
 from branchwise.engine.data.columns.columns import Cell, Columns, find, require, usual_names, verbatim
 from branchwise.engine.data.columns.question import read_question
-from branchwise.engine.data.readers import Row, structure
+from branchwise.engine.data.readers import Row, clean_text, structure
 from branchwise.engine.errors import InputError
 from branchwise.engine.tasks.calls import is_acceptable_form
 
@@ -103,7 +103,7 @@ def _as_gold(row: Row, cell: Cell) -> str:
         return ""
     with _naming(row):
         calls = _listed(structure(cell.value))
-        return dumps([call if is_acceptable_form(call) else Call.of(call)._asdict() for call in calls])
+        return clean_text(dumps([call if is_acceptable_form(call) else Call.of(call)._asdict() for call in calls]))
 
 
 def _with_json_types(value: Any) -> Any:
