@@ -119,7 +119,7 @@ class StopChecker(Protocol):
 
     sampling: Sampling
     steering: bool = False  # whether its tokens must pass through `next_sampling` and `steer`
-    likeliest: Likeliest  # is set before `accept`, if its sampling has asked for any
+    likeliest: Likeliest = ()  # is set before `accept`, if its sampling has asked for any
 
     @property
     def masks(self) -> bool:
