@@ -28,7 +28,7 @@ class OriginGuard:
         headers, app = Headers(scope=scope), self._app
         if not self._takes(headers.get("host", "localhost"), headers.get("origin")):  # no browser leaves out Host
             message = "This server has no API key, so it takes no foreign Host or Origin. See serve.allowed_hosts."
-            app = JSONResponse(APIError(403, message, "forbidden_origin").body, 403)
+            app = JSONResponse(APIError(403, message, "forbidden_origin").body.model_dump(), 403)
         await app(scope, receive, send)
 
     def _takes(self, host: str, origin: str | None) -> bool:

@@ -1,6 +1,5 @@
 """A real gateway with no key, in front of a mock server: whom it lets in, and what it tells them of a failure."""
 
-import json
 
 import pytest
 
@@ -54,7 +53,7 @@ def test_a_failing_server_is_a_502_that_says_nothing_of_it(server, mock, monkeyp
                 assert word not in whole.text
             early, late = (server.post(body | {"stream": True, "strategy": s}, route) for s in ("greedy", "best_of_n"))
             assert (early.status_code, early.json()) == (502, whole.json())
-            assert late.text.endswith(f"data: {json.dumps(whole.json())}\n\ndata: [DONE]\n\n")
+            assert late.text.endswith(f"data: {whole.text}\n\ndata: [DONE]\n\n")
     assert server.post(chat()).json()["choices"][0]["message"]["content"] == "It is\n4"
 
 
