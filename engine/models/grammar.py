@@ -17,6 +17,8 @@ Matcher = Any  # llguidance's, which is imported only when one is needed
 
 # With free white space, a model that wants to write something else writes that without end.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# All text in which `split_calls` would find no call.
+_TEXT = rf"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN_CALL}(?s:.*)/ & ~/\s*{BARE_CALL}(?s:.*)/"
 _LOOKS = re.compile(r"\(\?<?[=!]")  # ahead or behind, which llguidance's regular expressions cannot
 _OPENERS = {"allOf", "anyOf", "oneOf", "$ref"}  # which may bring more properties
 _compilers: "WeakKeyDictionary[Tokenizer, Any]" = WeakKeyDictionary()
@@ -59,7 +61,7 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
     rules = [
         f"start: {others}{start}",
         f"call: {' | '.join(_call(function, syntax.key) for function in conversation.functions)}",
-        rf"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN_CALL}(?s:.*)/ & ~/\s*{BARE_CALL}(?s:.*)/",
+        _TEXT,
         r"SPACE: /[ \n]{1,2}/",
     ]
     try:
@@ -71,6 +73,11 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
             except InputError as error:
                 raise InputError(f"The tool {function['name']} cannot be called. {error}") from None
         raise
+
+
+def compile_no_calls(tokenizer: Tokenizer) -> Matcher:
+    """Returns a shared matcher for plain text."""
+    return _compile(f"start: TEXT\n{_TEXT}", tokenizer)
 
 
 def compile_choices(choices: Sequence[str], tokenizer: Tokenizer) -> Matcher:

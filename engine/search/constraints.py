@@ -25,8 +25,10 @@ class Constraints:
             if prompt.ignore_eos:
                 raise InputError("ignore_eos would write past the end of a tool call. Leave it out.")
             matcher = grammar.compile_calls(conversation, schema, tokenizer)
-        else:
-            matcher = None if schema is None else grammar.compile_schema(schema, tokenizer)
+        elif schema is not None:
+            matcher = grammar.compile_schema(schema, tokenizer)
+        else:  # a model that may not call is apt to copy the calls that it has made
+            matcher = grammar.compile_no_calls(tokenizer) if conversation and not prompt.ignore_eos else None
         return cls([stop.encode() for stop in prompt.stop], matcher) if prompt.stop or matcher else None
 
     def copy(self) -> "Constraints":

@@ -106,7 +106,7 @@ class Prompt:
         return conversation.tools if conversation and conversation.may_call else []
 
     def is_constrained(self, question: str) -> bool:
-        """Says whether a grammar holds the reply."""
+        """Says whether the reply must follow a schema, or may call a tool."""
         return self.json_schema is not None or bool(self.tools(question))
 
     def messages(self, question: str, history: Sequence[Message] = ()) -> list[Message]:

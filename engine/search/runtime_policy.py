@@ -52,8 +52,9 @@ class RuntimePolicy(Policy):
     ) -> None:
         self.model, self.prompt, self._runtime = model, prompt, model.runtime
         self.usage, self._taps = TreeUsage(), taps
-        self.thought = Thought.after(tokens, model.tokenizer, prompt if prompt.is_constrained(question) else None)
         self.constraints = Constraints.of(prompt, model.tokenizer, question)
+        has_grammar = self.constraints and self.constraints.matcher
+        self.thought = Thought.after(tokens, model.tokenizer, prompt if has_grammar else None)
         self.root = RuntimeHandle(self._runtime.cache.add(tokens))
         self._longest = min(len(tokens) + prompt.max_tokens, model.context)
         self._seed, self._discarded = seed, 0

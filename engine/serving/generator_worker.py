@@ -190,7 +190,7 @@ async def _tree(
     name, strategy = made.strategy_for(query, prompt)
     size = len(query.text) + len(str(query.template_args))
     question, tokens = await off_loop_if_long(size, partial(_encode, engine, query))
-    if prompt.is_constrained(question):
+    if prompt.calls or prompt.is_constrained(question):
         await asyncio.to_thread(generator.compile_grammar, prompt, question)  # so the tree finds it compiled
     tree = engine.tree(question, replace(strategy, verifier=remote or strategy.verifier), tokens)
     if query.logits:

@@ -10,6 +10,7 @@ from branchwise.engine.calls import Call, join_calls
 from branchwise.engine.models.grammar import compile_calls
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.problem import family
+from branchwise.engine.search.constraints import Constraints
 from branchwise.engine.search.voting import Ballot, vote
 from support.models import tiny_engine, tiny_tokenizer
 
@@ -141,6 +142,14 @@ def test_beside_tools_a_plain_reply_follows_its_schema(kind):
     matcher = compile_calls(Conversation.of(ASKED, [WEATHER]), schema, tokenizer)
     replies = FAMILIES[kind][2], '{"name": "Ann"}', "Ann"
     assert [takes(matcher, tokenizer, each) for each in replies] == [True, True, False]
+
+
+@pytest.mark.parametrize("kind", ["no tools", "tags named"])
+@pytest.mark.parametrize("options", [(), ([WEATHER], "none")])
+def test_a_model_that_may_not_call_cannot_copy_its_earlier_call(kind, options):
+    tokenizer, question = tokenizer_of(kind), Conversation.of(after_a_call(), *options).dumps()
+    matcher = Constraints.of(Prompt(calls=True), tokenizer, question).matcher
+    assert [takes(matcher, tokenizer, each) for each in ("It is warm.", TAGGED, WRITTEN)] == [True, False, False]
 
 
 def test_a_model_that_has_a_token_for_a_call_may_spell_the_tag_out():
