@@ -13,6 +13,7 @@ from branchwise.engine.files import short_digest
 
 _PRECISION = re.compile(r"([-_.:](gguf|awq|gptq|dynamic|ud|(b?f|fp|int)\d+|w\d+a\d+|i?q\d(_\w+)?))+$")
 _SIZE = re.compile(r"(\d+)([bm])(?![a-z\d])")  # as in 360M
+_SGLANG_RESERVE = 16  # tokens at the end of its context that it refuses to fill
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
@@ -33,6 +34,7 @@ class ModelCard:
         for entry in listing["data"]:
             meta = entry.get("meta") or {}
             context, shape = entry.get("max_model_len") or meta.get("n_ctx"), (meta.get("size"), meta.get("n_embd"))
+            context = context and context - _SGLANG_RESERVE * (entry.get("owned_by") == "sglang")
             cards.append(cls(str(entry["id"]), entry.get("root"), entry.get("owned_by"), context, *shape))
         return cards
 

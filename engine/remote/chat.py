@@ -114,7 +114,7 @@ class ChatServer:
         fields |= options
         try:
             return await self._post(messages, most, fields)
-        except TooLongError:  # vLLM refuses a limit that the context has no room for, and only it can count the prompt
+        except TooLongError:  # it may be only the limit that does not fit, and only the server can count the prompt
             if not self.context or (room := self.context - (await self._post(messages, 1, fields)).prompt_tokens) < 1:
                 raise
             return await self._post(messages, min(most, room), fields)

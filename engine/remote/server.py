@@ -12,7 +12,6 @@ from branchwise.engine.remote.replies import NEUTRAL, TOP, Reply, probability_of
 
 _PROBE = "Tokenizers split 12345 + 67.89 differently,\n\nand so they do naïve words: 1, 2, 3"
 _PROBE_TOKENS = 3
-_SGLANG_RESERVE = 16  # tokens at the end of its context that it refuses to fill
 
 
 class Server:
@@ -29,7 +28,7 @@ class Server:
             self._takes_ids, self._tempers = self._reads_our_ids(probe), self._tempers_logprobs()
         except UnavailableError as error:
             raise InputError(f"{error} Check {section}.url, and that the server is up.") from None
-        self.context = card.context and card.context - _SGLANG_RESERVE * (card.owner == "sglang")
+        self.context = card.context
         self.fingerprint, self.has_logprobs, self._model = card.fingerprint, bool(probe.logprobs), probe.model
         # A server with one model may answer to any name, and SGLang repeats ours. Only its list shows a change.
         self._listing = "models" if len(cards) == 1 or card.owner == "sglang" else None

@@ -161,7 +161,8 @@ def _stated(reply: ChatReply, cue: str) -> tuple[str, Stop]:
     line, ended, _ = reply.content.strip().partition("\n")
     if not line or (reply.finish_reason != "stop" and not ended):
         return cue, Stop.LENGTH_LIMIT
-    return f"{cue} {line.rpartition(cue.strip())[2].strip()}", Stop.ANSWER
+    _, repeated, answer = line.rpartition(cue.strip())
+    return cue + (answer if repeated else f" {answer}"), Stop.ANSWER
 
 
 def _is_json(text: str) -> bool:

@@ -16,7 +16,6 @@ DIALECTS = "vllm", "sglang", "llamacpp", "plain"
 # At every position, the sampled token has the first of these log-probabilities. 30 rare tokens share the rest.
 _LIKELIEST = {"Yes": -0.5, " yes": -2.5, "No": math.log((math.exp(-0.5) + math.exp(-2.5)) / 3)}
 _LOGPROBS = _LIKELIEST | {f"rare {n}": math.log((1 - sum(map(math.exp, _LIKELIEST.values()))) / 30) for n in range(30)}
-_TOO_LONG = {"error": {"message": "This model's maximum context length is 512 tokens.", "code": 400}}
 _HOSTED_FIELDS = {"model", "messages", "max_completion_tokens", "seed", "tools", "tool_choice", "response_format"}
 
 
@@ -48,11 +47,24 @@ class Mock:
             return 422, {"error": "prompt must be text"}
         hf, prompt = self.hf, body["prompt"]
         prompt = [hf.bos_token_id, *hf.encode(prompt)] if isinstance(prompt, str) else prompt
-        if self.dialect == "vllm" and len(prompt) + body["max_tokens"] > self.card.get("max_model_len", 512):
-            return 400, _TOO_LONG
+        if refusal := self._refusal(body, len(prompt), body["max_tokens"]):
+            return 400, {"error": {"message": refusal}}
         if self.dialect == "llamacpp" and hf.decode(prompt).endswith("\ufffd"):
             return 500, {"error": "Failed to parse input at pos 0"}
         return 200, self._complete(body, prompt)
+
+    def _refusal(self, body, prompt, most):
+        """vLLM 0.32 lowers a limit that the prompt leaves no room for, and refuses only one over the whole context."""
+        context = self.card.get("max_model_len", 512)
+        if prompt + most * (self.dialect == "sglang") > context:
+            return f"This model's maximum context length is {context} tokens."
+        if self.dialect != "vllm":
+            return None
+        if "thinking_token_budget" in body:
+            return "thinking_token_budget is set but reasoning_config is not configured."
+        if (body.get("top_logprobs") or body.get("logprobs") or 0) > 20:
+            return "Requested sample logprobs are greater than max allowed: 20"
+        return None if 0 < most <= context else f"max_tokens={most} must be from 1 to max_model_len={context}."
 
     def _chat(self, body):
         """A token is a character. A solution is a text or a message's fields, and `solutions` may be a function."""
@@ -60,8 +72,8 @@ class Mock:
             return 400, {"error": {"message": f"Unsupported parameter: {min(unknown)}"}}
         most = body.get("max_tokens") or body["max_completion_tokens"]
         prompt = sum(len(turn["content"]) for turn in body["messages"]) + 9 * ("tools" in body and not self.drops_tools)
-        if prompt + most * (self.dialect == "vllm") > self.card.get("max_model_len", 512):
-            return 400, _TOO_LONG
+        if refusal := self._refusal(body, prompt, most):
+            return 400, {"error": {"message": refusal}}
         options = self.solutions(body) if callable(self.solutions) else self.solutions
         chosen = Random(body.get("seed")).choice(options) if body.get("temperature", 1) else options[0]
         message = {"content": chosen} if isinstance(chosen, str) else dict(chosen)

@@ -109,8 +109,9 @@ def test_a_thought_is_kept_apart_from_the_reply(solution, dialect):
     assert ("chat_template_kwargs" in mock.bodies[-1]) == (dialect != "hosted")
 
 
-def test_the_cue_is_a_further_turn():
-    with serve(lambda body: ["The answer is 64" if "State only" in last_turn(body) else "$64 for 16"]) as mock:
+@pytest.mark.parametrize("stated", ["64", "The answer is 64", "Well. The answer is 64\nBecause"])
+def test_the_cue_is_a_further_turn(stated):
+    with serve(lambda body: [stated if "State only" in last_turn(body) else "$64 for 16"]) as mock:
         result = connect(mock, replace(PROMPT, cue=True)).solve("?", Strategy(Greedy(), task=Math()))
     assert (result.response, result.answer, result.tree[0].cue) == ("$64 for 16", "64", "The answer is 64")
 
@@ -124,7 +125,7 @@ def test_a_reply_that_runs_on_is_cut(change, stop):
     assert (result.response, result.stop) == ("a\nAnswer: 1", stop)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", [*DIALECTS, "sglang"])
 def test_a_limit_is_fitted_to_the_context_and_a_question_past_it_is_too_long(dialect):
     with serve(["Answer: 1"], dialect) as mock:
         engine = connect(mock, replace(PROMPT, max_tokens=2048))
