@@ -64,8 +64,8 @@ class Engine:
         if not (tokens := engine.encode(question) if tokens is None else tokens):
             raise InputError("The prompt has no text that the tokenizer knows.")
         engine._admit(len(tokens), strategy)
-        prompt, taps = generator.adapt(engine.prompt), strategy.verifier.taps if strategy.verifier else ()
-        policy = generator.open_policy(prompt, question, tokens, seed_of(strategy.seed, question), taps)
+        prompt = generator.adapt(engine.prompt)
+        policy = generator.open_policy(prompt, question, tokens, seed_of(strategy.seed, question), strategy.taps)
         return Tree(policy, prompt, strategy, question, public, self.history)
 
     def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":

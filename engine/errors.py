@@ -16,6 +16,10 @@ class UnsupportedModelError(Exception):
     """A model cannot run on our pages. The message is only the reason, and the loader adds the name and the remedy."""
 
 
+class CannotPassError(InputError):
+    """No verifier could pass the gate with these labels, so none is trained."""
+
+
 class WorkerError(RuntimeError):
     """A process that we started has died. The command line prints it with no traceback."""
 

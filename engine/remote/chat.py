@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from branchwise.engine.errors import InputError, RefusedError, TooLongError, UnavailableError, first_line
+from branchwise.engine.errors import InputError, RefusedError, TooLongError, UnavailableError
 from branchwise.engine.files import short_digest
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, OPEN_THOUGHT, Message
 from branchwise.engine.remote.cards import ModelCard, named_card
@@ -156,8 +156,8 @@ class ChatServer:
     def _card(self, name: str) -> ModelCard:
         """A server with one model may answer to any name. One with many may list no aliases, and a proxy nothing."""
         cards = []
-        with suppress(RefusedError, LookupError, TypeError, AttributeError):
-            cards = ModelCard.all_in(self._connection.probe("models"))
+        with suppress(RefusedError):
+            cards = self._connection.parse(ModelCard.all_in, self._connection.probe("models"), "list of models")
         if len(cards) == 1:
             return named_card(cards, name, self.url, self._connection.endpoint.section)
         return next((card for card in cards if card.id == name), ModelCard(name))
@@ -181,11 +181,7 @@ class ChatServer:
         return {"model": self._name, "messages": messages, self._limit_field: most, **fields}
 
     def _read(self, document: Any) -> ChatReply:
-        try:
-            return ChatReply.of(document)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            cause = first_line(error)
-            raise RefusedError(f"{self.url} has sent no chat completion with its usage: {cause}.") from None
+        return self._connection.parse(ChatReply.of, document, "chat completion with its usage")
 
 
 def _valid(text: str) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 
@@ -19,6 +19,8 @@ from branchwise.engine.errors import InputError, RefusedError, UnavailableError,
 from branchwise.engine.loop_thread import LoopThread
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 10, 600  # a reply is one step, which may wait in the server's queue
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
@@ -79,6 +81,13 @@ class Connection:
 
         retrying = self._retrying(attempt, self.endpoint.retry_seconds, warn=True)
         return await asyncio.wrap_future(self._background.submit(retrying))
+
+    def parse(self, read: Callable[[Any], T], document: Any, what: str) -> T:
+        """Returns `read(document)`, and refuses a document of another shape."""
+        try:
+            return read(document)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise RefusedError(f"{self.url} has sent a reply that is no {what}: {first_line(error)}.") from None
 
     async def _retrying(self, attempt: Callable[[], Awaitable[Any]], patience: float, warn: bool) -> Any:
         """It keeps its place while it waits, and `Retry-After` holds back all, so a busy server gets no more work."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from branchwise.engine.errors import InputError, RefusedError, UnavailableError, first_line
+from branchwise.engine.errors import InputError, RefusedError, UnavailableError
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.remote.cards import ModelCard, find_card
 from branchwise.engine.remote.connection import Connection, FaultError
@@ -122,16 +122,10 @@ class Server:
         return self._read(self._connection.probe("completions", body))
 
     def _read(self, document: Any) -> Reply:
-        try:
-            return Reply.of(document)
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise RefusedError(f"{self.url} has sent a reply that is no completion: {first_line(error)}.") from None
+        return self._connection.parse(Reply.of, document, "completion")
 
     def _cards(self, listing: Any) -> list[ModelCard]:
-        try:
-            return ModelCard.all_in(listing)
-        except (LookupError, TypeError, AttributeError):
-            raise RefusedError(f"{self.url} does not list models as OpenAI's API does. Check the url.") from None
+        return self._connection.parse(ModelCard.all_in, listing, "list of models")
 
     def _changed(self, before: str, now: str) -> RefusedError:
         return RefusedError(f"{self.url} has changed from the model {before} to {now or 'none':.300}. Change it back.")

@@ -79,7 +79,7 @@ class Generator(ABC):
 
     @abstractmethod
     def encode(self, prompt: Prompt, question: str, history: Sequence[Message], raw: bool) -> list[Any]:
-        """As `Engine.encode`."""
+        """Returns the whole prompt. A `raw` question is all of it, with no template and no examples."""
 
     @abstractmethod
     def open_policy(

@@ -61,4 +61,4 @@ class Policy(ABC):
         return False
 
     def remember(self) -> None:  # noqa: B027
-        """As `Tree.remember`."""
+        """Starts to keep hidden states, so that a sample which repeats an earlier one costs nothing."""

@@ -62,13 +62,14 @@ class Replay(Tree):
         tokens: Sequence[int],
         public: str | None = None,
     ) -> None:
+        self._reads_states = bool(strategy.taps)
         self._steps = {tuple(step.path): step for step in recording}
-        taps = strategy.verifier.taps if strategy.verifier else ()
-        policy = _ReplayPolicy(self._steps, model, prompt, question, tokens, seed_of(strategy.seed, question), taps)
+        seed = seed_of(strategy.seed, question)
+        policy = _ReplayPolicy(self._steps, model, prompt, question, tokens, seed, strategy.taps)
         super().__init__(policy, prompt, strategy, question, public)
 
     async def _verify(self, node: Node) -> None:
-        if not (self.strategy.verifier and self.strategy.verifier.taps):
+        if not self._reads_states:
             return await super()._verify(node)
         node.score, node.soundness = self._steps[node.path].score, self._steps[node.path].soundness
         if node.score is None and node.is_step and node.pooled:  # it ended on the earlier budget's last token

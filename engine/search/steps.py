@@ -29,7 +29,7 @@ def seed_of(seed: int, question: str) -> bytes:
 
 
 def noise_key(stream: bytes, index: int) -> int:
-    """The int64 that fixes the noise of token `index` in a stream."""
+    """Returns the int64 that fixes the noise of token `index` in a stream."""
     return int.from_bytes(blake2b(stream + index.to_bytes(8), digest_size=8).digest(), signed=True)
 
 
@@ -99,7 +99,7 @@ class StepBuilder:
         return Node(self.parent, path, self.data, handle, tuple(self.tokens), self.logprob, stop=self.stop, **more)
 
     def next_key(self, ahead: int = 0) -> int:
-        """`noise_key`, without hashing the stream again."""
+        """Returns `noise_key`, without hashing the stream again."""
         noise = self._noise.copy()
         noise.update(_pack(len(self.tokens) + ahead))
         key: int = _unpack(noise.digest())[0]

@@ -25,6 +25,11 @@ class Strategy:
     seed: int = 0
     task: Task = UNDECIDED  # by default the one that the verifier was trained on, if any
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The generator's layers that the verifier reads."""
+        return self.verifier.taps if self.verifier else ()
+
     def __post_init__(self) -> None:
         require_positive("", budget=self.budget)
         if (self.budget or 0) > MAX_BUDGET:

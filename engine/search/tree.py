@@ -126,19 +126,19 @@ class Tree:
         return await self._start(node, None, to_end=False, text=text)
 
     def score(self, node: Node) -> float:
-        """The score of the path to `node`, from 0 to 1."""
+        """Returns the score of the path to `node`, from 0 to 1."""
         verifier = self.strategy.verifier
         if verifier is None:
             raise InputError("This search ranks by score, and there is no verifier. Set verifier=confidence.")
         return path_score(node, verifier, self.strategy.aggregation) or 0.0
 
     def soundness(self, node: Node) -> float:
-        """That of the weakest step on the path to `node`, or the path's score if the verifier has one output."""
+        """Returns the lowest soundness of a step on the path to `node`, or with none, the path's score."""
         known = [step.soundness for step in node.lineage() if step.soundness is not None]
         return min(known) if known else self.score(node)
 
     def ballots(self) -> dict[Node, Ballot]:
-        """Of the finished solutions that give an answer and are not pruned, in path order."""
+        """Returns the ballots of the finished solutions that give an answer and are not pruned, in path order."""
         voters = sorted(self._answers.items(), key=lambda voter: voter[0].path)
         return {
             node: Ballot(answer, self.weights.get(node, self.score(node) if self.strategy.verifier else 1.0))
@@ -147,19 +147,19 @@ class Tree:
         }
 
     async def certainty(self) -> float:
-        """The chance that the answer which now leads the vote would stay ahead of the second."""
+        """Returns the chance that the answer which now leads the vote would stay ahead of the second."""
         return await asyncio.to_thread(certainty, list(self.ballots().values()), self.strategy.vote, self.task)
 
     async def consensus(self) -> float:
-        """The leading answer's share of the vote."""
+        """Returns the leading answer's share of the vote."""
         return await asyncio.to_thread(consensus, list(self.ballots().values()), self.strategy.vote, self.task)
 
     async def lead(self) -> float:
-        """By how much the leading answer's scores add up to more than the second's."""
+        """Returns the sum of the leading answer's scores, less that of the second's."""
         return await asyncio.to_thread(lead, list(self.ballots().values()), self.task)
 
     def room(self, node: Node) -> int:
-        """The most tokens that it can take to reach the end of a solution from `node`."""
+        """Returns the most tokens that it can take to reach the end of a solution from `node`."""
         return self.policy.room(node)
 
     def remember(self) -> None:
@@ -230,7 +230,7 @@ class Tree:
                 while not node.terminal and await self.budget.admit(claim):
                     steps.append(node := await self._write(node, 0 if steps else index, sampling, claim))
             await claim.served.wait()
-            kept = [step for step in steps if _stands(step, claim.granted + parent.path_tokens)]
+            kept = [step for step in steps if _is_unchanged_by_limit(step, claim.granted + parent.path_tokens)]
         finally:
             for step in steps[len(kept) :]:
                 self.policy.discard(step)
@@ -286,7 +286,7 @@ class Tree:
         return parent.requested - 1
 
 
-def _stands(step: Node, limit: int) -> bool:
+def _is_unchanged_by_limit(step: Node, limit: int) -> bool:
     """Returns whether a step would have been the same had its path been held to `limit` tokens from the start."""
     at_limit = step.path_tokens == limit and step.stop in (Stop.BUDGET, Stop.LENGTH_LIMIT)
     return (step.path_tokens < limit or at_limit) and not step.pruned

@@ -33,13 +33,13 @@ class Verifier(ABC):
 
     @abstractmethod
     async def score(self, node: Node) -> float | None:
-        """From 0 to 1, or None to pass. Called once for each node as soon as it is written, and after its parent.
+        """Returns a score from 0 to 1, or None. It is called once for each node as it is written, after its parent.
 
         Raising `TooLongError` leaves the node without a score, and flags the result.
         """
 
     def soundness(self, node: Node) -> float | None:
-        """A second output, where `score` is the chance of a right end: the chance that this step itself is right."""
+        """May return the chance that this step itself is right, where `score` is the chance of a right answer."""
         return None
 
     def check(self, generator: Generator) -> None:  # noqa: B027
@@ -58,12 +58,12 @@ class Verifier(ABC):
         """Drops what it has cached, so that the cost of the next run is its own."""
 
     def cost(self, root: Node) -> tuple[int, int | None]:
-        """The tokens that it has read for this tree, and their FLOPs if those are known."""
+        """Returns the tokens that it has read for this tree, and their FLOPs if those are known."""
         return 0, 0
 
 
 def path_score(node: Node, verifier: Verifier, aggregation: str | None = None) -> float | None:
-    """The score of the path to `node`: by the verifier's own rule, or else the `aggregation` of its step scores."""
+    """Returns the score of the path to `node`, by `aggregation` or else by the verifier's own rule."""
     scores = [step.step_score if aggregation else step.score for step in node.lineage()]
     given = [score for score in scores if score is not None]
     return AGGREGATIONS[aggregation or verifier.aggregation](given) if given else None

@@ -22,13 +22,13 @@ class Ballot(NamedTuple):
 
 
 def vote(ballots: Sequence[Ballot], rule: str, task: Task) -> int:
-    """The index of the best-scored ballot for the winning answer."""
+    """Returns the index of the best-scored ballot for the winning answer."""
     _, winners = _standings(ballots, VOTES[rule], task)[0]
     return max(winners, key=lambda index: ballots[index].score)
 
 
 def leaders(ballots: Sequence[Ballot], rule: str, task: Task) -> list[list[int]]:
-    """All that `vote` could return in another order: for each answer that ties for the win, its best-scored ballots."""
+    """Returns the indices of the best-scored ballots of each answer that ties for the win."""
     standings = _standings(ballots, VOTES[rule], task)
     most, first = standings[0]
     found = []
@@ -40,7 +40,7 @@ def leaders(ballots: Sequence[Ballot], rule: str, task: Task) -> list[list[int]]
 
 
 def certainty(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
-    """The chance that the leading answer is likelier than the second, from a uniform prior.
+    """Returns the chance that the leading answer is likelier than the second, from a uniform prior.
 
     Support is scaled to the number of ballots, so that four which agree give 97% whatever their scores.
     """
@@ -52,19 +52,19 @@ def certainty(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
 
 
 def consensus(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
-    """The leading answer's share of the support."""
+    """Returns the leading answer's share of the support."""
     supports = [support for support, _ in _standings(ballots, VOTES[rule], task)]
     return supports[0] / sum(supports) if sum(supports) else 0.0
 
 
 def lead(ballots: Sequence[Ballot], task: Task) -> float:
-    """By how much the first answer's scores add up to more than the second's."""
+    """Returns the sum of the leading answer's scores, less that of the second's."""
     first, second, *_ = (*(support for support, _ in _standings(ballots, sum, task)), 0.0, 0.0)
     return first - second
 
 
 def _standings(ballots: Sequence[Ballot], rule: Rule, task: Task) -> list[tuple[float, list[int]]]:
-    """The support for each answer and the indices of its ballots, the winner first."""
+    """Returns the support for each answer and the indices of its ballots, the winner first."""
     groups: list[list[int]] = []
     group_of: dict[str, list[int]] = {}
     for index, (answer, _) in enumerate(ballots):

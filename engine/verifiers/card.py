@@ -42,7 +42,7 @@ class Card:
 
     @property
     def training(self) -> Training:
-        """Of a head's prompt, a card of an earlier format knows the separator."""
+        """The task and the prompt. A head's card of an earlier format gives only the prompt's separator."""
         separator = {"step_separator": self.step_separator} if self.kind == "head" else None
         return Training(self.task, self.prompt or separator, self.trained_on)
 
@@ -51,7 +51,7 @@ class Card:
 
     @classmethod
     def find(cls, folder: Path) -> "Card | None":
-        """None for a checkpoint that was not made here."""
+        """Returns None for a checkpoint that was not made here."""
         if not (folder / FILE).exists():
             return None
         fields = read_document(folder / FILE, FORMAT_VERSION)

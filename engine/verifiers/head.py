@@ -22,20 +22,20 @@ HEAD_FILE = "head.safetensors"
 
 
 def encode(node: Node) -> NDArray[np.float32]:
-    """The head's input, in training and in search: each tapped layer's mean over the solution's tokens so far."""
+    """Returns the head's input: each tapped layer's mean over the solution's tokens so far."""
     total = np.zeros(1, np.float32) if node.path_features is None else node.path_features
     return np.ravel(total / np.float32(max(1, node.path_pooled)))
 
 
 def encode_step(node: Node) -> NDArray[np.float32]:
-    """The input of a head with two outputs: that mean, and the mean over this step alone."""
+    """Returns the input of a head with two outputs: the mean over the solution, and over this step alone."""
     path = encode(node)
     own = path if node.features is None or not node.pooled else np.ravel(node.features) / np.float32(node.pooled)
     return np.stack([path, own])
 
 
 def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
-    """By default the layer 70% of the way up, where right and wrong solutions differ most."""
+    """Defaults to the layer 70% of the way up, where right and wrong solutions differ most."""
     generator.require(Capability.WEIGHTS, "A head")
     depth = generator.model.layers
     layers = wanted or (max(1, round(0.7 * depth)),)
@@ -45,7 +45,7 @@ def choose_layers(generator: Generator, wanted: tuple[int, ...] | None) -> tuple
 
 
 class Tap(Verifier):
-    """Has features pooled, and scores nothing."""
+    """Makes a search collect the mean outputs of these layers, and scores nothing."""
 
     def __init__(self, layers: tuple[int, ...]) -> None:
         self.taps = layers

@@ -64,7 +64,7 @@ def _encoded(
 
 
 def _outcomes(row: Labelled) -> list[float | None]:
-    """Whether the solution ends right. With no verdict, that is taken from its labels, from its first wrong step on."""
+    """Returns for each step whether the solution ends right. With no verdict, a wrong step means that it does not."""
     if row.correct is not None:
         return [float(row.correct)] * len(row.steps)
     if False not in row.labels:
@@ -74,7 +74,7 @@ def _outcomes(row: Labelled) -> list[float | None]:
 
 
 def _examples(encodings: Array, targets: Sequence[float | None], last_weight: float = 1.0) -> list[Array]:
-    """A solution's labelled steps, each as (weight, encoding..., target)."""
+    """Returns a solution's labelled steps, each as (weight, encoding..., target)."""
     return [
         np.concatenate([[last_weight if number == len(targets) else 1], encoding.ravel(), [target]], dtype=np.float32)
         for number, (encoding, target) in enumerate(zip(encodings, targets, strict=False), 1)

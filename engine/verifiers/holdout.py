@@ -7,8 +7,8 @@ from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
+from branchwise.engine.errors import CannotPassError
 from branchwise.engine.problem import family
-from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.survey import within
@@ -19,18 +19,18 @@ MAX_GATE_FAMILIES = 1000  # set aside from the training labels; more would cost 
 
 
 def hold_out(families: Collection[str], fraction: float, purpose: str) -> frozenset[str]:
-    """A fixed, arbitrary share of the families, which always leaves at least one behind."""
+    """Returns a fixed, arbitrary share of the families, which always leaves at least one behind."""
     ranked = sorted(families, key=lambda key: blake2b(f"{purpose}:{key}".encode()).digest())
     return frozenset(ranked[: min(math.ceil(fraction * len(ranked)), len(ranked) - 1)])
 
 
 def choose_gate(
-    labels: LabelSource, families: Collection[str], fraction: float, given: Path | None, spoiled: Collection[str]
+    labels: LabelSource, families: Collection[str], fraction: float, given: Path | None, trained_on: Collection[str]
 ) -> list[Labelled]:
-    """The solutions in `given`, else a share of the labels. `spoiled` families have been trained on already."""
+    """Returns the solutions in `given`, or else a share of the labels, less the families `trained_on`."""
     if given:
-        return unseen(read_labels(given), spoiled, str(given))
-    fresh = set(families) - set(spoiled)
+        return unseen(read_labels(given), trained_on, str(given))
+    fresh = set(families) - set(trained_on)
     chosen = hold_out(fresh, min(fraction, MAX_GATE_FAMILIES / max(1, len(fresh))), "gate")
     if not chosen:
         raise CannotPassError("The labels have too few new kinds of problem to set any aside.")

@@ -116,7 +116,7 @@ def _voting_metrics(problems: Sequence[Sequence[tuple[Labelled, float]]], task: 
 
 
 def _chance_right(voters: Sequence[tuple[Labelled, Ballot]], rule: str, task: Task) -> float:
-    """With ties drawn by lot. The first row must not win them, since a file may be sorted by its labels."""
+    """Returns the chance of a right vote with ties drawn by lot, since a file may be sorted by its labels."""
     tied = leaders([ballot for _, ballot in voters], rule, task) if voters else []
     return fmean(fmean(bool(voters[index][0].correct) for index in best) for best in tied) if tied else 0.0
 

@@ -85,7 +85,7 @@ def replay(
     read: Callable[[Node], T],
     progress: Progress = no_progress,
 ) -> list[list[T | None]]:
-    """`read` of each step's node, or None for a step that lies beyond a context."""
+    """Returns `read(node)` for each step, or None for a step that lies beyond a context."""
     if verifier.taps and engine is None:
         raise InputError("A head reads the generator, so it needs an engine.")
     if verifier.taps and engine:

@@ -53,7 +53,7 @@ class Ridge:
         self._moments[fold] = self._moments.get(fold, 0) + rows.T @ rows
 
     def _fits(self, moments: Array, penalties: Sequence[float]) -> Array:
-        """A column of (bias, weights...) for each penalty, fitted on standardized features."""
+        """Returns a column of (bias, weights...) for each penalty, fitted on standardized features."""
         mean = moments[0, 1:] / moments[0, 0]
         covariance = moments[1:, 1:] / moments[0, 0] - np.outer(mean, mean)
         variance = np.maximum(covariance.diagonal(), 1e-12 + 1e-8 * mean**2)[:-1]  # above a constant's rounding error
@@ -66,7 +66,7 @@ class Ridge:
         return np.vstack([(mean[-1] - mean[:-1] @ weights) / (1 - self._centering), weights])
 
     def _predict(self, fits: dict[int, Array]) -> tuple[Array, Array]:
-        """Each step's prediction by the fits that never saw its problem, and its target."""
+        """Returns each step's prediction by the fits that never saw its problem, and its target."""
         self._spool.seek(0)
         predictions, targets = [], []
         for fold in self._folds:

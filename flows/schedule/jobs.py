@@ -22,10 +22,9 @@ from prefect.runtime import deployment, flow_run
 from prefect.states import Cancelled, Completed
 from pydantic import validate_call
 
-from branchwise.engine.errors import InputError, first_line
+from branchwise.engine.errors import CannotPassError, InputError, first_line
 from branchwise.engine.evaluation.comparison import Evaluation, difference
 from branchwise.engine.files import read_document, write_document
-from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.flows import deploy
 from branchwise.flows.config.compose import upgraded, versioned
 from branchwise.flows.config.run_options import Alias, Count, RunOptions

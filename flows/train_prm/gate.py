@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from branchwise.engine.errors import CannotPassError
 from branchwise.engine.problem import family
-from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.engine.verifiers.gate import MIN_MIXED_PROBLEMS, judge_perfect
 from branchwise.engine.verifiers.holdout import choose_gate, hold_out, training_families
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource, write_labels

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from branchwise.engine.verifiers.errors import CannotPassError
+from branchwise.engine.errors import CannotPassError
 from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.train_prm.gate import check_gate_size

@@ -71,7 +71,7 @@ class DeepConf:
         return min(self._confidence(node) for node in end.lineage() if self._is_judged(node))
 
     def _confidence(self, node: Node) -> float:
-        """The geometric mean of the token probabilities, over the fewest last steps that fill the window."""
+        """Returns the geometric mean of the token probabilities, over the fewest last steps that fill the window."""
         start = node
         while start.parent and node.path_tokens - start.path_tokens < self.window:
             start = start.parent

@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 
-from branchwise.engine.errors import InputError
+from branchwise.engine.errors import CannotPassError, InputError
 from branchwise.engine.problem import family
 from branchwise.engine.verifiers.card import LabelKind
-from branchwise.engine.verifiers.errors import CannotPassError
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 
 _RARE = 0.1
