@@ -74,6 +74,7 @@ class DiskCache:
     def _write(self, path: Path, *parts: bytes | memoryview) -> None:
         try:
             if self._enabled and self._make_room(sum(map(len, parts))):
+                path.parent.mkdir(0o700, exist_ok=True)
                 with atomic_write(path) as scratch, scratch.open("wb") as file:
                     scratch.chmod(0o600)
                     file.writelines(parts)

@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 SCORE_HEADS = "score.", "v_head."  # where reward models keep theirs
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_HUB_SECONDS = 30  # for which the hub's answer is reused: one load asks for the same files several times
+_HUB_SECONDS = 30  # for which the hub's latest commit is taken to stay the same
+_ROOT_FILES = "config.json", _ADAPTER_CONFIG
 _INDEX = "model.safetensors.index.json"
 _PICKLES = "pytorch_model.bin.index.json", "pytorch_model.bin"
 _SAMPLE = "a b 1"
@@ -34,8 +35,8 @@ _SAMPLE = "a b 1"
 def read_config(name: str, whole: bool = False) -> Any:
     """Returns the language model's config, or the `whole` one, in which a multimodal model wraps that."""
     with loading(name):
-        fields = _read_json(base_of(name), "config.json")
-        if (kind := fields.get("model_type")) not in transformers.CONFIG_MAPPING:
+        fields, _ = transformers.PreTrainedConfig.get_config_dict(_require_file(base_of(name), "config.json"))
+        if (kind := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
             raise refusal(name, kind, f"transformers {transformers.__version__} does not define it")
         config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
     if quantization := fields.get("quantization_config"):
@@ -47,7 +48,7 @@ def read_config(name: str, whole: bool = False) -> Any:
     return config if whole else config.get_text_config()
 
 
-def refusal(name: str, kind: str | None, reason: str) -> InputError:
+def refusal(name: str, kind: str, reason: str) -> InputError:
     return InputError(
         f"Branchwise cannot run {name}, a model of type {kind!r}, by itself: {reason}. "
         "Run it on a server, such as vLLM or llama.cpp, and set model.url."
@@ -106,7 +107,7 @@ def read_tokenizer(name: str, config: Any = None) -> Any:
     with loading(name := tokenizer_source(name)):
         try:
             options = {"config": config, "trust_remote_code": False, "mistral_format": False}
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=_revision(name), **options)
         except (ValueError, ImportError):
             if _has(name, "tokenizer.json") or not _has(name, "tokenizer.model"):
                 raise
@@ -116,7 +117,7 @@ def read_tokenizer(name: str, config: Any = None) -> Any:
             ) from None
         # transformers can choose a class that rebuilds the tokenizer wrongly, as for R1-Distill-Llama.
         if not _round_trips(tokenizer) and _has(name, "tokenizer.json"):
-            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, revision=_revision(name))
     if not tokenizer.encode(_SAMPLE, add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
     if not _round_trips(tokenizer):
@@ -237,13 +238,19 @@ def find_file(name: str, file: str) -> Path | None:
     """Returns a checkpoint's file, if it has one, and downloads it if need be."""
     if Path(name).is_dir():
         return path if (path := Path(name, file)).is_file() else None
-    return _hub_file(name, file, time.monotonic() // _HUB_SECONDS)
+    found = cached_file(name, file, revision=_revision(name), _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
 
 
-@lru_cache(maxsize=256)
-def _hub_file(name: str, file: str, period: float) -> Path | None:
-    path = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    return Path(path) if path else None
+def _revision(name: str) -> str:
+    """Pins a hub id's files to one commit, at which the hub's client answers from its cache with no request."""
+    return "main" if Path(name).is_dir() else _latest_commit(name, time.monotonic() // _HUB_SECONDS)
+
+
+@lru_cache(maxsize=64)
+def _latest_commit(name: str, period: float) -> str:
+    files = (cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _ROOT_FILES)
+    return next((Path(file).parent.name for file in files if file), "main")
 
 
 def _require_file(name: str, file: str) -> Path:
@@ -254,7 +261,7 @@ def _require_file(name: str, file: str) -> Path:
 
 def _has(name: str, *files: str) -> bool:
     """Says whether the checkpoint has any of the files, and downloads none."""
-    return any(has_file(name, file) for file in files)
+    return any(has_file(name, file, revision=_revision(name)) for file in files)
 
 
 def _read_json(name: str, file: str, optional: bool = False) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def describe(skeleton: "Skeleton") -> Fusion | None:
     if config.model_type not in _FAMILIES or config.hidden_act != "silu" or getattr(config, "clip_qkv", None):
         return None
     skeleton.compute_buffers(rope := body.rotary_emb, torch.device("cpu"))
-    attention = skeleton.layers[0].self_attn
+    attention: Any = skeleton.layers[0].self_attn
     if 2 * len(rope.inv_freq) != attention.head_dim:
         return None
     per_head = not hasattr(attention, "q_norm") or len(attention.q_norm.weight) == attention.head_dim
@@ -110,7 +110,7 @@ def _describe_layer(skeleton: "Skeleton", index: int) -> LayerParts:
         output_norms=[] if norms_first else weights(layer, "post_attention_layernorm", "post_feedforward_layernorm"),
         routing=routing,
         scale=attention.scaling,
-        window=config.sliding_window if slides else None,
+        window=getattr(config, "sliding_window", None) if slides else None,
         rope=bool(getattr(attention, "use_rope", True)),
     )
 

@@ -59,7 +59,7 @@ class Matrix(NamedTuple):
     def take(self, tensor: Tensor, inputs: bool = True) -> Tensor:
         """Slices on the host, so that no device holds a whole matrix. Biases and scales have no `inputs` to cut."""
         if self.cut and self.cut.dim == 0:
-            return tensor.unflatten(0, (self.groups, -1)).narrow(1, *self.cut[1:]).flatten(0, 1)
+            return torch.unflatten(tensor, 0, (self.groups, -1)).narrow(1, *self.cut[1:]).flatten(0, 1)
         return tensor.narrow(*self.cut) if self.cut and inputs else tensor
 
 

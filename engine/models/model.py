@@ -31,7 +31,7 @@ class Model:
     parameters: int  # that a token passes through, with an untied head's
     head_parameters: int  # the untied head's
     kv_heads: int  # the fewest of any layer
-    outputs: int  # as `Skeleton` has it
+    outputs: int  # as `Bypass` has it
     fusion: Fusion | None
 
     @classmethod

@@ -4,7 +4,9 @@ With a shard, a rank computes its share of each matrix's outputs and of the head
 That takes more all-reduces than the fused layers' two, and needs to know nothing of how a family connects its matrices.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,31 +19,28 @@ from branchwise.engine.kv.store import KVShape, KVStore
 from branchwise.engine.models.attention import PagedAttention
 from branchwise.engine.models.decoder import Decoder, Stage
 from branchwise.engine.models.linear import Cut, Matrix, Projections
-from branchwise.engine.models.skeleton import Skeleton, replace_forward
+from branchwise.engine.models.skeleton import Skeleton, is_linear, replace_forward
 from branchwise.kernels.plan import AttentionPlan
 
 
 class ModularDecoder(Decoder):
     def __init__(self, source: Projections, stage: Stage, outputs: int) -> None:
-        """`outputs` is as `Skeleton` has it."""
+        """`outputs` is as `Bypass` has it."""
         super().__init__(source, stage)
         skeleton = source.parameters.skeleton()
-        self._body, self._whole = skeleton.body, stage.last and stage.layers[0] == 0
-        skeleton.outputs = outputs
-        skeleton.keep(stage.layers)
+        self._body, self._hooks = skeleton.body, _StreamHooks(whole=stage.last and stage.layers[0] == 0)
+        skeleton.keep(stage.layers, outputs)
+        skeleton.layers[stage.layers[0]].register_forward_pre_hook(self._hooks.enter)
         for index in stage.layers:
             layer = skeleton.layers[index]
-            layer.register_forward_hook(partial(self._leave, index + 1))
+            layer.register_forward_hook(partial(self._hooks.leave, index + 1))
             for module in skeleton.linears(layer):
                 _swap_linear(skeleton, module, source)
-            for module in layer.modules():
-                if module in skeleton.experts:
-                    _swap_experts(skeleton, module, source)
-        skeleton.layers[stage.layers[0]].register_forward_pre_hook(self._enter)
+            for module in filter(skeleton.experts.__contains__, layer.modules()):
+                _swap_experts(skeleton, module, source)
+        _swap_embeddings(skeleton, source)
         skeleton.fill(self._body, source.parameters.get, self.device, self.dtype)
         self._attention = PagedAttention(self._body, self.backend, source.shard)
-        self._stream: Tensor | None = None
-        self._tapped: dict[int, Tensor | None] = {}
         zero = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.width, self.stream_width = self._run(zero, zero).shape[1], self._body.config.hidden_size
         if not (calls := self._attention.calls):
@@ -59,13 +58,13 @@ class ModularDecoder(Decoder):
         stream: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
         end = self.stage.layers[-1] + 1
-        self._stream, self._tapped = stream, dict.fromkeys([*taps, end])
+        self._hooks.stream, self._hooks.tapped = stream, dict.fromkeys([*taps, end])
         self._attention.start(plan, store)
         try:
             hidden = self._run(tokens.long(), plan.positions.clamp_min(0).long())
         finally:
             self._attention.finish()
-        found = {number: each for number, each in self._tapped.items() if each is not None}
+        found = {number: each for number, each in self._hooks.tapped.items() if each is not None}
         return hidden if self.stage.last else found[end], [found[number] for number in taps if number in found]
 
     @torch.inference_mode()
@@ -76,15 +75,24 @@ class ModularDecoder(Decoder):
         hidden: Tensor = output[0][0]
         return hidden
 
-    def _enter(self, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return None if self._stream is None else (self._stream[None], *arguments[1:])
 
-    def _leave(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
+@dataclass
+class _StreamHooks:
+    """Puts the residual stream into a stage's first layer, and copies it after the layers that `tapped` names."""
+
+    whole: bool  # the stage is the only one
+    stream: Tensor | None = None
+    tapped: dict[int, Tensor | None] = field(default_factory=dict)
+
+    def enter(self, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        return None if self.stream is None else (self.stream[None], *arguments[1:])
+
+    def leave(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
         hidden, *others = (output,) if isinstance(output, Tensor) else output
-        if not self._whole and (hidden.ndim != 3 or any(other is not None for other in others)):
+        if not self.whole and (hidden.ndim != 3 or any(other is not None for other in others)):
             raise InputError("This model's layers pass on more than one hidden state. Set pipeline_parallel to 1.")
-        if number in self._tapped:
-            self._tapped[number] = hidden.flatten(0, -3)[0].clone()
+        if number in self.tapped:
+            self.tapped[number] = hidden.flatten(0, -3)[0].clone()
 
 
 class ModularHead:
@@ -93,10 +101,12 @@ class ModularHead:
     def __init__(self, source: Projections) -> None:
         skeleton = source.parameters.skeleton()
         self._model, self._output = skeleton.model, _BodyOutput()
-        _swap_linear(skeleton, self._model.get_output_embeddings(), source)
-        for module in (skeleton.body, self._model.base_model):
-            replace_forward(module, lambda *_, **__: self._output, source.device, source.dtype)
-        skeleton.fill(self._model, source.parameters.get, source.device, source.dtype)
+        if is_linear(logits := self._model.get_output_embeddings()):
+            _swap_linear(skeleton, logits, source)
+        for module in {skeleton.body, *self._model.children()}.difference(skeleton.head):
+            replace_forward(module, self._output, source.device, source.dtype)
+        for module in skeleton.head:
+            skeleton.fill(module, source.parameters.get, source.device, source.dtype)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         self._output.last_hidden_state = hidden[None]
@@ -105,15 +115,32 @@ class ModularHead:
 
 
 class _BodyOutput:
-    """Stands in for any family's output: it has the final hidden states, and None for all else."""
+    """Stands in for any family's body and its output: it has the final hidden states, and None for all else."""
 
     last_hidden_state: Tensor
+
+    def __call__(self, *_: Any, **__: Any) -> "_BodyOutput":
+        return self
 
     def __getattr__(self, name: str) -> None:
         return None
 
     def __getitem__(self, index: int) -> Tensor:
         return (self.last_hidden_state,)[index]
+
+
+def _swap_embeddings(skeleton: Skeleton, source: Projections) -> None:
+    """Keeps the table as stored, and widens only a pass's rows. The module still runs, since it may scale them."""
+    name = skeleton.name(embeddings := skeleton.body.get_input_embeddings())
+    table = source.tensors([name])[name]
+
+    def gather(module: Any, arguments: tuple[Tensor]) -> Tensor:
+        (tokens,) = arguments
+        module.weight = nn.Parameter(table[tokens.flatten()].to(source.dtype), False)
+        return torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
+
+    embeddings.weight, embeddings.padding_idx = nn.Parameter(table[:1].to(source.dtype), False), None
+    embeddings.register_forward_pre_hook(gather)
 
 
 def _swap_linear(skeleton: Skeleton, module: Any, source: Projections) -> None:
@@ -138,12 +165,12 @@ def _swap_experts(skeleton: Skeleton, module: Any, source: Projections) -> None:
     cut = shard.cut(1, inner) if shard else None
     up = skeleton.name(module, "gate_up_proj" if module.has_gate else "up_proj")
     up_cut = Cut(0, cut.start * step, cut.length * step) if cut else None
-    activation: Callable[[Tensor], Tensor] = module._apply_gate if module.has_gate else module.act_fn
+    original = copy.copy(module)  # a method of the module itself would tie the packed weights into a reference cycle
     experts = source.backend.experts(
         source.linear(Matrix(up, up_cut, groups, module.is_transposed)),
         source.linear(Matrix(skeleton.name(module, "down_proj"), cut, transposed=module.is_transposed)),
         count,
-        activation,
+        original._apply_gate if module.has_gate else original.act_fn,
     )
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ _TOLERANCE = 2e-4  # of the largest logit. fp32's own error is about 1e-6
 
 class Passed(NamedTuple):
     kv_heads: int  # the fewest of any layer
-    outputs: int  # as `Skeleton` has it
+    outputs: int  # as `Bypass` has it
     fusion: Fusion | None
 
 
@@ -52,7 +52,7 @@ class _Sample(Parameters):
             min(first, _VOCABULARY) if first == len(skeleton.model.get_output_embeddings().weight) else first,
             *others,
         )
-        return torch.randn(shape, generator=torch.Generator().manual_seed(0)) / shape[-1] ** 0.5
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).div_(shape[-1] ** 0.5)
 
     def fp8(self, name: str) -> None:
         return None
@@ -68,28 +68,32 @@ def check(parameters: Parameters) -> Passed:
     tokens[1, :_PREFIX] = tokens[0, :_PREFIX]
     try:
         plain = sample.skeleton()
-        plain.keep(stage.layers)
-        base = set(plain.model.base_model.modules()) | {plain.body}  # with any encoder of images, which stays empty
-        for module in (plain.body, *(each for each in plain.model.children() if each not in base)):
+        bypass = plain.keep(stage.layers)
+        for module in (plain.body, *plain.head):
             plain.fill(module, sample.get, _CPU, torch.float32)
         expected = plain.model(input_ids=tokens, use_cache=False).logits[:, _PREFIX:]
-        outputs, fusion = plain.outputs, describe(plain)
-        del plain
+        outputs = bypass.outputs
+        plain.model.to("meta")
         if not expected.isfinite().all():
             raise InputError(f"{parameters.name} computes NaN in transformers too. Its checkpoint is damaged.")
-        if fusion and _agrees(FusedDecoder(fusion, source, stage), fused_head(fusion, source), tokens, expected):
-            fusion = describe(parameters.skeleton())  # with its real window
-            if fusion and fusion.splits:  # it never runs unfused
-                return Passed(sample.config.get_text_config().num_key_value_heads, outputs, fusion)
-        else:
-            fusion = None
+        fusion = describe(parameters.skeleton()) if _fuses(source, stage, tokens, expected) else None
+        if fusion and fusion.splits:  # it never runs unfused
+            return Passed(sample.config.get_text_config().num_key_value_heads, outputs, fusion)
         if _agrees(decoder := ModularDecoder(source, stage, outputs), ModularHead(source), tokens, expected):
             return Passed(decoder.fewest_kv_heads, outputs, fusion)
-    except (InputError, MemoryError):
+    except (InputError, UnsupportedModelError, MemoryError):
         raise
     except Exception as error:  # a model's own code can raise anything
         raise UnsupportedModelError(f"its forward pass fails here ({first_line(error)})") from error
     raise UnsupportedModelError("on forked branches, its logits differ from those of its plain forward pass")
+
+
+def _fuses(source: Projections, stage: Stage, tokens: Tensor, expected: Tensor) -> bool:
+    try:
+        fusion = describe(source.parameters.skeleton())
+    except AttributeError:  # this version of transformers names the layer's parts otherwise
+        return False
+    return bool(fusion and _agrees(FusedDecoder(fusion, source, stage), fused_head(fusion, source), tokens, expected))
 
 
 def _agrees(decoder: Decoder, head: Callable[[Tensor], Tensor], tokens: Tensor, expected: Tensor) -> bool:

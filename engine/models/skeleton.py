@@ -3,8 +3,9 @@
 import copy
 import re
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -17,7 +18,10 @@ _LAYER_NUMBER = re.compile("layer_(id|index|num)")
 
 
 class Skeleton:
-    """`model` is the causal language model, and `body` its text decoder: embeddings, `layers` and the last norm."""
+    """`model` is the causal language model, and `body` its text decoder: embeddings, `layers` and the last norm.
+
+    The modules of `head` follow the body. A multimodal model's other encoders are in neither, and are never loaded.
+    """
 
     def __init__(self, config: Any) -> None:
         classes = transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText
@@ -32,11 +36,10 @@ class Skeleton:
         except Exception as error:  # a model's constructor can raise anything
             raise UnsupportedModelError(f"transformers cannot build it ({first_line(error)})") from error
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
-        decoder = self.model.get_decoder()
-        self.body: Any = decoder if isinstance(decoder, transformers.PreTrainedModel) else self.model.base_model
+        self.body: Any = _find_body(self.model)
         self.layers = find_layers(self.body)
+        self.head = [part for part in self.model.children() if self.body not in part.modules()]
         self.experts: list[Any] = [module for module in self.layers.modules() if hasattr(module, "is_concatenated")]
-        self.outputs = 0  # the length of the tuple that a layer returns, or 0 for a bare tensor
         # Nearly all recurrent layers start with a convolution. The parity check finds the others.
         if any(isinstance(module, nn.Conv1d) for module in self.layers.modules()):
             raise UnsupportedModelError("it has recurrent layers, whose state cannot be shared in pages")
@@ -75,19 +78,14 @@ class Skeleton:
             first.setdefault(repr((types and types[index], layer, switches)), index)
         return list(first.values())
 
-    def keep(self, layers: Collection[int]) -> None:
+    def keep(self, layers: Collection[int], outputs: int = 0) -> "Bypass":
         """Makes every other layer pass its input on, and drops its weights."""
-
-        def note(_: nn.Module, __: Any, output: Any) -> None:
-            self.outputs = 0 if isinstance(output, Tensor) else len(output)
-
-        def skip(hidden: Tensor, *_: Any, **__: Any) -> Any:
-            return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
-
-        self.layers[min(layers)].register_forward_hook(note)
+        bypass = Bypass(outputs)
+        self.layers[min(layers)].register_forward_hook(bypass.learn)
         for index, layer in enumerate(self.layers):
             if index not in layers:
-                replace_forward(layer, skip, torch.device("cpu"), torch.float32)
+                replace_forward(layer, bypass, torch.device("cpu"), torch.float32)
+        return bypass
 
     def fill(self, within: nn.Module, read: Callable[[str], Tensor], device: torch.device, dtype: torch.dtype) -> None:
         """Gives a value to each parameter and buffer that is still on the meta device."""
@@ -120,11 +118,32 @@ class Skeleton:
         return int(next(filter(None, routers), None) or config.num_experts_per_tok)
 
 
+@dataclass
+class Bypass:
+    """Stands in for a layer, and returns its input in the form that the family's layers return theirs."""
+
+    outputs: int  # the length of that tuple, or 0 for a bare tensor
+
+    def learn(self, _: nn.Module, __: Any, output: Any) -> None:
+        self.outputs = 0 if isinstance(output, Tensor) else len(output)
+
+    def __call__(self, hidden: Tensor, *_: Any, **__: Any) -> Any:
+        return (hidden, *[None] * (self.outputs - 1)) if self.outputs else hidden
+
+
+def _find_body(model: Any) -> nn.Module:
+    """Returns the module that holds both the token embeddings and a list of layers."""
+    embeddings = model.get_input_embeddings()
+    for module in model.modules():
+        children = list(module.children())
+        if embeddings in children and any(isinstance(child, nn.ModuleList) and len(child) for child in children):
+            return cast(nn.Module, module)
+    raise UnsupportedModelError("it is not a plain stack of layers")
+
+
 def find_layers(body: Any) -> nn.ModuleList:
     """Returns the list of modules that holds most of a decoder's parameters."""
-    lists = [module for module in body.children() if isinstance(module, nn.ModuleList) and len(module)]
-    if not lists:
-        raise UnsupportedModelError("it is not a stack of layers")
+    lists = [module for module in body.children() if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda layers: sum(parameter.numel() for parameter in layers.parameters()))
 
 
@@ -140,5 +159,5 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any], device: torc
     for part in module.modules():
         for key, empty in list(part.named_parameters(recurse=False)):
             setattr(part, key, nn.Parameter(nan.expand(empty.shape), False))
-        for key, empty in list(part.named_buffers(recurse=False)):
-            setattr(part, key, nan.expand(empty.shape))
+        for key, buffer in list(part.named_buffers(recurse=False)):
+            setattr(part, key, nan.expand(buffer.shape))

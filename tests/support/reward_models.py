@@ -17,12 +17,13 @@ def save_trl(folder, **options):
     return save_tiny(folder, tiny_model(auto_class=transformers.AutoModelForTokenClassification, **options))
 
 
-def save_format(folder, name):
+def save_format(folder, name, **options):
     """Returns the checkpoint's scorer: (question, steps) to scores."""
     if name == "trl":
-        save_trl(folder)
+        save_trl(folder, **options)
         return lambda question, steps: trl_scores(folder, question, steps)
-    model = tiny_model({"qwen": "qwen2", "skywork": "qwen2", "math_shepherd": "mistral"}.get(name, "llama"))
+    architecture = {"qwen": "qwen2", "skywork": "qwen2", "math_shepherd": "mistral"}.get(name, "llama")
+    model = tiny_model(**{"architecture": architecture} | options)
     save_tiny(folder, model)
     mlp = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
     value = torch.nn.Linear(64, 1)
@@ -40,7 +41,9 @@ def save_format(folder, name):
         hidden = model.model(torch.tensor([ids])).last_hidden_state[0, places]
         if name == "skywork":
             return value(hidden).sigmoid()[:, 0].tolist()
-        logits = mlp(hidden) if name == "qwen" else model.lm_head(hidden)[:, tokenizer.encode("-+")]
+        logits = (
+            mlp(hidden) if name == "qwen" else model(torch.tensor([ids])).logits[0, places][:, tokenizer.encode("-+")]
+        )
         return logits.softmax(-1)[:, 1].tolist()
 
     return scores

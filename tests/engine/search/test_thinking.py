@@ -1,7 +1,5 @@
 import asyncio
-import gc
 import json
-import os
 from dataclasses import replace
 from datetime import date
 from itertools import product
@@ -20,7 +18,7 @@ from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.settings import Settings
 from support.arithmetic import math_strategy
 from support.fakes import Rule, scripted_engine
-from support.models import save_tiny, tiny_engine
+from support.models import save_tiny, tiny_engine, tiny_model
 from support.thinker import save_thinker
 
 BOXED = Prompt.preset("boxed").final_step
@@ -179,25 +177,21 @@ def test_a_json_schema_binds_the_reply_and_not_the_thought(tmp_path, template):
 
 
 @pytest.mark.model
-@pytest.mark.timeout(3600)
-@pytest.mark.skipif(not os.environ.get("BRANCHWISE_TEST_LARGE"), reason="it needs 6 GB of weights and 20 of memory")
-def test_smollm3_writes_the_greedy_text_of_transformers_with_and_without_a_thought():
-    name, question = "HuggingFaceTB/SmolLM3-3B", "Ann has 3 bags of 4 pears and eats 5. How many are left?"
-    generator, ours = Engine.load(name).generator, {}
+def test_smollm3s_own_template_gives_the_greedy_text_of_transformers_with_and_without_a_thought(tmp_path):
+    """The tokenizer and the template are the real ones, and the weights are tiny."""
+    hf, question = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B"), "What is 3 times 4?"
+    model = tiny_model("smollm3", no_rope_layers=[1, 0], vocab_size=len(hf), eos_token_id=hf.eos_token_id)
+    for part in (hf, model):
+        part.save_pretrained(tmp_path)
+    generator, texts = tiny_engine(str(tmp_path), dtype="float32").generator, set()
     for thinking in (True, False):
-        prompt = replace(
-            Prompt.preset("thinking"), thinking=thinking, max_tokens=96, template_args={"today": date.today()}
-        )
-        (ours[thinking],) = paths(Engine(generator, prompt), Strategy(Greedy()), question)
-    del generator
-    gc.collect()
-    hf = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    for thinking, tokens in ours.items():
+        arguments = {"thinking": thinking, "max_tokens": 12, "cue": False, "template_args": {"today": date.today()}}
+        engine = Engine(generator, replace(Prompt.preset("thinking"), **arguments))
         turns = [{"role": "user", "content": question}]
-        prompt = hf.apply_chat_template(
-            turns, add_generation_prompt=True, enable_thinking=thinking, return_tensors="pt"
-        )
-        theirs = model.generate(**prompt, do_sample=False, max_new_tokens=96)[0, prompt["input_ids"].shape[1] :]
-        assert hf.decode(tokens) == hf.decode(theirs)
-        assert hf.decode(tokens).startswith("<think>") == thinking
+        prompt = hf.apply_chat_template(turns, add_generation_prompt=True, enable_thinking=thinking)["input_ids"]
+        assert list(engine.encode(question)) == prompt
+        (ours,) = paths(engine, Strategy(Greedy()), question)
+        theirs = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[0, len(prompt) :]
+        assert list(ours) == theirs.tolist()
+        texts.add(tuple(ours))
+    assert len(texts) == 2

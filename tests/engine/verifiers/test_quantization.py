@@ -45,3 +45,16 @@ def test_scores_follow_the_originals_and_transformers_loads_the_checkpoint(pair)
 def test_a_quantized_model_is_not_quantized_again(pair, tmp_path):
     with pytest.raises(InputError, match="quantized already"):
         quantize(str(pair[1]), tmp_path / "again")
+
+
+def test_experts_are_quantized_and_their_router_is_not(tmp_path):
+    original = save_trl(tmp_path / "original", architecture="mixtral", num_local_experts=2, num_experts_per_tok=2)
+    quantize(original, tmp_path / "fp8")
+    stored = load_file(tmp_path / "fp8/model.safetensors")
+    rounded = {key for key, tensor in stored.items() if tensor.dtype == torch.float8_e4m3fn}
+    assert rounded == {key for key in stored if key.endswith(".weight") and ("_proj" in key or "experts" in key)}
+    before, after = (
+        [each.step_scores for each in score_solutions(load_verifier(folder, CONFIG), None, learnable(6))]
+        for folder in (original, tmp_path / "fp8")
+    )
+    assert 0 < agreement(before, after)["mean_drift"] < 0.05

@@ -45,6 +45,20 @@ def test_incremental_scores_equal_a_whole_pass_and_each_token_is_read_once(tmp_p
     assert path.usage.scored_tokens == len(verifier.encode(QUESTION, SOLUTIONS[0].split("\n")))
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("trl", {"architecture": "gemma2", "sliding_window": 6}),
+        ("rlhflow", {"architecture": "cohere"}),  # which scales its logits
+        ("rlhflow", {"architecture": "granite", "logits_scaling": 2.0}),
+    ],
+)
+def test_a_reward_model_of_any_family_gives_transformers_scores(tmp_path, name, options):
+    whole_pass, steps = save_format(tmp_path, name, **options), SOLUTIONS[0].split("\n")
+    (scored,) = score_solutions(load(tmp_path, format=name, dtype="float32"), None, [solution(steps)])
+    assert scored.step_scores == pytest.approx(whole_pass(QUESTION, steps), abs=1e-4)
+
+
 def test_a_depth_8_beam_reads_each_distinct_step_once_which_is_5_times_fewer_than_rereading(tmp_path):
     # On pages so large that none fills, so that the prefix index has no part in it.
     verifier, names = (
