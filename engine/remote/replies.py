@@ -1,4 +1,8 @@
-"""Reads a reply of `/v1/completions` as tokens. `docs/servers.md` lists how the servers differ."""
+"""Reads a reply of `/v1/completions` as tokens.
+
+vLLM and SGLang give the sampled ids under `return_token_ids`, and name a stop string that matched. llama.cpp has the
+ids among its log-probabilities, less a stop string's and those of split characters.
+"""
 
 import math
 import re
