@@ -42,7 +42,8 @@ vote: weighted # majority, best or weighted
 aggregation: null # of a path's step scores: last, min, product or mean. null: the verifier's own
 concurrency: null # problems searched at once, by each replica. null: 64 on a CPU, 256 on a GPU
 reuse: true # in a sweep, take steps that another of its runs has sampled. Such problems give no latency
-tensor_parallel: 1 # ranks that the generator is sharded over
+tensor_parallel: 1 # ranks that each of the generator's layers is sharded over
+pipeline_parallel: 1 # stages that its layers are divided among, each of tensor_parallel ranks
 replicas: null # processes that each hold a generator. null: 1, but on Ray as many as fit for evaluation and labelling
 url: null # of a gateway for `evaluate` to search through, with its model, prompt and verifier
 

@@ -11,6 +11,7 @@ from branchwise.engine.generators import load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models.tokenizer import Message
 from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.engine.search.decision import Input, built_in, decide_prompt, decide_task, section_of
 from branchwise.engine.search.forecast import History
 from branchwise.engine.search.generator import Capability, Encoded, Generator
@@ -41,12 +42,13 @@ class Engine:
         prompt: str | Prompt | None = None,
         kv: KVConfig | None = None,
         tensor_parallel: int = 1,
+        pipeline_parallel: int = 1,
     ) -> "Engine":
         """`model` is a Hugging Face id or a folder, and `prompt` the name of a preset, unless given in full."""
         if isinstance(prompt, str):
             prompt = None if prompt == "auto" else Prompt.preset(prompt)
         model = ModelConfig(model) if isinstance(model, str) else model
-        return cls(load_generator(model, kv or KVConfig(), tensor_parallel), prompt)
+        return cls(load_generator(model, kv or KVConfig(), Layout(tensor_parallel, pipeline_parallel)), prompt)
 
     def solve(self, question: str, strategy: Strategy, public: str | None = None) -> Result:
         """`public` is what the verifier may see beside the question, such as public tests."""

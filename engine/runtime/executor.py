@@ -2,7 +2,7 @@
 
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
@@ -29,7 +29,6 @@ from branchwise.engine.runtime.requests import (
     Taps,
 )
 from branchwise.engine.runtime.states import Block, States
-from branchwise.kernels.backend import Backend
 from branchwise.kernels.plan import upload
 
 Head = Callable[[Tensor], Tensor]
@@ -38,35 +37,52 @@ _CPU_SAMPLE_ROWS, _GPU_SAMPLE_ROWS = 96, 1024  # bound the memory that logits ta
 
 
 class DeviceExecutor(Executor):
-    """`head` turns hidden states into logits over the vocabulary or, if it `scores`, into a reward model's log-odds."""
+    """Runs a real model, in this process or on ranks."""
 
-    def __init__(self, head: Head, device: torch.device, backend: Backend, scores: bool = False) -> None:
-        self.head, self.device, self.backend, self._scores = head, device, backend, scores
+    def __init__(self) -> None:
         self.passes = self.rows = 0
         self.seconds = 0.0  # spent in the model or waiting for it, excluding planning
         self.reduce_seconds = 0.0  # the part of `seconds` spent in all-reduce
-        self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the backbone, unless this one does
-        self._builder, self._states = BatchBuilder(), States()
-        self._drawn: Tensor | None = None  # the last sample's tokens
+        self.ranks: Sequence[Popen[bytes]] = ()  # the processes that run the model, unless this one does
+        self._builder = BatchBuilder()
 
     @abstractmethod
-    def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """Runs one pass, like `Backbone.run`."""
+    def logits(self, states: Sequence[State]) -> Tensor: ...
+
+    def _build(self, plan: Plan) -> Batch:
+        self.passes, self.rows = self.passes + 1, self.rows + len(plan.tokens)
+        return self._builder.build(plan)
+
+
+class ModelExecutor(DeviceExecutor):
+    """`head` turns hidden states into logits over the vocabulary or, if it `scores`, into a reward model's log-odds."""
+
+    def __init__(self, backbone: Backbone, head: Head, scores: bool = False) -> None:
+        super().__init__()
+        self.backbone, self.decoder, self.store = backbone, backbone.decoder, backbone.store
+        self.head, self.device, self.backend, self._scores = head, self.decoder.device, self.decoder.backend, scores
+        self.overlaps = self.device.type != "cpu"
+        self._states = States()
+        self._drawn: Tensor | None = None  # the last sample's tokens
+
+    def forward(self, plan: Plan) -> list[State]:
+        batch = self._build(plan)
+        with self._timed():
+            hidden, pooled = self.backbone.run(batch, self._drawn)
+        earlier = [request.state for request in plan.requests] if batch.taps else []
+        return self.hold(hidden, pooled, batch.taps, self._builder.taps, earlier)
 
     @torch.inference_mode()
-    def forward(self, plan: Plan) -> list[State]:
-        batch = self._builder.build(plan)
-        with self._timed():
-            hidden, pooled = self._run(batch)
-        self.passes, self.rows = self.passes + 1, self.rows + len(plan.tokens)
+    def hold(
+        self, hidden: Tensor, pooled: Tensor | None, layers: Taps, kinds: Iterable[Taps], earlier: Sequence[State]
+    ) -> list[State]:
+        """Makes the states of a pass that pooled these `layers`, adding the `earlier` features of each kind of taps."""
         output = Block(hidden, {})
         if pooled is not None:
-            states = [request.state for request in plan.requests]
-            for taps in self._builder.taps - {()}:
-                columns = [batch.taps.index(tap) for tap in taps]
-                own = pooled if taps == batch.taps else torch.stack([pooled[:, column] for column in columns], 1)
-                output.features[taps] = self._states.features(states, taps, own) + own
-        return list(zip(repeat(output), range(len(plan))))
+            for taps in filter(None, kinds):
+                own = pooled if taps == layers else torch.stack([pooled[:, layers.index(tap)] for tap in taps], 1)
+                output.features[taps] = self._states.features(earlier, taps, own) + own
+        return list(zip(repeat(output), range(len(hidden))))
 
     @torch.inference_mode()
     def logits(self, states: Sequence[State]) -> Tensor:
@@ -120,6 +136,16 @@ class DeviceExecutor(Executor):
 
         return arrived
 
+    def resize(self, pages: int) -> None:
+        self.backbone.resize(pages)
+
+    def memory(self) -> list[PoolMemory]:
+        return [self.backbone.memory()]
+
+    def recover(self) -> None:
+        self._builder = BatchBuilder()
+        self.backbone.clear_tables()
+
     def _draw(
         self, states: Sequence[State], keys: Sequence[int], samplings: Sequence[Sampling]
     ) -> tuple[Tensor, Tensor, Callable[[], list[Likeliest]]]:
@@ -144,25 +170,3 @@ class DeviceExecutor(Executor):
         with self.backend.share_cores():
             yield
         self.seconds += time.perf_counter() - start
-
-
-class ModelExecutor(DeviceExecutor):
-    """An executor whose backbone is in this process."""
-
-    def __init__(self, backbone: Backbone, head: Head, scores: bool = False) -> None:
-        super().__init__(head, backbone.decoder.device, backbone.decoder.backend, scores)
-        self.backbone, self.decoder, self.store = backbone, backbone.decoder, backbone.store
-        self.overlaps = self.device.type != "cpu"
-
-    def _run(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        return self.backbone.run(batch, self._drawn)
-
-    def resize(self, pages: int) -> None:
-        self.backbone.resize(pages)
-
-    def memory(self) -> list[PoolMemory]:
-        return [self.backbone.memory()]
-
-    def recover(self) -> None:
-        self._builder = BatchBuilder()
-        self.backbone.clear_tables()

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 Forward = Callable[[Tensor], list[Tensor]]
 Agree = Callable[[bool], bool]  # tells whether every rank that shares the pass's collectives has said True
 
-_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, 256, 32), *range(256, 1025, 64))
+BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, *range(96, 256, 32), *range(256, 1025, 64))
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Graphs:
 
     def bucket(self, rows: int) -> int | None:
         """Returns the padded size, or None after a failure or for a pass too large for launch overhead to matter."""
-        return None if self.failed else next((size for size in _BUCKETS if size >= rows), None)
+        return None if self.failed else next((size for size in BUCKETS if size >= rows), None)
 
     def run(self, key: Hashable, forward: Forward, rows: Tensor) -> list[Tensor]:
         """Returns `forward(rows)`, in memory that the next pass overwrites. `forward` must be the same for a `key`."""

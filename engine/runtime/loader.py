@@ -21,13 +21,15 @@ from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime import pools
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import Head, ModelExecutor
+from branchwise.engine.runtime.graphs import Agree
 from branchwise.engine.runtime.model import LoadedModel
 from branchwise.engine.runtime.offload import Offloader
+from branchwise.engine.runtime.ranks.executor import RanksExecutor
+from branchwise.engine.runtime.ranks.layout import ONE_PROCESS, Layout
+from branchwise.engine.runtime.ranks.transfers import RankTransfers
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
-from branchwise.engine.runtime.tensor_parallel.executor import ShardedExecutor, check_ranks
-from branchwise.engine.runtime.tensor_parallel.transfers import RankTransfers
 from branchwise.kernels.backend import select
 
 log = logging.getLogger(__name__)
@@ -135,23 +137,19 @@ class ModelConfig(ModelOptions):
 
 
 @pools.resizing()
-def load_model(model: ModelConfig, kv: KVConfig, ranks: int = 1) -> LoadedModel:
+def load_model(model: ModelConfig, kv: KVConfig, layout: Layout = ONE_PROCESS) -> LoadedModel:
     source = Model.open(model.name)
-    config, (device, dtype) = source.config, model.placement()
+    config = source.config
     context = checkpoint.context_length(model.name, config, model.context)
     tokenizer = checkpoint.read_tokenizer(model.name, source.tensors.config)
-    if ranks > 1:
-        check_ranks(ranks, source.kv_heads, device)
-    logits = model.head(source)
-    if ranks > 1:
-        job = {"model": asdict(model), "kv": asdict(kv), "identity": _bus_name(model)}
-        executor = ShardedExecutor(ranks, job, logits, device, select(device, dtype))
-        backend = RankTransfers(executor.group.call) if kv.host_gb or kv.bus else None
-        runtime = _runtime(executor, backend, executor.shards[0]["pages"], model, kv)
+    if layout.ranks > 1:
+        executor = _start_ranks(model, source, kv, context, layout)
+        tiers = RankTransfers(executor.call_all) if kv.host_gb or kv.bus else None
+        runtime = _runtime(executor, tiers, min(shard["pages"] for shard in executor.shards), model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
-        decoder = model.decoder(source)
-        runtime = build_runtime(model, decoder, logits, kv, context)
+        head, decoder = model.head(source), model.decoder(source)
+        runtime = build_runtime(model, decoder, head, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     ends = checkpoint.read_end_tokens(model.name, tokenizer)
     source.require_unchanged()
@@ -177,22 +175,39 @@ def build_runtime(
     context: int,
     scores: bool = False,
 ) -> Runtime:
-    pages = kv.pool_pages(shape := model.kv_shape(decoder, kv), decoder.device)
-    store = KVStore(shape, pages, kv.page_size, decoder.device)
-    transfers = kv.transfers(store, _bus_name(model) if kv.bus else "", log.warning)
-    table_shape = model.rows(), -(-context // kv.page_size)
-    backbone = Backbone(decoder, store, transfers, table_shape, model.cuda_graphs)
-    runtime = _runtime(ModelExecutor(backbone, head, scores), transfers, pages, model, kv)
-    if kv.is_automatic(decoder.device):
-        pools.manage(runtime)
-    return runtime
+    backbone = build_backbone(model, decoder, kv, context)
+    return _runtime(ModelExecutor(backbone, head, scores), backbone.transfers, backbone.pages, model, kv)
+
+
+def build_backbone(
+    model: ModelConfig, decoder: Decoder, kv: KVConfig, context: int, part: str = "", agree: Agree = bool
+) -> Backbone:
+    """`part` names a rank's part of the model on the bus."""
+    shape = model.kv_shape(decoder, kv)
+    store = KVStore(shape, kv.pool_pages(shape, decoder.device), kv.page_size, decoder.device)
+    transfers = kv.transfers(store, _bus_name(model) + part if kv.bus else "", log.warning)
+    return Backbone(decoder, store, transfers, (model.rows(), -(-context // kv.page_size)), model.cuda_graphs, agree)
+
+
+def _start_ranks(model: ModelConfig, source: Model, kv: KVConfig, context: int, layout: Layout) -> RanksExecutor:
+    layout.check(source.layers, source.kv_heads)
+    on_gpu = (device := model.placement()[0]).type == "cuda"
+    if on_gpu and layout.ranks > (gpus := torch.cuda.device_count() - (device.index or 0)):
+        raise InputError(
+            f"tensor_parallel x pipeline_parallel needs {layout.ranks} GPUs, and there are {gpus} from {device} on."
+        )
+    head_share = source.config.vocab_size * source.config.hidden_size / source.parameters
+    layers = [(each.start, each.stop) for each in layout.layer_ranges(source.layers, head_share)]
+    return RanksExecutor(
+        layout, {"model": asdict(model), "kv": asdict(kv), "context": context, "layers": layers}, on_gpu
+    )
 
 
 def _runtime(executor: Executor, tiers: OffloadBackend | None, pages: int, model: ModelConfig, kv: KVConfig) -> Runtime:
     if model.fair:  # it serves, and the next release or a retraining must fit beside it
         pools.leave_room()
     cache = TreeCache(pages, kv.page_size)
-    return Runtime(
+    runtime = Runtime(
         executor,
         cache,
         model.rows(),
@@ -200,6 +215,9 @@ def _runtime(executor: Executor, tiers: OffloadBackend | None, pages: int, model
         drafter=Drafter(cache, model.drafts()) if model.drafts() else None,
         fair=model.fair,
     )
+    if kv.is_automatic(model.placement()[0]):
+        pools.manage(runtime)
+    return runtime
 
 
 def _bus_name(model: ModelConfig) -> str:

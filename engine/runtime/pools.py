@@ -66,7 +66,9 @@ def _share_out(runtimes: list[Runtime]) -> None:
         for each in own:
             token_bytes[each.gpu] += each.page_bytes // runtime.cache.page_size
     for runtime, own in memories.items():
-        tokens = min(_budget(each.free) / token_bytes[each.gpu] for each in own)
+        tokens = min(
+            (_budget(each.free) / token_bytes[each.gpu] for each in own), default=0
+        )  # its ranks may have ended
         _resize(runtime, max(1, min(int(tokens / runtime.cache.page_size), MAX_PAGES)))
 
 

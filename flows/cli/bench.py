@@ -51,8 +51,10 @@ def main(invocation: Invocation) -> None:
 
 
 def _bench(settings: Settings) -> None:
-    if settings.tensor_parallel > 1:
-        raise InputError("bench measures one rank beside peers that have one. Leave tensor_parallel at 1.")
+    if settings.layout.ranks > 1:
+        raise InputError(
+            "bench measures one rank, as its peers have. Leave tensor_parallel and pipeline_parallel at 1."
+        )
     if settings.model.url:
         raise InputError("bench measures our own runtime. Leave out model.url.")
     read_config(settings.model.name)

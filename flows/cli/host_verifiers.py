@@ -6,7 +6,7 @@ from pathlib import Path
 from branchwise.engine.workers.config import Launch
 from branchwise.engine.workers.spawn_server import host
 from branchwise.flows.cli.invocation import Invocation
-from branchwise.flows.resources.launch import WORKER
+from branchwise.flows.resources.worker_needs import WORKER
 
 
 def main(invocation: Invocation) -> None:

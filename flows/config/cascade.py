@@ -11,6 +11,7 @@ STAGE_SECTIONS = (
     "model",
     "kv",
     "tensor_parallel",
+    "pipeline_parallel",
     "prompt",
     "sampling",
     "search",

@@ -8,7 +8,8 @@ from branchwise.flows.config.settings import Settings
 
 HEAD_SETTINGS = "problems", "soft", "layers"  # of the `train` section
 
-_GENERATING = "seed", "concurrency", "tensor_parallel", "replicas", "cluster", "model", "kv", "prompt", "sampling"
+_PARALLELISM = "tensor_parallel", "pipeline_parallel", "replicas", "cluster"
+_GENERATING = "seed", "concurrency", *_PARALLELISM, "model", "kv", "prompt", "sampling"
 _SOLVING = *_GENERATING, "data", "task", "decided", "grader", "verifier"
 _SEARCHING = *_SOLVING, "search", "budget", "vote", "aggregation", "cascade"
 _TRAINING = "labels", "train", "gate", "registry"

@@ -14,6 +14,7 @@ from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.marks import Decisive, Loaded, Neutral
 from branchwise.engine.runtime.loader import ModelConfig
+from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.engine.search.generator import Capability
 from branchwise.engine.search.prompt import Prompt
@@ -79,6 +80,7 @@ class SearchSettings:
     model: Loaded[ModelConfig]
     kv: Loaded[KVConfig]
     tensor_parallel: Loaded[Neutral[int]]
+    pipeline_parallel: Loaded[Neutral[int]] = 1
     prompt: Decisive[Prompt]
     sampling: Decisive[Sampling]
     search: Decisive[dict[str, Any]]
@@ -121,7 +123,8 @@ class Settings(SearchSettings):
     choose: Neutral[Limits] = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
-        require_positive("", concurrency=self.concurrency, tensor_parallel=self.tensor_parallel)
+        require_positive("", concurrency=self.concurrency)
+        require_positive("", tensor_parallel=self.tensor_parallel, pipeline_parallel=self.pipeline_parallel)
         require_plain_url("url", self.url, KEY_VARIABLE)
         if self.concurrency > MAX_CONCURRENCY:
             raise InputError(f"concurrency can be at most {MAX_CONCURRENCY}, not {self.concurrency}.")
@@ -152,6 +155,10 @@ class Settings(SearchSettings):
         """Returns each stage of the cascade, as it would run alone."""
         shared: dict[str, Any] = asdict(self) | {"cascade": {}}
         return {name: Settings.parse(shared | (stage.sections or {})) for name, stage in self.cascade.stages.items()}
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tensor_parallel, self.pipeline_parallel)
 
     @property
     def pooled(self) -> bool:

@@ -27,7 +27,7 @@ from branchwise.flows.process.home import home
 from branchwise.flows.process.signals import end_with_this_process
 from branchwise.flows.resources import gateway_main as gateway
 from branchwise.flows.resources.history import load_releases
-from branchwise.flows.resources.launch import secrets
+from branchwise.flows.resources.worker_needs import secrets
 
 _START_SECONDS = 120
 

@@ -12,7 +12,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.files import read_document, short_digest, write_document
 from branchwise.engine.serving.admin import Deployed
 from branchwise.flows.config.stored import migrated
-from branchwise.flows.resources.launch import WORKER, gpus
+from branchwise.flows.resources.worker_needs import WORKER, gpus
 
 _FILE, _FORMAT_VERSION = "releases.json", 2
 

@@ -50,7 +50,7 @@ def cached(role: Role, key: object, load: Callable[[], T]) -> T:
 def load_engine(settings: Settings) -> Engine:
     if settings.verifier.workers:
         leave_room()
-    arguments = settings.model, settings.kv, settings.tensor_parallel
+    arguments = settings.model, settings.kv, settings.layout
     return Engine(cached("generator", _key(settings), lambda: load_generator(*arguments)), settings.prompt)
 
 

@@ -40,13 +40,13 @@ def load_pool(settings: Settings) -> BatchPool:
 
 def load_replica(settings: Settings, replica: int) -> Generator:
     """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
-    device, ranks = settings.model.placement()[0], settings.tensor_parallel
+    device, ranks = settings.model.placement()[0], settings.layout.ranks
     if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
         first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()
         if first + ranks > gpus:
             raise InputError(
                 f"Replica {replica} needs GPUs up to cuda:{first + ranks - 1}, and this machine has {gpus}. "
-                "Lower replicas or tensor_parallel."
+                "Lower replicas, tensor_parallel or pipeline_parallel."
             )
         torch.cuda.set_device(first)  # for a verifier in this process too
         settings = replace(settings, model=replace(settings.model, devices=f"cuda:{first}"))

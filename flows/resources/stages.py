@@ -28,7 +28,7 @@ def earlier_stages(settings: Settings, last: Generator) -> list[Stage]:
         strategy = own.strategy(open_verifier(own.with_verifier(workers=0), locate_verifier(own)))
         require_calibrated(name, strategy.verifier)
         if (key := _loaded_by(own)) not in generators:
-            generators[key] = load_generator(own.model, own.kv, own.tensor_parallel)
+            generators[key] = load_generator(own.model, own.kv, own.layout)
         (engine := Engine(generators[key], own.prompt)).check(["1"], strategy)
         stages.append(Stage(name, engine, strategy, threshold))
     return stages
@@ -44,7 +44,7 @@ def check_stages(settings: Settings) -> None:
     needed = Counter[torch.device]()
     for own in {_loaded_by(own): own for own in stages.values() if not own.model.url}.values():
         stored = sum(path.stat().st_size for path in Weights(own.model.name).paths)
-        needed[own.model.placement()[0]] += stored // (2 if own.model.quantize else 1) // own.tensor_parallel
+        needed[own.model.placement()[0]] += stored // (2 if own.model.quantize else 1) // own.layout.ranks
     for device, size in needed.items():
         if size > (memory := rank_memory(torch.device(device.type, device.index or 0), 1)):
             raise InputError(

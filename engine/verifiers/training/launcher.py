@@ -16,7 +16,7 @@ from branchwise.engine.files import atomic_write
 from branchwise.engine.journal import Journal
 from branchwise.engine.models import checkpoint
 from branchwise.engine.models.tokenizer import Tokenizer
-from branchwise.engine.runtime.tensor_parallel.group import death_of, require_package, start_ranks
+from branchwise.engine.runtime.ranks.group import death_of, require_package, start_ranks
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.formats import FORMATS
 from branchwise.engine.verifiers.holdout import hold_out

@@ -10,7 +10,7 @@ from torch import distributed
 from branchwise.engine.errors import InputError
 from branchwise.engine.journal import Journal
 from branchwise.engine.lifeline import exit_with_parent, exiting_at_once
-from branchwise.engine.runtime.tensor_parallel.group import join
+from branchwise.engine.runtime.ranks.group import join
 from branchwise.engine.verifiers.training.job import ERROR, PACKS, TrainingJob
 from branchwise.engine.verifiers.training.loop import Loop
 from branchwise.engine.verifiers.training.model import TrainableRewardModel
@@ -34,6 +34,11 @@ def take_device(first: torch.device, rank: int) -> torch.device:
     gpu = first.index + rank if first.type == "cuda" else None
     os.environ |= {"DS_ACCELERATOR": first.type, "LOCAL_RANK": str(rank if gpu is None else gpu)}
     join(gpu)
+    import deepspeed
+
+    if gpu is None:  # this op needs a compiler, and spins for ever when a peer dies. Plain gloo notices at once
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(distributed.get_backend())
     return first if gpu is None else torch.device("cuda", gpu)
 
 

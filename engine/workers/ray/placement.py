@@ -91,7 +91,7 @@ def _needs(cluster: ClusterConfig, gpus: int) -> dict[str, int]:
     if gpus and any(node.get("GPU") for node in nodes):
         needs["GPU"] = gpus
     if not any(_fit(needs, node) for node in nodes):
-        remedy = "Lower cluster.threads" + " or tensor_parallel" * (needs.get("GPU", 0) > 1)
+        remedy = "Lower cluster.threads" + ", tensor_parallel or pipeline_parallel" * (needs.get("GPU", 0) > 1)
         raise InputError(f"A worker needs {_spelled(needs)} on one node, and no node has that. {remedy}, or add one.")
     return needs
 

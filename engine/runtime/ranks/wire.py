@@ -24,8 +24,9 @@ def encode(value: Any) -> Any:
         case np.ndarray():
             return {"array": encode(value.tobytes()), "dtype": value.dtype.str, "shape": value.shape}
         case _ if is_dataclass(value):
-            own = {each.name: encode(getattr(value, each.name)) for each in fields(value)}
-            return {"record": type(value).__name__, "fields": own}
+            kind = next(kind for kind in type(value).__mro__ if kind.__name__ in _RECORDS)  # all that a rank knows of
+            own = {each.name: encode(getattr(value, each.name)) for each in fields(kind)}
+            return {"record": kind.__name__, "fields": own}
     return value
 
 

@@ -59,13 +59,8 @@ def death_of(rank: int, status: int, folder: Path) -> WorkerError:
 
 def join(gpu: int | None) -> None:
     """Joins the process group: with NCCL on `gpu`, or with gloo if that is None."""
-    import deepspeed
-
     backend = "gloo" if gpu is None else "nccl"
     if gpu is not None:
         torch.cuda.set_device(gpu)
-    else:  # this op needs a compiler, and spins for ever when a peer dies. Plain gloo notices at once
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
     distributed.init_process_group(backend, os.environ["BRANCHWISE_RENDEZVOUS"], **place)  # type: ignore[arg-type]
-    deepspeed.init_distributed(backend)

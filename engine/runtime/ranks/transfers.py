@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from branchwise.engine.errors import WorkerError
-from branchwise.engine.runtime.tensor_parallel.wire import encode
+from branchwise.engine.runtime.ranks.wire import encode
 
 
 class RankTransfers:

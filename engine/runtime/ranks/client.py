@@ -12,7 +12,7 @@ from typing import Any
 
 from branchwise.engine.errors import InputError, WorkerError
 from branchwise.engine.ipc.child import Child
-from branchwise.engine.runtime.tensor_parallel.group import death_of, start_ranks
+from branchwise.engine.runtime.ranks.group import death_of, start_ranks
 
 
 class Ranks:
