@@ -103,6 +103,8 @@ def test_an_evaluation_chooses_the_threshold_and_a_gateway_gives_the_same_answer
     rows = map(json.loads, (tmp_path / "out/predictions.jsonl").read_text().splitlines())
     with serving(tmp_path, models[2], *cascade(models, summary["suggested_threshold"])) as server:
         replies = [server.post(chat(question)).json() for question in QUESTIONS]
+        bounded = [server.post(chat(question, max_completion_tokens=3)).json()["usage"] for question in QUESTIONS]
+    assert {usage["completion_tokens"] for usage in bounded} == {2, 3}  # the second stage gets what is left
     assert [(reply["search"]["stage"], reply["usage"]["completion_tokens"]) for reply in replies] == [
         (row["stage"], row["generated_tokens"]) for row in rows
     ]
