@@ -1,5 +1,6 @@
 """The stock OpenAI client with tools and with the Responses API, on a real model."""
 
+import asyncio
 import json
 
 import jsonschema
@@ -9,8 +10,10 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
+from branchwise.engine import Conversation, split_calls
+from branchwise.engine.serving.client import Client
 from support.models import SMOL
-from support.servers import chat, serving
+from support.servers import KEY, chat, serving
 
 pytestmark = [pytest.mark.process, pytest.mark.model]
 
@@ -72,6 +75,7 @@ def test_a_chat_calls_two_tools_and_then_replies(server, stream):
     assert server.post({"id": reply.id, "correct": True}, "feedback").json()["right_solutions"] >= 1
     last = complete(server, stream, messages=messages, tools=TOOLS, tool_choice="none", temperature=0, stop=".")
     assert (bool(last.choices[0].message.content), last.choices[0].message.tool_calls) == (True, None)
+    assert "<tool_call>" not in last.choices[0].message.content
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -116,6 +120,13 @@ def test_what_needs_stored_state_is_refused(server, fields):
         server.client.responses.create(**{"model": "branchwise", "input": "Hello"} | fields)
     with pytest.raises(openai.BadRequestError, match="stores no responses"):
         server.client.responses.retrieve("a")
+
+
+def test_the_client_of_evaluate_sends_a_problems_tools_and_reads_its_calls(server, monkeypatch):
+    monkeypatch.setenv("BRANCHWISE_API_KEY", KEY)
+    question = Conversation.of(chat(QUESTION)["messages"], TOOLS[1:], "required", False).dumps()
+    result = asyncio.run(Client(server.url).search(question, calls=True, temperature=0))
+    assert [call.name for call in split_calls(result.response)[1]] == ["roll"]
 
 
 def nested(depth):

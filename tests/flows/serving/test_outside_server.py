@@ -1,6 +1,5 @@
 """A real gateway with no key, in front of a mock server: whom it lets in, and what it tells them of a failure."""
 
-
 import pytest
 
 from support.mock_server import mock_server
