@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from branchwise.kernels.cpu.jit import kernel
+from branchwise.kernels.cpu.simd import LANES
 from branchwise.kernels.cpu.threads import follow_torch_threads
 
 Array = np.ndarray[Any, Any]
@@ -33,3 +35,11 @@ def as_tensor(data: Tensor | Array) -> Tensor:
 
 def like(given: Data, result: Array) -> Data:
     return result if isinstance(given, np.ndarray) else torch.from_numpy(result)
+
+
+@kernel()
+def aligned_rows(rows: int, width: int) -> Array:
+    """Allocates fp32 that begins at a cache line. Numba's own arrays may begin halfway, and split every vector."""
+    memory = np.empty(rows * width + LANES, np.float32)
+    start = -np.int64(memory.ctypes.data) // 4 % LANES
+    return memory[start : start + rows * width].reshape(rows, width)

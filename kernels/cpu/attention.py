@@ -1,8 +1,8 @@
 """Tree attention that reads pages where they lie.
 
-A task is one KV head and a block of adjacent rows. It walks the page tables in stripes of LANES positions, and
-multiplies each stripe with all the rows that share it at once. The block's scores fit in cache, so the softmax is exact
-and needs no merging.
+A task is one KV head and a block of adjacent rows. It cuts the page tables into stripes of LANES positions, joins a
+few stripes that the same rows share into a run, and multiplies each run with all of those rows at once. The block's
+scores fit in cache, so the softmax is exact and needs no merging.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from numba import prange
 
 from branchwise.kernels import reference
-from branchwise.kernels.cpu.arrays import NO_FLOATS, Array, Data, as_array, as_tensor, like
+from branchwise.kernels.cpu.arrays import NO_FLOATS, Array, Data, aligned_rows, as_array, as_tensor, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, exp, maximum
 from branchwise.kernels.cpu.tasks import share, take
@@ -22,15 +22,18 @@ from branchwise.kernels.plan import AttentionPlan
 
 Options = tuple[float, int, float, Array]  # AttentionOptions with no None: 0 is the default scale, or no cap
 
-_BLOCK_ROWS = 16
-_LONGEST_RUN = 4  # stripes of values in one product: they must stay in L1
-_NEAREST, _FARTHEST = 2, 40  # visits between prefetching a stripe and reading it
-_PACE = 2  # products for each stripe that is prefetched: memory is no faster
+_BLOCK_ROWS, _BLOCK_LINES = 16, 48  # a block may have either. A line is one query head of one row
+_WIDEST_HEAD = 512
+_PITCH = _WIDEST_HEAD + LANES  # of the lines. As a constant it saves registers, without which a tile spills its sums
+_STRIPES = 4  # in a run, at most: they must stay in L1
+_PIECES = LANES // PIECE  # in a stripe. A piece lies in one page
+_NEAREST, _FARTHEST = 1, 16  # runs between prefetching one and reading it
+_PACE = 2  # tiles for each run that is prefetched: memory is no faster
 
 
 def supports(values: Data) -> bool:
     _, _, page_size, head_dim = values.shape
-    return not (page_size % PIECE or head_dim % LANES)
+    return not (page_size % PIECE or head_dim % LANES or head_dim > _WIDEST_HEAD)
 
 
 def kernel_options(options: AttentionOptions) -> Options:
@@ -57,7 +60,8 @@ def attend_kernel(
     out = np.empty(queries.shape, np.float32)
     # As few blocks as there can be, while the threads get equal numbers of tasks.
     multiple = threads // math.gcd(kv_heads, threads)
-    blocks = min(rows, -(-rows // (_BLOCK_ROWS * multiple)) * multiple)
+    most = max(_BLOCK_ROWS, _BLOCK_LINES * kv_heads // queries.shape[1])
+    blocks = min(rows, -(-rows // (most * multiple)) * multiple)
     tasks = share(kv_heads * blocks, threads)
     for thread in prange(threads):
         while True:
@@ -66,45 +70,74 @@ def attend_kernel(
                 break
             head, block = divmod(np.int64(task), blocks)
             low, high = rows * block // blocks, rows * (block + 1) // blocks
-            visits, slots = _visits(tables, branches[low:high], positions[low:high], values.shape, head, window)
-            reads = visits, slots, positions[low:high]
+            runs, places = _runs(tables, branches[low:high], positions[low:high], values.shape, head, window)
+            reads = runs, places, positions[low:high]
             _attend_block(queries[low:high], keys, values, head, reads, (scale, window, soft_cap, sinks), out[low:high])
     return out
 
 
 @kernel()
-def _visits(
+def _runs(
     tables: Array, branches: Array, positions: Array, pool: tuple[int, int, int, int], head: np.int64, window: int
 ) -> tuple[Array, Array]:
-    """(first position, first row, end row) for each run of rows that read one stripe, in position order.
+    """Returns (first position, first row, end row, positions) for each run, so that each row's come in order.
 
-    With them, for each piece of the stripe, where this head starts in its page and the piece's place in that page.
+    With them come the places [runs, 2, pieces] of each piece in the keys and in the values.
     """
-    _, kv_heads, page_size, head_dim = pool
-    stripes, pieces = positions.max() // LANES + 1, LANES // PIECE
-    visits = np.empty((stripes * len(positions), 3), np.int64)
-    slots = np.empty((len(visits), pieces, 2), np.int64)
-    columns, count = np.empty(pieces, np.int64), 0
+    (_, kv_heads, page_size, head_dim), rows = pool, len(positions)
+    stripes = positions.max() // LANES + 1
+    runs, places = np.empty((stripes * rows, 4), np.int64), np.empty((stripes * rows, 2, _STRIPES * _PIECES), np.int64)
+    latest, columns, slots = np.full(rows, -1), np.empty(_PIECES, np.int64), np.empty(_PIECES, np.int64)
+    count = 0
     for start in range(0, stripes * LANES, LANES):
-        for piece in range(pieces):
-            columns[piece] = min((start + piece * PIECE) // page_size, tables.shape[1] - 1)
-        for row in range(len(positions)):
-            if start > positions[row] or start + LANES <= positions[row] + 1 - window:
+        for piece in range(_PIECES):
+            column, slots[piece] = divmod(start + piece * PIECE, page_size)
+            columns[piece] = min(column, tables.shape[1] - 1)
+        high = 0
+        while high < rows:
+            low, last = high, -1
+            while high < rows and start <= positions[high] < start + LANES - 1 + window:
+                if not _same_pages(tables, branches[low], branches[high], columns[0], columns[-1]):
+                    break
+                high, last = high + 1, max(last, positions[high])
+            if high == low:
+                high += 1
                 continue
-            same = count > 0 and visits[count - 1, 0] == start and visits[count - 1, 2] == row
-            for piece in range(pieces):
-                same = same and tables[branches[row], columns[piece]] == tables[branches[row - 1], columns[piece]]
-            if not same:
-                visits[count, 0], visits[count, 1] = start, row
-                for piece in range(pieces):
-                    # Past a branch's end, one of its own pages stands in, and gets the weight 0.
-                    page = tables[branches[row], columns[piece]]
-                    page = page if page >= 0 else tables[branches[row], 0]
-                    slots[count, piece, 0] = (page * kv_heads + head) * page_size * head_dim
-                    slots[count, piece, 1] = (start + piece * PIECE) % page_size
-                count += 1
-            visits[count - 1, 2] = row + 1
-    return visits[:count], slots[:count]
+            run = latest[low]
+            if (
+                run < 0
+                or runs[run, 2] != high
+                or runs[run, 0] + runs[run, 3] != start
+                or runs[run, 3] == _STRIPES * LANES
+            ):
+                run, latest[low], count = count, count, count + 1
+                runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3] = start, low, high, 0
+            first = runs[run, 3] // PIECE
+            # Slots past the last token hold what the page's earlier owner left, and 0 times its NaN would be NaN.
+            runs[run, 3] += min(LANES, last + 1 - start)
+            for piece in range(_PIECES):
+                page = tables[branches[low], columns[piece]]
+                page = page if page >= 0 else tables[branches[low], 0]  # a stand-in past the end, with the weight 0
+                base = (page * kv_heads + head) * page_size * head_dim
+                places[run, 0, first + piece] = base + slots[piece]
+                places[run, 1, first + piece] = base + slots[piece] * head_dim
+    return runs[:count], places[:count]
+
+
+@kernel()
+def _same_pages(tables: Array, one: int, other: int, first_column: int, last_column: int) -> bool:
+    column = first_column
+    while column <= last_column and tables[one, column] == tables[other, column]:
+        column += 1
+    return column > last_column
+
+
+@kernel()
+def _stripes(runs: Array, places: Array, run: int, side: int) -> tuple[int, int, int, int]:
+    """Returns where a run's stripes begin. The last one stands in for those that it lacks."""
+    last = (runs[run, 3] - 1) // LANES * _PIECES
+    second, third = min(_PIECES, last), min(2 * _PIECES, last)
+    return places[run, side, 0], places[run, side, second], places[run, side, third], places[run, side, last]
 
 
 @kernel()
@@ -117,67 +150,70 @@ def _attend_block(
     options: Options,
     out: Array,
 ) -> None:
-    (rows, heads, head_dim), (visits, slots, positions) = queries.shape, reads
+    (rows, heads, head_dim), (runs, places, positions) = queries.shape, reads
     scale, window, soft_cap, sinks = np.float32(options[0]), options[1], np.float32(options[2]), options[3]
     group = heads // keys.shape[1]
-    # One line for each query head of each row. An odd number of vectors keeps lines from falling into one cache set.
-    span = (visits[-1, 0] // LANES + 1 | 1) * LANES
-    scores = np.empty((rows * group, span), np.float32)
-    lines = np.empty((rows * group, head_dim), np.float32)
+    # There is room for a whole run at any stripe. An odd number of vectors spreads the lines over the cache's sets.
+    span = (positions.max() // LANES + _STRIPES | 1) * LANES
+    scores, lines = aligned_rows(rows * group, span), aligned_rows(rows * group, _PITCH)
     masses = np.empty(rows * group, np.float32)
-    for line in range(rows * group):
-        row, query_head = line // group, head * group + line % group
-        for i in range(head_dim):
-            lines[line, i] = queries[row, query_head, i] * scale
-    _score(lines, keys, visits, slots, group, scores)
-    for line in range(rows * group):
-        end = positions[line // group] + 1
-        hidden = max(0, end - window)
+    for row in range(rows):
+        for member in range(group):
+            query, line = queries[row, head * group + member], lines[row * group + member]
+            for i in range(head_dim):
+                line[i] = query[i] * scale
+    later = _score(lines, keys, values, runs, places, group, scores)
+    for row in range(rows):
+        hidden = max(0, positions[row] + 1 - window)
         skipped = hidden // LANES * LANES
-        sink = sinks[head * group + line % group] if len(sinks) else np.float32(-np.inf)
-        masses[line] = _exponentiate(scores[line, skipped:], hidden - skipped, end - skipped, soft_cap, sink)
-    lines[:] = 0
-    _weigh(scores, values, visits, slots, positions, group, lines)
-    for line in range(rows * group):
-        row, query_head = line // group, head * group + line % group
-        for i in range(head_dim):
-            out[row, query_head, i] = lines[line, i] / masses[line]
+        for member in range(group):
+            sink = sinks[head * group + member] if len(sinks) else np.float32(-np.inf)
+            seen, first, end = scores[row * group + member, skipped:], hidden - skipped, positions[row] + 1 - skipped
+            masses[row * group + member] = _exponentiate(seen, first, end, soft_cap, sink)
+    _weigh(scores, values, runs, places, group, later - len(runs) * _PACE, lines)
+    for row in range(rows):
+        for member in range(group):
+            result, line, mass = (
+                out[row, head * group + member],
+                lines[row * group + member],
+                masses[row * group + member],
+            )
+            for i in range(head_dim):
+                result[i] = line[i] / mass
 
 
 @kernel()
-def _score(lines: Array, keys: Array, visits: Array, slots: Array, group: int, scores: Array) -> None:
-    (_, _, head_dim, page_size), span = keys.shape, scores.shape[1]
-    upcoming = np.zeros(head_dim, np.int64)  # a stripe of keys fills one cache line for each dimension
-    later = 0
-    for visit in range(len(visits)):
-        at = slots[visit]
-        pieces = (at[0, 0] + at[0, 1], at[1, 0] + at[1, 1], at[2, 0] + at[2, 1], at[3, 0] + at[3, 1])
-        start, end = visits[visit, 0], visits[visit, 2] * group
-        for line in range(visits[visit, 1] * group, end, TILE_ROWS):
-            later = _ahead(later, visit)
-            if later // _PACE < len(visits):
-                _cache_lines(slots, later // _PACE, upcoming)
-            c, a = (scores, line * span + start, span), (lines, line * head_dim, head_dim)
-            rows = min(TILE_ROWS, end - line)
-            if page_size % LANES:
-                narrow_tile(c, a, (keys, pieces, page_size), (keys, 0, upcoming), rows, head_dim, False)
-            else:
-                narrow_tile(c, a, (keys, pieces[0], page_size), (keys, 0, upcoming), rows, head_dim, False)
+def _score(lines: Array, keys: Array, values: Array, runs: Array, places: Array, group: int, scores: Array) -> int:
+    """Returns how far the prefetching got. After the last keys it goes on to the values."""
+    (_, _, head_dim, page_size), span, later = keys.shape, scores.shape[1], 0
+    for run in range(len(runs)):
+        start, end, count = runs[run, 0], runs[run, 2] * group, -(-runs[run, 3] // LANES)
+        stripes = _stripes(runs, places, run, 0)
+        for line in range(runs[run, 1] * group, end, TILE_ROWS):
+            later = _ahead(later, run)
+            side, ahead = int(later >= len(runs) * _PACE), later // _PACE
+            upcoming = _stripes(runs, places, min(ahead - side * len(runs), len(runs) - 1), side)
+            pool, stride = (values, LANES) if side else (keys, page_size)
+            rows, a = min(TILE_ROWS, end - line), (lines, line * _PITCH, _PITCH)
+            if TILE_COLUMNS == _STRIPES * LANES and count > 1 and page_size % LANES == 0:
+                c = (scores, line * span + start, span)
+                wide_tile(c, a, (keys, stripes, page_size), (pool, upcoming, stride), rows, head_dim, False)
+                continue
+            for stripe in range(count):
+                c, at = (scores, line * span + start + stripe * LANES, span), stripe * _PIECES
+                following = (pool, upcoming[stripe], stride)
+                if page_size % LANES:
+                    pieces = places[run, 0, at], places[run, 0, at + 1], places[run, 0, at + 2], places[run, 0, at + 3]
+                    narrow_tile(c, a, (keys, pieces, page_size), following, rows, head_dim, False)
+                else:
+                    narrow_tile(c, a, (keys, stripes[stripe], page_size), following, rows, head_dim, False)
+    return later
 
 
 @kernel()
-def _ahead(later: int, visit: int) -> int:
-    """Moves the prefetching on, so that it gains ground while many rows share a visit and memory would be idle."""
-    return min(max(later + 1, (visit + _NEAREST) * _PACE), (visit + _FARTHEST) * _PACE)
-
-
-@kernel()
-def _cache_lines(slots: Array, visit: int, offsets: Array) -> None:
-    each = len(offsets) * PIECE // LANES
-    for piece in range(LANES // PIECE):
-        first = slots[visit, piece, 0] + slots[visit, piece, 1] * len(offsets)
-        for i in range(np.uint64(each)):
-            offsets[np.uint64(piece * each) + i] = first + np.int64(i) * LANES
+def _ahead(later: int, run: int) -> int:
+    """Moves the prefetching on, so that it gains ground while many rows share a run and memory would be idle."""
+    return min(max(later + 1, (run + _NEAREST) * _PACE), (run + _FARTHEST) * _PACE)
 
 
 @kernel()
@@ -200,35 +236,28 @@ def _exponentiate(scores: Array, first: int, end: int, soft_cap: np.float32, sin
 
 
 @kernel()
-def _weigh(
-    scores: Array, values: Array, visits: Array, slots: Array, positions: Array, group: int, lines: Array
-) -> None:
-    head_dim, span = lines.shape[1], scores.shape[1]
-    tokens = np.zeros((len(visits) + _LONGEST_RUN + _FARTHEST) * LANES, np.int64)  # with room to prefetch past the end
-    for visit in range(len(visits)):
-        for i in range(LANES):
-            tokens[visit * LANES + i] = (
-                slots[visit, i // PIECE, 0] + (slots[visit, i // PIECE, 1] + i % PIECE) * head_dim
-            )
-    wide, visit, later = head_dim // TILE_COLUMNS * TILE_COLUMNS, 0, 0
-    while visit < len(visits):
-        start, low, high, run = visits[visit, 0], visits[visit, 1], visits[visit, 2], 1
-        while run < min(_LONGEST_RUN, len(visits) - visit):
-            if visits[visit + run, 1] != low or visits[visit + run, 2] != high:
-                break
-            run += 1
-        here = tokens[visit * LANES :]
-        # Slots past the last token hold what the page's earlier owner left, and 0 times its NaN would be NaN.
-        depth = min(run * LANES, positions[low:high].max() + 1 - start)
-        for line in range(low * group, high * group, TILE_ROWS):
-            rows = min(TILE_ROWS, high * group - line)
-            later = _ahead(later + run - 1, visit)
-            upcoming = tokens[later // _PACE * LANES :]
-            a = (scores, line * span + start, span)
-            for at in range(0, wide, TILE_COLUMNS):
-                c = (lines, line * head_dim + at, head_dim)
-                wide_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, True)
-            for at in range(wide, head_dim, LANES):
-                c = (lines, line * head_dim + at, head_dim)
-                narrow_tile(c, a, (values, at, here), (values, at, upcoming), rows, depth, True)
-        visit += run
+def _weigh(scores: Array, values: Array, runs: Array, places: Array, group: int, later: int, lines: Array) -> None:
+    head_dim, span = values.shape[3], scores.shape[1]
+    wide, tokens = head_dim // TILE_COLUMNS * TILE_COLUMNS, np.empty(_STRIPES * LANES, np.int64)
+    for line in range(len(lines)):
+        for i in range(head_dim):
+            lines[line, i] = 0
+    for run in range(len(runs)):
+        start, end, depth = runs[run, 0], runs[run, 2] * group, runs[run, 3]
+        for piece in range(-(-depth // PIECE)):
+            for i in range(PIECE):
+                tokens[piece * PIECE + i] = places[run, 1, piece] + i * head_dim
+        for line in range(runs[run, 1] * group, end, TILE_ROWS):
+            later = _ahead(later, run)
+            one, two, three, four = _stripes(runs, places, min(later // _PACE, len(runs) - 1), 1)
+            rows, a = min(TILE_ROWS, end - line), (scores, line * span + start, span)
+            at = 0
+            while at < head_dim:
+                c, b = (lines, line * _PITCH + at, _PITCH), (values, at, tokens)
+                part = at * LANES  # each tile prefetches as much of those stripes as it reads of these
+                if at < wide:
+                    upcoming = (values, (one + part, two + part, three + part, four + part), TILE_COLUMNS // _STRIPES)
+                    wide_tile(c, a, b, upcoming, rows, depth, True)
+                else:
+                    narrow_tile(c, a, b, (values, one + part, LANES), rows, depth, True)
+                at += TILE_COLUMNS if at < wide else LANES

@@ -1,7 +1,7 @@
 """The tile of a weight's panel, on instructions that multiply two bf16 or four int8 in each 32-bit word.
 
-Integer sums are kept as bits in the fp32 result until `rescale_row` converts them. 8-bit activations are unsigned, as
-x86 wants them, and their instructions are chosen for the processor at hand:
+Integer sums are kept as bits in the fp32 result until their last part is added. 8-bit activations are unsigned, as x86
+wants them, and their instructions are chosen for the processor at hand:
 
     vnni     vpdpbusd, on 512 or 256 bits
     pairs    vpmaddubsw twice, added in 16 bits, and vpmaddwd once: on AVX-512 or AVX2
@@ -14,6 +14,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from branchwise.kernels.cpu.simd import F32, FEATURES, I32, I64, LANES, call
@@ -23,13 +24,12 @@ from branchwise.kernels.cpu.tiles import (
     TILE_ROWS,
     WORDS,
     Matrix,
+    emit_tile,
     join,
-    make_tile,
     multiply_floats,
     operand_types,
     pick,
     rolled_loop,
-    splat,
 )
 from branchwise.kernels.int8 import BLOCK
 
@@ -109,25 +109,38 @@ def _multiply_words(
                 builder.store(add(builder, builder.load(total), left, right[vector]), total)
 
 
-def _inner_loop(element: Any) -> tuple[Callable[..., None], int]:
-    if element == types.int32:
-        return partial(_multiply_words, _add_integers, 1 if PATH == "vnni" else STEP), INTEGER_ROWS
-    return partial(_multiply_words, _add_bf16, 1) if element == types.uint32 else multiply_floats, TILE_ROWS
+def _panel_tile(
+    _: Any, c: Any, a: Any, b: Any, upcoming: Any, rows: Any, depth: Any, accumulate: Any, last: Any, scaling: Any
+) -> Any:
+    """As `wide_tile`, for any panel. `scaling` is a row of corrections, a row of scales and a column of steps.
 
-
-def _rescale_row(_: Any, out: Any, sums: Any, corrections: Any, scales: Any, step: Any) -> Any:
-    """out = (sums + corrections) * scales * step, for one row of a tile's integer sums."""
+    With the `last` part, integer sums become (sums + corrections) * scales * steps.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out, sums, corrections, scales = (Matrix(context, builder, signature.args[i], args[i]) for i in range(4))
-        for vector in range(TILE_COLUMNS // LANES):
-            total = builder.add(builder.bitcast(sums.load(I64(0), vector), WORDS), corrections.load(I64(0), vector))
-            result = builder.sitofp(total, FLOATS)
-            for factor in (scales.load(I64(0), vector), splat(builder, args[4])):
-                result = builder.fmul(result, factor, flags=["nsz"])  # with no flag, Numba lets LLVM change the order
-            out.store(0, vector, result)
+        matrices = [Matrix(context, builder, signature.args[i], args[i], TILE_COLUMNS) for i in range(4)]
+        parts = zip(signature.args[8], cgutils.unpack_tuple(builder, args[8]), strict=True)
+        rescale = partial(_rescale, builder, args[7], *(Matrix(context, builder, *part) for part in parts))
+        if b[0].dtype == types.int32:
+            multiply = partial(_multiply_words, _add_integers, 1 if PATH == "vnni" else STEP)
+            emit_tile(builder, matrices, args[4:7], INTEGER_ROWS, multiply, rescale)
+        elif b[0].dtype == types.uint32:
+            emit_tile(builder, matrices, args[4:7], TILE_ROWS, partial(_multiply_words, _add_bf16, 1))
+        else:
+            emit_tile(builder, matrices, args[4:7], TILE_ROWS, multiply_floats)
 
-    return types.void(*operand_types(out, sums, corrections, scales), types.float32), emit
+    sizes = types.int64, types.int64, types.boolean, types.boolean
+    return types.void(*operand_types(c, a, b, upcoming), *sizes, types.Tuple(operand_types(*scaling))), emit
+
+
+def _rescale(builder: Any, last: Any, corrections: Matrix, scales: Matrix, steps: Matrix, sums: Any) -> None:
+    with builder.if_then(last):
+        for (row, vector), total in sums.items():
+            whole = builder.add(builder.bitcast(builder.load(total), WORDS), corrections.load(I64(0), vector))
+            result = builder.sitofp(whole, FLOATS)
+            for factor in (scales.load(I64(0), vector), steps.splat(row, I64(0))):
+                result = builder.fmul(result, factor, flags=["nsz"])  # with no flag, Numba lets LLVM change the order
+            builder.store(result, total)
 
 
 def _rotate(_: Any, array: Any, offset: Any) -> Any:
@@ -146,6 +159,5 @@ def _rotate(_: Any, array: Any, offset: Any) -> Any:
     return types.void(array, types.int64), emit
 
 
-panel_tile = make_tile(TILE_COLUMNS, _inner_loop)
-rescale_row = intrinsic(_rescale_row)
+panel_tile = intrinsic(_panel_tile)
 rotate_block = intrinsic(_rotate)

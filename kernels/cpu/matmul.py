@@ -11,10 +11,10 @@ import numpy as np
 from numba import prange
 
 from branchwise.kernels.cpu.amx import PREFETCHES, SIDE, amx_tile
-from branchwise.kernels.cpu.arrays import Array
-from branchwise.kernels.cpu.dot_tiles import INTEGER_ROWS, STEP, panel_tile, rescale_row
+from branchwise.kernels.cpu.arrays import Array, aligned_rows
+from branchwise.kernels.cpu.dot_tiles import INTEGER_ROWS, STEP, panel_tile
 from branchwise.kernels.cpu.jit import kernel
-from branchwise.kernels.cpu.rounding import FP32, INT8, aligned_rows, round_rows
+from branchwise.kernels.cpu.rounding import FP32, INT8, round_rows
 from branchwise.kernels.cpu.simd import LANES
 from branchwise.kernels.cpu.tasks import share, take
 from branchwise.kernels.cpu.tiles import TILE_COLUMNS, TILE_ROWS
@@ -23,7 +23,7 @@ ROW_BLOCK = 96  # activations that stay in L2 while every panel passes over them
 
 # A panel is multiplied in parts of about this depth, so that one part and the next stay in L2. A few tiles are bound by
 # memory, and do better with parts that stay in L1.
-_DEEP, _SHALLOW, _FEW_TILES = 768, 96, 4
+_DEEP, _SHALLOW, _FEW_TILES = 49152 // TILE_COLUMNS, 6144 // TILE_COLUMNS, 4
 _NEARBY = 1024  # elements ahead, at which a lone tile prefetches
 
 
@@ -52,7 +52,7 @@ def product(x: Array, weight: Packed, threads: int) -> Array:
 def multiply(x: Array, steps: Array, weight: Packed, blocks: Array, width: int, threads: int) -> Array:
     """Computes `width` outputs for each row that `round_rows` made."""
     straddles = width < weight.width and width % TILE_COLUMNS > 0  # an expert may begin inside a panel
-    padded = np.empty((len(x), (-(-width // TILE_COLUMNS) + straddles) * TILE_COLUMNS), np.float32)
+    padded = aligned_rows(len(x), (-(-width // TILE_COLUMNS) + straddles) * TILE_COLUMNS)
     _multiply(x, steps, weight, blocks, padded, threads)
     if padded.shape[1] == width and not len(weight.bias):
         return padded
@@ -92,6 +92,7 @@ def _run_tasks(
     depth, pitch, width = panels.shape[1], x.shape[1], out.shape[1]
     height = INTEGER_ROWS if arithmetic == INT8 else TILE_ROWS
     prefetches = 1 if arithmetic == FP32 else TILE_COLUMNS // LANES  # for each step of depth
+    shallow, deep = _even_part(depth, _SHALLOW), _even_part(depth, _DEEP)
     sums = aligned_rows(ROW_BLOCK, TILE_COLUMNS) if amx else out
     while True:
         task = take(tasks, thread)
@@ -102,28 +103,25 @@ def _run_tasks(
         if panel >= len(panels):
             continue
         column, tiles = across * TILE_COLUMNS, -(-count // height)
-        rounding = (corrections, panel * TILE_COLUMNS, 0), (scales, panel * TILE_COLUMNS, 0)
-        if amx and count > SIDE:  # fewer rows are bound by memory
+        summed = amx and count > SIDE  # fewer rows are bound by memory
+        if summed:  # the register tiles then add nothing, and only scale the sums
             _sum_on_amx(x, first, count, panels, panel, sums)
-            for row in range(first, first + count):
-                found = (sums, (row - first) * TILE_COLUMNS, 0)
-                rescale_row((out, row * width + column, 0), found, rounding[0], rounding[1], steps[row])
-            continue
-        part = _even_part(depth, _SHALLOW if 1 < tiles <= _FEW_TILES else _DEEP)
+            for row in range(count):
+                for i in range(TILE_COLUMNS):
+                    out[first + row, column + i] = sums[row, i]
+        part = depth if summed else shallow if 1 < tiles <= _FEW_TILES else deep
         (rows, taller), pace = divmod(count, tiles), -(-TILE_COLUMNS // (prefetches * tiles))
         for start in range(0, depth, part):
-            size, here, end = min(part, depth - start), (panel * depth + start) * TILE_COLUMNS, first
+            size, here, end = 0 if summed else min(part, depth - start), (panel * depth + start) * TILE_COLUMNS, first
             for tile in range(tiles):
                 row, end = end, end + rows + (tile < taller)
                 # Each tile prefetches its share of what follows, so that reading memory overlaps the arithmetic. A lone
                 # tile is bound by memory, and so far ahead it would fetch a panel that is another thread's.
                 ahead = size * (TILE_COLUMNS + tile * pace * prefetches) if tiles > 1 else _NEARBY
                 c, a = (out, row * width + column, width), (x, row * pitch + start, pitch)
-                panel_tile(c, a, (panels, here, TILE_COLUMNS), (panels, here + ahead, pace), end - row, size, start > 0)
-                if arithmetic == INT8 and start + size == depth:
-                    for done in range(row, end):
-                        c = (out, done * width + column, 0)
-                        rescale_row(c, c, rounding[0], rounding[1], steps[done])
+                b, upcoming = (panels, here, TILE_COLUMNS), (panels, here + ahead, pace)
+                scaling = (corrections, panel * TILE_COLUMNS, 0), (scales, panel * TILE_COLUMNS, 0), (steps, row, 1)
+                panel_tile(c, a, b, upcoming, end - row, size, summed or start > 0, start + part >= depth, scaling)
 
 
 @kernel()

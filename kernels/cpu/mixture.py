@@ -6,7 +6,7 @@ from numba import prange
 from branchwise.kernels.cpu.arrays import Array, Data, as_array, like
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.matmul import ROW_BLOCK, Packed, multiply
-from branchwise.kernels.cpu.rounding import aligned_rows, round_rows
+from branchwise.kernels.cpu.rounding import operand_rows, round_rows
 from branchwise.kernels.cpu.rowwise import FEW_ROWS
 from branchwise.kernels.cpu.simd import exp
 
@@ -64,7 +64,7 @@ def grouped_product(x: Array, weight: Packed, places: Array, ends: Array, thread
 
 @kernel()
 def _scatter(words: Array, steps: Array, places: Array) -> tuple[Array, Array]:
-    sorted_words, sorted_steps = aligned_rows(places.size, words.shape[1]), np.empty(places.size, np.float32)
+    sorted_words, sorted_steps = operand_rows(places.size, words.shape[1]), np.empty(places.size, np.float32)
     for row in range(len(places)):
         for place in places[row]:
             sorted_steps[place], source, target = steps[row], words[row], sorted_words[place]

@@ -4,7 +4,7 @@ import numpy as np
 from numba import prange
 
 from branchwise.kernels.cpu.amx import SIDE
-from branchwise.kernels.cpu.arrays import Array
+from branchwise.kernels.cpu.arrays import Array, aligned_rows
 from branchwise.kernels.cpu.dot_tiles import rotate_block
 from branchwise.kernels.cpu.jit import kernel
 from branchwise.kernels.cpu.simd import LANES, maximum, narrow
@@ -14,8 +14,6 @@ from branchwise.kernels.int8 import BLOCK, LARGEST_ACTIVATION, TINY
 FP32, BF16, INT8 = 1, 2, 4  # the kinds of arithmetic, by the inputs that a word holds
 ZERO_POINT = LARGEST_ACTIVATION + 1  # is added to 8-bit activations, to make them unsigned
 
-_LINE = 64  # bytes in a cache line
-
 
 @kernel(parallel=True)
 def round_rows(x: Array, arithmetic: int, depth: int, threads: int) -> tuple[Array, Array]:
@@ -23,7 +21,7 @@ def round_rows(x: Array, arithmetic: int, depth: int, threads: int) -> tuple[Arr
     rows, steps = len(x), np.empty(len(x), np.float32)
     if arithmetic == FP32:
         return x, steps
-    words = aligned_rows(rows, depth | LANES)  # an odd number of cache lines spreads a tile over the cache's sets
+    words = operand_rows(rows, depth | LANES)  # an odd number of cache lines spreads a tile over the cache's sets
     if rows <= TILE_ROWS:  # too few to pay for waking the threads
         _round(x, arithmetic, depth, words, steps, np.int64(0), np.int64(rows))
     else:
@@ -34,11 +32,9 @@ def round_rows(x: Array, arithmetic: int, depth: int, threads: int) -> tuple[Arr
 
 
 @kernel()
-def aligned_rows(rows: int, width: int) -> Array:
-    """Allocates words that begin at a cache line, with room after them for AMX to read a whole tile."""
-    memory = np.empty((rows + SIDE) * width + LANES, np.float32)
-    start = -np.int64(memory.ctypes.data) % _LINE // 4
-    return memory[start : start + rows * width].reshape(rows, width)
+def operand_rows(rows: int, width: int) -> Array:
+    """Allocates words, with room after them for AMX to read a whole tile."""
+    return aligned_rows(rows + SIDE, width)[:rows]
 
 
 @kernel()

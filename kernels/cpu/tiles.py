@@ -2,7 +2,8 @@
 
 The IR names vector widths, not instructions, so it compiles to AVX-512, AVX2 or NEON alike. An operand is a tuple of
 (array, offset, row stride). Two variations read pages in place: an array of the rows' offsets for the stride, and a
-tuple of offsets, one for each PIECE columns. Numba has no narrow floats, so the array's type stands for a format:
+tuple of four offsets, one for each quarter of the columns. Numba has no narrow floats, so the array's type stands for a
+format:
 
     int16: fp16    uint16: bf16    uint8: e4m3    uint32: two bf16    int32: four int8
 """
@@ -41,18 +42,19 @@ def join(builder: Any, vectors: list[Any]) -> Any:
     return pick(builder, low, high, list(range(2 * low.type.count)))
 
 
-def splat(builder: Any, scalar: Any) -> Any:
+def _splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
     return pick(builder, first, first, [0] * LANES)
 
 
 class Matrix:
-    def __init__(self, context: Any, builder: Any, kind: Any, operand: Any) -> None:
+    def __init__(self, context: Any, builder: Any, kind: Any, operand: Any, columns: int = LANES) -> None:
         array, offset, stride = cgutils.unpack_tuple(builder, operand)
         self.builder, self.dtype = builder, kind[0].dtype
         data = context.make_array(kind[0])(context, builder, array).data
         offsets = cgutils.unpack_tuple(builder, offset) if isinstance(kind[1], types.BaseTuple) else [offset]
         self.pieces = [builder.gep(data, [offset]) for offset in offsets]
+        self.piece_columns = columns // len(offsets)
         self.row_offset: Callable[[Any], Any] = lambda row: builder.mul(row, stride)
         if isinstance(kind[2], types.Array):
             table = context.make_array(kind[2])(context, builder, stride).data
@@ -62,18 +64,17 @@ class Matrix:
         return self.builder.gep(self.pieces[piece], [self.builder.add(self.row_offset(row), column)])
 
     def splat(self, row: int, column: Any) -> Any:
-        return splat(self.builder, self.builder.load(self.address(I64(row), column)))
+        return _splat(self.builder, self.builder.load(self.address(I64(row), column)))
 
-    def _vector_at(self, row: Any, vector: int, element: Any, count: int = LANES, piece: int = 0) -> Any:
-        pointer = ir.VectorType(element, count).as_pointer()
-        return self.builder.bitcast(self.address(row, I64(vector * count), piece), pointer)
+    def _vector_at(self, row: Any, column: int, element: Any, count: int = LANES) -> Any:
+        piece, column = divmod(column, self.piece_columns) if len(self.pieces) > 1 else (0, column)
+        return self.builder.bitcast(self.address(row, I64(column), piece), ir.VectorType(element, count).as_pointer())
 
     def load(self, row: Any, vector: int) -> Any:
-        builder = self.builder
+        builder, size = self.builder, min(LANES, self.piece_columns)
 
-        def read(element: Any, count: int = LANES) -> Any:
-            size = count // len(self.pieces)
-            places = [self._vector_at(row, vector, element, size, piece) for piece in range(len(self.pieces))]
+        def read(element: Any) -> Any:
+            places = [self._vector_at(row, vector * LANES + first, element, size) for first in range(0, LANES, size)]
             return join(builder, [builder.load(place, align=1) for place in places])
 
         if self.dtype == types.int16:
@@ -88,11 +89,12 @@ class Matrix:
         return read(F32 if self.dtype == types.float32 else I32)
 
     def store(self, row: int, vector: int, value: Any) -> None:
-        self.builder.store(value, self._vector_at(I64(row), vector, F32), align=4)
+        self.builder.store(value, self._vector_at(I64(row), vector * LANES, F32), align=4)
 
-    def prefetch(self, row: Any, vector: int = 0) -> None:
-        address = self.builder.bitcast(self.address(row, I64(vector * LANES)), cgutils.voidptr_t)
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # read, into L2, data
+    def prefetch(self, row: Any) -> None:
+        for piece in range(len(self.pieces)):
+            address = self.builder.bitcast(self.address(row, I64(0), piece), cgutils.voidptr_t)
+            call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # read, L2, data
 
 
 @contextmanager
@@ -119,38 +121,39 @@ def operand_types(*operands: Any) -> list[Any]:
     return [types.Tuple([types.unliteral(part) for part in operand]) for operand in operands]
 
 
-def make_tile(columns: int, choose: Callable[[Any], tuple[Callable[..., None], int]]) -> Any:
-    """Returns a tile. Given the type of b's elements, `choose` gives its inner loop and its greatest height."""
+def emit_tile(
+    builder: Any, matrices: list[Matrix], sizes: Any, most: int, multiply: Callable[..., None], finish: Any = None
+) -> None:
+    """Emits a tile of each height up to `most`, around its inner loop. `finish` may change the sums at the end."""
+    (c, a, b, upcoming), (rows, depth, accumulate) = matrices, sizes
+    for height in range(1, most + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
+            cells = [(row, vector) for row in range(height) for vector in range(c.piece_columns // LANES)]
+            sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}  # these become registers
+            with builder.if_then(accumulate):
+                for (row, vector), total in sums.items():
+                    builder.store(c.load(I64(row), vector), total)
+            multiply(builder, sums, a, b, upcoming, depth)
+            if finish:
+                finish(sums)
+            for (row, vector), total in sums.items():
+                c.store(row, vector, builder.load(total))
+
+
+def _float_tile(columns: int) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        matrices = [Matrix(context, builder, signature.args[i], args[i], columns) for i in range(4)]
+        emit_tile(builder, matrices, args[4:], TILE_ROWS, multiply_floats)
 
     def tile(_: Any, c: Any, a: Any, b: Any, upcoming: Any, rows: Any, depth: Any, accumulate: Any) -> Any:
-        """c[:rows, :columns] (+)= a[:rows, :depth] @ b[:depth, :columns].
+        """c[:rows, :columns] (+)= a[:rows, :depth] @ b[:depth, :columns], for 1 to TILE_ROWS rows.
 
-        It prefetches rows of `upcoming` as it goes, which may lie past the end of the array.
+        It prefetches `depth` rows of `upcoming` as it goes, which may lie past the end of the array.
         """
-        multiply, most = choose(b[0].dtype)
-
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            c, a, b, upcoming = (Matrix(context, builder, signature.args[i], args[i]) for i in range(4))
-            rows, depth, accumulate = args[4:]
-            for height in range(1, most + 1):
-                with builder.if_then(builder.icmp_signed("==", rows, I64(height))):
-                    cells = [(row, vector) for row in range(height) for vector in range(columns // LANES)]
-                    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}  # registers
-                    with builder.if_else(accumulate) as (continued, fresh):
-                        with continued:
-                            for (row, vector), total in sums.items():
-                                builder.store(c.load(I64(row), vector), total)
-                        with fresh:
-                            for row, vector in cells if columns > LANES else ():  # or the last stores would wait
-                                c.prefetch(I64(row), vector)
-                    multiply(builder, sums, a, b, upcoming, depth)
-                    for (row, vector), total in sums.items():
-                        c.store(row, vector, builder.load(total))
-
         return types.void(*operand_types(c, a, b, upcoming), types.int64, types.int64, types.boolean), emit
 
     return intrinsic(tile)
 
 
-narrow_tile = make_tile(LANES, lambda _: (multiply_floats, TILE_ROWS))
-wide_tile = make_tile(TILE_COLUMNS, lambda _: (multiply_floats, TILE_ROWS))
+narrow_tile = _float_tile(LANES)
+wide_tile = _float_tile(TILE_COLUMNS)

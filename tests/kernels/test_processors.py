@@ -13,13 +13,12 @@ from branchwise.kernels.cpu.simd import FEATURES
 
 _SCRIPT = """
 import sys, numba, numpy as np
-from branchwise.kernels.cpu.dot_tiles import INTEGER_ROWS, TILE_COLUMNS, panel_tile, rescale_row
+from branchwise.kernels.cpu.dot_tiles import INTEGER_ROWS, TILE_COLUMNS, panel_tile
 
 @numba.njit
 def multiply(c, a, b, bias, ones, rows):
-    panel_tile((c, 0, TILE_COLUMNS), (a, 0, 16), (b, 0, TILE_COLUMNS), (b, 0, 0), rows, 16, False)
-    for row in range(rows):
-        rescale_row((c, row * TILE_COLUMNS, 0), (c, row * TILE_COLUMNS, 0), (bias, 0, 0), (ones, 0, 0), ones[0])
+    sides = (c, 0, TILE_COLUMNS), (a, 0, 16), (b, 0, TILE_COLUMNS), (b, 0, 0)
+    panel_tile(*sides, rows, 16, False, True, ((bias, 0, 0), (ones, 0, 0), (ones, 0, 0)))
 
 rng = np.random.default_rng(0)
 a, b = rng.integers(1, 128, (6, 16, 4), np.uint8), rng.integers(-64, 65, (16, TILE_COLUMNS, 4), np.int8)
