@@ -55,7 +55,7 @@ decided: null # a run stores here how its task and prompt were chosen
 
 model:
   name: ??? # a Hugging Face id or a folder
-  dtype: auto # of the arithmetic: float32 on a CPU, bfloat16 on a GPU
+  dtype: auto # bfloat16 on a GPU. A CPU sums in float32, and multiplies a bf16 checkpoint in bf16 where it can
   devices: auto # cpu, cuda or cuda:N
   context: null # null: the model's own
   batch_tokens: null # the most rows in one forward pass. null: 384 on a CPU, 2048 on a GPU
@@ -73,7 +73,7 @@ kv:
   pages: null # null: what fits in memory_gb
   memory_gb: null # null: 4 on a CPU, most of a GPU's free memory, or half when serving
   page_size: 16
-  dtype: auto # the model's, or float16 with quantize=int8. A CPU takes float32 or float16
+  dtype: auto # the model's; float16 for int8, or a bf16 checkpoint at dtype=auto. A CPU takes float32 or float16
   host_gb: null # of host memory on each rank, for evicted pages. null: they are computed again
   bus: null # redis://HOST:PORT of a Valkey or Redis server, through which processes share pages
 

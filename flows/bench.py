@@ -83,7 +83,11 @@ def measure(settings: Settings) -> list[Measurement]:
         if workload == "rounding":
             rounded = load_generator(replace(model, quantize="int8"), settings.kv)
             exact = load_engine(
-                replace(settings, model=replace(model, quantize=None), kv=replace(settings.kv, dtype="auto"))
+                replace(
+                    settings,
+                    model=replace(model, quantize=None, dtype="float32"),
+                    kv=replace(settings.kv, dtype="auto"),
+                )
             )
             return measure_rounding(exact, rounded, questions, progress)
         return _measure_searches(settings, questions, progress)

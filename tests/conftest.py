@@ -59,3 +59,12 @@ def smol():
     from support.models import SMOL
 
     return Engine.load(SMOL)
+
+
+@pytest.fixture(scope="session")
+def smol_fp32():
+    """For comparisons with other code that sums in another order, where rounding to bf16 would magnify the gap."""
+    from branchwise.engine import Engine, ModelConfig
+    from support.models import SMOL
+
+    return Engine.load(ModelConfig(SMOL, dtype="float32"))

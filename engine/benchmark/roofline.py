@@ -19,7 +19,7 @@ class Machine:
 
     bytes_per_second: float
     flops: float  # in the model's dtype, which attention uses
-    weight_flops: float  # in weight matmuls. For int8, PyTorch has no rival to the backend's own kernel
+    weight_flops: float  # in weight matmuls. In bf16 or 8 bits on a CPU, this is the backend's own kernel at its best
 
     @classmethod
     def measure(cls, model: ModelConfig) -> "Machine":
@@ -28,11 +28,14 @@ class Machine:
         rows, size, streamed = (384, 768, 2**29) if device.type == "cpu" else (8192, 8192, 2**32)
         backend = select(device, dtype)
         x, weight = (torch.randn(count, size).bfloat16().to(device, dtype) for count in (rows, size))
-        ours = (backend.int8_linear if model.quantize else backend.linear)(weight, None)
+        # Many outputs, beside which rounding the rows takes no time.
+        repeats = 8 if device.type == "cpu" else 1
+        ours = getattr(backend, model.precision())(weight.repeat(repeats, 1), None)
         packed, stream = backend.linear(weight, None), torch.ones(streamed // 4, device=device)
         work = 2 * rows * size**2
         flops = work / min(_fastest(lambda: x @ weight.T, 40), _fastest(lambda: packed(x), 40))
-        return cls(streamed / _fastest(stream.sum, 8), flops, max(flops, work / _fastest(lambda: ours(x), 40)))
+        weight_flops = repeats * work / _fastest(lambda: ours(x), 40)
+        return cls(streamed / _fastest(stream.sum, 8), flops, max(flops, weight_flops))
 
     def best(self, other: "Machine") -> "Machine":
         return Machine(*map(max, vars(self).values(), vars(other).values()))

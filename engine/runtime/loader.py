@@ -108,6 +108,14 @@ class ModelConfig(ModelOptions):
         wanted = not self.wants_gpu() if self.speculate is None else self.speculate
         return MOST_DRAFTS if wanted is True else int(wanted)
 
+    def precision(self) -> str:
+        """Returns the name of the backend's function that makes the linear layers."""
+        if self.quantize:
+            return "int8_linear"
+        default = self.dtype == "auto" and not self.wants_gpu()
+        stored = checkpoint.read_config(self.name, whole=True).dtype if default else None
+        return "bf16_linear" if stored == torch.bfloat16 else "linear"
+
     def kv_shape(self, decoder: Decoder, kv: KVConfig) -> KVShape:
         """Returns the KV shape and dtype. Only the CPU kernels can store KV narrower than the compute dtype."""
         narrows = (decoder.device.type, decoder.dtype) == ("cpu", torch.float32)
@@ -118,7 +126,8 @@ class ModelConfig(ModelOptions):
                 f"kv.dtype={kv.dtype} does not suit a {self.section} that computes in {next(iter(choices))} on "
                 f"{decoder.device.type}. Choose from auto, {', '.join(choices)}."
             )
-        return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, torch.float16 if self.quantize else decoder.dtype))
+        default = decoder.dtype if self.precision() == "linear" else torch.float16
+        return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, default))
 
     def decoder(self, source: Model, shard: Shard | None = None, layers: range | None = None) -> Decoder:
         return source.decoder(self._projections(source, shard), layers)
@@ -131,9 +140,8 @@ class ModelConfig(ModelOptions):
         if self.quantize and (device.type, dtype) != ("cpu", torch.float32):
             raise InputError("quantize=int8 is for a CPU that computes in float32. Elsewhere, use an FP8 checkpoint.")
         backend = select(device, dtype)
-        precision = "int8_linear" if self.quantize else "linear"
         cache = source.cache if getattr(backend, "__name__", "") == "branchwise.kernels.cpu" else None
-        return Projections(source.tensors, device, dtype, backend, precision, shard, cache)
+        return Projections(source.tensors, device, dtype, backend, self.precision(), shard, cache)
 
 
 @pools.resizing()
@@ -221,4 +229,10 @@ def _runtime(executor: Executor, tiers: OffloadBackend | None, pages: int, model
 
 
 def _bus_name(model: ModelConfig) -> str:
-    return f"{model_identity(model.name)}:{'rotated-int8' if model.quantize else 'stored'}"
+    """Workers share pages only if they round alike, and bf16 products depend on the processor."""
+    precision, rounding = model.precision(), "rotated-int8" if model.quantize else "stored"
+    if precision == "bf16_linear":
+        from branchwise.kernels.cpu.dot_tiles import BF16_PRODUCTS
+
+        rounding = "bf16-products" if BF16_PRODUCTS else rounding
+    return f"{model_identity(model.name)}:{rounding}"

@@ -60,7 +60,7 @@ def test_llama_70b_has_its_known_size_and_needs_more_than_one_gpu():
 @pytest.mark.model
 def test_the_planned_bytes_are_those_of_a_loaded_model(smol):
     config, executor = read_config(smol.generator.name), smol.generator.runtime.executor
-    assert capacity(config, PlanConfig(), torch.float32).kv_bytes_per_token * 16 == executor.store.page_bytes
+    assert capacity(config, PlanConfig(), torch.float16).kv_bytes_per_token * 16 == executor.store.page_bytes
     held = executor.decoder.projection_bytes + 2 * executor.head.nbytes  # it keeps these weights in 16 bits
     assert capacity(config, PlanConfig(), torch.bfloat16).weight_bytes == pytest.approx(held, rel=0.01)
 

@@ -43,9 +43,9 @@ def lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_greedy_steps_are_those_of_our_own_runtime(llama, smol):
+def test_greedy_steps_are_those_of_our_own_runtime(llama, smol_fp32):
     served = Engine.load(ModelConfig(SMOL, url=llama.url))
-    ours, theirs = (engine.solve(QUESTION, Strategy(Greedy())) for engine in (smol, served))
+    ours, theirs = (engine.solve(QUESTION, Strategy(Greedy())) for engine in (smol_fp32, served))
     assert len(ours.tree) > 1
     assert [(step.text, step.tokens, step.stop) for step in theirs.tree] == [
         (step.text, step.tokens, step.stop) for step in ours.tree

@@ -204,8 +204,9 @@ def test_features_are_timed_in_this_checkout_and_in_the_baseline(tmp_path):
 
 
 @pytest.mark.model
-def test_8_bit_weights_stay_close_to_fp32_on_a_real_model(smol):
-    rounded = load_generator(ModelConfig(SMOL, devices="cpu", quantize="int8"), KVConfig(256))
-    [row] = measure_rounding(smol, rounded, [problem.question for problem in DataConfig().load("test", 3)])
-    assert (row.weight_bits, row.figures["tokens"] > 60) == (8, True)
-    assert 1e-5 < row.figures["kl"] < 0.01
+@pytest.mark.parametrize(("quantize", "bits", "least", "most"), [("int8", 8, 1e-5, 0.01), (None, 16, 1e-9, 0.002)])
+def test_8_bits_and_the_default_stay_close_to_fp32_on_a_real_model(smol_fp32, quantize, bits, least, most):
+    rounded = load_generator(ModelConfig(SMOL, devices="cpu", quantize=quantize), KVConfig(256))
+    [row] = measure_rounding(smol_fp32, rounded, [problem.question for problem in DataConfig().load("test", 3)])
+    assert (row.weight_bits, row.figures["tokens"] > 60) == (bits, True)
+    assert least < row.figures["kl"] < most

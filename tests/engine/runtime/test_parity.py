@@ -104,6 +104,18 @@ def test_pages_are_16_bit_with_8_bit_weights_unless_set(tiny, quantize, dtype, e
     asyncio.run(grow_and_compare(engine, tiny_model(), INT8_TOLERANCE if quantize else 0.005))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "pages", "tolerance"), [("auto", torch.float16, 0.1), ("float32", torch.float32, 1e-4)]
+)
+def test_a_bf16_checkpoint_has_16_bit_pages_and_products_unless_float32_is_set(tmp_path, dtype, pages, tolerance):
+    folder, strategy = save_tiny(tmp_path, tiny_model().bfloat16()), Strategy(Beam(), budget=160)
+    engine = tiny_engine(folder, prompt=replace(PROMPT, max_steps=4, max_tokens=22), dtype=dtype)
+    assert engine.generator.runtime.executor.store.keys.dtype == pages
+    asyncio.run(grow_and_compare(engine, tiny_model(), tolerance))
+    chunked, whole = (tiny_engine(folder, dtype=dtype, batch_tokens=rows).solve("Why?", strategy) for rows in (3, 384))
+    assert chunked.tree == whole.tree
+
+
 @pytest.mark.parametrize("dtype", ["int4", "bfloat16"])
 def test_a_kv_dtype_that_cannot_be_used_is_refused_with_the_choices(tiny, dtype):
     with pytest.raises(ValueError, match=r"kv\.dtype.*auto, float32, float16"):
@@ -153,10 +165,10 @@ def test_the_tree_is_the_same_cold_warm_batched_and_on_a_quarter_of_the_pool(tin
 
 
 @pytest.mark.model
-def test_greedy_text_of_a_real_model_equals_generate(smol):
+def test_greedy_text_of_a_real_model_equals_generate(smol_fp32):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    engine = type(smol)(smol.generator, replace(Prompt.preset("small"), final_step=None, cue=False))
+    engine = Engine(smol_fp32.generator, replace(Prompt.preset("small"), final_step=None, cue=False))
     for question in ("Ann has 3 bags with 4 pears in each. How many pears has she?", "What is 17 plus 25?"):
         inputs = tokenizer.apply_chat_template(
             engine.prompt.messages(question), add_generation_prompt=True, return_tensors="pt"

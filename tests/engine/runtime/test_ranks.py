@@ -174,11 +174,13 @@ def test_ranks_equal_one_process_with_biases_and_eviction_and_a_killed_one_fails
 
 @pytest.mark.process
 @pytest.mark.model
-def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_search(smol):
-    engine = Engine.load(ModelConfig(SMOL, devices="cpu"), smol.prompt, KVConfig(256), tensor_parallel=2)
-    executor, whole = engine.generator.runtime.executor, smol.generator.runtime.executor
-    smol.generator.runtime.cache.clear()
-    assert_alike(engine, smol, 1e-3)
+def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_search(smol_fp32):
+    engine = Engine.load(
+        ModelConfig(SMOL, devices="cpu", dtype="float32"), smol_fp32.prompt, KVConfig(256), tensor_parallel=2
+    )
+    executor, whole = engine.generator.runtime.executor, smol_fp32.generator.runtime.executor
+    smol_fp32.generator.runtime.cache.clear()
+    assert_alike(engine, smol_fp32, 1e-3)
     first, second = executor.shards
     assert engine.generator.kv_heads == (2, 1)
     assert first["page_bytes"] == 2 * second["page_bytes"] == whole.store.page_bytes * 2 // 3
