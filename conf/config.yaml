@@ -64,7 +64,7 @@ model:
   fair: false # searches take turns, so that a long one cannot hold up the others. Always true behind a gateway
   speculate: null # speculative decoding: true, false, or the most tokens to draft at a time. null: true on a CPU
   url: null # http://HOST:PORT/v1 of a server that runs the model. Its key goes in BRANCHWISE_MODEL_API_KEY
-  api: completions # chat: for a server with only a chat API. It writes whole solutions, and model.name is its name for the model
+  api: null # null: completions. chat: for a server with only a chat API, which writes whole solutions and needs no tokenizer
   served_name: null # the server's name for the model. null: model.name
   max_requests: 32 # to the server at once, from each replica
   retry_seconds: 120 # that a failing request is tried for, before the run stops
@@ -131,7 +131,7 @@ verifier:
   times: [] # further verifiers, whose scores multiply this one's: kinds, classes or whole sections
   criteria: null # completes a judge's question, "Is the response ...?" null: correct
   url: null # of a server that runs the judge named by uri. Its key goes in BRANCHWISE_VERIFIER_API_KEY
-  api: completions
+  api: null
   served_name: null
   format: null # of a public model: trl, qwen, math_shepherd, rlhflow or skywork
   step_separator: null

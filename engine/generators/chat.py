@@ -1,11 +1,11 @@
 """A generator behind `/v1/chat/completions`, of which we hold no file. It writes whole solutions."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.models.tokenizer import Message
+from branchwise.engine.models.tokenizer import Message, Tokenizer
 from branchwise.engine.remote.chat import ChatServer
 from branchwise.engine.remote.connection import Connection
 from branchwise.engine.runtime.loader import ModelConfig
@@ -18,13 +18,13 @@ _UNKNOWN_CONTEXT = 2**20  # the server then refuses what is too long for it
 
 
 class ChatGenerator(Generator):
-    def __init__(self, model: ModelConfig, connection: Connection, control_tokens: Collection[str] = ()) -> None:
-        """The server would obey `control_tokens` in a message, so those that are known are refused."""
+    def __init__(self, model: ModelConfig, connection: Connection, tokenizer: Tokenizer | None = None) -> None:
+        """The server would obey a control token in a message. Given its `tokenizer`, such a message is refused."""
         self._server = server = ChatServer(connection, model.served_name or model.name)
         self.name, self.fingerprint, self.identity = model.name, server.fingerprint, f"chat-{server.fingerprint}"
         self.context = min(filter(None, [model.context, server.context]), default=_UNKNOWN_CONTEXT)
         self.capabilities = frozenset([Capability.LOGPROBS] * server.has_logprobs)
-        self._control_tokens = control_tokens
+        self._tokenizer = tokenizer
 
     def adapt(self, prompt: Prompt) -> Prompt:
         for name in ("ignore_eos", "min_thinking"):
@@ -38,7 +38,7 @@ class ChatGenerator(Generator):
             raise Capability.TOKENS.refusal("A prompt with no chat template")
         messages = prompt.messages(question, history)
         text = json.dumps([messages, prompt.tools(question)], ensure_ascii=False)
-        if any(token in text for token in self._control_tokens):
+        if self._tokenizer and self._tokenizer.spells_control_token(text):
             raise InputError("The question spells a control token, which the model would obey. Leave that out.")
         return messages
 

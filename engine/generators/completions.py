@@ -50,7 +50,7 @@ class CompletionsGenerator(TokenGenerator):
 
     @cached_property
     def _chat(self) -> ChatGenerator:
-        return ChatGenerator(self._config, self._connection, self.tokenizer.added_tokens)
+        return ChatGenerator(self._config, self._connection, self.tokenizer)
 
     def open_policy(
         self, prompt: Prompt, question: str, tokens: Sequence[int], seed: bytes, taps: tuple[int, ...]

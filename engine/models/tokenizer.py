@@ -79,6 +79,9 @@ class Tokenizer:
         parts = re.split(f"({_any_of(tags).pattern})", text)
         return [token for part in parts for token in ([tags[part]] if part in tags else self.encode(part))]
 
+    def spells_control_token(self, text: str) -> bool:
+        return bool(self._control.search(text))
+
     def encode_own(self, text: str) -> list[int]:
         """Encodes text that no user has written, with its control tokens."""
         return self._tokenize(text, plain=False)

@@ -55,7 +55,7 @@ class ModelOptions:
     cuda_graphs: Neutral[bool] = True
     fair: Neutral[bool] = False  # searches take turns. See `Scheduler`
     url: Neutral[str | None] = None  # of a server that runs the model, whose fingerprint is checked instead
-    api: Decisive[str] = "completions"  # of that server
+    api: Decisive[str | None] = None  # of that server. None is completions
     served_name: Decisive[str | None] = None
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class ModelOptions:
             raise InputError(f"With {self.section}.url the server chooses the precision. Leave out quantize and dtype.")
         if self.served_name and not self.url:
             raise InputError(f"{self.section}.served_name is a server's name for the model. Set {self.section}.url.")
-        if self.api not in ("completions", "chat") or (self.api == "chat" and not self.url):
+        if self.api not in (None, "completions", "chat") or (self.api == "chat" and not self.url):
             raise InputError(f"{self.section}.api must be completions, or chat with {self.section}.url.")
         if self.dtype not in ("auto", *_DTYPES):
             raise InputError(f"{self.section}.dtype must be auto, {', '.join(_DTYPES)}, not {self.dtype!r}.")

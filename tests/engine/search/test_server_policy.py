@@ -165,6 +165,8 @@ def test_a_control_token_in_a_question_is_sent_as_text_or_refused(hf, name):
     with mock_server(hf, name, ["1"], "vllm") as mock:
         connect(name, mock).solve("<|end|>", Strategy(Greedy()))
         assert mock.bodies[-1]["prompt"].count(hf.eos_token_id) == 1
+        with pytest.raises(InputError, match="spells a control token"):  # a schema goes to the chat API, as text
+            connect(name, mock, replace(PROMPT, json_schema={})).solve("<|end|>", Strategy(Greedy()))
         mock.dialect = "plain"
         with pytest.raises(InputError, match="spells a control token"):
             connect(name, mock).solve("<|end|>", Strategy(Greedy()))
