@@ -19,7 +19,8 @@ from branchwise.engine.tasks.code import Code
 from branchwise.engine.tasks.text import Text
 
 _COUNT, _MODEL, _THINKING = "search.n", "model.name", "prompt.thinking"
-_UNSET = "null", "false", "auto", "[]"  # count as absent, since a stored run lacks the settings that came after it
+# These defaults count as absent, since a stored run lacks the settings that came after it.
+_UNSET = "null", "false", "auto", "[]", "completions"
 _NOT_SETUP = _COUNT, ".batch_tokens"  # the scale, and a neutral setting that stored runs have
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -132,7 +132,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
     folder = folder_for(command, settings)
     identity = {"command": command, **inputs, **{key: value for key, value in config.items() if _is_decisive(key)}}
     with _exclusive(folder):
-        earlier, flow_run_id, parent = _earlier_run(folder, identity), name_flow_run(name), _enclosing.get()
+        earlier, flow_run_id, parent = _earlier_run(folder, identity, settings), name_flow_run(name), _enclosing.get()
         earlier_id = earlier.get("mlflow_run_id")
         tracker = Tracker(earlier.get("run_key") or earlier_id or uuid.uuid4().hex)
         run = Run(name, folder, tracker)
@@ -230,7 +230,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
+def _earlier_run(folder: Path, identity: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """Returns the state of the run in the folder, if any. Raises if that is a different run."""
     if not (folder / _STATE).exists():
         for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
@@ -238,7 +238,8 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any]:
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
         return {}
     state = read_document(folder / _STATE, FORMAT_VERSION)
-    if changed := next(filter(_is_decisive, _changes(_upgraded(state["identity"]), identity)), None):
+    before = _upgraded(state["identity"])
+    if changed := next(filter(_is_decisive, [*_changes(before, identity), *_newly_set(before, settings)]), None):
         saved = shlex.join(["--config-dir", str(folder), "--config-name", "config"])
         raise InputError(
             f"{folder} holds a run with another {changed}. Repeat its settings and files, or choose another output. "
@@ -266,3 +267,14 @@ def _changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]
             yield from (f"{key}.{inner}" for inner in _changes(value, now[key]))
         elif now.get(key) != value:
             yield key
+
+
+def _newly_set(before: Mapping[str, Any], section: Any) -> Iterator[str]:
+    """Yields the settings that the earlier run's release did not have, and that are no longer at their defaults."""
+    for each in fields(section):
+        value = getattr(section, each.name)
+        if each.name not in before:
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            yield from [each.name] if default not in (MISSING, value) else []
+        elif is_dataclass(value) and isinstance(before[each.name], dict):
+            yield from (f"{each.name}.{inner}" for inner in _newly_set(before[each.name], value))

@@ -1,7 +1,7 @@
 """Each setting says once whether it changes a result, and resuming, comparing and releases follow that."""
 
 import json
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -87,14 +87,23 @@ def test_a_run_from_before_the_cue_resumes_though_only_its_stale_digests_differ(
     state = json.loads((STORED / "run.json").read_text())
     for section, changes in then.items():
         state["identity"][section] = state["identity"].get(section, {}) | changes
-    now = json.loads(json.dumps(state["identity"] | asdict(settings(folder=STORED, name="config"))))
+    now = json.loads(json.dumps(state["identity"] | asdict(again := settings(folder=STORED, name="config"))))
     now["verifier"] |= then.get("verifier", {})
     state["identity"][digest], now[digest] = "then", "now"
     (tmp_path / "run.json").write_text(json.dumps(state))
     if stale:
-        assert run._earlier_run(tmp_path, now)["mlflow_run_id"] == state["mlflow_run_id"]
+        assert run._earlier_run(tmp_path, now, again)["mlflow_run_id"] == state["mlflow_run_id"]
     else:
         with pytest.raises(InputError, match=f"another {digest}"):
-            run._earlier_run(tmp_path, now)
+            run._earlier_run(tmp_path, now, again)
     with pytest.raises(InputError, match=r"another prompt\.cue"):
-        run._earlier_run(tmp_path, now | {digest: "then", "prompt": now["prompt"] | {"cue": True}})
+        run._earlier_run(tmp_path, now | {digest: "then", "prompt": now["prompt"] | {"cue": True}}, again)
+
+
+def test_a_stored_run_is_not_resumed_with_a_later_setting_that_changes_results():
+    before = json.loads((STORED / "run.json").read_text())["identity"]
+    assert "ignore_eos" not in before["prompt"]
+    again = settings(folder=STORED, name="config")
+    changed = replace(again, prompt=replace(again.prompt, ignore_eos=True))
+    with pytest.raises(InputError, match=r"another prompt\.ignore_eos"):
+        run._earlier_run(STORED, before | json.loads(json.dumps(asdict(changed))), changed)
