@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from datetime import datetime
 from functools import cache, cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from jinja2 import TemplateError
@@ -44,8 +44,10 @@ class Tokenizer:
             number: token.content for number, token in added.items() if token.content in THOUGHT_TAGS
         }
         tags = set(self._tags.values())
-        self._control, self._unflagged = _any_of((special | markers) - tags), _any_of(markers - special - tags)
-        self._user_control = _any_of(special | markers | tags)
+        self._control, self._unflagged = _any_of(special | markers | tags), _any_of(markers - special - tags)
+        start = rf"(?s:[<\[]|(?={self._control.pattern}).)"
+        self._starts_in_text = re.compile(start)
+        self._starts_in_reply = re.compile(f"(?!{OPEN_THOUGHT}|{CLOSE_THOUGHT}){start}")
         self.token_bytes = cache(self._token_bytes)
         # transformers sets options on its one backend at each call, which threads could not share.
         self._backends = {plain: copy(tokenizer.backend_tokenizer) for plain in (False, True)}
@@ -103,31 +105,35 @@ class Tokenizer:
         self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None, tools: Sequence[Json] = ()
     ) -> list[int]:
         """Encodes a conversation up to the start of the assistant's next turn. `arguments` go to the chat template."""
-        # Text that spells a control token passes through the template as hex between markers, and is encoded alone.
+        # Wherever given text could start a control token, a mark follows that character through the template. So the
+        # token is known for text even if the template joins it, as SmolLM3's does by deleting "/think" from within it.
         mark = uuid.uuid4().hex
 
-        def hide(value: Any, control: re.Pattern[str] = self._user_control) -> Any:
+        def hide(value: Any, starts: re.Pattern[str] = self._starts_in_text) -> Any:
             if isinstance(value, Mapping):
                 return {hide(key): hide(item) for key, item in value.items()}
             if isinstance(value, list | tuple):
                 return [hide(item) for item in value]
             if isinstance(value, str):
-                return control.sub(lambda found: f"{mark}{found[0].encode().hex()}{mark}", value)
+                return starts.sub(rf"\g<0>{mark}", value)
             return value
 
         def hidden(turn: Message) -> Json:
             # A template drops the thoughts of earlier replies by their tags, so those stay.
-            control = self._user_control if turn["role"] in ("user", "tool") else self._control
+            starts = self._starts_in_text if turn["role"] in ("user", "tool") else self._starts_in_reply
             calls = [call | {"function": hide(Call.of(call)._asdict())} for call in turn.get("tool_calls", ())]
-            return {**turn, "content": hide(turn["content"], control), **({"tool_calls": calls} if calls else {})}
+            return {**turn, "content": hide(turn["content"], starts), **({"tool_calls": calls} if calls else {})}
 
         turns, tools = list(map(hidden, messages)), hide(tools)
         if tools or any("tool_calls" in turn for turn in turns):
             turns, tools = self.call_syntax.for_template(turns, tools), tools if self.call_syntax.renders_tools else ()
-        tokens = []
-        for index, part in enumerate(self._render(turns, hide(arguments or {}), tools).split(mark)):
-            tokens += self._spell_out(bytes.fromhex(part).decode()) if index % 2 else self.encode_own(part)
-        return tokens
+        parts = self._render(turns, hide(arguments or {}), tools).split(mark)
+        text, tokens, done = "".join(parts), [], 0
+        for marked in accumulate(map(len, parts[:-1])):
+            if marked > done and (found := self._control.match(text, marked - 1)):
+                tokens += self.encode_own(text[done : found.start()]) + self._spell_out(found[0])
+                done = found.end()
+        return tokens + self.encode_own(text[done:])
 
     def thinks(self, system: str | None) -> bool:
         """Says whether the chat template has a switch for thinking, or the prompt opens a thought or asks for one."""
