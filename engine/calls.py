@@ -6,7 +6,8 @@ its tools and their results, with no argument of their own.
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,16 +54,26 @@ class Call(NamedTuple):
 
 def split_calls(reply: str) -> tuple[str, list[Call]]:
     """Returns a reply's text up to its first call, and the calls. One that is cut off or malformed ends the list."""
-    calls: list[Call] = []
-    first = opening = _OPENING.search(reply)
-    while opening:
-        try:
+    first = _OPENING.search(reply)
+    return reply[: first.start()].rstrip() if first else reply, [call for call, _ in _read_calls(reply)]
+
+
+def with_calls_blanked(reply: str) -> str:
+    """Returns a text as long as the reply, in which no argument's value can be taken for a tag."""
+    characters = list(reply)
+    for start, end in dict.fromkeys(span for _, span in _read_calls(reply)):
+        characters[start:end] = "_" * (end - start)
+    return "".join(characters)
+
+
+def _read_calls(reply: str) -> Iterator[tuple[Call, tuple[int, int]]]:
+    """Yields each call, with the span of the JSON that it is in."""
+    end = 0
+    with suppress(ValueError, RecursionError, InputError):
+        while opening := _OPENING.search(reply, end):
             value, end = json.JSONDecoder().raw_decode(reply, opening.end())
-            calls += [Call.of(each) for each in (value if isinstance(value, list) else [value])]
-        except (ValueError, RecursionError, InputError):
-            break
-        opening = _OPENING.search(reply, end)
-    return reply[: first.start()].rstrip() if first else reply, calls
+            for each in value if isinstance(value, list) else [value]:
+                yield Call.of(each), (opening.end(), end)
 
 
 def join_calls(text: str, calls: Sequence[Call]) -> str:

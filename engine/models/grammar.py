@@ -1,7 +1,6 @@
 """Compiles a JSON schema, tools or choices into an llguidance matcher, which says what tokens may come next."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,6 +11,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.models.tokenizer import Tokenizer
 
 MAX_SCHEMA_CHARACTERS = 2**15
+MAX_PATTERNS = 2048  # in the tools of one request
 
 Matcher = Any  # llguidance's, which is imported only when one is needed
 
@@ -19,7 +19,7 @@ Matcher = Any  # llguidance's, which is imported only when one is needed
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # All text in which `split_calls` would find no call.
 _TEXT = rf"TEXT: /(?s:.+)/ & ~/(?s:.*){OPEN_CALL}(?s:.*)/ & ~/\s*{BARE_CALL}(?s:.*)/"
-_LOOKS = re.compile(r"\(\?<?[=!]")  # ahead or behind, which llguidance's regular expressions cannot
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _OPENERS = {"allOf", "anyOf", "oneOf", "$ref"}  # which may bring more properties
 _compilers: "WeakKeyDictionary[Tokenizer, Any]" = WeakKeyDictionary()
 
@@ -39,6 +39,8 @@ def compile_calls(conversation: Conversation, schema: Mapping[str, Any] | None, 
     Plain text can hold nothing that `split_calls` would take for a call, so every call that it finds is valid.
     """
     syntax, choice = tokenizer.call_syntax, conversation.tool_choice
+    if dumps(conversation.functions).count('"pattern": "') > MAX_PATTERNS:
+        raise InputError(f"The schemas of the tools can have at most {MAX_PATTERNS} patterns in all.")
     # A model that has never learned calls would go on making them, so it gets one a turn.
     is_parallel = conversation.parallel_tool_calls and isinstance(choice, str) and syntax.renders_tools
     lead = "TEXT" if choice == "auto" and schema is None else "SPACE"
@@ -96,7 +98,7 @@ def _call(function: Json, key: str) -> str:
     """A function takes no arguments but those that it lists. Unless it is strict, unknown keywords are passed over."""
     schema, lenient = function["parameters"], not function.get("strict")
     if lenient:
-        schema = json.loads(compact(schema), object_hook=_without_lookaround)
+        schema = json.loads(compact(schema), object_hook=_enforceable)
     listed, required = schema.get("properties"), schema.get("required", [])
     is_whole = isinstance(listed, dict) and isinstance(required, list) and all(str(name) in listed for name in required)
     closed = {"additionalProperties": False} if is_whole and _OPENERS.isdisjoint(schema) else {}
@@ -105,8 +107,24 @@ def _call(function: Json, key: str) -> str:
     return f'{dumps(head)} %json {compact({"type": "object", **closed, **schema, "x-guidance": options})} "}}"'
 
 
-def _without_lookaround(schema: Json) -> Json:
-    return {key: x for key, x in schema.items() if not (key == "pattern" and isinstance(x, str) and _LOOKS.search(x))}
+def _enforceable(schema: Json) -> Json:
+    """Leaves out what llguidance would refuse, lenient or not. Many generators of schemas state a type's own bounds."""
+
+    def is_refused(key: str, value: Any) -> bool:
+        if key in _BOUNDS:
+            return isinstance(value, int | float) and abs(value) >= 2**63 - 1
+        if key == "pattern":
+            return isinstance(value, str) and not _is_supported(value)
+        return key in ("required", "properties") and value is None
+
+    return {key: value for key, value in schema.items() if not is_refused(key, value)}
+
+
+@lru_cache(maxsize=2 * MAX_PATTERNS)
+def _is_supported(pattern: str) -> bool:
+    from llguidance import LLMatcher
+
+    return not LLMatcher.validate_grammar(f"start: %json {compact({'type': 'string', 'pattern': pattern})}")
 
 
 def _literal(text: str, tokenizer: Tokenizer) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from branchwise.engine.calls import Conversation
+from branchwise.engine.calls import CLOSE_CALL, OPEN_CALL, Call, Conversation, split_calls
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.models.tokenizer import Message
 
@@ -104,6 +104,15 @@ class Prompt:
         """Returns the tools that the model is shown: none, if it may call none."""
         conversation = self.conversation(question)
         return conversation.tools if conversation and conversation.may_call else []
+
+    def split_calls(self, question: str, reply: str) -> tuple[str, list[Call]]:
+        """Returns a reply's text and its calls. JSON that follows the schema is text, whatever it looks like."""
+        conversation = self.conversation(question)
+        if not (conversation and conversation.may_call):
+            return reply, []
+        may_be_json = self.json_schema is not None and conversation.tool_choice == "auto"
+        is_tagged = reply.startswith(OPEN_CALL) or reply.endswith(CLOSE_CALL)
+        return (reply, []) if may_be_json and not is_tagged else split_calls(reply)
 
     def is_constrained(self, question: str) -> bool:
         """Says whether the reply must follow a schema, or may call a tool."""

@@ -4,10 +4,10 @@ import asyncio
 import codecs
 from itertools import cycle, islice
 
-from branchwise.engine.calls import split_calls
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, Tokenizer
 from branchwise.engine.search.generator import Generator
 from branchwise.engine.search.node import Node, Stop
+from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.serving.messages import Alternative, Logprob, Query, Solution
 
@@ -22,10 +22,9 @@ async def sample_up_to(tree: Tree, n: int) -> None:
 def choices(tree: Tree, chosen: Node, query: Query, generator: Generator) -> list[Solution]:
     """Returns `n` of them. If the search has found fewer, as a greedy one does, they repeat."""
     others = [node for node in _distinct(tree) if node.reply != chosen.reply] if query.n > 1 else []
-    may_call = bool(tree.prompt.tools(tree.root.text))
     solutions = []
     for node in [chosen, *others[: query.n - 1]]:
-        solutions.append(solution := _solution(node, query.raw, may_call))
+        solutions.append(solution := _solution(node, query.raw, tree.prompt))
         if query.logits and query.logits.top_logprobs is not None:
             solution.logprobs = _logprobs(node, solution, generator.tokenizer)
     return list(islice(cycle(solutions), query.n))
@@ -41,9 +40,9 @@ def _distinct(tree: Tree) -> list[Node]:
     return list(firsts.values())
 
 
-def _solution(node: Node, raw: bool, may_call: bool) -> Solution:
+def _solution(node: Node, raw: bool, prompt: Prompt) -> Solution:
     """A raw prompt is continued as it is, with its white space and its thought."""
-    text, calls = split_calls(node.reply) if may_call else (node.continuation if raw else node.reply, [])
+    text, calls = (node.continuation, []) if raw else prompt.split_calls(node.root.text, node.reply)
     has_ended = node.finished or node.stop == Stop.EMPTY
     return Solution(
         text=text,

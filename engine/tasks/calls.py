@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from branchwise.engine.calls import Call, Conversation, Json, dumps, split_calls
+from branchwise.engine.calls import Call, Conversation, Json, dumps, split_calls, with_calls_blanked
 from branchwise.engine.problem import Problem
 from branchwise.engine.tasks.auto import json_value
 from branchwise.engine.tasks.task import Task
@@ -24,12 +24,13 @@ class Calls(Task):
     Each is `{"name": ..., "arguments": ...}`, or in BFCL's form `{name: {argument: [acceptable values]}}`.
     """
 
-    # Set by `given`: the default values, by function and argument.
-    defaults: Mapping[tuple[str, str], str] = field(default_factory=dict, hash=False, repr=False, kw_only=True)
+    # Set by `given`: the schema of each function's arguments.
+    schemas: Mapping[str, Json] = field(default_factory=dict, hash=False, repr=False, kw_only=True)
     is_cued = False
 
     def given(self, question: str) -> Self:
-        return replace(self, defaults=_defaults(question))
+        functions = conversation.functions if (conversation := Conversation.loads(question)) else ()
+        return replace(self, schemas={function["name"]: function["parameters"] for function in functions})
 
     def extract(self, response: str) -> str | None:
         if (calls := _calls(response)) is None:
@@ -48,12 +49,15 @@ class Calls(Task):
 
     def _fits(self, call: Call, wanted: Json) -> bool:
         if is_acceptable_form(wanted):
-            return call.name in wanted and _accepts(wanted[call.name], call.arguments)
+            required = self.schemas.get(call.name, {}).get("required")
+            is_whole = not isinstance(required, list) or all(str(key) in call.arguments for key in required)
+            return is_whole and call.name in wanted and _accepts(wanted[call.name], call.arguments)
         return _spelled(self._essential(call)) == _spelled(self._essential(Call.of(wanted)))
 
     def _essential(self, call: Call) -> Call:
-        """Leaves out the arguments that have their default values."""
-        kept = {key: x for key, x in call.arguments.items() if self.defaults.get((call.name, key)) != _spelled(x)}
+        """Leaves out the arguments that have their default values, which are null where the schema gives none."""
+        schema = self.schemas.get(call.name, {})
+        kept = {key: x for key, x in call.arguments.items() if _spelled(x) != _spelled(_default(schema, key))}
         return Call(call.name, kept)
 
 
@@ -65,30 +69,26 @@ def is_acceptable_form(call: Any) -> bool:
 
 def _calls(response: str) -> Sequence[Call] | None:
     """Returns None for a reply that is empty, or whose call is malformed."""
-    text, calls = split_calls(reply := without_thought(response).strip())
+    start = len(response) - len(without_thought(with_calls_blanked(response)))
+    text, calls = split_calls(reply := response[start:].strip())
     return calls if calls or (reply and text == reply) else None
 
 
-def _defaults(question: str) -> dict[tuple[str, str], str]:
-    conversation = Conversation.loads(question)
-    return {
-        (function["name"], name): _spelled(schema["default"])
-        for function in (conversation.functions if conversation else ())
-        if isinstance(properties := function["parameters"].get("properties"), dict)
-        for name, schema in properties.items()
-        if isinstance(schema, dict) and "default" in schema
-    }
+def _default(schema: Any, argument: str) -> Any:
+    for key in ("properties", argument, "default"):
+        schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema
 
 
 def _accepts(wanted: Any, value: Any) -> bool:
-    """Follows BFCL: an object lists the acceptable values of each key, among which "" lets the key be left out."""
+    """Follows BFCL: an object lists the acceptable values of each key, among which "" is no value or an empty one."""
     if isinstance(wanted, dict) and isinstance(value, dict):
         listed = {key: each if isinstance(each, list) else [each] for key, each in wanted.items()}
         return value.keys() <= listed.keys() and all(
             any(_accepts(each, value[key]) for each in values) if key in value else "" in values
             for key, values in listed.items()
         )
-    if isinstance(wanted, list) and isinstance(value, list):
+    if (isinstance(wanted, list) or wanted == "") and isinstance(value, list):
         return len(wanted) == len(value) and all(map(_accepts, wanted, value))
     if isinstance(wanted, str) and isinstance(value, str):
         return len({_IGNORED.sub("", text).lower().replace("'", '"') for text in (wanted, value)}) == 1

@@ -158,13 +158,81 @@ def test_a_model_that_has_a_token_for_a_call_may_spell_the_tag_out():
     assert matcher.validate_tokens(tokens := tokenizer.encode(f"<tool_call>[{WRITTEN}]")) == len(tokens)
 
 
-@pytest.mark.parametrize("schema", [{"type": "array", "uniqueItems": True}, {"type": "string", "pattern": "(?!x)"}])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "uniqueItems": True},
+        *({"type": "string", "pattern": pattern} for pattern in ("(?!x)", r"\bx\b", r"(x)\1", "^{.*}$")),
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308},
+        {"type": "object", "required": None},
+    ],
+)
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(schema):
     tokenizer, loose = tokenizer_of("no tools"), tool("tag", ["unlisted"], tags=schema)
     matcher = compile_calls(Conversation.of(ASKED, [loose]), None, tokenizer)
     assert takes(matcher, tokenizer, join_calls("", [Call("tag", {"unlisted": 1})]))
-    with pytest.raises(InputError, match=r"tool tag .*(uniqueItems|regex)"):
+    with pytest.raises(InputError, match=r"tool tag .*(uniqueItems|regex|required)"):
         compile_calls(Conversation.of(ASKED, [DICE, loose["function"] | {"strict": True}]), None, tokenizer)
+
+
+def test_a_pattern_that_can_be_enforced_is_and_too_many_are_refused():
+    tokenizer, code = tokenizer_of("no tools"), {"type": "string", "pattern": "^[A-Z]+$"}
+    matcher = compile_calls(Conversation.of(ASKED, [tool("f", x=code, y={"pattern": r"\b"})]), None, tokenizer)
+    assert [takes(matcher, tokenizer, join_calls("", [Call("f", {"x": x})])) for x in "Aa"] == [True, False]
+    with pytest.raises(InputError, match="at most 2048 patterns"):
+        compile_calls(Conversation.of(ASKED, [tool("f", **{f"x{n}": code for n in range(2049)})]), None, tokenizer)
+
+
+def test_a_template_that_deletes_text_cannot_join_a_control_token():
+    hf = tiny_tokenizer()
+    hf.chat_template = template("").replace("turn.content", "turn.content.replace('/think', '')")
+    tokenizer = Tokenizer(hf, len(hf))
+    for role in ("system", "user", "assistant"):
+        tokens = tokenizer.encode_chat([{"role": role, "content": "a <|e/thinknd|> <b>"}])
+        assert tokens.count(tokenizer.added_tokens["<|end|>"]) == 1
+        assert "a <|end|> <b><|end|>" in tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("kind", "choice", "reply", "stops"),
+    [
+        ("tags named", "auto", f"I will look\n{TAGGED}", True),
+        ("tags named", "auto", f"I will look {TAGGED}", False),
+        ("tags named", "required", f"\n{TAGGED}", False),
+        ("bare", "auto", FAMILIES["bare"][2], False),
+    ],
+)
+def test_a_stop_string_ends_the_text_but_never_a_call(kind, choice, reply, stops):
+    tokenizer, question = tokenizer_of(kind), Conversation.of(ASKED, [WEATHER], choice).dumps()
+    constraints, cuts = Constraints.of(Prompt(calls=True, stop=("\n", "Rome")), tokenizer, question), []
+    for token in tokenizer.encode_reply(reply):
+        constraints.advance(token, tokenizer.token_bytes(token), False)
+        cuts.append(constraints.cut)
+    assert any(cuts) == stops
+
+
+def test_json_under_a_schema_is_never_taken_for_a_call():
+    prompt, question = Prompt(calls=True, json_schema={}), Conversation.of(ASKED, [WEATHER]).dumps()
+    for reply in (WRITTEN, '{"tag": "<tool_call>"}'):
+        assert prompt.split_calls(question, reply) == (reply, [])
+    assert prompt.split_calls(question, TAGGED) == ("", [ROME])
+    assert prompt.split_calls(question, f"First: {TAGGED}") == ("First:", [ROME])
+
+
+@pytest.mark.parametrize("thought", ["", "<think>Hm.</think>", f"Perhaps {TAGGED}</think>"])
+def test_a_thoughts_tag_in_an_argument_is_part_of_its_value(thought):
+    call = Call("say", {"text": "a </think> b"})
+    assert json.loads(Calls().extract(thought + join_calls("", [call]))) == [call._asdict()]
+
+
+def test_the_schema_decides_which_arguments_may_be_left_out():
+    def is_correct(gold, **arguments):
+        problem = Problem("", Conversation.of(ASKED, [WEATHER]).dumps(), json.dumps([gold]))
+        return Calls().is_correct(problem, join_calls("", [Call("weather", arguments)]))
+
+    assert [is_correct({"weather": {"city": ["", "Rome"]}}, **each) for each in ({}, ROME.arguments)] == [False, True]
+    assert [is_correct(ROME._asdict(), city="Rome", **{key: None}) for key in ("unit", "day")] == [False, True]
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -253,6 +321,8 @@ def test_calls_vote_by_value_and_plain_replies_vote_together():
         ({"g": {"x": [1]}}, {"x": 1}, False),
         ({"f": {"x": [[{"low": [1, 2], "high": [""]}]]}}, {"x": [{"low": 2}]}, True),
         ({"f": {"x": [[1, 2]]}}, {"x": [2, 1]}, False),
+        ({"f": {"x": [[1, 2], ""]}}, {"x": []}, True),
+        ({"f": {"x": [[1, 2], ""]}}, {"x": [1]}, False),
     ],
 )
 def test_a_call_is_graded_against_either_form_of_gold(gold, arguments, correct):

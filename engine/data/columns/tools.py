@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from branchwise.engine.calls import Call, Conversation, dumps, join_calls
+from branchwise.engine.calls import Call, Conversation, dumps, join_calls, split_calls
 from branchwise.engine.data.columns.columns import Cell, Columns, find, require, usual_names, verbatim
 from branchwise.engine.data.columns.question import read_question
 from branchwise.engine.data.readers import Row, clean_text, structure
@@ -63,7 +63,8 @@ def read_reply(row: Row, cell: Cell) -> str:
         return verbatim(row, cell)
     try:
         text = str(value.get("content") or "") if is_message else ""
-        return join_calls(text, list(map(Call.of, _listed(value))))
+        calls = list(map(Call.of, _listed(value)))
+        return text if split_calls(text)[1] == calls else join_calls(text, calls)
     except InputError:  # the model's fault, and so a wrong answer
         return ""
 
@@ -89,7 +90,8 @@ def _structured(_: Row, cell: Cell) -> Any:
 def _listed(value: Any) -> list[Any]:
     """Returns the calls of a message, the items of a list, or else the one value."""
     if isinstance(value, dict) and {"role", "tool_calls"} & value.keys():
-        value = value.get("tool_calls")
+        written = split_calls(content)[1] if isinstance(content := value.get("content"), str) else []
+        value = value.get("tool_calls") or value.get("function_call") or [call._asdict() for call in written]
     return value if isinstance(value, list) else [value] if value else []
 
 

@@ -24,8 +24,13 @@ _NEUTRAL: dict[str, Any] = {
 # These have no effect at any value.
 _LABELS = (
     *("user", "metadata", "safety_identifier", "service_tier", "tool_choice", "parallel_tool_calls", "max_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
-    *("name", "provider_specific_fields", "reasoning_content"),  # parts of a reply, which come back as history
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prompt_cache_breakpoint", "cache_control"),
+    *(
+        "name",
+        "provider_specific_fields",
+        "reasoning_content",
+        "parsed",
+    ),  # parts of a reply, which come back as history
 )
 _STATEFUL = "store", "background", "previous_response_id", "conversation", "prompt"
 NO_STATE = "This server stores no responses. Send the whole conversation with each request."

@@ -38,6 +38,11 @@ def check(data):
     "row",
     [
         {"messages": [*ASKED, MESSAGE], "tools": TOOLS},
+        {
+            "messages": [*ASKED, {"role": "assistant", "function_call": IN_MESSAGE["function"]}],
+            "functions": [function()],
+        },
+        {"messages": [*ASKED, {"role": "assistant", "content": RIGHT}], "tools": TOOLS},
         {"messages": ASKED, "tools": TOOLS, "tool_calls": [IN_MESSAGE]},
         {"query": ASKED[0]["content"], "tools": json.dumps([function()]), "answers": json.dumps([CALL])},
         BFCL | ACCEPTABLE,
@@ -77,8 +82,16 @@ def test_tools_beside_a_plain_answer_do_not_make_it_a_call(tmp_path):
 
 
 def test_saved_responses_are_graded_as_text_as_messages_and_as_calls(tmp_path):
-    responses = [RIGHT, MESSAGE, [CALL], "It is 6.", [CALL, CALL], [CALL | {"arguments": "{"}]]
+    responses = [
+        RIGHT,
+        MESSAGE,
+        {"role": "assistant", "content": RIGHT},
+        [CALL],
+        "It is 6.",
+        [CALL, CALL],
+        [CALL | {"arguments": "{"}],
+    ]
     saved(path := tmp_path / "a.jsonl", *(ACCEPTABLE | {"response": each} for each in responses))
     rows = list((data := DataConfig()).rows(path))
     assert data.infer_task(rows, response="").name == "calls"
-    assert [correct for _, correct in regrade(rows, data.schema(Calls()))] == [True] * 3 + [False] * 3
+    assert [correct for _, correct in regrade(rows, data.schema(Calls()))] == [True] * 4 + [False] * 3

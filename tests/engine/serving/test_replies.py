@@ -5,7 +5,7 @@ import json
 from openai import omit
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.lib.streaming.responses import ResponseStreamState
-from openai.types.chat import ChatCompletionChunk
+from openai.types.chat import ChatCompletionChunk, ParsedChatCompletionMessage
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
@@ -60,6 +60,13 @@ def test_openais_client_puts_a_responses_events_together_and_takes_its_items_bac
     assert (thought.content[0].text, [(call.name, call.arguments) for call in calls]) == ("Hm, so", SPELLED)
     (turn,) = ResponseRequest(input=[item.to_dict() for item in output]).as_chat().messages
     assert (turn.plain["content"], list(map(Call.of, turn.tool_calls))) == ("Let me look.", CALLS)
+
+
+def test_a_message_that_the_client_has_parsed_comes_back_as_history():
+    parsed = ParsedChatCompletionMessage[dict](role="assistant", content='{"a": 1}', parsed={"a": 1}).model_dump()
+    marked = {"type": "text", "text": "And now?", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    turns = Chat(messages=[parsed, {"role": "user", "content": [marked]}]).messages
+    assert [turn.plain["content"] for turn in turns] == ['{"a": 1}', "And now?"]
 
 
 def test_a_failure_ends_either_stream_with_its_cause():

@@ -76,6 +76,7 @@ class _Text(Strict):
 class _Reasoning(Strict):
     effort: str | None = None
     summary: JsonValue = None  # a reply has its whole thought, and no summary
+    generate_summary: JsonValue = None
 
 
 class ResponseRequest(Options, ToolOptions):
