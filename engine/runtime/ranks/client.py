@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.errors import WorkerError
 from branchwise.engine.ipc.child import Child
+from branchwise.engine.ipc.rpc import DisconnectedError
 from branchwise.engine.runtime.ranks.group import death_of, start_ranks
 
 
@@ -65,7 +66,7 @@ class Ranks:
             raise
 
     def _cause(self, first: int, error: BaseException | None) -> Exception:
-        if isinstance(error, InputError):
+        if isinstance(error, Exception) and not isinstance(error, DisconnectedError):
             return error
         self.processes[first].wait()
         # A rank that a signal has killed is the cause, even if the death of a peer was seen first.

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from branchwise.engine.errors import InputError, require_positive
 
-_MOST_ABOVE_EVEN = 1.08  # a stage's layers, relative to an even split. The fullest stage limits the KV pool
+_MOST_ABOVE_EVEN = 1.12  # a stage's layers, relative to an even split. The fullest stage limits the KV pool
 
 
 @dataclass(frozen=True)

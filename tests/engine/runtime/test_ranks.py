@@ -20,7 +20,9 @@ from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.engine.runtime.ranks.micro_batches import split
 from branchwise.engine.runtime.ranks.wire import decode
 from branchwise.engine.runtime.ranks.wire import encode as to_wire
+from branchwise.engine.runtime.requests import AdjustedSampling, Sampling
 from branchwise.engine.search.runtime_policy import handle_of
+from branchwise.engine.search.steps import Prefilled
 from branchwise.engine.verifiers.head import Tap, encode
 from support.models import PROMPT, SMOL, save_tiny, tiny_engine
 
@@ -58,6 +60,14 @@ def test_a_plan_survives_the_wire():
     np.testing.assert_equal(vars(decode(json.loads(json.dumps(to_wire(batch))))), vars(batch))
 
 
+def test_a_sampling_survives_the_wire_as_the_kind_that_a_rank_knows():
+    arrays = {"seen": np.array([3, 9]), "offsets": np.array([0.5, 1], np.float32)}
+    adjusted = AdjustedSampling(1.0, None, 0.9, allowed=b"\0\1", scale=1.2, top=3, **arrays)
+    found, plain = decode(json.loads(json.dumps(to_wire([adjusted, Prefilled(0.5, text="The")]))))
+    np.testing.assert_equal(vars(found), vars(adjusted))
+    assert plain == Sampling(0.5)
+
+
 @pytest.mark.parametrize(
     ("layout", "message"),
     [
@@ -78,7 +88,7 @@ def test_every_layer_is_in_one_stage_and_no_stage_is_empty_or_much_above_even(he
         for stages in range(1, layers + 1):
             ranges = Layout(1, stages).layer_ranges(layers, head_share)
             assert [layer for each in ranges for layer in each] == list(range(layers))
-            assert all(0 < len(each) < 1.08 * layers / stages + 1 for each in ranges)
+            assert all(0 < len(each) < 1.12 * layers / stages + 1 for each in ranges)
 
 
 def batch_of(chunks):
@@ -139,10 +149,10 @@ def test_two_stages_each_hold_half_of_a_real_model_and_grow_its_tree_in_micro_ba
     engine = Engine.load(ModelConfig(SMOL, devices="cpu"), smol.prompt, KVConfig(256), pipeline_parallel=2)
     executor, whole = engine.generator.runtime.executor, smol.generator.runtime.executor
     smol.generator.runtime.cache.clear()
-    assert_alike(engine, smol, 1e-3, taps=(10, 16, 17, 30))
+    assert_alike(engine, smol, 1e-3, taps=(10, 17, 18, 30))
     assert executor._last_pass > executor.passes
     for name, total in ("projection_bytes", whole.decoder.projection_bytes), ("page_bytes", whole.store.page_bytes):
-        assert [30 * stage[name] for stage in executor.shards] == [16 * total, 14 * total]
+        assert [30 * stage[name] for stage in executor.shards] == [17 * total, 13 * total]
     executor.close()
 
 
@@ -194,6 +204,8 @@ def test_two_ranks_each_hold_their_part_of_a_real_model_and_give_its_logits_and_
 @pytest.mark.process
 def test_a_rank_that_falls_back_to_the_reference_says_so(tiny, monkeypatch):
     monkeypatch.setattr("branchwise.engine.ipc.child.log", log := Mock())
-    Engine.load(ModelConfig(tiny, dtype="bfloat16", devices="cpu"), PROMPT, KVConfig(8), tensor_parallel=2)
+    engine = Engine.load(ModelConfig(tiny, dtype="bfloat16", devices="cpu"), PROMPT, KVConfig(8), tensor_parallel=2)
     said = {call.args[1] for call in log.warning.call_args_list if "slower PyTorch code" in call.args[2]}
     assert said == {"rank 0", "rank 1"}
+    with pytest.raises(TypeError, match="not JSON serializable"):  # a call that fails with no death must not hang
+        engine.generator.runtime.executor.resize(np.int64(8))

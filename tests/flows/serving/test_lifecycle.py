@@ -41,7 +41,7 @@ def test_a_full_queue_gets_429_with_retry_after(sharded):
 def test_killing_a_rank_fails_the_requests_in_flight_and_the_generator_comes_back(sharded):
     before, stream = sharded.post(chat()).json()["choices"], endless(sharded)
     [generator] = sharded.workers()
-    ranks = [child for child in generator.children() if "parallel.rank" in " ".join(child.cmdline())]
+    ranks = [child for child in generator.children() if "ranks.rank" in " ".join(child.cmdline())]
     ranks[1].kill()
     killed = time.monotonic()
     with pytest.raises(openai.APIError, match=r"^(Rank 1 ended with status -9|The generator process has died)\. Try"):
@@ -56,7 +56,7 @@ def test_killing_a_rank_fails_the_requests_in_flight_and_the_generator_comes_bac
 @pytest.mark.parametrize("what", ["rank", "generator"])
 def test_a_stopped_process_is_noticed_killed_and_replaced(sharded, what):
     before, [generator] = sharded.post(chat()).json()["choices"], sharded.workers()
-    ranks = [child for child in generator.children() if "parallel.rank" in " ".join(child.cmdline())]
+    ranks = [child for child in generator.children() if "ranks.rank" in " ".join(child.cmdline())]
     (ranks[1] if what == "rank" else generator).suspend()
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(sharded.post, chat())

@@ -2,11 +2,15 @@
 
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 
 from branchwise.engine import Beam, Engine, KVConfig, ModelConfig, Prompt, Strategy
+from branchwise.engine.models.model import Model
+from branchwise.engine.runtime.batch import Batch
 from branchwise.engine.runtime.graphs import Graphs
+from branchwise.engine.runtime.loader import build_backbone
 from branchwise.kernels.gpu.checked import CheckedBackend
 from support.models import save_tiny
 
@@ -50,6 +54,22 @@ def test_a_search_on_fixed_buffers_sees_the_eager_logits(device, tmp_path, monke
     assert not graphs.failed
     assert graphs.captured[4, ()].checked  # three rows and one of padding
     assert passes >= 2 * len(graphs.captured)
+
+
+def test_a_later_pipeline_stage_gives_its_graph_each_passes_own_stream(device, tmp_path, monkeypatch):
+    folder = save_tiny(tmp_path, head_dim=64, num_key_value_heads=1, num_attention_heads=2)
+    backend = CheckedBackend(device, torch.float16)
+    monkeypatch.setattr("branchwise.engine.runtime.loader.select", lambda device, dtype: backend)
+    model = ModelConfig(folder, dtype="float16", devices=device.type, cuda_graphs=False)
+    decoder = model.decoder(Model.open(folder), layers=range(1, 2))
+    eager, graphed = (build_backbone(model, decoder, KVConfig(4), 64) for _ in range(2))
+    graphed.start_graphs()
+    zero = np.zeros(1, np.int32)
+    for position in range(2):
+        batch = Batch(np.array([[5], [0], [position]], np.int32), zero, zero, np.zeros((3, 1), np.int32), (), [], [])
+        stream = torch.rand(1, decoder.stream_width, dtype=torch.float16, device=device)
+        torch.testing.assert_close(*(each.run(batch, stream=stream.clone())[0] for each in (eager, graphed)))
+    assert graphed.graphs.captured[1, ()].checked
 
 
 def test_a_graph_that_took_a_value_from_the_host_is_said_and_never_used(device, monkeypatch):
