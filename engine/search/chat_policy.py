@@ -43,7 +43,7 @@ class ChatPolicy(RemotePolicy):
         self._hints: dict[str, Any] = {"chat_template_kwargs": prompt.template_arguments}
         if prompt.thinking and prompt.thinking_budget is not None:
             self._hints |= dict.fromkeys(["thinking_token_budget", "thinking_budget_tokens"], prompt.thinking_budget)
-        if prompt.stop and not prompt.thinking:  # a server would look for them in the thought too
+        if prompt.stop and not (prompt.thinking or self._conversation):  # a server would cut a thought or a call too
             self._hints["stop"] = prompt.stop[:_MOST_STOPS]
 
     async def open(self) -> None:

@@ -188,10 +188,11 @@ def test_calls_vote_and_those_that_the_request_does_not_allow_do_not():
     solutions = [calling("add", '{"a": 1}'), calling("add", "{"), calling("other", "{}"), "No call."]
     question = Conversation.of([{"role": "user", "content": "?"}], [{"name": "add"}], "required").dumps()
     with serve(solutions) as mock:
-        result = connect(mock, replace(PROMPT, calls=True)).solve(question, Strategy(BestOfN(12), task=Calls()))
+        engine = connect(mock, replace(PROMPT, calls=True, stop=("}",)))
+        result = engine.solve(question, Strategy(BestOfN(12), task=Calls()))
         assert {split_calls(reply)[1] == [Call("add", {"a": 1})] for reply in result.responses} == {True}
         assert 0 < result.solutions < len(result.tree)
-        assert mock.bodies[-1]["tool_choice"] == "required"
+        assert (mock.bodies[-1]["tool_choice"], mock.bodies[-1].get("stop")) == ("required", None)
         mock.drops_tools = True
         with pytest.raises(InputError, match="does not show it the tools"):
             connect(mock, replace(PROMPT, calls=True)).solve(question, Strategy(Greedy(), task=Calls()))
