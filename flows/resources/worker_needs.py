@@ -14,9 +14,10 @@ _PASSED_ON = (*_KEYS, "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "TRANSFORMERS_
 
 def gpus(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the fields of a `Launch` that say how many GPUs each kind of worker takes."""
-    model, ranks = config["model"], config["tensor_parallel"] * config.get("pipeline_parallel", 1)
+    model = config.get("model")  # which a verifier's own workers are not sent
+    on_gpus = model and model["devices"] != "cpu" and not model.get("url")
     return {
-        "generator_gpus": 0 if model["devices"] == "cpu" or model.get("url") else ranks,
+        "generator_gpus": config["tensor_parallel"] * config.get("pipeline_parallel", 1) if on_gpus else 0,
         "verifier_gpus": int(config["verifier"]["devices"] != "cpu"),
     }
 
