@@ -174,8 +174,8 @@ train:
   zero_stage: 2 # 3 partitions the weights over the ranks too
   offload: none # to host memory: optimizer, or with stage 3 all, which adds the weights
   activation_checkpointing: null # null: if training does not fit without it
-  memory_gb: null # that a rank may plan for, in GiB. null: its GPU's, or its share of the machine's
-  precision: auto # float32 on a CPU, bfloat16 on a GPU
+  memory_gb: null # that a rank may plan for, in GiB. null: what its GPU has free, or its share of the machine's
+  precision: auto # bfloat16 on a GPU and on a CPU that has bf16 products, else float32
   learning_rate: null # null: 5e-5, or 3e-4 with LoRA
   epochs: 2
   max_steps: null

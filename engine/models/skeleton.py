@@ -61,7 +61,7 @@ class Skeleton:
             total += sum(parameter.numel() for parameter in self.model.get_output_embeddings().parameters())
         for module in self.experts if active else ():
             count, size = len(module.down_proj), sum(parameter.numel() for parameter in module.parameters())
-            total -= size // count * (count - self._top_k)
+            total -= size // count * (count - self.top_k)
         return int(total)
 
     def kinds(self) -> list[int]:
@@ -112,7 +112,7 @@ class Skeleton:
             self.body._init_weights(module)
 
     @cached_property
-    def _top_k(self) -> int:
+    def top_k(self) -> int:
         config = self.body.config
         routers = (getattr(module, "top_k", None) for module in self.layers.modules())
         return int(next(filter(None, routers), None) or config.num_experts_per_tok)

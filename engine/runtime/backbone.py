@@ -137,4 +137,4 @@ def _pool(tapped: Tensor, last_rows: Tensor, batch: Batch) -> Tensor:
     ends = batch.observed.cumsum()
     rows = np.arange(ends[-1]) + (batch.last_rows + 1 - ends).repeat(batch.observed)
     rows, starts = (upload(each, tapped.device) for each in (rows, ends - batch.observed))
-    return embedding_bag(rows, tapped.flatten(1).float(), starts, mode="sum").unflatten(1, tapped.shape[1:])
+    return embedding_bag(rows, tapped.flatten(1).float(), starts, mode="sum").view(-1, *tapped.shape[1:])

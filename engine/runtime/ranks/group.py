@@ -31,6 +31,7 @@ def start_ranks(module: str, count: int, folder: Path, sockets: Sequence[int] = 
         shared = {
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
+            "THP_MEM_ALLOC_ENABLE": "1",  # huge pages for torch: faults in small ones take a quarter of a training step
             **os.environ,
             "WORLD_SIZE": str(count),
             "OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // count)),

@@ -46,7 +46,11 @@ class TrainConfig:
             raise InputError(f"train.batch_packs={self.batch_packs} must be a multiple of train.ranks={self.ranks}.")
 
     def uses_bfloat16(self, gpu: bool) -> bool:
-        return gpu if self.precision == "auto" else self.precision == "bfloat16"
+        if self.precision != "auto":
+            return self.precision == "bfloat16"
+        import torch  # settings are checked before it is imported
+
+        return gpu or bool(torch.cpu.get_capabilities().get("avx512_bf16"))  # each processor with AMX has it too
 
     @property
     def peak_learning_rate(self) -> float:

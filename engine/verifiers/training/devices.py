@@ -25,11 +25,15 @@ def first_device(devices: str, ranks: int, setting: str = "verifier.devices") ->
     return torch.device("cuda", first)
 
 
-def rank_memory(first: torch.device, ranks: int) -> int:
-    """Returns one rank's memory in bytes: total rather than free, so that a machine always gets the same plan."""
+def rank_memory(first: torch.device, ranks: int, free: bool = False) -> int:
+    """Returns one rank's memory in bytes. With `free`, it leaves out what others, such as a gateway, hold on a GPU."""
     if first.type == "cpu":
         return host_memory() // ranks
-    return min(int(torch.cuda.get_device_properties(first.index + rank).total_memory) for rank in range(ranks))
+    gpus = range(first.index, first.index + ranks)
+    if not free:
+        return min(int(torch.cuda.get_device_properties(gpu).total_memory) for gpu in gpus)
+    torch.cuda.empty_cache()
+    return min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
 
 
 def host_memory() -> int:

@@ -28,6 +28,7 @@ class TrainingJob:
     training_packs: int
     validation_packs: int
     device: str = "cpu"  # rank 0's device, set at each launch
+    uses_zero: bool = True  # stored, since it decides the checkpoint's layout
 
     @property
     def steps(self) -> int:

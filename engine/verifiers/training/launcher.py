@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -15,6 +14,8 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.files import atomic_write
 from branchwise.engine.journal import Journal
 from branchwise.engine.models import checkpoint
+from branchwise.engine.models.model import Model, require_runnable
+from branchwise.engine.models.sizes import Sizes
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.ranks.group import death_of, require_package, start_ranks
 from branchwise.engine.verifiers.card import Card
@@ -41,7 +42,8 @@ def check_trainable(backbone: str, config: TrainConfig, device: torch.device | N
     device = device or first_device("auto", config.ranks)
     if checkpoint.is_quantized(backbone):
         raise InputError(f"{backbone} is quantized, and cannot be trained. Give the original.")
-    _plan(Planner.on(device, checkpoint.read_config(backbone), config, tokens=0), config)
+    require_runnable(backbone)
+    _plan(Planner.on(device, Sizes.of(checkpoint.read_config(backbone, whole=True)), config, tokens=0), config)
 
 
 def train_reward_model(
@@ -60,8 +62,8 @@ def train_reward_model(
     """
     device = device or first_device("auto", config.ranks)
     check_trainable(backbone, config, device)
-    model = checkpoint.read_config(backbone)
-    tokenizer = Tokenizer(checkpoint.read_tokenizer(backbone, model), model.vocab_size)
+    model = Model.open(backbone)  # which refuses one that could not be served
+    tokenizer = Tokenizer(checkpoint.read_tokenizer(backbone, model.tensors.config), model.config.vocab_size)
     if (work / LATEST).exists():
         job = _resumed(TrainingJob.load(work), config, work)
     else:
@@ -69,8 +71,10 @@ def train_reward_model(
         sides = within(labels, set(card.trained_on) - validation), within(labels, validation)
         packer = _packer(tokenizer, model, card, config).fitted(sides[0](), _LEAST_STEPS * config.batch_packs)
         (training_packs, validation_packs), longest = _write_packs(packer, sides, work / PACKS)
-        planner = Planner.on(device, model, config, longest)
-        job = TrainingJob(_plan(planner, config), backbone, seed, training_packs, validation_packs)
+        planner = Planner.on(device, Sizes.of(model.tensors.config), config, longest)
+        # With nothing to partition or offload, ZeRO only copies the weights and each pack's gradients.
+        uses_zero = (config.ranks, config.zero_stage, config.offload) != (1, 2, "none")
+        job = TrainingJob(_plan(planner, config), backbone, seed, training_packs, validation_packs, uses_zero=uses_zero)
         log.info("%s", planner.describe(config, job.config))
     job = replace(job, device=str(device))
     job.save(work)
@@ -100,12 +104,12 @@ def _resumed(job: TrainingJob, config: TrainConfig, work: Path) -> TrainingJob:
     return replace(job, config=replace(job.config, activation_checkpointing=config.activation_checkpointing))
 
 
-def _packer(tokenizer: Tokenizer, model: Any, card: Card, config: TrainConfig) -> Packer:
+def _packer(tokenizer: Tokenizer, model: Model, card: Card, config: TrainConfig) -> Packer:
     form, separator = FORMATS["trl"], card.step_separator
     return Packer(
         lambda question, steps: form.layout(tokenizer, question, steps, separator),
         config.pack_tokens,
-        min(model.max_position_embeddings, getattr(model, "sliding_window", 0) or 2**62),
+        checkpoint.context_length(model.name, model.config, None),
         config.soft,
         outcome_only=card.kind == "orm",
         encode_step=lambda number, step: form.continuation(tokenizer, number, step, separator),

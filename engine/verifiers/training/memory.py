@@ -1,10 +1,9 @@
 """The memory that a rank needs, calculated from the backbone's config alone."""
 
 from dataclasses import astuple, dataclass
-from typing import Any
 
-from branchwise.engine.models.checkpoint import head_dim
-from branchwise.engine.verifiers.training.attention import BLOCK
+from branchwise.engine.models.sizes import LayerSizes, Sizes
+from branchwise.engine.verifiers.training.attention import BLOCK, SHORT_BLOCK
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.zero import LIVE_PARAMETERS, REDUCE_BUCKET, SUB_GROUP
 
@@ -24,15 +23,15 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        """Bytes on the device, plus a tenth for allocator fragmentation and 1 GiB for CUDA and the libraries."""
+        """The bytes on the device, plus a tenth for allocator fragmentation and 1 GiB for CUDA and the libraries."""
         return int(1.1 * (sum(astuple(self)) - self.offloaded)) + GIB
 
 
-def footprint(model: Any, config: TrainConfig, tokens: int, gpu: bool = True) -> Footprint:
+def footprint(model: Sizes, config: TrainConfig, tokens: int, gpu: bool = True) -> Footprint:
     """Estimates memory for a pack of `tokens`. An unset `lora_rank` or `activation_checkpointing` counts as off."""
     width = 2 if config.uses_bfloat16(gpu) else _FP32
     frozen, trainable = count_parameters(model, config.lora_rank)
-    largest = max(model.hidden_size * model.vocab_size, _layer_parameters(model))  # stage 3 handles a layer whole
+    largest = max(model.embeddings, *(layer.parameters for layer in model.layers))  # stage 3 handles a layer whole
     stage_3, share = config.zero_stage == 3, trainable * _FP32 // config.ranks
 
     weights = (frozen * width + trainable * _FP32) // (config.ranks if stage_3 else 1)
@@ -52,35 +51,41 @@ def footprint(model: Any, config: TrainConfig, tokens: int, gpu: bool = True) ->
     return Footprint(weights + gathered, gradients + unreduced, optimizer, activations, offloaded)
 
 
-def count_parameters(model: Any, lora_rank: int | None) -> tuple[int, int]:
-    """Returns the frozen and the trainable parameter counts. Norms, biases and the head are too small to count."""
-    backbone = model.vocab_size * model.hidden_size + model.num_hidden_layers * _layer_parameters(model)
+def count_parameters(model: Sizes, lora_rank: int | None) -> tuple[int, int]:
+    """Returns the frozen and the trainable parameter counts. Experts get no adapters."""
+    backbone = model.embeddings + sum(layer.parameters for layer in model.layers)
+    head = 2 * (model.width + 1)
     if not lora_rank:
-        return 0, backbone
-    return backbone, model.num_hidden_layers * lora_rank * sum(map(sum, _projections(model)))
+        return 0, backbone + head
+    adapted = [matrix for layer in model.layers for matrix in layer.matrices if not matrix.experts]
+    return backbone, head + lora_rank * sum(matrix.inputs + matrix.outputs for matrix in adapted)
 
 
-def activation_bytes(model: Any, config: TrainConfig, tokens: int, width: int) -> int:
+def activation_bytes(model: Sizes, config: TrainConfig, tokens: int, width: int) -> int:
     """Returns the peak of a forward and backward pass with `width`-byte matmuls. The residual stream is fp32."""
-    hidden, inner, layers = model.hidden_size, model.intermediate_size, model.num_hidden_layers
-    heads = model.num_attention_heads * head_dim(model)
-    norms = 2 * _FP32 * (2 * hidden + (2 * heads if model.model_type == "qwen3" else 0))
-    attention = width * (3 * hidden + 6 * heads + min(tokens, BLOCK))
-    mlp = width * (2 * hidden + 4 * inner)
-    layer = tokens * (norms + attention + mlp + 7 * width * (config.lora_rank or 0))
-    if width < _FP32 and not config.lora_rank:
-        layer += width * _layer_parameters(model)  # autocast's copy of the weights
-    # Gradients and casts that are in flight within one layer, and a block's mask as it is built.
-    passing = tokens * (_FP32 * (2 * inner + 4 * hidden) + 3 * min(tokens, BLOCK))
-    kept = layers * tokens * hidden * _FP32 + layer if config.activation_checkpointing else layers * layer
-    return int(kept + passing)
+    layers = [_layer_bytes(model, layer, config, tokens, width) for layer in model.layers]
+    kept = len(layers) * tokens * model.width * _FP32 + max(layers) if config.activation_checkpointing else sum(layers)
+    # In flight within one layer are gradients and casts, and a block's mask as it is built or else its scores.
+    gradients = _FP32 * (2 * max(_inner(model, layer) for layer in model.layers) + 4 * model.width)
+    block = max(3 * min(tokens, BLOCK), 4 * _FP32 * model.heads * min(tokens, SHORT_BLOCK))
+    return kept + tokens * (gradients + block)
 
 
-def _projections(model: Any) -> list[tuple[int, int]]:
-    hidden, inner = model.hidden_size, model.intermediate_size
-    heads, kv = (count * head_dim(model) for count in (model.num_attention_heads, model.num_key_value_heads))
-    return [(hidden, heads)] * 2 + [(hidden, kv)] * 2 + [(hidden, inner)] * 3
+def _layer_bytes(model: Sizes, layer: LayerSizes, config: TrainConfig, tokens: int, width: int) -> int:
+    """Returns what a layer saves for the backward pass."""
+    queries, rank = model.heads * model.head_dim, config.lora_rank or 0
+    norms = 2 * _FP32 * sum(queries if length == model.head_dim else length for length in layer.norms)
+    attention = width * (5 * queries + min(tokens, BLOCK))
+    dense, routed = ([each for each in layer.matrices if bool(each.experts) == on] for on in (False, True))
+    products = width * (sum(each.inputs + rank for each in dense) + 3 * max(each.inputs for each in dense))
+    # Experts compute in their weights' type. Frozen ones keep no inputs.
+    inputs, outputs = sum(each.inputs for each in routed), 3 * sum(each.outputs for each in routed) // 2
+    experts = model.top_k * (width * outputs if rank else _FP32 * (inputs + outputs))
+    autocast_copy = width * sum(each.parameters for each in dense) if width < _FP32 and not rank else 0
+    return tokens * (norms + attention + products + experts) + autocast_copy
 
 
-def _layer_parameters(model: Any) -> int:
-    return sum(rows * columns for rows, columns in _projections(model))
+def _inner(model: Sizes, layer: LayerSizes) -> int:
+    """Returns the width of a token's MLP, its experts included."""
+    routed = [matrix.inputs for matrix in layer.matrices if matrix.experts and matrix.outputs == model.width]
+    return max(matrix.inputs for matrix in layer.matrices if not matrix.experts) + model.top_k * min(routed, default=0)

@@ -1,4 +1,4 @@
-"""The model in training: a transformers backbone with TRL's two-class head, run on packs."""
+"""The model in training: any decoder of transformers with TRL's two-class head, run on packs."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,57 +6,69 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from torch import Tensor
+from safetensors.torch import save_file
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute
 
-from branchwise.engine.models import checkpoint
+from branchwise.engine.models.parameters import Parameters, read_body
+from branchwise.engine.models.sizes import Sizes
+from branchwise.engine.models.skeleton import find_layers
 from branchwise.engine.verifiers.calibration import Calibration
-from branchwise.engine.verifiers.training.attention import Forest, forest_attention
+from branchwise.engine.verifiers.training.attention import Forest, ForestAttention
 from branchwise.engine.verifiers.training.packing import Pack
 from branchwise.engine.verifiers.training.zero import gather
 
-_ATTENTION = "branchwise_forest"
 
-
-class TrainableRewardModel(torch.nn.Module):
-    """With `bfloat16`, the backbone's matmuls and frozen weights are bf16. The rest, and the head, is fp32."""
+class TrainableRewardModel(nn.Module):
+    """With `bfloat16`, the backbone's matmuls and frozen matrices are bf16. The rest, and the head, is fp32."""
 
     def __init__(self, backbone: str, lora_rank: int | None, bfloat16: bool, checkpointing: bool = False) -> None:
         super().__init__()
-        transformers.AttentionInterface.register(_ATTENTION, forest_attention)
-        dtype = torch.bfloat16 if lora_rank and bfloat16 else torch.float32
-        config = checkpoint.read_config(backbone)
-        config.update({"num_labels": 2, "dtype": dtype, "classifier_dropout": 0.0, "use_cache": False})
-        auto_class = transformers.AutoModelForTokenClassification
-        self.model: Any = checkpoint.read_model(
-            backbone, auto_class, config=config, dtype=dtype, attn_implementation=_ATTENTION
+        stored, body = (
+            Parameters(backbone),
+            read_body(backbone, torch.bfloat16 if lora_rank and bfloat16 else torch.float32),
         )
-        stored = checkpoint.Weights(backbone)
-        for name, weight in self.model.score.float().named_parameters("score"):
-            # A stored head is read again, unrounded. A new one is zero, so that it pushes no noise into the backbone.
-            weight.data.copy_(stored.get(name)) if name in stored else weight.data.zero_()
+        body.config._experts_implementation = "grouped_mm"  # a loop would make a whole gradient for each expert
+        for weight in body.parameters():
+            if weight.ndim == 1:  # norms take the fp32 residual stream
+                weight.data = weight.data.float()
+        # ZeRO-3 takes a layer's gradients once its input has one.
+        body.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.float().requires_grad_())
+        self._attention = ForestAttention(body)
         if checkpointing:  # transformers' own switch needs training mode, which would turn any dropout on
-            for layer in self.model.model.layers:
+            for layer in find_layers(body):
                 layer.forward = partial(recompute, layer.forward, use_reentrant=False)
+        score = nn.Linear(body.get_input_embeddings().embedding_dim, 2)
+        for name, weight in score.named_parameters("score"):
+            # A new head is zero, so that it pushes no noise into the backbone.
+            weight.data.zero_() if (known := stored.extra(name)) is None else weight.data.copy_(known)
         if lora_rank:
             import peft
 
-            adapters = peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=r".*_proj")
-            self.model.model = peft.get_peft_model(self.model.model, adapters)
+            matrices = [matrix for layer in Sizes.of(stored.config).layers for matrix in layer.matrices]
+            targets = "|".join(matrix.name for matrix in matrices if not matrix.experts)
+            body = peft.get_peft_model(
+                body, peft.LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules=targets)
+            )
+        self.model: Any = nn.ModuleDict({"model": body, "score": score})
         self.uses_bfloat16 = bfloat16
+        # It tells the device. Under ZeRO-3, accessing a weight for that would gather it out of order.
+        self._here = nn.Buffer(torch.empty(0), persistent=False)
 
     def forward(self, pack: Pack) -> Tensor:
-        """Returns the log-odds at each labelled position."""
-        device = next(self.buffers()).device  # under ZeRO-3, accessing a weight would gather it out of order
-        forest = Forest(pack.parents, device)
+        """Returns the log-odds at each labelled position. Its backward pass must come before the next call."""
+        device = self._here.device
+        self._attention.forest = forest = Forest(pack.parents, device)
+        tokens = torch.tensor([pack.tokens], device=device)
+        # With a mask, transformers does not take the positions for those of sequences that are packed end to end.
+        inputs = {
+            "input_ids": tokens,
+            "position_ids": forest.positions[None],
+            "attention_mask": torch.ones_like(tokens),
+        }
         # Autocast's cache would hold a bf16 copy of every trained weight until the pass ends.
         with torch.autocast(device.type, torch.bfloat16, enabled=self.uses_bfloat16, cache_enabled=False):
-            embedded = self.model.model.embed_tokens(torch.tensor([pack.tokens], device=device))
-            embedded = embedded.float().requires_grad_()  # ZeRO-3 takes a layer's gradients once its input has one
-            hidden = self.model.model(
-                inputs_embeds=embedded, position_ids=forest.positions[None], forest=forest
-            ).last_hidden_state
+            hidden = self.model.model(**inputs, use_cache=False).last_hidden_state
         logits: Tensor = self.model.score(hidden[0, pack.labelled].float())
         return logits[:, 1] - logits[:, 0]
 
@@ -68,12 +80,20 @@ class TrainableRewardModel(torch.nn.Module):
     def export(self, weights: Mapping[str, Tensor], calibration: Calibration, folder: Path) -> None:
         """Saves a plain token classifier, with adapters merged and the calibration folded into its head."""
         self.load_state_dict(weights, strict=False, assign=True)
-        model = self.model
-        if hasattr(model.model, "merge_and_unload"):
-            model.model = model.model.merge_and_unload()
-        model.score.weight *= calibration.slope
-        model.score.bias *= calibration.slope
-        model.score.bias[1] += calibration.shift
-        if self.uses_bfloat16:
-            model.model.bfloat16()
-        model.save_pretrained(folder)
+        body, score, dtype = self.model.model, self.model.score, torch.bfloat16 if self.uses_bfloat16 else torch.float32
+        if hasattr(body, "merge_and_unload"):
+            body = body.merge_and_unload()
+        score.weight *= calibration.slope
+        score.bias *= calibration.slope
+        score.bias[1] += calibration.shift
+        for weight in body.parameters():
+            weight.data = weight.data.to(dtype)
+        architecture = type(body).__name__.removesuffix("Model") + "ForTokenClassification"
+        body.config.update(
+            {"architectures": [architecture], "num_labels": 2, "dtype": dtype, "classifier_dropout": 0.0}
+        )
+        body.config.save_pretrained(folder)
+        tensors = body.state_dict(prefix=f"{body.base_model_prefix}.") | score.state_dict(prefix="score.")
+        save_file(
+            {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+        )

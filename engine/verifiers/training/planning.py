@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.models.sizes import Sizes
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import host_memory, rank_memory
 from branchwise.engine.verifiers.training.memory import GIB, footprint
@@ -17,15 +17,16 @@ _SHORT_PACK = TrainConfig.pack_tokens
 
 @dataclass(frozen=True)
 class Planner:
-    model: Any  # the backbone's config
+    model: Sizes
     tokens: int  # in the longest pack, or 0 before packing
     gpu: bool
     memory: int  # of one rank's device, in bytes
     host: int  # bytes of host memory, for what all the ranks offload
 
     @classmethod
-    def on(cls, device: torch.device, model: Any, config: TrainConfig, tokens: int) -> "Planner":
-        memory = int(config.memory_gb * GIB) if config.memory_gb else rank_memory(device, config.ranks)
+    def on(cls, device: torch.device, model: Sizes, config: TrainConfig, tokens: int) -> "Planner":
+        """Before packing, a GPU counts as empty: the generator that writes the labels will have left it by then."""
+        memory = int(config.memory_gb * GIB) if config.memory_gb else rank_memory(device, config.ranks, free=tokens > 0)
         return cls(model, tokens, device.type == "cuda", memory, host_memory())
 
     def plan(self, config: TrainConfig) -> TrainConfig:

@@ -22,10 +22,11 @@ def train(folder: Path) -> None:
     config, device = job.config, take_device(torch.device(job.device), rank)
     bfloat16 = config.uses_bfloat16(device.type == "cuda")
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and every pack has its own
     torch.manual_seed(job.seed % 2**32)
     scorer = TrainableRewardModel(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
     with Journal(folder / PACKS) as packs:
-        Loop(job, folder, packs, scorer, start_engine(scorer, config, device)).run()
+        Loop(job, folder, packs, scorer, start_engine(scorer, config, device, job.uses_zero)).run()
     distributed.barrier()  # a rank that ended first would fail the others' last collective
 
 

@@ -14,11 +14,11 @@ SUB_GROUP = 100_000_000  # updated at once, in stage 3
 LIVE_PARAMETERS = 500_000_000  # gathered at once, in stage 3
 
 
-def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.device) -> Any:
+def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.device, uses_zero: bool) -> Any:
     import deepspeed
     from transformers.modeling_layers import GradientCheckpointingLayer  # the base of every decoder layer
 
-    zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": REDUCE_BUCKET}
+    zero: dict[str, Any] = {"stage": config.zero_stage if uses_zero else 0, "reduce_bucket_size": REDUCE_BUCKET}
     options = {
         "train_batch_size": config.batch_packs,
         "train_micro_batch_size_per_gpu": 1,
@@ -41,7 +41,9 @@ def start_engine(model: torch.nn.Module, config: TrainConfig, device: torch.devi
             buffer.data = buffer.to(device)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, config.peak_learning_rate, weight_decay=0.0, fused=True)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=options)[0]
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=options)[0]
+    engine.enable_backward_allreduce = uses_zero  # one rank has nothing to add
+    return engine
 
 
 def gather(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -12,10 +12,12 @@ from safetensors.torch import load_file, save_file
 
 from branchwise.engine import InputError, Math, load_verifier
 from branchwise.engine.journal import Journal
+from branchwise.engine.verifiers.calibration import Calibration
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.survey import survey
+from branchwise.engine.verifiers.loader import VerifierConfig
 from branchwise.engine.verifiers.metrics import measure
 from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.engine.verifiers.training import launcher
@@ -25,11 +27,13 @@ from branchwise.engine.verifiers.training.model import TrainableRewardModel
 from branchwise.engine.verifiers.training.packing import Pack, Packer
 from support.fakes import ByteCodec
 from support.labels import learnable, write_rows
-from support.models import save_tiny
+from support.models import save_tiny, tiny_tokenizer
 from support.reward_models import save_trl, trl_scores
 
 ROWS = learnable(40)
-CONFIG = TrainConfig(learning_rate=2e-3, epochs=20, max_steps=60, pack_tokens=64, batch_packs=2, validate_every=10)
+CONFIG = TrainConfig(
+    precision="float32", learning_rate=2e-3, epochs=20, max_steps=60, pack_tokens=64, batch_packs=2, validate_every=10
+)
 
 
 def train(backbone, work, on_step=None, kind="prm", labels=ROWS.__iter__, **changes):
@@ -100,6 +104,41 @@ def test_a_pack_scores_each_step_as_serving_does(tmp_path):
     assert len(pack.tokens) < sum(len(verifier.encode(row.question, row.steps)) for row in ROWS[:12]) * 0.7
 
 
+FAMILIES = {
+    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "embedding_multiplier": 3.0},
+    "olmo2": {},
+    "gpt2": {"head_dim": ..., "num_key_value_heads": ...},
+}
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [*zip(FAMILIES, [0, 4, 0, 4, 4], strict=True)])
+def test_any_decoder_learns_on_packs_and_is_served_with_the_same_scores(tmp_path, family, lora_rank):
+    backbone, folder = save_tiny(tmp_path / "backbone", architecture=family, **FAMILIES[family]), tmp_path / "prm"
+    (pack,) = packer(load_verifier(save_trl(tmp_path / "layout")).encode).pack(ROWS[:6])
+    scorer, losses = TrainableRewardModel(backbone, lora_rank, bfloat16=True, checkpointing=bool(lora_rank)), []
+    weights = {name: weight for name, weight in scorer.named_parameters() if weight.requires_grad}
+    optimizer = torch.optim.Adam(weights.values(), 3e-3)
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(torch.nn.functional.binary_cross_entropy_with_logits(scorer(pack), torch.tensor(pack.targets)))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0]
+    assert all(weight.grad.any() for weight in weights.values())
+
+    exact = TrainableRewardModel(backbone, lora_rank, bfloat16=False)
+    exact.load_state_dict(weights, strict=False)
+    expected = exact(pack).sigmoid().tolist()
+    exact.export({}, Calibration(1.0, 0.0, 0.0), folder)
+    tiny_tokenizer().save_pretrained(folder)
+    verifier = load_verifier(folder, VerifierConfig(dtype="float32"))
+    served = [score for row in score_solutions(verifier, None, ROWS[:6]) for score in row.step_scores]
+    assert served == pytest.approx(expected, abs=1e-5)
+    assert max(served) - min(served) > 1e-3
+
+
 @pytest.mark.parametrize(("context", "kept"), [(16_384, 12), (4096, 4)])
 def test_only_the_backbones_context_cuts_a_solution(tmp_path, no_ranks, caplog, context, kept):
     rows = [replace(row, steps=("a" * 999,) * 12, labels=(True,) * 11 + (row.correct,)) for row in learnable(4, 2)]
@@ -165,7 +204,7 @@ def test_killed_training_resumes_to_the_same_weights_unless_its_checkpoint_is_da
     resumed, whole = (load_file(path / "model.safetensors") for path in (folder, one_rank[0]))
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
 
-    for file in (tmp_path / "damaged").rglob("*optim_states.pt"):
+    for file in (tmp_path / "damaged").rglob("*_states.pt"):
         file.write_bytes(file.read_bytes()[:999])
     with pytest.raises(InputError, match=r"checkpoint.*is damaged"):
         train(tiny, tmp_path / "damaged")

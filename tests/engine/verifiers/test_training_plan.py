@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from branchwise.engine import InputError
+from branchwise.engine.models.checkpoint import read_config
+from branchwise.engine.models.sizes import Sizes
 from branchwise.engine.verifiers.training import attention, memory
 from branchwise.engine.verifiers.training.config import TrainConfig
 from branchwise.engine.verifiers.training.devices import first_device
@@ -31,7 +34,7 @@ QWEN_7B, LLAMA_8B = (
 
 
 def on_a_gpu(model=QWEN_7B, tokens=16_384, memory=80e9, host=256):
-    return Planner(model, tokens, True, int(memory), host * GIB)
+    return Planner(Sizes.of(model), tokens, True, int(memory), host * GIB)
 
 
 class PeakMemory(TorchDispatchMode):
@@ -61,6 +64,9 @@ class PeakMemory(TorchDispatchMode):
         ("llama", 0, 2, False, True),
         ("llama", 0, 4, True, True),
         ("qwen3", 0, 4, False, False),
+        ("gemma2", 4, 2, True, True),
+        ("mixtral", 0, 2, False, True),
+        ("mixtral", 4, 2, True, False),
     ],
 )
 def test_the_calculated_activations_bound_a_real_pass_closely(
@@ -68,6 +74,7 @@ def test_the_calculated_activations_bound_a_real_pass_closely(
 ):
     for module in (attention, memory):
         monkeypatch.setattr(module, "BLOCK", 32)  # about half the hidden size, as in a 7B model
+        monkeypatch.setattr(module, "SHORT_BLOCK", 8)
     backbone = save_tiny(tmp_path, architecture=architecture, num_hidden_layers=4, intermediate_size=256)
     scorer, tokens = TrainableRewardModel(backbone, lora_rank, width == 2, checkpointing), 512
     parents = [9 if branched and token % 20 == 19 else token - 1 for token in range(tokens)]
@@ -76,7 +83,8 @@ def test_the_calculated_activations_bound_a_real_pass_closely(
     with PeakMemory() as measured:
         scorer(Pack([7] * tokens, parents, [tokens - 1], [1.0])).sum().backward()
 
-    config, model = TrainConfig(lora_rank=lora_rank, activation_checkpointing=checkpointing), scorer.model.config
+    config = TrainConfig(lora_rank=lora_rank, activation_checkpointing=checkpointing)
+    model = Sizes.of(read_config(backbone))
     assert 1 <= activation_bytes(model, config, tokens, width) / measured.peak < 1.6
     counts = [sum(each.numel() for each in scorer.parameters() if each.requires_grad == on) for on in (False, True)]
     assert count_parameters(model, lora_rank) == pytest.approx(counts, rel=0.01)
@@ -87,7 +95,7 @@ def test_by_default_a_7b_model_with_a_long_solution_fits_one_gpu_of_80_gb(model)
     planner = on_a_gpu(model)
     chosen = planner.plan(TrainConfig())
     assert chosen == TrainConfig(lora_rank=16, activation_checkpointing=True)
-    need = footprint(model, chosen, planner.tokens)
+    need = footprint(planner.model, chosen, planner.tokens)
     assert 14e9 < need.weights < need.total < 45e9
     assert "Every weight (train.lora_rank=0) would take" in planner.describe(TrainConfig(), chosen)
 
@@ -101,19 +109,27 @@ def test_every_weight_is_trained_where_that_fits():
 
 
 @pytest.mark.parametrize(
-    ("planner", "settings", "message"),
+    ("gpu", "settings", "message"),
     [
-        (on_a_gpu(), {"lora_rank": 0}, "every weight.*does not fit.*train.lora_rank=16 or train.offload=optimizer"),
-        (on_a_gpu(), {"activation_checkpointing": False}, "Set train.activation_checkpointing=true"),
-        (on_a_gpu(memory=40e9), {"precision": "float32"}, "Set train.precision=bfloat16"),
-        (on_a_gpu(host=64), {"lora_rank": 0, "offload": "optimizer"}, "train.offload=optimizer takes .* host memory"),
-        (on_a_gpu(tokens=100_000), {"pack_tokens": 50_000}, "a lower train.pack_tokens"),
-        (on_a_gpu(memory=8e9), {}, "a smaller train.backbone"),
+        ({}, {"lora_rank": 0}, "every weight.*does not fit.*train.lora_rank=16 or train.offload=optimizer"),
+        ({}, {"activation_checkpointing": False}, "Set train.activation_checkpointing=true"),
+        ({"memory": 40e9}, {"precision": "float32"}, "Set train.precision=bfloat16"),
+        ({"host": 64}, {"lora_rank": 0, "offload": "optimizer"}, "train.offload=optimizer takes .* host memory"),
+        ({"tokens": 100_000}, {"pack_tokens": 50_000}, "a lower train.pack_tokens"),
+        ({"memory": 8e9}, {}, "a smaller train.backbone"),
     ],
 )
-def test_what_does_not_fit_is_refused_with_the_setting_that_helps(planner, settings, message):
+def test_what_does_not_fit_is_refused_with_the_setting_that_helps(gpu, settings, message):
     with pytest.raises(InputError, match=message):
-        planner.plan(TrainConfig(**settings))
+        on_a_gpu(**gpu).plan(TrainConfig(**settings))
+
+
+def test_training_beside_a_gateway_plans_for_the_memory_that_is_free(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(total_memory=79 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (24 * GIB, 79 * GIB))
+    early, late = (Planner.on(torch.device("cuda", 0), Sizes.of(QWEN_7B), TrainConfig(), size) for size in (0, 2048))
+    assert not replace(early, tokens=2048).plan(TrainConfig()).activation_checkpointing
+    assert late.plan(TrainConfig()) == TrainConfig(lora_rank=16, activation_checkpointing=True)
 
 
 def test_a_backbone_is_refused_by_its_config_alone(tmp_path):
