@@ -73,7 +73,7 @@ kv:
   pages: null # null: what fits in memory_gb
   memory_gb: null # null: 4 on a CPU, most of a GPU's free memory, or half when serving
   page_size: 16
-  dtype: auto # the model's; float16 for int8, or a bf16 checkpoint at dtype=auto. A CPU takes float32 or float16
+  dtype: auto # the model's; float16 for int8, or a bf16 checkpoint at dtype=auto. A CPU takes float32 or float16; any device fp8
   host_gb: null # of host memory on each rank, for evicted pages. null: they are computed again
   bus: null # redis://HOST:PORT of a Valkey or Redis server, through which processes share pages
 

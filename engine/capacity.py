@@ -1,15 +1,15 @@
 """How many searches fit on a GPU, calculated from a model's config alone."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from branchwise.engine.errors import InputError, require_positive
-from branchwise.engine.kv.store import KVShape
-from branchwise.engine.models.checkpoint import head_dim
-
-GIB = 2**30
+from branchwise.engine.kv.store import GIB, KVShape
+from branchwise.engine.models.sizes import LayerSizes, Matrix, Sizes
+from branchwise.engine.runtime.ranks.layout import ONE_PROCESS, Layout
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class PlanConfig:
 
 @dataclass(frozen=True)
 class Capacity:
-    """Of the fullest rank, which is the first."""
+    """Describes the rank that has room for the fewest pages."""
 
     kv_heads: int
     weight_bytes: int
@@ -43,29 +43,45 @@ class Capacity:
     unshared_pages: int
 
 
-def capacity(config: Any, plan: PlanConfig, dtype: torch.dtype, ranks: int = 1, page_size: int = 16) -> Capacity:
-    if ranks > config.num_key_value_heads:
-        raise InputError(f"tensor_parallel={ranks} is more than the model's {config.num_key_value_heads} KV heads.")
-    shape = KVShape(config.num_hidden_layers, -(-config.num_key_value_heads // ranks), head_dim(config), dtype)
-    fp8 = plan.fp8 or bool(getattr(config, "quantization_config", None))
-    weights = projection_weights(config, shape, ranks) * (1 if fp8 else dtype.itemsize)
-    # The embeddings are whole on each rank, and a generator's output head is a matrix of its own even where tied.
-    generates = (config.architectures or ["ForCausalLM"])[0].endswith("ForCausalLM")
-    weights += (1 + generates) * config.vocab_size * config.hidden_size * dtype.itemsize
-    free = max(0, int((plan.memory_gb - plan.reserve_gb) * GIB) - weights)
-    pages = free // (shape.bytes_per_token * page_size)
-    return Capacity(shape.kv_heads, weights, shape.bytes_per_token, pages, *search_pages(plan, page_size))
+def capacity(
+    config: Any,
+    plan: PlanConfig,
+    dtype: torch.dtype,
+    layout: Layout = ONE_PROCESS,
+    page_size: int = 16,
+    kv_dtype: torch.dtype | None = None,
+) -> Capacity:
+    """Takes the model's whole config."""
+    model = Sizes.of(config)
+    layout.check(len(model.layers), model.kv_heads)
+    kv_heads, count = -(-model.kv_heads // layout.shards), len(model.layers)
+    matrix_bytes = 1 if plan.fp8 or getattr(config, "quantization_config", None) else dtype.itemsize
+    # A generator's output head is a matrix of its own even where it is tied.
+    generates = (config.architectures or ["ForCausalLM"])[0].endswith(("ForCausalLM", "Generation", "LMHeadModel"))
 
+    def share(matrix: Matrix) -> float:
+        """Divides attention's matrices by KV heads, and the others evenly, each expert's too."""
+        return kv_heads / model.kv_heads if re.search("attn|attention", matrix.name) else 1 / layout.shards
 
-def projection_weights(config: Any, shape: KVShape, ranks: int) -> int:
-    """In one rank's layers. Norms, biases and scales are too small to count."""
-    heads = shape.kv_heads * config.num_attention_heads // config.num_key_value_heads
-    rows = 2 * (heads + shape.kv_heads) * shape.head_dim + 3 * -(-config.intermediate_size // ranks)
-    return int(shape.layers * rows * config.hidden_size)
+    def layer_bytes(layer: LayerSizes) -> float:
+        whole = layer.parameters - sum(matrix.parameters for matrix in layer.matrices)
+        return whole * dtype.itemsize + matrix_bytes * sum(share(each) * each.parameters for each in layer.matrices)
+
+    def stage(layers: range) -> Capacity:
+        ends = model.embeddings * (layers.start == 0) + model.head * (generates and layers.stop == count)
+        weights = int(ends * dtype.itemsize + sum(layer_bytes(model.layers[index]) for index in layers))
+        token_bytes = KVShape(len(layers), kv_heads, model.head_dim, kv_dtype or dtype).bytes_per_token
+        free = max(0, int((plan.memory_gb - plan.reserve_gb) * GIB) - weights)
+        return Capacity(
+            kv_heads, weights, token_bytes, free // (token_bytes * page_size), *search_pages(plan, page_size)
+        )
+
+    ranges = layout.layer_ranges(count, model.head / model.active_parameters)
+    return min(map(stage, ranges), key=lambda each: (each.pool_pages, -each.weight_bytes))
 
 
 def search_pages(plan: PlanConfig, page_size: int) -> tuple[int, int]:
-    """The peak with sharing and without, of a search whose kept paths share nothing but the prompt."""
+    """Returns the peak with sharing and without, of a search whose kept paths share nothing but the prompt."""
     # Not always at the last depth: a step that starts late in a page has each sibling copy that page.
     depths = range(max(0, plan.depth - page_size), plan.depth)
     shared, unshared = zip(*(_pages_below(plan, depth, page_size) for depth in depths), strict=True)

@@ -58,8 +58,8 @@ class KVConfig:
             raise InputError("kv.bus must be like redis://HOST:PORT, or rediss:// for TLS, or unix:///SOCKET.")
         if "ssl_password=" in (self.bus or ""):
             raise InputError("kv.bus cannot hold an ssl_password, since it would be logged. Use a key that has none.")
-        if self.dtype not in ("auto", "float32", "float16", "bfloat16"):
-            raise InputError(f"kv.dtype must be auto, float32, float16 or bfloat16, not {self.dtype!r}.")
+        if self.dtype not in ("auto", "float32", "float16", "bfloat16", "fp8"):
+            raise InputError(f"kv.dtype must be auto, float32, float16, bfloat16 or fp8, not {self.dtype!r}.")
         if (self.pages or 0) > MAX_PAGES:
             raise InputError(f"kv.pages can be at most {MAX_PAGES}, not {self.pages}.")
 

@@ -93,7 +93,7 @@ class Skeleton:
         for module in within.modules():
             self.compute_buffers(module, device)
             for key, empty in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-                if empty.is_meta:
+                if empty.is_meta and key not in module._non_persistent_buffers_set:
                     value = read(name := self.name(module, key))
                     wanted = torch.float32 if any(part in name for part in exact) else dtype
                     value = value.to(device, wanted if value.is_floating_point() else value.dtype, copy=True)

@@ -30,7 +30,9 @@ from branchwise.engine.runtime.ranks.transfers import RankTransfers
 from branchwise.engine.runtime.requests import Executor
 from branchwise.engine.runtime.runtime import Runtime
 from branchwise.engine.runtime.speculation import Drafter
+from branchwise.kernels import reference
 from branchwise.kernels.backend import select
+from branchwise.kernels.fp8 import E4M3
 
 log = logging.getLogger(__name__)
 
@@ -117,10 +119,11 @@ class ModelConfig(ModelOptions):
         return "bf16_linear" if stored == torch.bfloat16 else "linear"
 
     def kv_shape(self, decoder: Decoder, kv: KVConfig) -> KVShape:
-        """Returns the KV shape and dtype. Only the CPU kernels can store KV narrower than the compute dtype."""
+        """Returns the KV shape and dtype. Beside FP8, only the CPU kernels store KV narrower than they compute."""
         narrows = (decoder.device.type, decoder.dtype) == ("cpu", torch.float32)
         choices = {name: dtype for name, dtype in _DTYPES.items() if dtype == decoder.dtype}
         choices |= {"float16": torch.float16} if narrows else {}
+        choices["fp8"] = E4M3
         if kv.dtype != "auto" and kv.dtype not in choices:
             raise InputError(
                 f"kv.dtype={kv.dtype} does not suit a {self.section} that computes in {next(iter(choices))} on "
@@ -129,8 +132,13 @@ class ModelConfig(ModelOptions):
         default = decoder.dtype if self.precision() == "linear" else torch.float16
         return replace(decoder.kv_shape, dtype=choices.get(kv.dtype, default))
 
-    def decoder(self, source: Model, shard: Shard | None = None, layers: range | None = None) -> Decoder:
-        return source.decoder(self._projections(source, shard), layers)
+    def decoder(
+        self, source: Model, shard: Shard | None = None, layers: range | None = None, kv: KVConfig | None = None
+    ) -> Decoder:
+        projections = self._projections(source, shard)
+        if kv and kv.dtype == "fp8" and projections.device.type == "cpu":  # the CPU kernels read no FP8 pages
+            projections = replace(projections, backend=reference, cache=None)
+        return source.decoder(projections, layers)
 
     def head(self, source: Model) -> Head:
         return source.head(self._projections(source))
@@ -156,7 +164,7 @@ def load_model(model: ModelConfig, kv: KVConfig, layout: Layout = ONE_PROCESS) -
         runtime = _runtime(executor, tiers, min(shard["pages"] for shard in executor.shards), model, kv)
         kv_heads, bits = tuple(shard["kv_heads"] for shard in executor.shards), executor.shards[0]["weight_bits"]
     else:
-        head, decoder = model.head(source), model.decoder(source)
+        head, decoder = model.head(source), model.decoder(source, kv=kv)
         runtime = build_runtime(model, decoder, head, kv, context)
         kv_heads, bits = (decoder.kv_shape.kv_heads,), decoder.weight_bits
     ends = checkpoint.read_end_tokens(model.name, tokenizer)

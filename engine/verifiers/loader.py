@@ -82,7 +82,7 @@ def _load_reward_model(name: str, options: VerifierConfig, card: Card | None) ->
     form = _format(name, source.tensors.config, options.format or (card.format if card else None))
     separator = options.step_separator or (card.step_separator if card else "\n")
     tokenizer = Tokenizer(checkpoint.read_tokenizer(name, source.tensors.config), config.vocab_size)
-    decoder = model.decoder(source)
+    decoder = model.decoder(source, kv=options.kv)
     head = ScoreHead(form, source, tokenizer, decoder.width, decoder.device)
     form.layout(tokenizer, "a", ["a"], separator)  # a tokenizer that does not suit the format is refused now
     verifier = RewardModel(

@@ -2,11 +2,13 @@
 
 import torch
 
-from branchwise.engine.capacity import GIB, capacity
+from branchwise.engine.capacity import capacity
+from branchwise.engine.kv.store import GIB
 from branchwise.engine.models.checkpoint import read_config
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.process.console import print_table
+from branchwise.kernels.fp8 import E4M3
 
 
 def main(invocation: Invocation) -> None:
@@ -16,8 +18,9 @@ def main(invocation: Invocation) -> None:
 
 def _plan(settings: Settings) -> None:
     dtype = torch.bfloat16 if settings.model.dtype == "auto" else getattr(torch, settings.model.dtype)
-    config, ranks, page_size = read_config(settings.model.name), settings.tensor_parallel, settings.kv.page_size
-    found = capacity(config, settings.plan, dtype, ranks, page_size)
+    config, ranks = read_config(settings.model.name, whole=True), settings.layout.ranks
+    page_size, kv_dtype = settings.kv.page_size, E4M3 if settings.kv.dtype == "fp8" else dtype
+    found = capacity(config, settings.plan, dtype, settings.layout, page_size, kv_dtype)
     pool_gib = found.pool_pages * page_size * found.kv_bytes_per_token / GIB
     rows = {
         "KV heads": f"{found.kv_heads}",
@@ -34,4 +37,4 @@ def _plan(settings: Settings) -> None:
         [f"{settings.model_name}, calculated", f"the fullest of {ranks} ranks" if ranks > 1 else ""], rows.items()
     )
     if not found.pool_pages:
-        print("\nThe weights leave no room for KV. Raise tensor_parallel, or set plan.fp8=true.")
+        print("\nThe weights leave no room for KV. Raise tensor_parallel or pipeline_parallel, or set plan.fp8=true.")

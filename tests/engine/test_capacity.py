@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from branchwise.engine import DVTS, Beam, InputError, Strategy
 from branchwise.engine.capacity import PlanConfig, capacity, search_pages
 from branchwise.engine.models.checkpoint import read_config
+from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.flows.cli import main
 from support.fakes import scripted_engine
 
@@ -50,11 +51,27 @@ def test_independent_paths_hold_just_the_planned_pages():
 
 
 def test_llama_70b_has_its_known_size_and_needs_more_than_one_gpu():
-    whole, quarter = (capacity(LLAMA_70B, PlanConfig(), torch.bfloat16, ranks) for ranks in (1, 4))
+    whole, quarter = (capacity(LLAMA_70B, PlanConfig(), torch.bfloat16, Layout(ranks)) for ranks in (1, 4))
     assert (whole.kv_bytes_per_token, quarter.kv_bytes_per_token, whole.pool_pages) == (327_680, 81_920, 0)
     assert whole.weight_bytes == pytest.approx(2 * 70.554e9, rel=1e-4)
     assert capacity(LLAMA_70B, PlanConfig(fp8=True), torch.bfloat16).weight_bytes == pytest.approx(72.65e9, rel=1e-3)
-    assert capacity(LLAMA_70B, PlanConfig(), torch.bfloat16, 3).kv_heads == 3
+    assert capacity(LLAMA_70B, PlanConfig(), torch.bfloat16, Layout(3)).kv_heads == 3
+
+
+def test_the_fullest_stage_and_an_fp8_cache_set_the_pages():
+    plain, fp8 = (
+        capacity(LLAMA_70B, PlanConfig(), torch.bfloat16, Layout(2, 2), kv_dtype=dtype)
+        for dtype in (None, torch.float8_e4m3fn)
+    )
+    assert plain.kv_bytes_per_token == 327_680 * 41 // 80 // 2
+    assert plain.weight_bytes == pytest.approx(2 * (1.0507e9 + 41 * 0.8556e9 / 2), rel=1e-3)
+    assert fp8.pool_pages // 2 == plain.pool_pages
+
+
+def test_mixtral_holds_all_its_experts():
+    whole, half = (capacity(transformers.MixtralConfig(), PlanConfig(), torch.bfloat16, Layout(n)) for n in (1, 2))
+    assert whole.weight_bytes == pytest.approx(2 * 46.703e9, rel=1e-4)
+    assert half.weight_bytes == pytest.approx(whole.weight_bytes / 2, rel=0.01)
 
 
 @pytest.mark.model
@@ -69,6 +86,8 @@ def test_the_command_needs_only_a_config(tmp_path, capsys):
     LLAMA_70B.save_pretrained(tmp_path)
     main(["plan", f"model.name={tmp_path}"])
     assert "Raise tensor_parallel" in capsys.readouterr().out
+    main(["plan", f"model.name={tmp_path}", "pipeline_parallel=2", "kv.dtype=fp8"])
+    assert f"{327_680 * 41 // 80 // 2:,}" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="8 KV heads"):
         main(["plan", f"model.name={tmp_path}", "tensor_parallel=9"])
     with pytest.raises(InputError, match=r"plan\.reserve_gb"):

@@ -45,7 +45,7 @@ class Stage:
         self._peers, _ = distributed.new_subgroups(shards)
         start, end = layers[stage]
         shard = Shard(place, shards, self._reduce) if shards > 1 else None
-        decoder = config.decoder(source, shard, range(start, end))
+        decoder = config.decoder(source, shard, range(start, end), KVConfig(**kv))
         head = config.head(source) if self._rank == self._layout.head_rank else None
         part = f":{place}/{shards}:{start}-{end}"
         self.backbone = build_backbone(config, decoder, KVConfig(**kv), context, part, self._agree)

@@ -105,3 +105,14 @@ def test_a_search_goes_on_while_another_model_loads_and_takes_part_of_its_pool(t
     assert [each.executor.store.keys.shape[1] for each in runtimes] == [160, 160, 50]
     assert result.usage.recomputed_tokens
     assert [step.text for step in result.tree] == [step.text for step in fixed.solve("Why?", Strategy(Beam())).tree]
+
+
+def test_an_fp8_cache_doubles_the_pages_and_survives_copies_and_the_host_tier(tiny):
+    def load(**kv):
+        return Engine.load(ModelConfig(tiny), PROMPT, KVConfig(**kv))
+
+    half, fp8 = (load(memory_gb=2**-10, dtype=dtype) for dtype in ("float16", "fp8"))
+    assert fp8.generator.runtime.cache.pool.size == 2 * half.generator.runtime.cache.pool.size
+    small, strategy = load(pages=16, page_size=4, host_gb=1, dtype="fp8"), Strategy(Beam(), budget=300)
+    assert small.solve("Why?", strategy).responses == fp8.solve("Why?", strategy).responses
+    assert small.generator.runtime.offloader.restored

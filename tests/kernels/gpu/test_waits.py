@@ -46,10 +46,12 @@ def search(tmp_path, monkeypatch):
     monkeypatch.setattr(CheckedBackend, "_choose", lambda self, name, kernel, *_: kernel)
     monkeypatch.setattr(triton.JITFunction, "run", lambda *_, **__: counts.update(["launches"]))
     monkeypatch.setattr(Download, "wait", lambda self, wait=Download.wait: counts.update(["waits"]) or wait(self))
-    folder = save_tiny(tmp_path, head_dim=64)
 
-    def search(searches, sampling, budget, remember=False):
-        engine = Engine.load(ModelConfig(folder, batch_tokens=2048, speculate=False), PROMPT, KVConfig(8192))
+    def search(searches, sampling, budget, remember=False, kv_dtype="auto", **family):
+        folder = save_tiny(tmp_path, head_dim=64, **family)
+        engine = Engine.load(
+            ModelConfig(folder, batch_tokens=2048, speculate=False), PROMPT, KVConfig(8192, dtype=kv_dtype)
+        )
         runtime, ticks = engine.generator.runtime, []
         card = Card("head", "step", "\n", (), generator_fingerprint=engine.generator.fingerprint, layers=(1,))
         head = Head(card, Linear(np.ones(64, np.float32), 0.0))
@@ -93,6 +95,12 @@ def test_a_tick_waits_for_the_device_once(search, searches, sampling, least_rows
     assert max(tick["rows"] for tick in ticks) >= least_rows
     assert [tick["waits"] for tick in ticks] == [int(tick["rows"] > 0) for tick in ticks]
     assert 0 < max(tick["launches"] for tick in ticks) <= 24  # of two layers and the sampler
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])  # one has fused layers, and one transformers' own
+def test_experts_windows_sinks_and_an_fp8_cache_add_no_wait(search, family):
+    ticks = search([BestOfN(2)], Sampling(), 10, kv_dtype="fp8", architecture=family, num_local_experts=4)
+    assert [tick["waits"] for tick in ticks] == [int(tick["rows"] > 0) for tick in ticks]
 
 
 @pytest.mark.parametrize("remember", [False, True], ids=["plain", "keeping every state"])
