@@ -4,12 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 # Two files at a time, since most of a test's time is one core importing.
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
-SIZES ?= 1B 8B
 # -P keeps this folder off the path, where transformers would take kernels/ for a package of its own.
 FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 TRITON_INTERPRET=0 $(GPU_PYTHON) -P
 
-.PHONY: run test test-process lint setup bench gpu-present
-.PHONY: gpu-check gpu-check-tests gpu-check-searches gpu-check-speed gpu-check-attention
+.PHONY: run test test-process lint setup bench gpu-check
 
 # Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100"
 run: .venv/.base
@@ -26,23 +24,9 @@ test-process: .venv/.extras
 bench: .venv/.bench
 	$(BIN)/branchwise bench $(ARGS)
 
-# Installs nothing, so that it runs on a GPU image with no network. Each part is a target too, for a short visit.
-gpu-check: gpu-check-tests gpu-check-searches gpu-check-speed gpu-check-attention
-
-gpu-check-tests: gpu-present
-	$(FROM_SOURCE) -m pytest tests/kernels/gpu/launched $(ARGS)
-
-gpu-check-searches gpu-check-speed: gpu-check-%: gpu-present
-	$(FROM_SOURCE) -m branchwise.engine.benchmark.gpu_check $* $(SIZES)
-
-gpu-check-attention: gpu-present
-	$(FROM_SOURCE) -m branchwise.kernels.gpu.benchmark
-
-gpu-present:
-	@$(FROM_SOURCE) -c 'import sys, torch; torch.cuda.is_available() or sys.exit( \
-		f"gpu-check needs an NVIDIA GPU, and torch {torch.__version__} in {sys.executable} sees none. " \
-		"Name another Python with GPU_PYTHON=..., or test the kernels without a GPU by make test.")'
-	@$(FROM_SOURCE) -c 'import triton; print("Triton", triton.__version__)'
+# Installs nothing, so that it runs on a GPU image with no network. Parts go in ARGS, as in: make gpu-check ARGS=searches
+gpu-check:
+	$(FROM_SOURCE) -m branchwise.engine.benchmark.gpu_check $(ARGS)
 
 lint: .venv/.extras
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Times tree attention beside PyTorch's attention, which is given a contiguous copy of each branch's KV."""
+"""Times tree attention beside itself with no sharing, and beside PyTorch's on a contiguous copy of each branch's KV."""
 
 from collections.abc import Callable
 from itertools import product
@@ -15,7 +15,7 @@ from branchwise.kernels.gpu import attention
 from branchwise.kernels.gpu.probes import require_agreement
 from branchwise.kernels.plan import AttentionPlan, Segment
 
-Timer = Callable[[Callable[[], Tensor]], float]
+Contender = Callable[[], Tensor]
 
 _PAGE_SIZE = 16
 _ROUNDS = 3
@@ -47,8 +47,8 @@ WORKLOADS = [
 ]
 
 
-def contenders(heads: Heads, load: Workload, device: torch.device) -> tuple[Callable[[], Tensor], Callable[[], Tensor]]:
-    """Ours and PyTorch's, on the same random bf16 data. Raises if they disagree."""
+def contenders(heads: Heads, load: Workload, device: torch.device) -> dict[str, Contender]:
+    """Returns the three, on the same random bf16 data. Raises if they disagree."""
     shared, own = load.shared // _PAGE_SIZE, load.own // _PAGE_SIZE
     pages = torch.randperm(shared + load.branches * own).tolist()
     tables = [pages[:shared] + pages[start : start + own] for start in range(shared, len(pages), own)]
@@ -62,29 +62,39 @@ def contenders(heads: Heads, load: Workload, device: torch.device) -> tuple[Call
     ]
     mask = causal_lower_right(load.rows, load.shared + load.own) if load.rows > 1 else None
 
+    copies, columns = [part[plan.tables.flatten()] for part in (keys, values)], shared + own
+    start = load.shared + load.own - load.rows
+    apart = AttentionPlan.of(
+        [Segment(range(at, at + columns), start, load.rows) for at in range(0, len(copies[0]), columns)], device
+    )
+
     def ours() -> Tensor:
         return attention.attend(queries, keys, values, plan)
 
-    def theirs() -> Tensor:
+    def unshared() -> Tensor:
+        return attention.attend(queries, copies[0], copies[1], apart)
+
+    def pytorch() -> Tensor:
         return scaled_dot_product_attention(flat[0], flat[1], flat[2], mask, enable_gqa=True)
 
-    require_agreement([ours()], [theirs().transpose(1, 2).flatten(0, 1)])
-    return ours, theirs
+    require_agreement([ours(), unshared()], [pytorch().transpose(1, 2).flatten(0, 1)] * 2)
+    return {"ours": ours, "no sharing": unshared, "PyTorch": pytorch}
 
 
-def report(models: list[Heads], workloads: list[Workload], device: torch.device, milliseconds: Timer) -> None:
-    print("| Heads | Workload | Branches | Shared tokens | Own tokens | Branchwise, us | PyTorch, us | Speed-up |")
-    print("|---" * 8 + "|")
-    for heads, load in product(models, workloads):
-        pair = contenders(heads, load, device)
-        rounds = [[1000 * milliseconds(contender) for contender in pair] for _ in range(_ROUNDS)]
-        ours, theirs = (median(times) for times in zip(*rounds, strict=True))
-        ratios = [peer / own for own, peer in rounds]
-        ratio = f"{theirs / ours:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = heads.name, *load[:4], f"{ours:.1f}", f"{theirs:.1f}", ratio
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+def measure(heads: Heads, load: Workload, device: torch.device) -> dict[str, float]:
+    """Returns one layer's microseconds, and how many times as long each of the other two takes."""
+    calls = contenders(heads, load, device)
+    rounds = [{name: _microseconds(call) for name, call in calls.items()} for _ in range(_ROUNDS)]
+    ours = median(times["ours"] for times in rounds)
+    stored = 2 * (load.shared + load.branches * load.own) * heads.kv * heads.dim * torch.bfloat16.itemsize
+    ratios = {
+        f"speed-up over {name}": median(times[name] / times["ours"] for times in rounds) for name in list(calls)[1:]
+    }
+    return {"microseconds": ours, "GB/s of distinct KV": stored / ours / 1e3, **ratios}
 
 
-if __name__ == "__main__":
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: one layer's attention in bf16, from a cold L2")
-    report(MODELS, WORKLOADS, torch.device("cuda"), lambda call: do_bench(call, return_mode="median"))
+def _microseconds(call: Contender) -> float:
+    """Times a graph from a cold L2. Launching from Python would take longer than these kernels do."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        call()
+    return 1000 * float(do_bench(graph.replay, return_mode="median"))

@@ -1,1 +1,1 @@
-"""The parts of `make gpu-check` that run whole models. They need no network, Prefect, Hydra or DeepSpeed."""
+"""Checks and times Branchwise on a GPU. It needs only what a PyTorch image has, and no network."""

@@ -1,46 +1,54 @@
-"""`python -m branchwise.engine.benchmark.gpu_check searches|speed SIZE...`. The size `toy` runs on a CPU too."""
+"""Checks and times Branchwise on a GPU. Each part takes minutes, and leaves its results in OUTPUT/PART.json."""
 
 import argparse
+import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 import transformers
 
-from branchwise.engine.benchmark.config import BenchConfig
-from branchwise.engine.benchmark.gpu_check.checkpoints import SHAPES
-from branchwise.engine.benchmark.gpu_check.report import Report
-from branchwise.engine.benchmark.gpu_check.searches import check_searches, save_reward_model
-from branchwise.engine.benchmark.gpu_check.speed import check_speed
-from branchwise.engine.runtime.loader import ModelConfig
-
-_FULL = BenchConfig(branches=(1, 64, 512), new_tokens=128)
-_TOY = BenchConfig(branches=(1, 4), prompt_tokens=32, new_tokens=8, repeats=1)
+from branchwise.engine.benchmark.gpu_check.parts import PARTS, Context
+from branchwise.engine.benchmark.gpu_check.report import MOST_SECONDS, Report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("gpu_check", description=__doc__)
-    parser.add_argument("part", choices=["searches", "speed"])
-    parser.add_argument("sizes", nargs="+", choices=SHAPES)
-    options, report = parser.parse_args(arguments), Report()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-    print(f"{name}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--output", type=Path, default=Path("gpu-check"))
+    parser.add_argument("--toy", action="store_true", help="use tiny models, which run on a CPU too")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"There is no part {min(unknown)}. Choose from {', '.join(PARTS)}.")
+    if not (options.toy or torch.cuda.is_available()):
+        parser.error(f"It needs an NVIDIA GPU, and torch {torch.__version__} in {sys.executable} sees none.")
+    options.output.mkdir(parents=True, exist_ok=True)
+    if len(options.parts) == 1:
+        return _run(options.parts[0], options.output, options.toy)
+    failed = [part for part in options.parts or PARTS if not _passes_in_a_child(part, options.output, options.toy)]
+    print(f"Failed parts: {', '.join(failed)}" if failed else "Every part passed.")
+    return int(bool(failed))
+
+
+def _run(part: str, output: Path, toy: bool) -> int:
+    report, device = Report(output / f"{part}.json"), torch.device("cuda" if torch.cuda.is_available() else "cpu")
     transformers.logging.disable_progress_bar()
-    for size in options.sizes:
-        with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
-            model, toy = ModelConfig(SHAPES[size].save(Path(folder) / "model", device)), size == "toy"
-            torch.cuda.empty_cache()
-            if options.part == "speed":
-                check_speed(report, size, model, _TOY if toy else _FULL)
-            else:
-                reward_model = save_reward_model(SHAPES["toy" if toy else "1B"], Path(folder), device)
-                check_searches(report, size, model, reward_model, budget=256 if toy else 1024)
-    if report.failures:
-        print("Failed:", "; ".join(report.failures))
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as folder:
+        PARTS[part](Context(report, Path(folder), device, toy))
+    report.finish()
     return int(bool(report.failures))
+
+
+def _passes_in_a_child(part: str, output: Path, toy: bool) -> bool:
+    """Runs a part in a process of its own, since a fault that ruins the CUDA context would fail all later checks."""
+    command = [sys.executable, "-P", "-m", __package__, part, "--output", str(output), *["--toy"] * toy]
+    with tempfile.TemporaryDirectory(prefix="branchwise-") as folder, suppress(subprocess.TimeoutExpired):
+        return subprocess.run(command, env=os.environ | {"TMPDIR": folder}, timeout=MOST_SECONDS).returncode == 0
+    return False
 
 
 if __name__ == "__main__":

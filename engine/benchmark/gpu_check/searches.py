@@ -2,17 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import transformers
 
 from branchwise.engine.benchmark.config import BenchConfig
-from branchwise.engine.benchmark.gpu_check.checkpoints import Shape
-from branchwise.engine.benchmark.gpu_check.report import Report, require
+from branchwise.engine.benchmark.gpu_check.report import Figures, require
 from branchwise.engine.benchmark.systems.hf import load_hf
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.engine import Engine
@@ -26,29 +23,15 @@ from branchwise.engine.search.result import Result
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Algorithm
 from branchwise.engine.search.verifier import Confidence, Verifier
+from branchwise.engine.tasks.text import Text
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.head import Head, Linear, choose_layers
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
-from branchwise.engine.verifiers.quantization import quantize
 
 _PROMPT = Prompt(max_step_tokens=32, max_steps=8, max_tokens=160)
 _QUESTIONS = [f"{'Think it over. ' * 8}What is {number} + 3?" for number in range(4)]
 _SMALL_POOL = KVConfig(pages=32, host_gb=1)
 _LOGPROB_ERROR = 0.15  # mean absolute error. Logits spread by 1, and so would the errors of a wrong kernel
-
-
-def check_searches(report: Report, name: str, model: ModelConfig, reward_model: str, budget: int) -> None:
-    for graphs in (False, True) if model.wants_gpu() else (False,):
-        label, model = f"{name}, {'graphed' if graphs else 'eager'}", replace(model, cuda_graphs=graphs)
-        report.check(f"{label}, log-probabilities", partial(_parity, model))
-        report.check(f"{label}, a head", partial(_with_head, model, budget))
-        report.check(f"{label}, an FP8 PRM", partial(_with_reward_model, model, reward_model, budget))
-        report.check(f"{label}, the host tier", partial(_with_host_tier, model, budget))
-
-
-def save_reward_model(shape: Shape, folder: Path, device: torch.device) -> str:
-    quantize(shape.save(folder / "prm", device, transformers.AutoModelForTokenClassification), folder / "fp8")
-    return str(folder / "fp8")
 
 
 @dataclass
@@ -67,9 +50,9 @@ class _Recorder(StopChecker):
 
 
 @torch.inference_mode()
-def _parity(model: ModelConfig) -> str:
+def parity(model: ModelConfig, kv: KVConfig | None = None) -> Figures:
     """Decodes branches of unequal length from one prompt, and compares their log-probabilities with transformers'."""
-    engine = Engine.load(model, _PROMPT, KVConfig(pages=256))
+    engine = Engine.load(model, _PROMPT, kv or KVConfig(pages=256))
     runtime, prompt = engine.generator.runtime, engine.encode(_QUESTIONS[0] * 3)
     checkers = [_Recorder(key, 20 + 4 * key) for key in range(7)]
 
@@ -84,36 +67,35 @@ def _parity(model: ModelConfig) -> str:
         ids = torch.tensor([prompt + tokens[:-1]], device=stock.device)
         theirs = stock(ids, logits_to_keep=len(tokens)).logits[0].float().log_softmax(1).cpu()
         errors += (theirs[range(len(tokens)), tokens] - torch.tensor(logprobs)).abs().tolist()
-    found = f"{np.mean(errors):.4f} from transformers' in the mean, and {max(errors):.4f} at most"
-    require(np.mean(errors) < _LOGPROB_ERROR, found)
-    return found
+    require(np.mean(errors) < _LOGPROB_ERROR, f"The log-probabilities are {np.mean(errors):.3f} from transformers'.")
+    return {"mean error": float(np.mean(errors)), "largest error": max(errors), **_graphs(engine, model)}
 
 
-def _with_head(model: ModelConfig, budget: int) -> str:
+def with_head(model: ModelConfig, budget: int) -> Figures:
     engine = Engine.load(model, _PROMPT)
     generator, width = engine.generator, _executor(engine).decoder.width
     layers = choose_layers(generator, None)
     card = Card("head", "step", "\n", (), generator_fingerprint=generator.fingerprint, layers=layers)
     head = Head(card, Linear(np.random.default_rng(0).normal(0, 1 / width, width).astype(np.float32), 0.0))
-    return _search(engine, [Beam(), Adaptive()], head, budget)
+    return _search(engine, [Beam(), Adaptive()], head, budget) | _graphs(engine, model)
 
 
-def _with_reward_model(model: ModelConfig, reward_model: str, budget: int) -> str:
+def with_reward_model(model: ModelConfig, reward_model: str, budget: int) -> Figures:
     engine = Engine.load(model, _PROMPT)
     verifier = load_verifier(reward_model, VerifierConfig(devices=model.devices, cuda_graphs=model.cuda_graphs))
-    return _search(engine, [MCTS(), BestOfN()], verifier, budget)
+    return _search(engine, [MCTS(), BestOfN()], verifier, budget) | {"pages": engine.generator.runtime.cache.pool.size}
 
 
-def _with_host_tier(model: ModelConfig, budget: int) -> str:
+def with_host_tier(model: ModelConfig, budget: int) -> Figures:
     engine = Engine.load(model, _PROMPT, _SMALL_POOL)
     found, offloader = _search(engine, [Beam()], Confidence(), budget), engine.generator.runtime.offloader
     restored = offloader.restored if offloader else 0
     require(restored, "No page came back from the host tier.")
-    return f"{found}, {restored} tokens restored"
+    return found | {"tokens restored": restored}
 
 
-def _search(engine: Engine, algorithms: Sequence[Algorithm], verifier: Verifier, budget: int) -> str:
-    strategies = [Strategy(algorithm, verifier, budget) for algorithm in algorithms]
+def _search(engine: Engine, algorithms: Sequence[Algorithm], verifier: Verifier, budget: int) -> Figures:
+    strategies = [Strategy(each, verifier, budget, task=Text()) for each in algorithms]  # math needs math-verify
 
     async def together() -> list[Result]:
         return await asyncio.gather(*(engine.search(question, each) for question in _QUESTIONS for each in strategies))
@@ -124,10 +106,14 @@ def _search(engine: Engine, algorithms: Sequence[Algorithm], verifier: Verifier,
         require(len(scores) > 1 and all(0 <= score <= 1 for score in scores), f"The scores are {scores}.")
         require(0 < result.usage.generated_tokens <= budget, f"A budget of {budget} gave {result.usage}.")
     require(engine.generator.runtime.idle, "The searches left pages behind.")
-    graphs = executor.backbone.graphs
-    require(graphs is None or graphs.captured, "No graph was captured.")
-    found = f"{sum(len(result.tree) for result in results)} steps, {executor.rows / executor.passes:.1f} rows a pass"
-    return found + (f", {len(graphs.captured)} graphs" if graphs else "")
+    return {"steps": sum(len(result.tree) for result in results), "rows a pass": executor.rows / executor.passes}
+
+
+def _graphs(engine: Engine, model: ModelConfig) -> Figures:
+    graphs = _executor(engine).backbone.graphs
+    count = sum(graph.checked for graph in graphs.captured.values()) if graphs else 0
+    require(count or not (model.cuda_graphs and model.wants_gpu()), "No graph was used.")
+    return {"graphs": count}
 
 
 def _executor(engine: Engine) -> ModelExecutor:

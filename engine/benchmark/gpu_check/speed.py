@@ -1,83 +1,122 @@
-"""Decode throughput, eager and with CUDA graphs, against the roofline and transformers' continuous batching."""
+"""Decode throughput, as a share of the memory's and the multipliers' limits, and beside vLLM or SGLang."""
 
-from collections.abc import Sequence
-from functools import partial
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from statistics import median
-from typing import Any
 
 import torch
-import transformers
 
-from branchwise.engine.benchmark.config import BenchConfig
-from branchwise.engine.benchmark.gpu_check.report import Report, require
+from branchwise.engine.benchmark.config import BenchConfig, now, spread
+from branchwise.engine.benchmark.gpu_check.report import Figures, Report, require
 from branchwise.engine.benchmark.roofline import Machine
 from branchwise.engine.benchmark.systems.branchwise import Branchwise
-from branchwise.engine.benchmark.systems.hf import load_hf
 from branchwise.engine.generators import load_generator
 from branchwise.engine.kv.store import KVConfig
 from branchwise.engine.models import checkpoint
 from branchwise.engine.runtime.executor import ModelExecutor
-from branchwise.engine.runtime.graphs import Graphs
 from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
+from branchwise.engine.search.generator import Generator
+
+Decode = Callable[[list[int], int, int], int]  # of a prompt, the branches and each one's tokens. It counts what came
 
 _SAMPLING = Sampling()
+_PEER_MEMORY = 0.8  # of the GPU's
 
 
-def check_speed(report: Report, name: str, model: ModelConfig, config: BenchConfig) -> None:
-    prompt = torch.randint(256, (config.prompt_tokens,), generator=torch.manual_seed(0)).tolist()
-    best: dict[int, float] = {}
-    report.check(f"{name}, tokens a second", partial(_ours, model, config, prompt, best))
-    report.check(f"{name}, transformers' continuous batching", partial(_theirs, model, config, prompt, best))
+def check_speed(report: Report, model: Callable[[], ModelConfig], config: BenchConfig) -> None:
+    prompt, tokens = (
+        torch.randint(256, (config.prompt_tokens,), generator=torch.manual_seed(0)).tolist(),
+        config.new_tokens,
+    )
+    rates: dict[int, float] = {}
 
+    @cache
+    def load() -> tuple[Machine, Generator]:
+        pages = (len(prompt) + max(config.branches) * (tokens + 32)) // 16 + 1
+        return Machine.measure(model()), load_generator(model(), KVConfig(pages))
 
-def _ours(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict[int, float]) -> str:
-    """Reports the median over alternating eager and graphed rounds, and records each row count's `best` rate."""
-    tokens, machine, lines = config.new_tokens, Machine.measure(model), []
-    pages = (len(prompt) + max(config.branches) * (tokens + 32)) // 16 + 1
-    generator = load_generator(model, KVConfig(pages))
-    executor, system = generator.runtime.executor, Branchwise(generator, _SAMPLING)
-    assert isinstance(executor, ModelExecutor)
-    modes = {"eager": None} | ({"graphed": Graphs(executor.device)} if model.wants_gpu() else {})
-    system.prefill(prompt)
+    def ours(rows: int) -> Figures:
+        """Takes eager and graphed rounds in turn, after one of each that warms up."""
+        machine, generator = load()
+        executor, system = generator.runtime.executor, Branchwise(generator, _SAMPLING)
+        assert isinstance(executor, ModelExecutor)
+        system.prefill(prompt)
+        graphs, rounds = executor.backbone.graphs, []
+        for mode in [None, graphs] * (1 + config.repeats):
+            executor.backbone.graphs = mode
+            rounds.append(rows * tokens / system.decode(rows, tokens).seconds)
+        rates[rows] = rate = median(rounds[3::2])
+        load_size = generator, checkpoint.read_config(model().name), rows, len(prompt), tokens
+        return spread("tokens a second", rounds[3::2]) | {
+            "with no graphs": median(rounds[2::2]),
+            "share of the memory's limit": rate
+            / replace(machine, flops=math.inf, weight_flops=math.inf).limit(*load_size),
+            "share of the multipliers' limit": rate / replace(machine, bytes_per_second=math.inf).limit(*load_size),
+        }
 
-    def rate(graphs: Graphs | None, rows: int) -> float:
-        executor.backbone.graphs = graphs
-        return rows * tokens / system.decode(rows, tokens).seconds
+    def theirs(name: str) -> Figures:
+        """Times whole calls, after one that leaves the prompt in the peer's prefix cache."""
+        figures = {}
+        with _PEERS[name](model().name, max(config.branches), len(prompt) + tokens + 16) as decode:
+            for rows in config.branches:
+                times = [now()]
+                for _ in range(1 + config.repeats):
+                    require(decode(prompt, rows, tokens) == rows * tokens, f"{name} did not finish.")
+                    times.append(now())
+                figures[f"{rows} branches, tokens a second"] = rate = (
+                    config.repeats * rows * tokens / (times[-1] - times[1])
+                )
+                if rows in rates:
+                    figures[f"{rows} branches, ours over theirs"] = rates[rows] / rate
+        return figures
 
+    report.check(
+        "the machine's limits", lambda: {"GB/s": load()[0].bytes_per_second / 1e9, "TFLOP/s": load()[0].flops / 1e12}
+    )
     for rows in config.branches:
-        _, *rounds = ([rate(graphs, rows) for graphs in modes.values()] for _ in range(1 + config.repeats))
-        limit = machine.limit(generator, checkpoint.read_config(model.name), rows, len(prompt), tokens)
-        for mode, rates in zip(modes, zip(*rounds, strict=True), strict=True):
-            best[rows] = max(best.get(rows, 0), middle := median(rates))
-            figures = f"{middle:,.0f} ({min(rates):,.0f} to {max(rates):,.0f}), {middle / limit:.0%} of the roofline"
-            lines.append(f"{rows} rows, {mode}: {figures}")
-    peaks = f"peaks of {machine.bytes_per_second / 1e9:,.0f} GB/s and {machine.flops / 1e12:,.1f} TFLOP/s"
-    return "\n        ".join([peaks, *lines])
+        report.check(f"{rows} branches", partial(ours, rows))
+    load.cache_clear()
+    if peer := next(filter(find_spec, _PEERS), None):
+        report.check(peer, partial(theirs, peer))
 
 
-def _theirs(model: ModelConfig, config: BenchConfig, prompt: list[int], best: dict[int, float]) -> str:
-    stock, lines = load_hf(model, transformers.AutoModelForCausalLM, config), []
-    options: dict[str, Any] = {"max_new_tokens": config.new_tokens, "eos_token_id": -1, "pad_token_id": 0}
-    options |= {"do_sample": True, "temperature": _SAMPLING.temperature, "top_k": _SAMPLING.top_k or 0}
-    pool: dict[str, Any] = {} if model.wants_gpu() else {"num_blocks": 64, "max_batch_tokens": 256}
-    for rows in config.branches:
-        outputs = stock.generate_batch(
-            [prompt] * rows,
-            transformers.GenerationConfig(**options),
-            continuous_batching_config=transformers.ContinuousBatchingConfig(**pool),
-            record_timestamps=True,
-            progress_bar=False,
-        )
-        times = [output.timestamps for output in outputs.values()]
-        require([len(each) for each in times] == [config.new_tokens] * rows, "transformers did not finish.")
-        rate = steady_rate(times)
-        ratio = f", and ours is {best[rows] / rate:.2f} times that" if rows in best else ""
-        lines.append(f"{rows} rows: {rate:,.0f}{ratio}")
-    return "\n        ".join(["tokens a second, once every prompt has been read", *lines])
+@contextmanager
+def _vllm(folder: str, branches: int, context: int) -> Iterator[Decode]:
+    os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    vllm = import_module("vllm")
+    limits = {"max_num_seqs": branches, "max_model_len": context, "gpu_memory_utilization": _PEER_MEMORY}
+    engine = vllm.LLM(folder, skip_tokenizer_init=True, enable_prefix_caching=True, **limits)
+
+    def decode(prompt: list[int], rows: int, tokens: int) -> int:
+        sampling = {"temperature": _SAMPLING.temperature, "top_k": _SAMPLING.top_k, "ignore_eos": True}
+        options = vllm.SamplingParams(n=rows, max_tokens=tokens, detokenize=False, **sampling)
+        (reply,) = engine.generate([{"prompt_token_ids": prompt}], options, use_tqdm=False)
+        return sum(len(each.token_ids) for each in reply.outputs)
+
+    yield decode
 
 
-def steady_rate(times: Sequence[Sequence[float]]) -> float:
-    """Returns tokens per second after the last request's second token, which excludes prefill and warm-up."""
-    start, end = max(each[1] for each in times), max(each[-1] for each in times)
-    return sum(time > start for each in times for time in each) / (end - start)
+@contextmanager
+def _sglang(folder: str, branches: int, context: int) -> Iterator[Decode]:
+    limits = {"max_running_requests": branches, "context_length": context, "mem_fraction_static": _PEER_MEMORY}
+    engine = import_module("sglang").Engine(model_path=folder, skip_tokenizer_init=True, **limits)
+
+    def decode(prompt: list[int], rows: int, tokens: int) -> int:
+        sampling = {"temperature": _SAMPLING.temperature, "top_k": _SAMPLING.top_k, "ignore_eos": True}
+        replies = engine.generate(input_ids=[prompt] * rows, sampling_params=sampling | {"max_new_tokens": tokens})
+        return sum(reply["meta_info"]["completion_tokens"] for reply in replies)
+
+    try:
+        yield decode
+    finally:
+        engine.shutdown()
+
+
+_PEERS = {"vllm": _vllm, "sglang": _sglang}
