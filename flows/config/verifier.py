@@ -15,6 +15,7 @@ from branchwise.flows.config.validation import validate
 VerifierKind = Literal["none", "confidence", "head", "prm", "orm", "judge", "tests"]
 
 MAX_WORKERS = 64
+_SERVER_KEYS = "url", "api", "served_name"  # of a judge. A user's class may call a server too, so it gets them
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def with_options(section: Mapping[str, Any]) -> dict[str, Any]:
     """Gathers the keys that are not ours under `options`, where there is a `_target_` to take them."""
     if not section.get("_target_"):
         return dict(section)
-    ours = {each.name for each in fields(VerifierSettings)}
+    section = {key: value for key, value in section.items() if value is not None or key not in _SERVER_KEYS}
+    ours = {each.name for each in fields(VerifierSettings)} - set(_SERVER_KEYS)
     options = {key: value for key, value in section.items() if key not in ours} | section.get("options", {})
     return {key: value for key, value in section.items() if key in ours} | {"options": options}
