@@ -7,10 +7,14 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Keeps the garbage collector off the million objects that they make, which live as long as the process."""
-    gc.disable()
+    """Has the garbage collector walk the million objects that they make only once, as they live as long as the process.
+
+    It does not stop, since each job of a sweep leaves a megabyte of garbage when it is composed.
+    """
+    usual = gc.get_threshold()
+    gc.set_threshold(200_000, 1000)
     try:
         yield
     finally:
         gc.freeze()
-        gc.enable()
+        gc.set_threshold(*usual)

@@ -1,5 +1,7 @@
+import gc
 import os
 import re
+import weakref
 from dataclasses import asdict
 from importlib import resources
 
@@ -10,6 +12,7 @@ from branchwise.flows import sweep
 from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.plugins import digest
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.process.imports import importing
 from support.fakes import scripted_engine
 
 CHOICES = [
@@ -196,3 +199,24 @@ def test_a_saved_config_composes_to_itself_and_its_text_stays_text(tmp_path):
 def test_a_sweep_adds_to_a_runs_name_only_the_settings_that_it_lacks():
     jobs = [settings("verifier=none"), settings("verifier=confidence", "seed=1")]
     assert sweep._labels(jobs) == ["#0 seed=0", "#1 seed=1"]
+
+
+def test_a_users_verifier_gets_the_settings_that_name_a_server():
+    target = "branchwise.engine.Confidence"
+    own = settings(f"verifier._target_={target}", "verifier.url=http://localhost:1", "+verifier.api=v2")
+    for each in (own, Settings.parse(asdict(own))):  # as a worker reads it
+        assert each.verifier.own_sections == [{"_target_": target, "url": "http://localhost:1", "api": "v2"}]
+
+
+def test_garbage_made_while_a_command_starts_is_collected():
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    usual = gc.get_threshold()
+    try:
+        with importing():
+            made = [weakref.ref(Cycle()) for _ in range(300_000)]
+    finally:
+        gc.unfreeze()
+    assert (made[0](), gc.get_threshold()) == (None, usual)
