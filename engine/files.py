@@ -7,6 +7,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -70,3 +71,11 @@ def read_document(path: Path, version: int) -> dict[str, Any]:
     if found > version:
         raise InputError(f"{path} has format {found}, and this release reads up to {version}. Upgrade Branchwise.")
     return dict(fields)
+
+
+@cache
+def source_digest() -> str:
+    """Hashes Branchwise's source, to tell apart two states of it that have the same version number."""
+    package = Path(__file__).parents[1]
+    files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
+    return short_digest(b"".join(map(Path.read_bytes, files)))

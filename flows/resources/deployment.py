@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from branchwise.engine.concurrency import run_sync
 from branchwise.engine.credentials import KEY_VARIABLE
 from branchwise.engine.errors import InputError, WorkerError
-from branchwise.engine.files import read_document
+from branchwise.engine.files import read_document, source_digest
 from branchwise.engine.ipc.rpc import DisconnectedError, HungError, RpcChannel
 from branchwise.engine.serving.admin import connected
 from branchwise.engine.serving.config import ServeConfig
@@ -87,7 +87,7 @@ class Deployment:
 
     def require_same_version(self) -> None:
         """A gateway starts its workers from the installed code, so it takes no release once that has changed."""
-        if self.running and self._control().get("version") != gateway.installed_version():
+        if self.running and self._control().get("version") != source_digest():
             raise InputError(
                 f"The gateway at {self.config.url} runs another version of Branchwise. "
                 f"Run `branchwise deploy stop serve.port={self.config.port}` first."

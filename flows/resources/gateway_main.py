@@ -16,7 +16,7 @@ from filelock import FileLock
 from pydantic import validate_call
 
 from branchwise.engine.errors import first_line
-from branchwise.engine.files import short_digest, write_document
+from branchwise.engine.files import source_digest, write_document
 from branchwise.engine.serving.admin import AdminServer
 from branchwise.engine.serving.config import Release, ServeConfig
 from branchwise.engine.serving.gateway import Gateway
@@ -31,13 +31,6 @@ COMMAND = [sys.executable, "-P", "-m", "branchwise.flows.resources.gateway_main"
 FORMAT_VERSION = 1
 # In a deployment's folder: how to reach its control, and a lock that it holds for as long as it lives.
 CONTROL, LOCK = "control.json", "running.lock"
-
-
-def installed_version() -> str:
-    """Returns a digest of the installed source, which also tells apart two checkouts with one version number."""
-    root = Path(__file__).parents[2]
-    files = sorted(path for package in ("engine", "flows") for path in (root / package).rglob("*.py"))
-    return short_digest(b"".join(map(Path.read_bytes, files)))
 
 
 @contextmanager
@@ -58,7 +51,7 @@ async def _serve_one(release: Release, gateway: Gateway, _: Metrics) -> None:
 async def _run_deployment(config: ServeConfig, folder: Path, gateway: Gateway, metrics: Metrics) -> None:
     control = AdminServer(gateway, config, partial(save_releases, folder))
     async with control.listening() as address:
-        write_document(folder / CONTROL, FORMAT_VERSION, address | {"version": installed_version()})
+        write_document(folder / CONTROL, FORMAT_VERSION, address | {"version": source_digest()})
         for step in itertools.count():
             with suppress(TimeoutError):
                 await asyncio.wait_for(control.finished.wait(), _note(control).get("seconds", 1))

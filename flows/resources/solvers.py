@@ -75,10 +75,7 @@ def _own(settings: Settings, problems: Sequence[Problem]) -> Subject:
     contents["plugins"] = plugin_digest(settings, "search", "grader")
     if factors:
         contents["factor_ids"] = ", ".join(factor.identity for factor in factors)
-    setup, uri = (
-        _setup(settings) | contents,
-        stored.uri if stored else None,
-    )
+    setup, uri = _setup(settings) | contents, stored.uri if stored else None
     description = Description(_label(settings, stored), uri, setup, settings.budget, settings.seed)
     return Subject(solver, settings.model_name, description, contents, _warnings(settings), stored)
 

@@ -10,17 +10,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from branchwise import engine
 from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
-from branchwise.engine.files import atomic_write, read_document, short_digest, write_document
+from branchwise.engine.files import atomic_write, read_document, short_digest, source_digest, write_document
 from branchwise.engine.marks import is_decisive
 from branchwise.engine.verifiers.builtin import BUILTIN
 from branchwise.flows.config.compose import to_yaml, versioned
@@ -112,14 +110,6 @@ def _is_decisive(key: str) -> bool:
     return is_decisive(Settings, re.sub(r"^cascade\.stages\.[^.]+\.sections\.", "", key))
 
 
-@cache
-def _code_digest() -> str:
-    """Hashes the source, to tell apart two states of it that have the same version number."""
-    package = Path(engine.__file__).parent.parent
-    files = sorted(file for part in ("kernels", "engine", "flows") for file in (package / part).rglob("*.py"))
-    return short_digest(b"".join(file.read_bytes() for file in files))
-
-
 def folder_for(command: str, settings: Settings) -> Path:
     new = home() / "runs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{uuid.uuid4().hex[:4]}"
     return Path(settings.output or new).expanduser().absolute()
@@ -138,7 +128,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
         run = Run(name, folder, tracker)
         tags = {**settings.tags, **inputs, "command": command, "branchwise_version": version("branchwise")}
         tags = {"mlflow.note.content": _GUIDES.get(command), **origin_tags(), **tags}
-        tags |= {"code_digest": _code_digest(), "prefect_flow_run_id": flow_run_id}
+        tags |= {"code_digest": source_digest(), "prefect_flow_run_id": flow_run_id}
         tags["mlflow.parentRunId"] = parent.run_id if parent else tags.get("mlflow.parentRunId")
         if earlier.get("prefect_flow_run_id"):  # we hold the lock, so its process is gone
             close_flow_run(earlier["prefect_flow_run_id"])
@@ -146,7 +136,7 @@ def open_run(command: str, name: str, settings: Settings, **inputs: str | None) 
             (folder / _SUMMARY).unlink()  # pending for another store, perhaps a mistyped one: publish it here
         # The key is saved before MLflow sees it, so that a kill never leads to a duplicate run.
         state: dict[str, Any] = {"run_key": tracker.key, "prefect_flow_run_id": flow_run_id, "identity": identity}
-        state["code_digest"] = earlier.get("code_digest") if earlier else _code_digest()
+        state["code_digest"] = earlier.get("code_digest") if earlier else source_digest()
         write_document(folder / _STATE, FORMAT_VERSION, {"mlflow_run_id": earlier_id, **state})
         with watched(folder, tracker, flow_run_id):
             tracker.start(
@@ -245,7 +235,7 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any], settings: Settings) 
             f"{folder} holds a run with another {changed}. Repeat its settings and files, or choose another output. "
             f"Its own settings are in {saved}."
         )
-    if state.get("code_digest") != _code_digest() and not (folder / _SUMMARY).exists():
+    if state.get("code_digest") != source_digest() and not (folder / _SUMMARY).exists():
         log.warning("Another version of Branchwise began this run. Its results so far are kept as they are.")
     return state
 

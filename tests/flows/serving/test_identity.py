@@ -87,7 +87,7 @@ def test_overwritten_weights_are_served_by_no_rollback_or_restart_and_a_hung_wor
             main(["deploy", "rollback", port])
 
         with monkeypatch.context() as patch:
-            patch.setattr("branchwise.flows.resources.gateway_main.installed_version", lambda: "a later one")
+            patch.setattr("branchwise.flows.resources.deployment.source_digest", lambda: "a later one")
             for command in (lambda: deploy("upgraded", seed=1), lambda: main(["deploy", "rollback", port])):
                 with pytest.raises(SystemExit, match=r"another version of Branchwise\. Run `branchwise deploy stop"):
                     command()
