@@ -89,13 +89,15 @@ class ChatServer:
     def __init__(self, connection: Connection, name: str) -> None:
         """`name` is what the server calls the model."""
         self._connection, self.url, section = connection, connection.url, connection.endpoint.section
-        self._limit_field, self._takes_tools = "max_tokens", False
+        self._limit_field, self._lowest_limit, self._takes_tools = "max_tokens", 1, False
         try:
             card = self._card(name)
             self._name, self.context = card.id, card.context
             if not self._accepts({}):  # OpenAI's thinking models know only the newer name, and others only the older
                 self._limit_field = "max_completion_tokens"
                 self._probe({})
+            if not self._accepts({self._limit_field: 1}):
+                self._lowest_limit = _PROBE_TOKENS
             hints = self._accepted(_HINTS) | self._accepted(_THINKING_BUDGETS)
             probe = self._probe({key: value for key, value in (_GREEDY | _LOGPROBS).items() if key in hints})
         except UnavailableError as error:
@@ -178,7 +180,7 @@ class ChatServer:
         return self._read(self._connection.probe(_ROUTE, self._body(_PROBE, _PROBE_TOKENS, fields)))
 
     def _body(self, messages: Sequence[Message], most: int, fields: Mapping[str, Any]) -> dict[str, Any]:
-        return {"model": self._name, "messages": messages, self._limit_field: most, **fields}
+        return {"model": self._name, "messages": messages, self._limit_field: max(most, self._lowest_limit), **fields}
 
     def _read(self, document: Any) -> ChatReply:
         return self._connection.parse(ChatReply.of, document, "chat completion with its usage")

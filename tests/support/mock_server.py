@@ -58,6 +58,8 @@ class Mock:
         context = self.card.get("max_model_len", 512)
         if prompt + most * (self.dialect == "sglang") > context:
             return f"This model's maximum context length is {context} tokens."
+        if most < self.card.get("lowest_limit", 0):
+            return "The limit on tokens is below the minimum value."
         if self.dialect != "vllm":
             return None
         if "thinking_token_budget" in body:

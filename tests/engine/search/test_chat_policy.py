@@ -218,3 +218,10 @@ def test_a_cascade_goes_from_an_outcome_model_to_a_second_stage(tmp_path, capsys
     assert "Stage: dear" in output
     assert "51 generated" in output
     assert " 0 scored" not in output
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_a_server_that_takes_no_small_limit_gets_to_the_end_of_the_budget_and_judges(dialect):
+    with serve(["Yes\nAnswer: 1"], dialect, lowest_limit=16) as mock:
+        result = connect(mock).solve("?", Strategy(BestOfN(8), Judge(), budget=33))
+    assert (result.answer, result.usage.generated_tokens) == ("1", 33)
