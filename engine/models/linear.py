@@ -120,9 +120,12 @@ class Projections:
             weight = torch.cat([matrix.take(values) for matrix, (values, _) in stored])
             scale = torch.cat([matrix.take(scales, inputs=False) for matrix, (_, scales) in stored])
         else:
-            weight = torch.cat([matrix.take(self._read(matrix)) for matrix in matrices])
+            parts = [matrix.take(self._read(matrix)) for matrix in matrices]
+            weight = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
             if self.device.type == "cpu" or not parameters.is_fp8(first.name):
-                return getattr(self.backend, precision)(weight.to(self.device, self.dtype), bias), weight.numel()
+                if self.cache is None:  # the CPU kernels pack from any float type, and a wider copy would be the peak
+                    weight = weight.to(self.device, self.dtype, copy=True)
+                return getattr(self.backend, precision)(weight, bias), weight.numel()
             weight, scale = quantize_rows(weight.to(self.device))  # so that it still takes 8 bits on a GPU
         return self.backend.fp8_linear(
             weight.to(self.device), scale.to(self.device, torch.float32), bias

@@ -132,7 +132,8 @@ def _pack(weight: Tensor, elements: Tensor, bias: Tensor | None) -> dict[str, Te
 
 def _pack_int8(weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
     values, scale = int8.quantize_weight(weight)
-    parts = {"scales": scale, "corrections": -ZERO_POINT * values.sum(1, dtype=torch.int32)}
+    sums = torch.cat([rows.sum(1, dtype=torch.int32) for rows in values.split(1024)])  # a sum widens all that it reads
+    parts = {"scales": scale, "corrections": -ZERO_POINT * sums}
     rounding = {name: _padded(part[:, None]).flatten() for name, part in parts.items()}
     return _pack(weight, values.view(torch.int32), bias) | rounding
 
