@@ -67,8 +67,7 @@ def predictions(folder):
 
 
 def pool():
-    (only,) = loading._pools.values()
-    return only
+    return loading._cache["batch workers"][1]
 
 
 def one_is_down():
