@@ -51,7 +51,12 @@ def _project(linear: object, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor
     if isinstance(linear, FP8Linear):
         rounded, step = linear.quantize(x)
         wide = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float32  # unscaled sums overflow fp16
-        out = _grouped_product(rounded.to(wide), linear.weight.to(wide), ends) * step * own(linear.scale)
+        if len(x) < len(ends):  # widens only the experts in use
+            used = own(linear.weight.view(torch.uint8)).view(linear.weight.dtype).unflatten(1, (-1, x.shape[1]))
+            out = (used.to(wide) @ rounded.to(wide)[..., None])[..., 0]
+        else:
+            out = _grouped_product(rounded.to(wide), linear.weight.to(wide), ends)
+        out = out * step * own(linear.scale)
     elif isinstance(linear, int8.Int8Linear):
         rounded, step = int8.quantize_rows(x)
         out = _grouped_product(rounded, linear.weight.values.float(), ends) * step * own(linear.weight.scale)

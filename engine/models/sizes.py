@@ -48,8 +48,8 @@ class Sizes:
             raise checkpoint.refusal(config.name_or_path or "The model", config.model_type, str(error)) from error
         text, names = skeleton.body.config, {module: name for name, module in skeleton.body.named_modules()}
         layers = [_layer_sizes(skeleton, layer, names) for layer in skeleton.layers]
-        heads, latent = text.num_attention_heads, getattr(text, "qk_head_dim", None)  # latent keys are stored expanded
-        kv_heads = getattr(text, "num_key_value_heads", None) or (1 if getattr(text, "multi_query", False) else heads)
+        configs = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+        heads, kv_heads, head_dim = map(max, zip(*map(_attention_shape, configs), strict=True))  # as the pool has it
         return cls(
             layers=layers,
             embeddings=_count(skeleton.body) - sum(layer.parameters for layer in layers),
@@ -57,10 +57,19 @@ class Sizes:
             active_parameters=skeleton.parameters(active=True),
             width=text.hidden_size,
             heads=heads,
-            kv_heads=heads if latent else kv_heads,
-            head_dim=latent or checkpoint.head_dim(text),
+            kv_heads=kv_heads,
+            head_dim=head_dim,
             top_k=skeleton.top_k if skeleton.experts else 0,
         )
+
+
+def _attention_shape(config: Any) -> tuple[int, int, int]:
+    """Returns the query heads, the KV heads and their size. Latent keys are stored expanded."""
+    heads = config.num_attention_heads
+    if latent := getattr(config, "qk_head_dim", None):
+        return heads, heads, latent
+    kv_heads = getattr(config, "num_key_value_heads", None) or (1 if getattr(config, "multi_query", False) else heads)
+    return heads, kv_heads, checkpoint.head_dim(config)
 
 
 def _layer_sizes(skeleton: Any, layer: Any, names: dict[Any, str]) -> LayerSizes:

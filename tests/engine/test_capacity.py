@@ -74,6 +74,11 @@ def test_mixtral_holds_all_its_experts():
     assert half.weight_bytes == pytest.approx(whole.weight_bytes / 2, rel=0.01)
 
 
+def test_layers_that_differ_count_as_the_widest():
+    config = transformers.AutoConfig.for_model("gemma4_text", num_hidden_layers=6, head_dim=64, global_head_dim=128)
+    assert capacity(config, PlanConfig(), torch.bfloat16).kv_bytes_per_token == 2 * 6 * 4 * 128 * 2
+
+
 @pytest.mark.model
 def test_the_planned_bytes_are_those_of_a_loaded_model(smol):
     config, executor = read_config(smol.generator.name), smol.generator.runtime.executor

@@ -89,6 +89,8 @@ class ForestAttention:
         body.config._attn_implementation = _NAME
         for module in body.modules():  # not every layer passes keyword arguments on to its attention
             module.forest_attention = self
+            if hasattr(module, "attn_temperature_tuning"):  # it goes by a token's index in the pack, not its position
+                module.attn_temperature_tuning = False
 
 
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **extra: Any) -> Any:

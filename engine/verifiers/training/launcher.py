@@ -43,7 +43,8 @@ def check_trainable(backbone: str, config: TrainConfig, device: torch.device | N
     if checkpoint.is_quantized(backbone):
         raise InputError(f"{backbone} is quantized, and cannot be trained. Give the original.")
     require_runnable(backbone)
-    _plan(Planner.on(device, Sizes.of(checkpoint.read_config(backbone, whole=True)), config, tokens=0), config)
+    # Of a multimodal model only the text decoder is saved, so that must build by itself.
+    _plan(Planner.on(device, Sizes.of(checkpoint.read_config(backbone)), config, tokens=0), config)
 
 
 def train_reward_model(

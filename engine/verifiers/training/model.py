@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint as recompute
 
 from branchwise.engine.models.parameters import Parameters, read_body
 from branchwise.engine.models.sizes import Sizes
-from branchwise.engine.models.skeleton import find_layers
+from branchwise.engine.models.skeleton import Skeleton, find_layers
 from branchwise.engine.verifiers.calibration import Calibration
 from branchwise.engine.verifiers.training.attention import Forest, ForestAttention
 from branchwise.engine.verifiers.training.packing import Pack
@@ -93,7 +93,8 @@ class TrainableRewardModel(nn.Module):
             {"architectures": [architecture], "num_labels": 2, "dtype": dtype, "classifier_dropout": 0.0}
         )
         body.config.save_pretrained(folder)
-        tensors = body.state_dict(prefix=f"{body.base_model_prefix}.") | score.state_dict(prefix="score.")
+        skeleton = Skeleton(body.config)
+        tensors = body.state_dict(prefix=f"{skeleton.names[skeleton.body]}.") | score.state_dict(prefix="score.")
         save_file(
             {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
         )

@@ -110,10 +110,11 @@ FAMILIES = {
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "embedding_multiplier": 3.0},
     "olmo2": {},
     "gpt2": {"head_dim": ..., "num_key_value_heads": ...},
+    "opt": {"head_dim": ..., "num_key_value_heads": ..., "ffn_dim": 96, "word_embed_proj_dim": 32},
 }
 
 
-@pytest.mark.parametrize(("family", "lora_rank"), [*zip(FAMILIES, [0, 4, 0, 4, 4], strict=True)])
+@pytest.mark.parametrize(("family", "lora_rank"), [*zip(FAMILIES, [0, 4, 0, 4, 4, 4], strict=True)])
 def test_any_decoder_learns_on_packs_and_is_served_with_the_same_scores(tmp_path, family, lora_rank):
     backbone, folder = save_tiny(tmp_path / "backbone", architecture=family, **FAMILIES[family]), tmp_path / "prm"
     (pack,) = packer(load_verifier(save_trl(tmp_path / "layout")).encode).pack(ROWS[:6])

@@ -132,6 +132,12 @@ def test_training_beside_a_gateway_plans_for_the_memory_that_is_free(monkeypatch
     assert late.plan(TrainConfig()) == TrainConfig(lora_rank=16, activation_checkpointing=True)
 
 
+def test_a_backbone_whose_text_decoder_could_not_be_loaded_again_is_refused_before_training(tmp_path):
+    transformers.AutoConfig.for_model("qwen2_5_vl", text_config={"num_hidden_layers": 1}).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="qwen2_5_vl_text"):
+        check_trainable(str(tmp_path), TrainConfig())
+
+
 def test_a_backbone_is_refused_by_its_config_alone(tmp_path):
     QWEN_7B.save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"of a rank's 4\.0, before any activations.*train\.memory_gb"):
