@@ -125,7 +125,7 @@ class ChatServer:
         return await self.complete(messages, most, _GREEDY, {})
 
     async def probability_of_yes(self, messages: Sequence[Message]) -> tuple[float, int]:
-        """Returns it with the tokens that it has cost."""
+        """Returns the probability, and the tokens that asking for it has cost."""
         if self.has_logprobs and not self._always_thinks:
             reply = await self.complete(messages, 1, _NO_THOUGHT | {"temperature": 1.0, "top_logprobs": TOP}, {})
             return probability_of_yes(reply.top, reply.content), reply.prompt_tokens

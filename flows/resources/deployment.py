@@ -34,7 +34,7 @@ _START_SECONDS = 120
 
 @dataclass(frozen=True)
 class Deployment:
-    """There is one for each port."""
+    """The gateway on one port, with its folder of state."""
 
     config: ServeConfig
 
@@ -63,7 +63,7 @@ class Deployment:
             yield
 
     def start(self, temporary: bool = False) -> None:
-        """A gateway with nothing to serve yet, unless one is running. A `temporary` one ends with this process."""
+        """Starts a gateway with nothing to serve, unless one is running. A `temporary` one ends with this process."""
         if self.running:
             return
         listen(self.config).close()
@@ -150,7 +150,7 @@ class Deployment:
 
 @contextmanager
 def temporary(config: ServeConfig) -> Iterator[Deployment]:
-    """On a free port of loopback, so that it disturbs no other."""
+    """Yields a deployment on a free loopback port, which disturbs no other and ends with the block."""
     with create_server(("127.0.0.1", 0)) as free:
         deployment = Deployment(replace(config, host="127.0.0.1", port=free.getsockname()[1]))
     deployment.start(temporary=True)

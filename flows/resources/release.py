@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def make_release(settings: Settings, stored: VerifierRef | None) -> Release:
-    """It names the verifier's folder, so that a worker which starts again gets the same version, with no registry."""
+    """The release names the verifier's folder, so a restarted worker gets the same version without the registry."""
     check_servable(settings)
     for warning in advice(settings):
         log.warning("%s", warning)

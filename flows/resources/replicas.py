@@ -39,7 +39,7 @@ def load_pool(settings: Settings) -> BatchPool:
 
 
 def load_replica(settings: Settings, replica: int) -> Generator:
-    """In a worker. On one machine each replica takes the GPUs after the one before, while Ray shows it only its own."""
+    """Loads a worker's generator. On one machine the replicas take consecutive GPUs. Ray shows each only its own."""
     device, ranks = settings.model.placement()[0], settings.layout.ranks
     if device.type == "cuda" and settings.cluster.kind == "local" and not settings.model.url:
         first, gpus = (device.index or 0) + replica * ranks, torch.cuda.device_count()

@@ -73,7 +73,7 @@ def _handlers(channel: RpcChannel, pulse: Pulse) -> Handlers:
 
 
 def _set_limits(pulse: Pulse, config: Any) -> None:
-    """Only a gateway's workers have any. Those of the newest release apply."""
+    """Sets how long a gateway's worker may be busy before it counts as hung. The newest release decides."""
     pulse.hang_seconds, pulse.load_seconds = config["serve"]["hang_seconds"], config["deploy"]["start_seconds"]
 
 
@@ -90,7 +90,7 @@ def _require_pinned(pins: Pins, key: str, found: str | None, name: str) -> None:
 
 
 def _profile(generator: Generator, config: Any, pins: Pins, remote: Verifier | None) -> Profile:
-    """The configured search, and each built-in one that suits the verifier. A request can only name one of these."""
+    """Builds the searches that a request may name: the configured one, and the built-in ones that suit the verifier."""
     settings, verifier = _settings(config), remote
     if remote is None:
         stored = locate_verifier(settings)

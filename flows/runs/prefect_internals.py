@@ -63,7 +63,7 @@ def _start(login: str) -> servers.Server:
 
 
 def _point_at(login: str, url: str | None = None) -> None:
-    """Sets them for Prefect's own threads too. The login is never stored, and no child process inherits it."""
+    """Gives Prefect's clients the login and the URL, on every thread. No file or child process gets the login."""
     for settings in (get_current_settings(), context.GLOBAL_SETTINGS_CONTEXT.settings):
         settings.api.auth_string, settings.api.url = SecretStr(login), url or settings.api.url
 
