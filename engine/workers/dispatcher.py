@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from branchwise.engine.concurrency import Done, WorkItem
-from branchwise.engine.errors import WorkerError
+from branchwise.engine.errors import UpstreamError, WorkerError
 from branchwise.engine.ipc.rpc import RpcChannel
 from branchwise.engine.workers.pool import WorkerPool, retry
 from branchwise.engine.workers.supervisor import Worker
@@ -70,7 +70,7 @@ class Dispatcher:
         def ended(call: "asyncio.Task[Any]") -> None:
             del self._calls[worker][call]
             error = None if call.cancelled() else call.exception()
-            if lost := isinstance(error, WorkerError):
+            if lost := isinstance(error, WorkerError) and not isinstance(error, UpstreamError):
                 channel.close()  # a worker that has lost a rank would fail every task until it noticed
             if not (call.cancelled() or outcome.done() or (lost and self._copies()[outcome])):
                 if error:

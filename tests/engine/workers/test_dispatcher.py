@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from branchwise.engine.errors import InputError, WorkerError
+from branchwise.engine.errors import InputError, UnavailableError, WorkerError
 from branchwise.engine.ipc.rpc import DisconnectedError
 from branchwise.engine.workers.dispatcher import Dispatcher
 from branchwise.engine.workers.pool import WorkerPool
@@ -77,3 +77,10 @@ def test_a_lost_workers_tasks_are_done_elsewhere():
 def test_a_task_that_cannot_be_done_fails_the_run(options, error, message):
     with pytest.raises(error, match=message):
         share([StandIn(fails_on=[5], **options) for _ in range(2)], 40)
+
+
+def test_no_worker_is_killed_for_an_outside_server_that_is_down():
+    worker = StandIn(fails_on=[5], error=UnavailableError, comes_back=False)
+    with pytest.raises(UnavailableError):
+        share([worker], 40)
+    assert worker.up
