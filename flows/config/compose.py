@@ -189,10 +189,15 @@ def parse_override(text: str) -> Override:
 
 
 def _jobs(overrides: Sequence[str], multirun: bool, source: Source) -> list[list[str]]:
-    """Returns the overrides of each job, as Hydra's own sweeper expands them."""
+    """Returns the overrides of each job.
+
+    Hydra's sweeper gets only the swept ones. Of a key that is given twice it would keep the last value, in the first
+    place, which loses half of a merged section and renumbers the jobs' folders.
+    """
     parsed, count = list(map(parse_override, overrides)), 1
-    for swept in filter(Override.is_sweep_override, parsed):
-        line, key = swept.input_line, swept.get_key_element()
+    sweeps = {each.get_key_element(): each for each in parsed if each.is_sweep_override()}
+    for key, swept in sweeps.items():
+        line = swept.input_line
         if not multirun:
             raise InputError(f"{line} has several values. Add --multirun, or write \"{key}='A, B'\".")
         if swept.is_interval_sweep():
@@ -201,7 +206,8 @@ def _jobs(overrides: Sequence[str], multirun: bool, source: Source) -> list[list
         count *= len(list(islice(swept.sweep_string_iterator(), MAX_JOBS + 1)))
         if not 0 < count <= MAX_JOBS:
             raise InputError(f"A multirun can have at most {MAX_JOBS} jobs." if count else f"{line} has no values.")
-    return BasicSweeper.split_arguments(parsed, None)[0] if multirun else [[str(each.input_line) for each in parsed]]
+    jobs = (dict(zip(sweeps, job, strict=True)) for job in BasicSweeper.split_arguments([*sweeps.values()], None)[0])
+    return [[job[x.get_key_element()] if x.is_sweep_override() else str(x.input_line) for x in parsed] for job in jobs]
 
 
 def plain(config: DictConfig) -> Config:

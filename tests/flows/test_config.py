@@ -123,6 +123,13 @@ def test_a_multirun_gives_each_combination_a_folder():
     assert [(config["seed"], config["output"]) for config in configs] == [(n // 2, f"out/{n}") for n in range(4)]
 
 
+def test_a_key_that_is_given_twice_neither_reorders_a_multirun_nor_loses_a_value():
+    merged = "data.columns={question:q}", "data.columns={answer:a}"
+    configs = compose_all(["budget=48", *merged, "seed=1,2", "budget=96,64"], multirun=True)
+    assert [(config["seed"], config["budget"]) for config in configs] == [(1, 96), (1, 64), (2, 96), (2, 64)]
+    assert configs[0]["data"]["columns"] == {"question": "q", "answer": "a", "id": None}
+
+
 def test_a_multirun_globs_over_a_users_own_presets_too(tmp_path):
     (tmp_path / "prompt").mkdir()
     (tmp_path / "prompt/short_and_mine.yaml").write_text("system: Be brief.")
