@@ -1,6 +1,7 @@
 """The attention pass: paged attention behind transformers' `AttentionInterface`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +20,13 @@ _NAME = "branchwise_pages"
 _UNSUPPORTED = "indices", "block_indices", "position_bias"  # they may act only on sequences longer than the check's
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     size: int
+
+    def __getitem__(self, _: object) -> "Window":
+        """Lets a model slice the rows of its mask."""
+        return self
 
 
 class Call(NamedTuple):

@@ -35,10 +35,11 @@ _SAMPLE = "a b 1"
 def read_config(name: str, whole: bool = False) -> Any:
     """Returns the language model's config, or the `whole` one, in which a multimodal model wraps that."""
     with loading(name):
-        fields, _ = transformers.PreTrainedConfig.get_config_dict(_require_file(base_of(name), "config.json"))
+        fields = json.loads((path := _require_file(base_of(name), "config.json")).read_bytes())
         if (kind := str(fields.get("model_type"))) not in transformers.CONFIG_MAPPING:
             raise refusal(name, kind, f"transformers {transformers.__version__} does not define it")
-        config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+        config.name_or_path = ""  # a model is the same in any folder
     if quantization := fields.get("quantization_config"):
         method = quantization.get("format") or quantization.get("quant_method")
         if method != "float-quantized" and quantization.get("quant_method") != "fp8":
@@ -98,6 +99,8 @@ def context_length(name: str, config: Any, wanted: int | None, setting: str = "m
         elif rope["rope_type"] == "longrope":  # past this it changes every angle, which would invalidate cached keys
             longest = original
     longest = min(longest, getattr(config, "attention_chunk_size", None) or longest)  # one chunk is plain attention
+    if getattr(config, "attn_temperature_tuning", False):  # `Skeleton` leaves out this scale, which is 1 until here
+        longest = min(longest, config.floor_scale - 1)
     if wanted and wanted > longest:
         log.warning("%s=%d is over the %d tokens that %s can take, so it is lowered.", setting, wanted, longest, name)
     return int(min(wanted or longest, longest))

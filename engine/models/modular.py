@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from branchwise.engine.errors import InputError, UnsupportedModelError
@@ -20,6 +22,7 @@ from branchwise.engine.models.attention import PagedAttention
 from branchwise.engine.models.decoder import Decoder, Stage
 from branchwise.engine.models.linear import Cut, Matrix, Projections
 from branchwise.engine.models.skeleton import Skeleton, is_linear, replace_forward
+from branchwise.kernels.backend import Linear
 from branchwise.kernels.plan import AttentionPlan
 
 
@@ -40,9 +43,17 @@ class ModularDecoder(Decoder):
                 _swap_experts(skeleton, module, source)
         _swap_embeddings(skeleton, source)
         skeleton.fill(self._body, source.parameters.get, self.device, self.dtype)
+        if (self.device.type, self.dtype) == ("cpu", torch.float32):
+            for module in (router for index in stage.layers for router in skeleton.routers(skeleton.layers[index])):
+                _steady_router(module, source)
         self._attention = PagedAttention(self._body, self.backend, source.shard)
         zero = torch.zeros(1, dtype=torch.int64, device=self.device)
-        self.width, self.stream_width = self._run(zero, zero).shape[1], self._body.config.hidden_size
+        try:
+            self.width, self.stream_width = self._run(zero, zero).shape[1], self._body.config.hidden_size
+        except KeyError as error:
+            if self._hooks.whole:
+                raise
+            raise InputError("This model's layers share keys and values. Set pipeline_parallel to 1.") from error
         if not (calls := self._attention.calls):
             raise UnsupportedModelError("its attention does not go through transformers' AttentionInterface")
         self.heads, kv_heads, head_dim = map(max, zip(*calls, strict=True))
@@ -139,7 +150,7 @@ def _swap_embeddings(skeleton: Skeleton, source: Projections) -> None:
         module.weight = nn.Parameter(table[tokens.flatten()].to(source.dtype), False)
         return torch.arange(tokens.numel(), device=tokens.device).view_as(tokens)
 
-    embeddings.weight, embeddings.padding_idx = nn.Parameter(table[:1].to(source.dtype), False), None
+    embeddings.weight, embeddings.padding_idx = nn.Parameter(table[:1].to(source.dtype, copy=True), False), None
     embeddings.register_forward_pre_hook(gather)
 
 
@@ -155,6 +166,31 @@ def _swap_linear(skeleton: Skeleton, module: Any, source: Projections) -> None:
         return (shard.gather(result, cut.start, size) if shard and cut else result).view(*x.shape[:-1], -1)
 
     replace_forward(module, forward, source.device, source.dtype)
+
+
+class _Product(TorchFunctionMode):
+    """Sends any `functional.linear` with one weight to our own linear layer."""
+
+    def __init__(self, weight: Tensor, linear: Linear) -> None:
+        self._weight, self._linear = weight, linear
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.linear or kwargs or args[1] is not self._weight:
+            return func(*args, **kwargs or {})
+        x, bias = args[0], args[2] if len(args) > 2 else None
+        result = self._linear(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        return result if bias is None else result + bias
+
+
+def _steady_router(module: Any, source: Projections) -> None:
+    """Keeps a batch's size from changing the last bits of a router's scores, as it does in torch's product."""
+    mode, original = _Product(module.weight, source.backend.linear(module.weight.data, None)), copy.copy(module)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return original.forward(*args, **kwargs)
+
+    module.forward = forward
 
 
 def _swap_experts(skeleton: Skeleton, module: Any, source: Projections) -> None:

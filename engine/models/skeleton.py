@@ -35,11 +35,15 @@ class Skeleton:
                 self.model: Any = found[0].from_config(copy.deepcopy(config), dtype=torch.float32, **options).eval()
         except Exception as error:  # a model's constructor can raise anything
             raise UnsupportedModelError(f"transformers cannot build it ({first_line(error)})") from error
+        self.model.to("meta")  # the context misses some constructors, and `fill` would never read their parameters
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self.body: Any = _find_body(self.model)
         self.layers = find_layers(self.body)
         self.head = [part for part in self.model.children() if self.body not in part.modules()]
         self.experts: list[Any] = [module for module in self.layers.modules() if hasattr(module, "is_concatenated")]
+        for module in self.layers.modules():
+            if hasattr(module, "attn_temperature_tuning"):  # it counts a pass's rows. The context ends before it acts
+                module.attn_temperature_tuning = False  # type: ignore[assignment]
         # Nearly all recurrent layers start with a convolution. The parity check finds the others.
         if any(isinstance(module, nn.Conv1d) for module in self.layers.modules()):
             raise UnsupportedModelError("it has recurrent layers, whose state cannot be shared in pages")
@@ -53,6 +57,14 @@ class Skeleton:
             children = list(parent.children())
             if not any(child in self.experts for child in children):
                 yield from filter(is_linear, children)
+
+    def routers(self, within: nn.Module) -> Iterator[Any]:
+        """Yields the modules beside experts that hold a matrix."""
+        for parent in within.modules():
+            if any(child in self.experts for child in parent.children()):
+                yield from (
+                    each for each in parent.children() if getattr(getattr(each, "weight", None), "ndim", 0) == 2
+                )
 
     def parameters(self, active: bool) -> int:
         """Counts the body's parameters and an untied head's. Of the experts, only those a token uses are `active`."""
@@ -108,14 +120,22 @@ class Skeleton:
         empty = {key: each for key, each in buffers if each.is_meta and key in module._non_persistent_buffers_set}
         for key, buffer in empty.items():
             setattr(module, key, torch.zeros_like(buffer, device=device))
-        if empty:
-            self.body._init_weights(module)
+        if empty:  # `_init_weights` would draw the module's parameters too, so it gets a copy whose own are empty
+            stand_in: Any = copy.copy(module)
+            stand_in._parameters = {
+                key: each if each is None else each.to("meta") for key, each in module._parameters.items()
+            }
+            self.body._init_weights(stand_in)
 
     @cached_property
     def top_k(self) -> int:
         config = self.body.config
-        routers = (getattr(module, "top_k", None) for module in self.layers.modules())
-        return int(next(filter(None, routers), None) or config.num_experts_per_tok)
+        holders = *self.layers.modules(), config
+        names = "top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k"
+        stated = (vars(holder).get(name) for holder in holders for name in names)
+        if not (count := next(filter(None, stated), None)):
+            raise UnsupportedModelError("it does not say how many experts a token uses")
+        return int(count)
 
 
 @dataclass

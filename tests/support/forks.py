@@ -8,7 +8,7 @@ from branchwise.engine.models.model import Model
 from branchwise.kernels.plan import AttentionPlan, Segment
 
 TOKENS = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
-TOKENS[1, :32] = TOKENS[0, :32]
+TOKENS[1, :32], TOKENS[:, 34] = TOKENS[0, :32], 0
 
 
 @torch.inference_mode()

@@ -28,6 +28,19 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope
 ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ALTERNATING = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 NO_GROUPS = {"head_dim": ..., "num_key_value_heads": ...}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": 6,
+    "global_head_dim": 32,
+    "layer_types": 2 * ALTERNATING["layer_types"],
+    "vocab_size_per_layer_input": 272,
+    "hidden_size_per_layer_input": 8,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 FUSED = {
     "olmo2": {},
     "granitemoe": EXPERTS | MULTIPLIERS,
@@ -39,6 +52,8 @@ OTHERS = {
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "head_dim": 96},
     "gemma3_text": ALTERNATING,
     "gpt_oss": EXPERTS | ALTERNATING,
+    "gemma4_text": GEMMA_4,
+    "diffllama": {},
     "gpt2": NO_GROUPS,
     "deepseek_v3": LATENT | ROUTED | NO_GROUPS | {"num_key_value_heads": 4, "first_k_dense_replace": 1},
     "qwen2_moe": SMALL_EXPERTS | ALTERNATING | {"shared_expert_intermediate_size": 32, "use_sliding_window": True},
@@ -143,6 +158,28 @@ def test_two_shards_each_hold_half_and_give_the_whole_models_states(family, name
         for kv_heads, states in threads.map(run, range(2)):
             assert 2 * kv_heads == whole.kv_shape.kv_heads
             torch.testing.assert_close(states, forked_states(whole)[0], atol=1e-4, rtol=0)
+
+
+def test_layers_that_share_keys_cannot_be_in_different_stages(family):
+    folder, _ = family("gemma4_text")
+    with pytest.raises(InputError, match="pipeline_parallel"):
+        settings(folder).decoder(Model.open(folder), layers=range(2, 4))
+
+
+def test_a_scale_that_counts_rows_ends_the_context_and_does_not_act_on_a_batch(tmp_path):
+    plain = tiny_model("llama4_text", **EXPERTS, intermediate_size_mlp=96, floor_scale=14, no_rope_layers=[0, 1])
+    folder = save_tiny(tmp_path, plain)
+    assert tiny_engine(folder).generator.context == 13
+    for layer in plain.model.layers:
+        layer.self_attn.attn_temperature_tuning = False
+    assert_matches(folder, plain)
+
+
+@torch.inference_mode()
+def test_a_routers_scores_do_not_depend_on_the_batch(tmp_path):
+    folder = save_tiny(tmp_path, architecture="gpt_oss", **EXPERTS, hidden_size=1024)
+    router, rows = settings(folder).decoder(Model.open(folder))._body.layers[0].mlp.router, torch.randn(9, 1024)
+    assert torch.equal(router(rows)[0], torch.cat([router(row)[0] for row in rows.split(1)]))
 
 
 def test_a_decoder_is_freed_without_waiting_for_the_garbage_collector(family):

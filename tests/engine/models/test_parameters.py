@@ -22,9 +22,18 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize("case", ["tied, with a head of its own", "tied, under lm_head alone", "a stale index"])
+@pytest.mark.parametrize(
+    "case", ["tied, with a head of its own", "tied, under lm_head alone", "a stale index", "Ministral"]
+)
 def test_an_odd_checkpoint_loads_as_in_transformers(tmp_path, case):
     save_tiny(tmp_path)
+    if case == "Ministral":  # which calls itself a Mistral, all of whose layers would slide
+        edit(
+            tmp_path / "config.json",
+            model_type="mistral",
+            sliding_window=6,
+            layer_types=["full_attention", "sliding_attention"],
+        )
     edit(tmp_path / "config.json", tie_word_embeddings=case.startswith("tied"))
     tensors = load_file(weights := tmp_path / "model.safetensors")
     if "alone" in case:
