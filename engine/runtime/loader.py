@@ -243,4 +243,4 @@ def _bus_name(model: ModelConfig) -> str:
         from branchwise.kernels.cpu.dot_tiles import BF16_PRODUCTS
 
         rounding = "bf16-products" if BF16_PRODUCTS else rounding
-    return f"{model_identity(model.name)}:{rounding}"
+    return f"{model_identity(model.name)}:{rounding}:{model.placement()[1]}"
