@@ -86,6 +86,7 @@ class ForestAttention:
     forest: Forest
 
     def __init__(self, body: Any) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and every pack has its own
         body.config._attn_implementation = _NAME
         for module in body.modules():  # not every layer passes keyword arguments on to its attention
             module.forest_attention = self

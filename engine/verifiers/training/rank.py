@@ -22,7 +22,6 @@ def train(folder: Path) -> None:
     config, device = job.config, take_device(torch.device(job.device), rank)
     bfloat16 = config.uses_bfloat16(device.type == "cuda")
 
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new length, and every pack has its own
     torch.manual_seed(job.seed % 2**32)
     scorer = TrainableRewardModel(job.backbone, config.lora_rank, bfloat16, bool(config.activation_checkpointing))
     with Journal(folder / PACKS) as packs:

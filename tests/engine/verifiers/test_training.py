@@ -127,6 +127,7 @@ def test_any_decoder_learns_on_packs_and_is_served_with_the_same_scores(tmp_path
         losses[-1].backward()
         optimizer.step()
     assert losses[-1] < losses[0]
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
     assert all(weight.grad.any() for weight in weights.values())
 
     exact = TrainableRewardModel(backbone, lora_rank, bfloat16=False)
