@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from branchwise.engine.benchmark.gpu_check import parts
 from branchwise.engine.benchmark.gpu_check.__main__ import main
@@ -30,8 +31,10 @@ def test_each_part_passes(tmp_path, monkeypatch, part, count):
     monkeypatch.setattr(
         parts, "FAMILIES", {name: parts.FAMILIES[name] for name in ("Granite 3.1 MoE", "Gemma 2", "gpt-oss")}
     )
+    torch.backends.cuda.enable_cudnn_sdp(True)
     status, checks = run(tmp_path, part)
     assert (status, [check["fault"] for check in checks]) == (0, [None] * count)
+    assert torch.backends.cuda.cudnn_sdp_enabled() == (part != "training")
 
 
 def test_the_searches_need_nothing_that_a_bare_gpu_image_lacks(tmp_path):
