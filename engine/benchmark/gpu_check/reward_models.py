@@ -38,7 +38,6 @@ def fp8_scores(original: str, rounded: str) -> Figures:
 
 def train(backbone: str, lora_rank: int, device: torch.device, tokens: int) -> Figures:
     """Takes steps on packs that each have a new length, and compares the peak memory with the calculated one."""
-    torch.backends.cuda.enable_cudnn_sdp(False)  # as a training rank does
     config = TrainConfig(lora_rank=lora_rank, activation_checkpointing=True, precision="bfloat16")
     scorer = TrainableRewardModel(backbone, lora_rank, bfloat16=True, checkpointing=True).to(device)
     weights = [weight for weight in scorer.parameters() if weight.requires_grad]
