@@ -19,6 +19,7 @@ from torch import Tensor
 from branchwise.engine.runtime.batch import Integers, pack
 from branchwise.engine.runtime.executor import DeviceExecutor
 from branchwise.engine.runtime.ranks.client import Ranks
+from branchwise.engine.runtime.ranks.group import require_package
 from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.engine.runtime.ranks.micro_batches import split
 from branchwise.engine.runtime.ranks.wire import decode, encode
@@ -66,6 +67,8 @@ class RanksExecutor(DeviceExecutor):
 
     def __init__(self, layout: Layout, job: Mapping[str, Any], on_gpu: bool) -> None:
         super().__init__()
+        if layout.shards > 1:
+            require_package("deepspeed", "tensor_parallel")
         self._layout, self._group = layout, Ranks(layout.ranks)
         self.ranks, self.close = self._group.processes, self._group.close
         self.overlaps = on_gpu or layout.stages > 1

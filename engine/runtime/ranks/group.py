@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed
@@ -58,10 +59,24 @@ def death_of(rank: int, status: int, folder: Path) -> WorkerError:
     return WorkerError(f"Rank {rank} ended with status {status}." + (f" Its log ends:\n{tail}" if tail else ""))
 
 
-def join(gpu: int | None) -> None:
-    """Joins the process group: with NCCL on `gpu`, or with gloo if that is None."""
-    backend = "gloo" if gpu is None else "nccl"
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
-    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
-    distributed.init_process_group(backend, os.environ["BRANCHWISE_RENDEZVOUS"], **place)  # type: ignore[arg-type]
+def join(first: torch.device) -> torch.device:
+    """Joins the process group, with gloo or NCCL, and returns this rank's device. Rank 0 has the `first`."""
+    rank, device = int(os.environ["RANK"]), first
+    if first.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", (first.index or 0) + rank))
+    backend, store = "nccl" if first.type == "cuda" else "gloo", os.environ["BRANCHWISE_RENDEZVOUS"]
+    distributed.init_process_group(backend, store, rank=rank, world_size=int(os.environ["WORLD_SIZE"]))
+    return device
+
+
+def start_deepspeed(device: torch.device) -> Any:
+    """Returns `deepspeed.comm`. Nothing may import DeepSpeed sooner, since it would take a GPU if it saw one."""
+    os.environ["DS_ACCELERATOR"] = device.type
+    if device.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(device.index)
+    import deepspeed
+
+    if device.type == "cpu":  # this op needs a compiler, and spins for ever when a peer dies. Gloo notices at once
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(distributed.get_backend())
+    return deepspeed.comm

@@ -18,7 +18,7 @@ from branchwise.engine.models.model import Model
 from branchwise.engine.runtime.batch import Batch
 from branchwise.engine.runtime.executor import ModelExecutor
 from branchwise.engine.runtime.loader import ModelConfig, build_backbone
-from branchwise.engine.runtime.ranks.group import join
+from branchwise.engine.runtime.ranks.group import join, start_deepspeed
 from branchwise.engine.runtime.ranks.layout import Layout
 from branchwise.engine.runtime.ranks.wire import decode, encode
 from branchwise.engine.runtime.requests import PoolMemory, State
@@ -34,14 +34,13 @@ class Stage:
 
     def load(self, layout: Any, model: Any, kv: Any, context: int, layers: Sequence[tuple[int, int]]) -> dict[str, Any]:
         self._layout, self._rank, config = Layout(**layout), int(os.environ["RANK"]), ModelConfig(**model)
-        shards, first = self._layout.shards, config.placement()[0]
-        stage, place = divmod(self._rank, shards)
-        gpu = (first.index or 0) + self._rank if first.type == "cuda" else None
-        config, source = replace(config, devices="cpu" if gpu is None else f"cuda:{gpu}"), Model.open(config.name)
-        self._device, self._sends = config.placement()[0], deque[Any]()
-        self._seconds = self._reduce_seconds = 0.0
+        stage, place = divmod(self._rank, shards := self._layout.shards)
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # it would query events that a CUDA graph has captured
-        join(gpu)
+        self._device, self._sends = join(config.placement()[0]), deque[Any]()
+        if shards > 1:
+            self._deepspeed = start_deepspeed(self._device)
+        config, source = replace(config, devices=str(self._device)), Model.open(config.name)
+        self._seconds = self._reduce_seconds = 0.0
         self._peers, _ = distributed.new_subgroups(shards)
         start, end = layers[stage]
         shard = Shard(place, shards, self._reduce) if shards > 1 else None
@@ -99,7 +98,7 @@ class Stage:
 
     def _reduce(self, tensor: Tensor) -> None:
         start = time.perf_counter()
-        distributed.all_reduce(tensor, group=self._peers)
+        self._deepspeed.all_reduce(tensor, group=self._peers)
         self._reduce_seconds += time.perf_counter() - start  # on a GPU, only the time to queue it
 
     def _agree(self, verdict: bool) -> bool:
