@@ -7,7 +7,7 @@
 #   model.url=http://localhost:8080/v1  a server that runs the model in our place
 #   data.path=problems.csv              your problems
 #   data.limit=100                      how many of them to use
-#   task=code                           math, choice, label, text or code, if it is detected wrongly
+#   task=code                           math, choice, label, text, code or calls, if it is detected wrongly
 #   prompt=thinking                     a preset in conf/prompt
 #   prompt.system='Be brief.'           the system prompt
 #   prompt.max_tokens=1024              the longest solution
@@ -218,7 +218,7 @@ deploy:
   on_promotion: false # scheduled retraining deploys what it promotes
   start_seconds: 1800 # that a release may take to load
 
-workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, interference, replicas, bus
+workload: decode # or long-prefix, solve, search, memory, bookkeeping, host, rounding, gateway, interference, replicas, bus, features
 bench:
   peers: null # of llama.cpp and transformers. null: those that can run
   ik_llama_cpp: null # its program llama-batched-bench, as one more peer of decode and long-prefix
