@@ -129,7 +129,7 @@ class Conversation:
 
     @property
     def functions(self) -> list[Json]:
-        """The definitions of those that the reply may call."""
+        """The definitions of the functions that the reply may call."""
         functions, choice = [tool["function"] for tool in self.tools], self.tool_choice
         if isinstance(choice, str):
             return [] if choice == "none" else functions

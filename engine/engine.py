@@ -71,7 +71,7 @@ class Engine:
         return Tree(policy, prompt, strategy, question, public, self.history)
 
     def decided(self, strategy: Strategy) -> "tuple[Engine, Strategy]":
-        """Returns both with the task and the prompt that they leave open. Refuses a verifier trained under others."""
+        """Fills in the task and the prompt where they are unset. Refuses a verifier that was trained under others."""
         trained = strategy.verifier.trained_under if strategy.verifier else ()
         if strategy.task is UNDECIDED:
             strategy = replace(

@@ -71,7 +71,7 @@ class Generator(ABC):
         """Does the slow part of `open_policy` ahead of it, so that a caller can use a thread."""
 
     def check_template_arguments(self, arguments: Mapping[str, Any]) -> None:  # noqa: B027
-        """Refuses those that the chat template is known not to read."""
+        """Refuses arguments that the chat template is known not to read."""
 
     @abstractmethod
     def adapt(self, prompt: Prompt) -> Prompt:

@@ -20,7 +20,7 @@ async def sample_up_to(tree: Tree, n: int) -> None:
 
 
 def choices(tree: Tree, chosen: Node, query: Query, generator: Generator) -> list[Solution]:
-    """Returns `n` of them. If the search has found fewer, as a greedy one does, they repeat."""
+    """Returns `n` solutions. If the search has found fewer, as a greedy one does, they repeat."""
     others = [node for node in _distinct(tree) if node.reply != chosen.reply] if query.n > 1 else []
     solutions = []
     for node in [chosen, *others[: query.n - 1]]:
@@ -55,7 +55,7 @@ def _solution(node: Node, raw: bool, prompt: Prompt) -> Solution:
 
 
 def _logprobs(node: Node, solution: Solution, tokenizer: Tokenizer) -> list[Logprob]:
-    """Returns those of the tokens that have a part in the solution's text."""
+    """Returns the log-probabilities of the tokens that make up the solution's text."""
 
     def described(token: int, logprob: float) -> Alternative:
         spelling = tokenizer.token_bytes(token)

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Has the garbage collector walk the million objects that they make only once, as they live as long as the process.
+    """Spares the garbage collector from walking, again and again, the million lasting objects that libraries make.
 
-    It does not stop, since each job of a sweep leaves a megabyte of garbage when it is composed.
+    It still collects now and then, since each job of a sweep leaves a megabyte of garbage when it is composed.
     """
     usual = gc.get_threshold()
     gc.set_threshold(200_000, 1000)

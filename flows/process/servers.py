@@ -60,7 +60,7 @@ class Server:
     log: Path | None
 
     def wait(self) -> None:
-        """Returns when it answers."""
+        """Waits until the server answers."""
         try:
             with closing(HTTPConnection(self.host, self.port, timeout=_START_SECONDS)) as probe:
                 probe.request("GET", self.program.health)  # it waits in the socket's backlog

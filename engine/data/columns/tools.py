@@ -48,7 +48,7 @@ def read_conversation(row: Row, columns: Columns, template: str | None) -> tuple
 
 
 def read_gold_calls(row: Row, column: str | None) -> Cell:
-    """Returns them as a JSON list, which is empty where the right reply calls nothing."""
+    """Returns the gold calls as a JSON list, which is empty where the right reply calls nothing."""
     names, messages = _messages(row, None)
     if not column and messages and messages[-1]["role"] == "assistant" and not find(row, "calls", read=_as_gold):
         return Cell(names[0], _as_gold(row, Cell(names[0], messages[-1])))

@@ -27,7 +27,7 @@ def is_placeholder(answer: str) -> bool:
 
 
 def newest_feedback(record: Path) -> dict[str, Any]:
-    """Returns its row, which has the `task` and the `prompt` that were served, unless the record is an early one.
+    """Returns the last row of feedback. It has the served `task` and `prompt`, unless an earlier release wrote it.
 
     If any request had tools, the prompt takes conversations, so that a head reads each one as it was served.
     """

@@ -105,7 +105,7 @@ AttentionMaskInterface.register(_NAME, window_of)
 
 
 def _stores_scores(options: AttentionOptions) -> bool:
-    """Says whether it needs what PyTorch's fused attention lacks."""
+    """Says whether the options need what PyTorch's fused attention lacks."""
     return bool(options.soft_cap) or options.sinks is not None
 
 
