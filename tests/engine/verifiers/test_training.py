@@ -248,8 +248,10 @@ def test_two_ranks_of_zero_3_with_bf16_lora_offload_and_checkpointing_resume_to_
 def test_a_loss_that_turns_nan_is_reported(tmp_path):
     weights = load_file(path := f"{save_tiny(tmp_path / 'backbone')}/model.safetensors")
     save_file(weights | {"model.norm.weight": torch.full((64,), torch.nan)}, path)
-    with pytest.raises(InputError, match="NaN at step 1"):
+    with pytest.raises(InputError, match="checkpoint is damaged"):
         train(str(tmp_path / "backbone"), tmp_path / "work")
+    with pytest.raises(InputError, match="loss turned NaN at step"):
+        train(save_tiny(tmp_path / "sound"), tmp_path / "diverging", learning_rate=1e30)
 
 
 @pytest.mark.parametrize(("problems", "size"), [(10, 64), (400, 125), (4000, 512)])
