@@ -12,7 +12,7 @@ from torch import Tensor
 
 from branchwise.engine.kv import TreeCache
 from branchwise.engine.kv.store import KVShape, KVStore
-from branchwise.engine.models.decoder import Decoder
+from branchwise.engine.models.decoder import Decoder, Stage
 from branchwise.engine.models.tokenizer import Tokenizer
 from branchwise.engine.runtime.backbone import Backbone
 from branchwise.engine.runtime.executor import ModelExecutor
@@ -32,6 +32,7 @@ class NullModel:
     tokenizer: Tokenizer
     ends: range  # a solution ends at one of these positions, chosen uniformly
     device = torch.device("cpu")
+    stage = Stage((0,), last=True)
     share_cores = nullcontext
 
     @property

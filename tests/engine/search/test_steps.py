@@ -42,7 +42,7 @@ def test_a_childs_ids_extend_its_parents_when_the_separator_is_fused_and_the_tem
     assert len(written) == 6  # ".\n" and "\nT" are one token each
     script = iter([*written, tokenizer.hf.eos_token_id])
     engine.generator.runtime.executor.sample = lambda states, *_: (
-        lambda: ([next(script) for _ in states], [0.0] * len(states))
+        lambda: ([next(script) for _ in states], [0.0] * len(states), [()] * len(states))
     )
 
     async def grow():

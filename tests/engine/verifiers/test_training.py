@@ -251,7 +251,7 @@ def test_a_loss_that_turns_nan_is_reported(tmp_path):
     with pytest.raises(InputError, match="checkpoint is damaged"):
         train(str(tmp_path / "backbone"), tmp_path / "work")
     with pytest.raises(InputError, match="loss turned NaN at step"):
-        train(save_tiny(tmp_path / "sound"), tmp_path / "diverging", learning_rate=1e30)
+        train(save_tiny(tmp_path / "sound"), tmp_path / "diverging", learning_rate=3e37)
 
 
 @pytest.mark.parametrize(("problems", "size"), [(10, 64), (400, 125), (4000, 512)])

@@ -93,7 +93,7 @@ def test_two_ray_nodes_give_the_predictions_and_labels_of_one_process_also_when_
     node, search = ray.add_node(), ["search=beam", "data.limit=60", "concurrency=2"]
     run("evaluate", "warm", *search, *ray.overrides)  # or the first worker to load its kernels may do it all
     run("evaluate", "both", *search, *ray.overrides)
-    assert loading._generator.cache_info().currsize == 0
+    assert "generator" not in loading._cache
     assert len({worker.node for worker in pool().workers}) == 2
     pids = [worker.pid for worker in pool().workers]
     with killing_midway(node, tmp_path / "killed/progress.db"):

@@ -1,4 +1,5 @@
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -52,8 +53,8 @@ def test_local_replicas_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 6)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(models, "cached", lambda role, key, load: load())
-    monkeypatch.setattr(models, "load_generator", lambda model, *_: model.devices)
+    monkeypatch.setattr(models, "load_generator", lambda model, *_: Mock(devices=model.devices))
     settings = parse("model.devices=cuda:1", "tensor_parallel=2", "replicas=3")
-    assert [replicas.load_replica(settings, replica) for replica in range(2)] == ["cuda:1", "cuda:3"]
+    assert [replicas.load_replica(settings, replica).devices for replica in range(2)] == ["cuda:1", "cuda:3"]
     with pytest.raises(InputError, match="up to cuda:6, and this machine has 6"):
         replicas.load_replica(settings, 2)
