@@ -10,5 +10,6 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     # `from branchwise.engine import kv` asks here first, and submodules are the lower-case names.
     if name[0].isupper() or name in ("__all__", "load_verifier", "split_calls"):
-        return getattr(import_module("branchwise.engine.api"), name)
+        tasks = import_module("branchwise.engine.tasks.api")
+        return getattr(tasks if name in tasks.__all__ else import_module("branchwise.engine.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

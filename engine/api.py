@@ -26,14 +26,7 @@ from branchwise.engine.search.result import Result, Step, Usage
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.search.verifier import Confidence, Verifier
-from branchwise.engine.tasks.auto import Auto
-from branchwise.engine.tasks.calls import Calls
-from branchwise.engine.tasks.choice import Choice
-from branchwise.engine.tasks.code import Code
-from branchwise.engine.tasks.label import Label
-from branchwise.engine.tasks.math import Math
-from branchwise.engine.tasks.task import Cue, Task
-from branchwise.engine.tasks.text import Text
+from branchwise.engine.tasks.api import Auto, Calls, Choice, Code, Cue, Label, Math, Task, Text
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.loader import VerifierConfig, load_verifier
 from branchwise.engine.verifiers.product import Product

@@ -33,6 +33,7 @@ def test_help_and_the_engine_import_no_orchestration(tiny):
     program = f"""
 import sys
 import branchwise.flows.cli.app
+from branchwise.engine import Choice, Task  # as `grade` finds its task
 assert not {{"torch", "hydra"}} & set(sys.modules)
 from branchwise.engine import Engine, Greedy, Prompt, Strategy
 assert Engine.load({tiny!r}, Prompt()).solve("Why?", Strategy(Greedy(), budget=5)).usage.generated_tokens == 5
