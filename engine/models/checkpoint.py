@@ -131,7 +131,8 @@ def read_tokenizer(name: str, config: Any = None) -> Any:
 def _round_trips(tokenizer: Any) -> bool:
     if not hasattr(tokenizer, "backend_tokenizer"):  # as with mistral-common, which cannot encode a control token
         return False
-    return bool(tokenizer.decode(tokenizer.encode(_SAMPLE, add_special_tokens=False)).strip() == _SAMPLE)
+    tokens = tokenizer.encode(_SAMPLE, add_special_tokens=False)
+    return bool(tokenizer.decode(tokens, clean_up_tokenization_spaces=False).strip() == _SAMPLE)
 
 
 def read_generation_config(name: str) -> dict[str, Any]:
