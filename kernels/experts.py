@@ -63,7 +63,8 @@ def _project(linear: object, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor
     else:
         assert isinstance(linear, PlainLinear)
         out = _grouped_product(x, linear.weight, ends)
-    return out.to(x.dtype) if linear.bias is None else out.to(x.dtype) + own(linear.bias)
+    result: Tensor = out.to(x.dtype)
+    return result if linear.bias is None else result + own(linear.bias)
 
 
 def _grouped_product(x: Tensor, stacked: Tensor, ends: Tensor) -> Tensor:
