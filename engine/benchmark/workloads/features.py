@@ -121,6 +121,7 @@ class _User:
     def _start(self, name: str, arguments: list[str]) -> subprocess.Popen[bytes]:
         state = {"BRANCHWISE_HOME": "home", "XDG_CACHE_HOME": "cache", "PREFECT_HOME": "prefect"}
         own = self._environment | {variable: str(self._folder / name / each) for variable, each in state.items()}
+        (self._folder / name).mkdir(exist_ok=True)
         with (self._folder / "log").open("wb") as log:
             command = [sys.executable, "-P", *arguments]
             return subprocess.Popen(command, cwd=self._folder, env=own, stdout=subprocess.PIPE, stderr=log)
