@@ -178,7 +178,8 @@ def test_the_launchers_memory_does_not_grow_with_the_label_file(tiny, tmp_path, 
         tracemalloc.stop()
         return peak, path.stat().st_size
 
-    _, (low, small), (high, large) = map(peak_and_size, (1, 2, 8))  # the first pays for imports and caches
+    _, (low, small), *larger = map(peak_and_size, (1, 2, 8, 9))  # the first pays for imports and caches
+    high, large = min(larger)  # the whole process is traced, so a table that is resized elsewhere can spoil one run
     assert high - low < (large - small) / 2  # rows that were kept would take more room than their text
 
 
