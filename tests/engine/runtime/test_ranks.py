@@ -130,7 +130,7 @@ def test_two_stages_of_two_ranks_equal_one_process_with_offloading_and_a_hung_ra
     assert runtime.offloader.restored > 0
 
     runtime.clear()
-    parts = {":".join(key.decode().split(":")[4:6]) for key in bus.client.scan_iter()}
+    parts = {":".join(key.decode().split(":")[5:7]) for key in bus.client.scan_iter()}
     assert parts == {"0/2:0-1", "1/2:0-1", "0/2:1-2", "1/2:1-2"}
     restored = runtime.offloader.restored
     engine.solve(QUESTION, Strategy(BestOfN(1), budget=8))
