@@ -1,6 +1,7 @@
 """Fits a head. Value labels give it one output, and step labels two: a solution's value and a step's soundness."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby, islice
 from tempfile import TemporaryFile
 
@@ -15,7 +16,7 @@ from branchwise.engine.verifiers.head import Head, Tap, encode, encode_step
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.survey import within
 from branchwise.engine.verifiers.offline import replay
-from branchwise.engine.verifiers.ridge import Ridge
+from branchwise.engine.verifiers.ridge import Fit, Ridge
 
 _FOLDS = 5
 _LAST_STEP_WEIGHT = 4.0  # votes are weighted by the last value
@@ -23,9 +24,21 @@ _CENTERING = 0.5  # this share of a problem's mean value is taken out: the job i
 _REPLAY_ROWS = 256
 
 
-def train_head(
+@dataclass(frozen=True)
+class CrossFit:
+    """A head, and the heads of its cross-validation, which score its training problems fairly."""
+
+    head: Head
+    _by_family: Mapping[str, Head]
+
+    def without(self, question: str) -> Head:
+        """Returns a head that was not trained on the question's family."""
+        return self._by_family.get(family(question), self.head)
+
+
+def cross_fit(
     labels: LabelSource, card: Card, engine: Engine, soft: bool = True, progress: Progress = no_progress
-) -> Head:
+) -> CrossFit:
     """Trains on the families in `card.trained_on`."""
     rows, stepwise = within(labels, frozenset(card.trained_on)), card.label_kind == "step"
     fold_of = {key: index % _FOLDS for index, key in enumerate(card.trained_on)}
@@ -41,7 +54,9 @@ def train_head(
             for ridge, table in (value, values), (soundness, steps):
                 if table:
                     ridge.add(np.stack(table), fold_of[family(question)])
-        return Head(card, value.fit(), soundness.fit() if stepwise else None)
+        fits: list[Fit] = [value.fit(), soundness.fit()] if stepwise else [value.fit()]
+    heads = [Head(card, *(fit.without.get(fold, fit.whole) for fit in fits)) for fold in range(_FOLDS)]
+    return CrossFit(Head(card, *(fit.whole for fit in fits)), {key: heads[fold] for key, fold in fold_of.items()})
 
 
 def _encoded(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import scipy
@@ -13,6 +13,11 @@ from branchwise.engine.verifiers.head import Linear
 
 _PENALTIES = (0.05, 0.15, 0.5, 1.5, 5.0)
 _BATCH_ROWS = 512  # added to the sums at once, since each addition rewrites all of them
+
+
+class Fit(NamedTuple):
+    whole: Linear
+    without: dict[int, Linear]  # by fold: the fit on the other folds
 
 
 class Ridge:
@@ -34,7 +39,7 @@ class Ridge:
         self._folds.append(fold)
         np.save(self._spool, table)
 
-    def fit(self) -> Linear:
+    def fit(self) -> Fit:
         for fold in list(self._pending):
             self._sum_up(fold)
         if len(self._moments) < 2:
@@ -45,8 +50,12 @@ class Ridge:
         calibrations = [calibrate(column, targets) for column in log_odds.T]
         best = min(range(len(_PENALTIES)), key=lambda index: calibrations[index].loss)
         slope, shift, _ = calibrations[best]
-        fit = self._fits(total, [_PENALTIES[best]])[:, 0] * slope
-        return Linear(fit[1:].astype(np.float32), float(np.float32(fit[0] + shift)))
+
+        def calibrated(fit: Array) -> Linear:
+            return Linear((slope * fit[1:]).astype(np.float32), float(np.float32(slope * fit[0] + shift)))
+
+        whole = calibrated(self._fits(total, [_PENALTIES[best]])[:, 0])
+        return Fit(whole, {fold: calibrated(own[:, best]) for fold, own in fits.items()})
 
     def _sum_up(self, fold: int) -> None:
         rows = np.stack(self._pending.pop(fold))

@@ -16,7 +16,7 @@ from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.verifiers.card import Card, Kind
 from branchwise.engine.verifiers.gate import Verdict, judge
 from branchwise.engine.verifiers.head import choose_layers
-from branchwise.engine.verifiers.head_training import train_head
+from branchwise.engine.verifiers.head_training import cross_fit
 from branchwise.engine.verifiers.holdout import unseen
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.reading import read_labels
@@ -151,7 +151,7 @@ def train(run: Run, settings: Settings, inputs: _Inputs, labels: LabelSource, tr
             engine = load_engine(settings)
             generator, layers = engine.generator, choose_layers(engine.generator, settings.train.layers)
             card = replace(card, generator=generator.name, generator_fingerprint=generator.fingerprint, layers=layers)
-            train_head(labels, card, engine, settings.train.soft, progress).save(model)
+            cross_fit(labels, card, engine, settings.train.soft, progress).head.save(model)
         else:
 
             def on_step(step: int, steps: int, losses: dict[str, float]) -> None:

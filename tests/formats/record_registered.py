@@ -23,7 +23,7 @@ prepare_environment()
 from branchwise.engine import Engine, Prompt  # noqa: E402
 from branchwise.engine.problem import family  # noqa: E402
 from branchwise.engine.verifiers.card import Card  # noqa: E402
-from branchwise.engine.verifiers.head_training import train_head  # noqa: E402
+from branchwise.engine.verifiers.head_training import cross_fit  # noqa: E402
 from branchwise.engine.verifiers.offline import score_solutions  # noqa: E402
 from branchwise.flows.tracking.connection import store_folder  # noqa: E402
 from branchwise.flows.tracking.pyfunc import write_flavor  # noqa: E402
@@ -34,7 +34,7 @@ from support.waiting import free_port  # noqa: E402
 engine, rows = Engine.load("./generator", Prompt()), learnable(12, 2)
 families = tuple(sorted({family(row.question) for row in rows}))
 card = Card("head", "step", "\n", families, None, "./generator", engine.generator.fingerprint, (1,))
-(head := train_head(rows.__iter__, card, engine)).save(Path("head"))
+(head := cross_fit(rows.__iter__, card, engine).head).save(Path("head"))
 write_flavor(Path("model"), Path("head"), {"model": {"name": "./generator"}, "prompt": {}})
 shutil.copytree("head", "model", dirs_exist_ok=True)
 # MLflow notes where the script lay, and loads it by its name alone.

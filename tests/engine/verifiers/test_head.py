@@ -12,7 +12,7 @@ from branchwise.engine.search.runtime_policy import handle_of
 from branchwise.engine.verifiers.card import Card
 from branchwise.engine.verifiers.gate import judge
 from branchwise.engine.verifiers.head import Head, Linear, Tap, encode
-from branchwise.engine.verifiers.head_training import train_head
+from branchwise.engine.verifiers.head_training import cross_fit
 from branchwise.engine.verifiers.labels.labelled import Labelled
 from branchwise.engine.verifiers.labels.methods import Labelling, label_problem
 from branchwise.engine.verifiers.labels.sampling import labelling_strategy
@@ -28,7 +28,7 @@ def card_for(engine, rows=(), layers=(1,)):
 
 
 def judged(engine, rows):
-    head, gate = train_head(lambda: iter(rows), card_for(engine, rows), engine), learnable(30, seed=1, start=100)
+    head, gate = cross_fit(lambda: iter(rows), card_for(engine, rows), engine).head, learnable(30, seed=1, start=100)
     return head, measure(gate, score_solutions(head, engine, gate), Math())
 
 
@@ -57,11 +57,25 @@ def test_a_head_learns_is_calibrated_and_survives_saving(tiny, tmp_path):
     assert score_solutions(load_verifier(tmp_path / "head"), engine, rows) == score_solutions(head, engine, rows)
 
 
+def test_a_training_problem_is_scored_by_a_head_that_never_saw_it(tiny):
+    engine, rows = tiny_engine(tiny), learnable(12)
+    asked = rows[0].question
+    swapped = [replace(row, steps=row.steps[::-1]) if row.question == asked else row for row in rows]
+    first, second = (cross_fit(side.__iter__, card_for(engine, rows), engine) for side in (rows, swapped))
+
+    def direction(head):
+        return head.step.weight / np.linalg.norm(head.step.weight)
+
+    assert direction(first.without(asked)) == pytest.approx(direction(second.without(asked)), abs=1e-4)
+    assert direction(first.head) != pytest.approx(direction(second.head), abs=1e-4)
+    assert first.without("Something new?") is first.head
+
+
 def test_unlabelled_steps_do_not_count_in_the_fit(tiny):
     engine, rows = tiny_engine(tiny), learnable(12)
     padded = [replace(row, steps=(*row.steps, "zz"), labels=(*row.labels, None)) for row in rows]
     other = [replace(row, steps=(*row.steps[:-1], "aaaa")) for row in padded]
-    first, second = (train_head(side.__iter__, card_for(engine, rows), engine) for side in (padded, other))
+    first, second = (cross_fit(side.__iter__, card_for(engine, rows), engine).head for side in (padded, other))
     np.testing.assert_allclose(first.step.weight, second.step.weight, atol=1e-5)
 
 
@@ -75,7 +89,7 @@ def test_step_labels_give_a_head_that_blames_the_step_and_votes_by_the_outcome(t
         return Labelled(f"Why {'ab' * number}?", steps, (True, not slip, None if slip else True), correct=right)
 
     rows = [solution(number) for number in range(12) for _ in range(8)]
-    train_head(rows.__iter__, card_for(engine, rows), engine).save(tmp_path / "head")
+    cross_fit(rows.__iter__, card_for(engine, rows), engine).head.save(tmp_path / "head")
     for row, scored in zip(rows, score_solutions(load_verifier(tmp_path / "head"), engine, rows), strict=True):
         assert [score > 0.5 for score in scored.step_scores[:2]] == list(row.labels[:2])
         assert (scored.score > 0.5) == row.correct
@@ -83,7 +97,7 @@ def test_step_labels_give_a_head_that_blames_the_step_and_votes_by_the_outcome(t
 
 def test_value_labels_give_one_output(tiny, tmp_path):
     engine, rows = tiny_engine(tiny), [replace(row, kind="value") for row in learnable(12)]
-    train_head(rows.__iter__, replace(card_for(engine, rows), label_kind="value"), engine).save(tmp_path / "head")
+    cross_fit(rows.__iter__, replace(card_for(engine, rows), label_kind="value"), engine).head.save(tmp_path / "head")
     head = load_verifier(tmp_path / "head")
     assert (head.card.outputs, head.step) == (1, None)
 

@@ -17,7 +17,7 @@ def test_the_fit_is_least_squares_with_a_penalty_and_ignores_constant_features(b
     fitter = ridge.Ridge(io.BytesIO(), centering=0)
     for number, table in enumerate(np.split(np.column_stack([np.ones(200), features, constants, targets]), 50)):
         fitter.add(table, number % 5)
-    found = fitter.fit().weight
+    found = fitter.fit().whole.weight
 
     rows = np.vstack([features - features.mean(0), np.diag(features.std(0) * np.sqrt(0.5 * 200))])
     expected = np.linalg.lstsq(rows, np.concatenate([targets - targets.mean(), np.zeros(6)]), rcond=None)[0]
