@@ -11,6 +11,7 @@ from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.evaluation.report import REPORT, Source, chart, paired, write_report
 from branchwise.engine.evaluation.run import PREDICTIONS
 from branchwise.flows import evaluate
+from branchwise.flows.config.reference import short_name
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.runs.prefect_api import run_flow, stage
 from branchwise.flows.runs.run import Run, fingerprint, nested_in, open_run
@@ -27,7 +28,7 @@ def sweep_flow(settings: Callable[[], Sequence[Settings]]) -> Run:
     output = first.output and str(Path(first.output).parent)
     numbered = all(job.output == (output and str(Path(output, str(number)))) for number, job in enumerate(jobs))
     own = replace(first, output=output if numbered else None, experiment=first.experiment or "branchwise-evaluate")
-    name = f"sweep of {len(jobs)}, {first.model_name} on {first.data.name}"
+    name = _name([job.model.name for job in jobs], [job.data.name for job in jobs])
     with open_run("sweep", name, own, jobs=fingerprint(*jobs)) as run:
         parts: dict[int, Run] = {}
         names, seen = _labels(jobs), evaluate.trained_on_by_any(jobs)
@@ -48,9 +49,11 @@ def driven_sweep_flow(settings: Settings, drive: Callable[[Run], None]) -> Run:
     if settings.output and _trials(Path(settings.output).expanduser()):
         raise InputError(f"{settings.output} holds another sweep, and a sweeper starts afresh. Choose another output.")
     own = replace(settings, experiment=settings.experiment or "branchwise-evaluate")
-    with open_run("sweep", f"sweep, {own.model_name} on {own.data.name}", own) as run:
+    with open_run("sweep", f"sweep on {own.data.name}", own) as run:
         drive(run)
-        publish(run, [each.folder for each in _trials(run.folder)], own.choose)
+        trials = _trials(run.folder)
+        name = own.run_name or _name([each.identity["model"]["name"] for each in trials], [own.data.name])
+        publish(replace(run, name=name), [each.folder for each in trials], own.choose)
     return run
 
 
@@ -68,6 +71,12 @@ def _trials(sweep: Path) -> list[Run]:
     return [
         run for folder in sorted(folders, key=lambda path: (len(str(path)), path)) if (run := Run.at(folder)).finished
     ]
+
+
+def _name(models: Sequence[str], data: Sequence[str]) -> str:
+    """Names a sweep, given the model of each job and the data sets."""
+    names = map(short_name, dict.fromkeys(models))
+    return f"sweep of {len(models)}, {', '.join(names)} on {', '.join(dict.fromkeys(data))}"
 
 
 def _labels(jobs: Sequence[Settings]) -> list[str]:

@@ -81,6 +81,11 @@ class Run:
     def summary(self) -> dict[str, Any]:
         return read_document(self.folder / _SUMMARY, FORMAT_VERSION)
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The command, and the settings and digests that decide its results."""
+        return dict(read_document(self.folder / _STATE, FORMAT_VERSION)["identity"])
+
     def finish(self, summary: Mapping[str, Any]) -> None:
         """Writes the summary, which marks the folder as finished, once everything is in MLflow or its outbox."""
         self.tracker.log_metrics(summary)

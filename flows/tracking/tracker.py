@@ -34,7 +34,7 @@ _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _DATABASES = "sqlite", "postgresql", "mysql", "mssql"
 _KEY_TAG = "run_key"
 MAX_TABLE_ROWS = 10_000
-_MAX_NAME_LENGTH = 500
+_MAX_NAME_LENGTH, _MAX_RUN_NAME_LENGTH = 500, 250
 _MAX_PARAM_LENGTH = 6000  # MLflow's limit; config.yaml has the whole value
 _SLOW_BYTES_A_SECOND = 5_000_000
 
@@ -62,6 +62,7 @@ class Tracker:
     ) -> None:
         """Finds the run if it exists already, by its key or by `earlier_id`, and creates it otherwise."""
         params = {key: value[:_MAX_PARAM_LENGTH] for key, value in flatten(config)}
+        name = name[:_MAX_RUN_NAME_LENGTH]  # a sweep names all its models
         fields = {"experiment": experiment, "name": name, "tags": dict(tags), "params": params, "earlier": earlier_id}
         try:
             outbox.send(Call(self.key, "start", {**fields, "time": _now()}), strict=True)

@@ -102,6 +102,7 @@ def test_optuna_maximizes_accuracy_over_nested_runs(run, tmp_path, capsys, monke
     assert found["best_params"]["search.margin"] in {float(each.data.params["search.margin"]) for each in trials}
     assert found["best_value"] == max(each["accuracy"] for each in summary["evaluations"])
     assert [study.direction.name for study in studies] == ["MAXIMIZE"]
+    assert "<title>sweep of 3, " in (tmp_path / "out/report.html").read_text()
     assert summary["best"] is None  # a random model does not beat the constant answer
     assert "branchwise deploy" not in capsys.readouterr().out
     with pytest.raises(SystemExit, match="holds another sweep"):

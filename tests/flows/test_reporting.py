@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -34,10 +35,12 @@ def test_an_evaluation_that_is_resumed_has_its_report_and_each_trace_once(run, t
     )
 
 
-def test_a_sweep_reports_its_runs_in_their_order(run, tmp_path):
-    run("evaluate", "out", "-m", "search=best_of_n", "search.n=1,2")
+def test_a_sweep_reports_its_runs_in_their_order_under_a_title_that_names_every_model(run, tiny, tmp_path):
+    models = [shutil.copytree(tiny, tmp_path / name) for name in ("one", "two")]
+    run("evaluate", "out", "-m", f"model.name={models[0]},{models[1]}", "search=best_of_n", "search.n=1,2")
     settings = [each["settings"] for each in reported(tmp_path / "out")]
-    assert settings == ["budget 48, n=1, seed 0", "budget 48, n=2, seed 0"]
+    assert settings == ["budget 48, n=1, seed 0", "budget 48, n=2, seed 0"] * 2
+    assert "<title>sweep of 4, one, two on builtin</title>" in (tmp_path / "out/report.html").read_text()
 
 
 def test_a_pipeline_reports_against_majority_voting(run, tmp_path):

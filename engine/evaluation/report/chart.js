@@ -73,7 +73,8 @@
       { class: "point", transform: `translate(${left} ${top})`, tabindex: 0, role: "img", "aria-label": label },
       svg("circle", { class: "halo", r: 11 }), marker(index));
     const show = () => {
-      tip.replaceChildren(html("b", { class: "text" }, series.label), ...lines.map((line) => html("div", {}, line)));
+      tip.replaceChildren(html("b", {}, html("bdi", {}, ...words(series.label))),
+        ...lines.map((line) => html("div", {}, line)));
       tip.hidden = false;
       const fits = left + 16 + tip.offsetWidth <= chart.clientWidth;
       tip.style.left = `${Math.max(0, fits ? left + 16 : left - 16 - tip.offsetWidth)}px`;
@@ -109,7 +110,7 @@
 
   data.series.forEach((series, index) => {
     const button = html("button", { type: "button", "aria-pressed": true },
-      symbol(index, series.points.length > 1), html("bdi", {}, series.label));
+      symbol(index, series.points.length > 1), html("bdi", {}, ...words(series.label)));
     button.addEventListener("click", () => {
       if (!hidden.delete(index)) hidden.add(index);
       button.setAttribute("aria-pressed", !hidden.has(index));

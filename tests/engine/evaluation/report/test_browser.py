@@ -168,6 +168,29 @@ def test_it_follows_the_colour_scheme_and_fits_a_phone(show, runs):
     assert grounds[0] > 200 > 50 > grounds[1]
 
 
+@pytest.mark.parametrize("width", [380, 1200])
+def test_no_label_wraps_inside_a_word(show, tmp_path, width):
+    models = "HuggingFaceTB/SmolLM2-360M-Instruct", "allenai/OLMo-2-0425-1B-Instruct"
+    runs = [searched(tmp_path / str(n), setup={"model.name": name}, flops=6e9) for n, name in enumerate(models)]
+    title = "sweep of 4, smollm2-360m, olmo-2-0425-1b, granite-3.1-1b-a400m, smollm3-3b on gsm8k"
+    page = show(runs, title, viewport={"width": width, "height": 900})
+    page.locator(".point").first.focus()
+    lines = page.locator("h1, #legend, #tip, #results th").evaluate_all(
+        """all => all.flatMap(element => {
+            const found = [], texts = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range();
+            while (texts.nextNode()) for (const word of texts.currentNode.data.matchAll(/[^\\s=/]+/g)) {
+                range.setStart(texts.currentNode, word.index);
+                range.setEnd(texts.currentNode, word.index + word[0].length);
+                found.push([word[0], range.getClientRects().length]);
+            }
+            return found;
+        })"""
+    )
+    assert ["SmolLM2-360M-Instruct", 1] in lines
+    assert [word for word, count in lines if count > 1] == []
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
 def test_it_says_what_it_left_out(show, beam, monkeypatch):
     monkeypatch.setattr(sample, "MAX_PROBLEMS", 1)
     monkeypatch.setattr(sample, "MAX_STEPS", 2)
