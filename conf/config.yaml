@@ -152,6 +152,7 @@ cascade:
 choose: # a sweep names its most accurate run within these limits
   max_gflop: null # a problem
   max_latency: null # p90, in seconds, at `concurrency`. It turns `reuse` off
+  max_tokens: null # sampled for a problem, on average
 
 labels:
   path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems

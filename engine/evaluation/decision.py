@@ -1,7 +1,8 @@
-"""Picks the most accurate evaluation within limits on compute and latency, if it beats a constant answer."""
+"""Picks the most accurate evaluation within limits on compute, latency and tokens, if it beats a constant answer."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from branchwise.engine.errors import InputError, require_positive
 from branchwise.engine.evaluation.comparison import FLOPS, TOKENS, Evaluation, unit_of
@@ -14,21 +15,29 @@ _SAME_COST = 0.02
 class Limits:
     max_gflop: float | None = None  # a problem, on average
     max_latency: float | None = None  # the p90, in seconds
+    max_tokens: float | None = None  # sampled for a problem, on average
 
     def __post_init__(self) -> None:
-        require_positive("choose", max_gflop=self.max_gflop, max_latency=self.max_latency)
+        require_positive("choose", **vars(self))
 
     def __str__(self) -> str:
-        limits = ("{:g} GFLOP a problem", self.max_gflop), ("a p90 latency of {:g} s", self.max_latency)
-        return " and ".join(text.format(limit) for text, limit in limits if limit)
+        texts = "{:g} GFLOP a problem", "a p90 latency of {:g} s", "{:g} tokens a problem"
+        return " and ".join(text.format(limit) for text, limit in zip(texts, astuple(self), strict=True) if limit)
+
+    def share(self, gflop: float | None, latency: float | None, tokens: float) -> float:
+        """Returns the largest share of a limit that these costs take. A limited cost that is unknown is infinite."""
+        pairs = zip((gflop, latency, tokens), astuple(self), strict=True)
+        return max((math.inf if cost is None else cost / limit for cost, limit in pairs if limit), default=0.0)
+
+    def share_of(self, run: Evaluation) -> float:
+        gflop = None if run.summary["flops"] is None else run.cost(FLOPS) / FLOPS.size
+        return self.share(gflop, run.latency, run.cost(TOKENS))
 
     def unmeasured(self, run: Evaluation) -> bool:
-        return bool((self.max_gflop and run.summary["flops"] is None) or (self.max_latency and run.latency is None))
+        return math.isinf(self.share_of(run))
 
     def admit(self, run: Evaluation) -> bool:
-        if self.unmeasured(run) or (self.max_gflop and run.cost(FLOPS) / FLOPS.size > self.max_gflop):
-            return False
-        return not (self.max_latency and run.latency and run.latency > self.max_latency)
+        return self.share_of(run) <= 1
 
 
 def most_accurate(runs: Sequence[Evaluation], limits: Limits) -> int | None:

@@ -10,6 +10,7 @@ from jinja2 import Environment, StrictUndefined
 
 from branchwise.engine.evaluation.caveats import caveats
 from branchwise.engine.evaluation.comparison import labels
+from branchwise.engine.evaluation.recommendation import Recommendation
 from branchwise.engine.evaluation.report import chart, sample, tables
 from branchwise.engine.evaluation.report.source import Source
 from branchwise.engine.evaluation.report.text import MAX_CHARACTERS, visible
@@ -18,8 +19,8 @@ from branchwise.engine.files import atomic_write
 REPORT = "report.html"
 
 
-def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
-    """Writes the report, with the first of the `sources` as the baseline for differences."""
+def write_report(path: Path, title: str, sources: Sequence[Source], advice: Recommendation | None = None) -> None:
+    """Writes the report, with the first of the `sources` as the baseline for differences. It opens with `advice`."""
     runs = [source.evaluation for source in sources]
     shown = [
         {
@@ -38,6 +39,8 @@ def write_report(path: Path, title: str, sources: Sequence[Source]) -> None:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     page = environment.from_string(_asset("report.html")).render(
         title=visible(title),
+        advice=advice,
+        visible=visible,
         runs=shown,
         results=tables.results(runs),
         caveats=[visible(sentence) for sentence in caveats(runs, labels(runs))],
