@@ -1,12 +1,13 @@
 """`pipeline`: train verifiers, then evaluate a search with each, beside greedy decoding and majority voting."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
 from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import difference
-from branchwise.engine.evaluation.decision import Limits, best_within
+from branchwise.engine.evaluation.comparison import Evaluation, difference
+from branchwise.engine.evaluation.decision import Limits, best_within, most_accurate
+from branchwise.engine.evaluation.recommendation import Recommendation, recommend
 from branchwise.engine.evaluation.report import REPORT, Source, paired, write_report
 from branchwise.flows import deploy, evaluate, quantize
 from branchwise.flows.config.checks import check_servable
@@ -105,12 +106,26 @@ def compare(run: Run, made: dict[str, Run], evaluations: dict[str, Run], refusal
             rows[name] |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
         headline = {key: value for key, value in rows[name].items() if key.startswith(("accuracy", "gain", "flops"))}
         run.tracker.log_metrics(headline, prefix=f"{name}/")
-    write_report(run.folder / REPORT, run.name, [majority, *(each for each in sources.values() if each != majority)])
+    advice = recommendation([source.evaluation for source in read])
+    others = (each for each in sources.values() if each != majority)
+    write_report(run.folder / REPORT, run.name, [majority, *others], advice)
     run.tracker.log_files(run.folder / REPORT)
     parts = [run.place_of(evaluation.folder) for evaluation in evaluations.values()]
     best = best_within([source.evaluation for source in read], Limits())
     summary = {"evaluations": rows, "verifiers": {name: maker.summary for name, maker in made.items()}, "parts": parts}
     run.finish(summary | {"best": None if best is None else list(rows)[best], "deploy_refused": refusal})
+
+
+def recommendation(evaluations: Sequence[Evaluation]) -> Recommendation:
+    """Recommends a search only if it is clearly better than greedy decoding, which comes first and costs the least."""
+    runs = {run.summary["strategy"]: run for run in evaluations if "served.url" not in run.setup}
+    greedy, *searches = runs.values()
+    better = [run for run in searches if difference(run, greedy).verdict == "better"]
+    if not better and greedy.against_constant == "better":
+        note = "No search is clearly better than greedy decoding here. A higher data.limit can show a smaller gain."
+        return replace(recommend(runs, Limits(), "greedy"), notes=[note])
+    candidates = better or list(runs.values())
+    return recommend(runs, Limits(), candidates[most_accurate(candidates, Limits()) or 0].summary["strategy"])
 
 
 def _each_verifier(settings: Settings) -> Iterator[Settings]:

@@ -35,6 +35,10 @@ def print_decision(runs: Sequence[Evaluation], limits: Limits) -> None:
     cost = f"{best.cost(unit) / unit.size:.1f} {unit.name} a problem"
     print(f"  {best.expected_accuracy:.1%} ({interval}), {cost}, p90: {latency_cell(best)}")
     print("  It was chosen on these problems, so confirm it on others. To serve it:")
+    print_how_to_serve(best)
+
+
+def print_how_to_serve(best: Evaluation) -> None:
     if not Path(folder := best.name).is_dir():
         folder = best.summary["mlflow_run_id"]
         _print_command("mlflow", "artifacts", "download", "-r", folder, "-a", "config.yaml", "-d", folder)

@@ -33,7 +33,7 @@ def print_evaluation(run: "Run") -> None:
 
 
 def print_sweep(run: "Run", limits: Limits) -> None:
-    parts = _parts(run)
+    parts = read_parts(run)
     more = {"budget": [part.scale for part in parts], "seed": [str(part.summary["seed"]) for part in parts]}
     print_results(parts, labels(parts), more | {"p90": list(map(latency_cell, parts))})
     if len({part.summary["data_digest"] for part in parts}) == 1:
@@ -46,7 +46,7 @@ def print_cascade(run: "Run") -> None:
     whole = Evaluation.read(run.folder, run.name)
     summary, answered = whole.summary, whole.summary["answered_by"]
     names = [*(f"{name} alone" for name in answered), summary["strategy"]]
-    print_results([*_parts(run), whole], names, {"answers in the cascade": [*map(str, answered.values()), ""]})
+    print_results([*read_parts(run), whole], names, {"answers in the cascade": [*map(str, answered.values()), ""]})
     if "cross_validated_accuracy" in summary:
         print(f"\nThe threshold {summary['suggested_threshold']!r} was chosen on these problems.", end=" ")
         print(f"Cross-validated accuracy: {_estimate(summary, 'cross_validated_accuracy', '.1%')}.")
@@ -60,12 +60,12 @@ def print_cascade(run: "Run") -> None:
 def print_pipeline(run: "Run") -> None:
     rows = run.summary["evaluations"].values()
     gains = [_estimate(row, "gain", "+.1%") if "gain" in row else "" for row in rows]
-    print_results(_parts(run), [row["strategy"] for row in rows], {"over majority (95%)": gains})
+    print_results(read_parts(run), [row["strategy"] for row in rows], {"over majority (95%)": gains})
     if refusal := run.summary.get("deploy_refused"):
         print(plain(f"\nThe release was refused, so it has no row. {refusal}"))
 
 
-def _parts(run: "Run") -> list[Evaluation]:
+def read_parts(run: "Run") -> list[Evaluation]:
     folders = [run.folder / part for part in run.summary["parts"]]
     return [source.evaluation for source in paired([Source.read(folder, str(folder)) for folder in folders])]
 

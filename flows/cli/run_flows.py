@@ -1,9 +1,10 @@
 """The commands that train and deploy. Each checks its settings before its flow starts, and prints the outcome."""
 
 from branchwise.flows import deploy, pipeline, quantize
+from branchwise.flows.cli.decision import print_how_to_serve
 from branchwise.flows.cli.invocation import Invocation
-from branchwise.flows.cli.results import print_pipeline
-from branchwise.flows.process.console import print_table
+from branchwise.flows.cli.results import print_pipeline, read_parts
+from branchwise.flows.process.console import plain, print_table
 from branchwise.flows.runs.prefect_api import connecting
 from branchwise.flows.train_prm import flow as train_prm
 
@@ -20,6 +21,10 @@ def run_pipeline(invocation: Invocation) -> None:
         for verifier in run.summary["verifiers"].values():
             print(f"\n{train_prm.describe(verifier)}")
         run.print_whereabouts()
+        print(plain(f"\n{(advice := pipeline.recommendation(parts := read_parts(run)))}"))
+        if advice.best:
+            print("\nTo serve it, or with `solve QUESTION` in place of `deploy` to try it:")
+            print_how_to_serve(next(part for part in parts if part.summary["strategy"] == advice.best))
 
 
 def run_train_prm(invocation: Invocation) -> None:
