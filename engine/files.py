@@ -49,10 +49,12 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def writing_lines(path: Path) -> Iterator[Callable[[Any], None]]:
-    """Yields a function that adds one value to a JSONL file."""
-    with atomic_write(path) as scratch, scratch.open("w", encoding="utf-8") as file:
-        yield lambda value: print(json.dumps(value, allow_nan=False), file=file)
+def writing_lines(path: Path, private: bool = False) -> Iterator[Callable[[Any], None]]:
+    """Yields a function that adds one value to a JSONL file. Only its owner can read a `private` one."""
+    with atomic_write(path) as scratch:
+        scratch.touch(0o600 if private else 0o666)
+        with scratch.open("w", encoding="utf-8") as file:
+            yield lambda value: print(json.dumps(value, allow_nan=False), file=file)
 
 
 def write_document(path: Path, version: int, fields: Mapping[str, Any]) -> None:

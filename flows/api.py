@@ -1,10 +1,11 @@
-"""The public flows, for a team's own Prefect. Each takes the command's Hydra overrides, and returns its summary."""
+"""The public flows, for a team's own Prefect. Each takes what its command takes, and returns its results."""
 # ruff: noqa: E402
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import unwrap
+from pathlib import Path
 from typing import Any
 
 from branchwise.flows.process.home import home, prepare_environment
@@ -16,9 +17,14 @@ from prefect.context import FlowRunContext
 from prefect.logging.handlers import APILogHandler
 
 from branchwise.engine.errors import InputError
+from branchwise.engine.evaluation.decision import Limits
+from branchwise.engine.export.rows import Format
+from branchwise.engine.files import writing_lines
 from branchwise.flows import cascade as cascading
+from branchwise.flows import compare as comparing
 from branchwise.flows import deploy as deploying
 from branchwise.flows import evaluate as evaluating
+from branchwise.flows import export as exporting
 from branchwise.flows import pipeline as whole
 from branchwise.flows import quantize as quantizing
 from branchwise.flows.config.checks import check_command
@@ -31,7 +37,7 @@ from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.tracker import outbox
 from branchwise.flows.train_prm import flow as training
 
-__all__ = ["deploy", "evaluate", "pipeline", "quantize", "train_prm"]
+__all__ = ["compare", "deploy", "evaluate", "export", "pipeline", "quantize", "train_prm"]
 
 log = logging.getLogger(__name__)
 
@@ -75,15 +81,63 @@ def _pipeline(settings: Settings) -> Run:
     return run
 
 
-def _refuse_remote_overrides(overrides: Sequence[str]) -> None:
-    """Whoever starts a run of a deployment may not choose code or files. Only the deployment itself does."""
+@flow(name="branchwise-compare")
+def compare(
+    runs: list[str | Path],
+    report: Path | None = None,
+    max_gflop: float | None = None,
+    max_latency: float | None = None,
+    max_tokens: float | None = None,
+) -> dict[str, Any]:
+    """Compares evaluations with the first, paired by problem."""
+    _refuse_remote_files(runs=runs, report=report)
+    with _logging_to_prefect():
+        return comparing.compare(list(map(str, runs)), report, Limits(max_gflop, max_latency, max_tokens)).summary
+
+
+@flow(name="branchwise-export", persist_result=False)  # the rows may be clients' text
+def export(
+    run: str | Path,
+    format: Format = "sft",
+    output: Path | None = None,
+    test: list[Path] | None = None,
+) -> list[dict[str, Any]] | Path:
+    """Returns the solutions to training problems as rows for TRL, or writes them to `output` and returns that."""
+    _refuse_remote_files(run=run, output=output, test=test)
+    with _logging_to_prefect():
+        rows = exporting.export(str(run), format, test or ())
+        if output is None:
+            return list(rows)
+        with writing_lines(output.expanduser(), private=True) as write:
+            for row in rows:
+                write(row)
+    return output
+
+
+def _deployed_parameters() -> dict[str, Any] | None:
+    """Returns the parameters of the deployment that this is a run of, if it is one."""
     context = FlowRunContext.get()
     if not (context and context.flow_run and context.flow_run.deployment_id):
-        return
+        return None
     with get_client(sync_client=True) as prefect:
-        fixed = prefect.read_deployment(context.flow_run.deployment_id).parameters.get("overrides") or []
+        return prefect.read_deployment(context.flow_run.deployment_id).parameters
+
+
+def _refuse_remote_overrides(overrides: Sequence[str]) -> None:
+    """Whoever starts a run of a deployment may not choose code or files. Only the deployment itself does."""
+    if (parameters := _deployed_parameters()) is None:
+        return
+    fixed = parameters.get("overrides") or []
     if [each for each in overrides if not is_harmless(each)] != [each for each in fixed if not is_harmless(each)]:
         raise InputError("A run of a deployment keeps its overrides. It may set only budget, seed, limit and alias.")
+
+
+def _refuse_remote_files(**given: Any) -> None:
+    def paths(value: Any) -> list[Path]:
+        return [Path(each) for each in (value if isinstance(value, list) else [value]) if each]
+
+    if (fixed := _deployed_parameters()) is not None and any(paths(given[k]) != paths(fixed.get(k)) for k in given):
+        raise InputError(f"A run of a deployment keeps its {', '.join(given)}, since they name files.")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.search.decision import section_of
 from branchwise.engine.search.result import Result
 from branchwise.engine.search.tree import Tree
-from branchwise.engine.serving.messages import Solution
+from branchwise.engine.serving.messages import Query, Solution
 from branchwise.engine.tasks.auto import Auto
 from branchwise.engine.tasks.calls import NO_CALL, Calls
 from branchwise.engine.tasks.choice import Choice, chosen_letters
@@ -27,11 +27,16 @@ from branchwise.engine.tasks.text import Text
 from branchwise.engine.verifiers.labels.record import is_placeholder
 
 
-def record_of(tree: Tree, result: Result, choices: Sequence[Solution]) -> dict[str, Any]:
+def record_of(query: Query, tree: Tree, result: Result, choices: Sequence[Solution]) -> dict[str, Any]:
     ends = [{"path": node.path, "reply": node.answered} for node in tree.root.walk() if node.finished]
     paths = [choice.path for choice in choices]
     record = {"question": tree.root.text, "nodes": list(map(vars, result.tree)), "solutions": ends, "choices": paths}
-    return record | ({"task": section_of(tree.strategy.task), "calls": True} if tree.prompt.calls else {})
+    request = {"raw": query.raw, "stop": tree.prompt.stop, "template_args": tree.prompt.template_args}
+    return (
+        record
+        | {"request": request}
+        | ({"task": section_of(tree.strategy.task), "calls": True} if tree.prompt.calls else {})
+    )
 
 
 async def verdicts_from(

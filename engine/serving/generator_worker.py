@@ -141,7 +141,7 @@ class GeneratorWorker(Service):
             discarded_tokens=result.usage.discarded_tokens,
             stage=made.stage,
         )
-        record = made.origin | record_of(tree, result, solutions) if query.recorded else None
+        record = made.origin | record_of(query, tree, result, solutions) if query.recorded else None
         return result, Outcome(solutions=solutions, search=search, cached_prompt_tokens=cached, record=record)
 
     async def score(self, profile: str, request: str, question: str, steps: Sequence[str]) -> Scores:

@@ -53,6 +53,17 @@ def _runs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="also write a report of the runs")
     parser.add_argument("--max-gflop", type=float, help="name the best run within this compute for a problem")
     parser.add_argument("--max-latency", type=float, help="name the best run within this p90 latency, in seconds")
+    parser.add_argument("--max-tokens", type=float, help="name the best run within these sampled tokens for a problem")
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "run", metavar="RUN", help="an output folder, an MLflow run's id or name, or a gateway's record"
+    )
+    purpose = "sft: the best right solutions; dpo: pairs of a right and a wrong one; kto: all, each with its label"
+    parser.add_argument("--format", choices=["sft", "dpo", "kto"], default="sft", help=purpose)
+    purpose = "a file of further test problems to leave out, with their variants"
+    parser.add_argument("--test", type=Path, action="append", default=[], metavar="FILE", help=purpose)
 
 
 def _socket(parser: argparse.ArgumentParser) -> None:
@@ -157,6 +168,12 @@ _COMMANDS = {
         "compare evaluations with the first, paired by problem",
         "runs/majority runs/beam",
         arguments=_runs,
+    ),
+    "export": _Command(
+        "export:main",
+        "print the solutions to training problems, as data for the TRL library's trainers",
+        "runs/train --format dpo > pairs.jsonl",
+        arguments=_export,
     ),
     "host-verifiers": _Command(
         "host_verifiers:main",

@@ -1,40 +1,23 @@
-"""`compare`: evaluations against the first of them, paired by problem."""
+"""Prints what `compare` finds."""
 
-import logging
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-from branchwise.engine.errors import InputError
-from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, difference, labels, unit_of
+from branchwise.engine.evaluation.comparison import Difference, Evaluation, cost_of, curves, labels, unit_of
 from branchwise.engine.evaluation.decision import Limits
-from branchwise.engine.evaluation.report import paired, write_report
 from branchwise.flows.cli.decision import latency_cell, print_decision
 from branchwise.flows.cli.invocation import Invocation
 from branchwise.flows.cli.results import print_results
+from branchwise.flows.compare import compare
 from branchwise.flows.process.console import plain, print_table
-from branchwise.flows.runs.results import find_sources
-
-log = logging.getLogger(__name__)
 
 _MOST_IDS = 20
 
 
 def main(invocation: Invocation) -> None:
-    references, report = invocation.arguments.runs, invocation.arguments.report
-    if report and report.suffix.lower() not in (".html", ".htm"):  # a run or a data file may have landed in its place
-        raise InputError(f"--report takes the name of the file to write, ending in .html, and not {report}.")
-    limits = Limits(invocation.arguments.max_gflop, invocation.arguments.max_latency)
-    with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
-        sources = [each for name in references for each in find_sources(name, Path(downloads), trees=bool(report))]
-        sources = paired(sources)
-        runs = [source.evaluation for source in sources]
-        differences = [difference(run, runs[0]) for run in runs[1:]]
-        if not (differences or report or str(limits)):
-            raise InputError("There is one evaluation, and nothing to compare it with. Give two or more runs.")
-        if report:
-            write_report(report.expanduser(), f"Against {labels(runs)[0]}" if differences else runs[0].name, sources)
-            log.info("The report is in %s", report)
+    given = invocation.arguments
+    limits = Limits(given.max_gflop, given.max_latency, given.max_tokens)
+    found = compare(given.runs, given.report, limits)
+    runs, differences = found.runs, found.differences
     if differences:
         _print(runs, differences)
     else:

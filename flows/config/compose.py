@@ -148,6 +148,19 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(escape(config))
 
 
+def from_yaml(text: str) -> Config:
+    """Reads what `to_yaml` wrote. It resolves no interpolation, since the text may come from a shared store."""
+
+    def unescape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: unescape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [unescape(item) for item in value]
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", value) if isinstance(value, str) else value
+
+    return cast(Config, unescape(yaml.safe_load(text)))
+
+
 def _without_credentials(configs: list[Config]) -> list[Config]:
     """Moves the bus's credentials into the environment, since a config is logged, and stored by Prefect and MLflow."""
     found: set[tuple[str, str]] = set()

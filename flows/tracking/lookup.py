@@ -3,7 +3,7 @@
 import heapq
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -42,20 +42,37 @@ def locate(reference: str) -> Any:
 
 
 def download(run: Any, downloads: Path, trees: bool) -> list[Source]:
-    name, identifier = f"{run.info.run_name} [{run.info.run_id[:8]}]", run.info.run_id
-    logged = {artifact.path for artifact in client().list_artifacts(identifier)}
-    if _SUMMARY not in logged:
-        raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
-    folder, is_evaluation = Path(tempfile.mkdtemp(dir=downloads)), run.data.tags.get("command") == "evaluate"
-    rows = [PREDICTIONS, *([TREES] if trees and TREES in logged else [])] if is_evaluation else []
-    try:
-        for file in (_SUMMARY, *rows):
-            client().download_artifacts(identifier, file, str(folder))
-    except Exception as error:  # each artifact store fails in its own way
-        raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
+    is_evaluation = run.data.tags.get("command") == "evaluate"
+    folder = _fetch(run, downloads, [PREDICTIONS, *([TREES] if trees else [])] if is_evaluation else [])
     if is_evaluation:
-        return [Source.read(folder, name)]
+        return [Source.read(folder, _name(run))]
     # Not its nested runs: a sweep starts those in another order, and a resumed pipeline leaves some unfinished.
     listed = read_document(folder / _SUMMARY, FORMAT_VERSION).get("evaluations", [])
     parts = [locate(part["mlflow_run_id"]) for part in (listed.values() if isinstance(listed, dict) else listed)]
     return [source for part in parts for source in download(part, downloads, trees)]
+
+
+def download_nested(run: Any, downloads: Path, files: Sequence[str]) -> Iterator[Path]:
+    """Yields a folder for the run, and for each finished run inside it, with those of the files that it has."""
+    yield _fetch(run, downloads, files)
+    for nested in reversed(list(search_runs(f"tags.mlflow.parentRunId = '{run.info.run_id}'"))):
+        if nested.info.status == "FINISHED":
+            yield from download_nested(nested, downloads, files)
+
+
+def _fetch(run: Any, downloads: Path, files: Sequence[str]) -> Path:
+    """Downloads a finished run's summary, and those of the files that it has, into a new folder."""
+    name, logged = _name(run), {artifact.path for artifact in client().list_artifacts(run.info.run_id)}
+    if _SUMMARY not in logged:
+        raise InputError(f"The run {name} has not finished. If it was interrupted, repeat its command to finish it.")
+    folder = tempfile.mkdtemp(dir=downloads)
+    try:
+        for file in logged.intersection([_SUMMARY, *files]):
+            client().download_artifacts(run.info.run_id, file, folder)
+    except Exception as error:  # each artifact store fails in its own way
+        raise InputError(redact(f"Cannot fetch the results of {name}: {first_line(error)}")) from None
+    return Path(folder)
+
+
+def _name(run: Any) -> str:
+    return f"{run.info.run_name} [{run.info.run_id[:8]}]"

@@ -55,6 +55,7 @@ def test_a_missing_verifier_is_found_before_prefect_or_mlflow_is_imported(tiny, 
     [
         ("schedule.deployments", {"torch"}),
         ("cli.inspect", {"torch", "prefect"}),
+        ("cli.export", {"torch", "mlflow", "prefect", "hydra"}),
         ("cli.compare", {"mlflow", "prefect"}),
     ],
 )

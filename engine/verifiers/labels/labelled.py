@@ -30,6 +30,7 @@ class Labelled:
     encodings: NDArray[np.float32] | None = field(default=None, compare=False)  # a head's input for each step
     private: bool = False  # the text of a gateway's client, which only owner-only files may hold
     cue: str = ""  # the words that made the generator state its answer after the last step, with that answer
+    sampled_text: str | None = field(default=None, compare=False)  # the solution, with the white space between steps
 
     @property
     def rankable(self) -> bool:
@@ -58,6 +59,7 @@ class Labelled:
             "source": "model-labelled" if self.generator else "imported",
             "generator": self.generator,
             "cue": self.cue,
+            **({"sampled_text": self.sampled_text} if self.sampled_text else {}),
             "private": self.private,
             "format_version": FORMAT_VERSION,
         }

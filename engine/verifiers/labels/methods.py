@@ -141,6 +141,7 @@ class _Labeller:
             finished=end.finished,
             generator=self.generator,
             cue=end.stated.strip(),
+            sampled_text=end.response,
             encodings=np.stack([read(step) for step in steps]) if verifier and verifier.taps else None,
         )
 

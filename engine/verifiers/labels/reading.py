@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.search.node import Stop, with_stated
 from branchwise.engine.tasks.math import is_correct
 from branchwise.engine.verifiers.labels.labelled import FORMAT_VERSION, Labelled
-from branchwise.engine.verifiers.labels.record import feedback_trees, is_record
+from branchwise.engine.verifiers.labels.record import NodePath, feedback_trees, is_record
 
 Fields = dict[str, Any]
 
@@ -100,6 +100,7 @@ def _trl(fields: Fields) -> Iterator[Labelled]:
         finished=_mark(fields.get("finished")) is not False,
         generator=generator,
         cue=clean_text(fields.get("cue") or ""),
+        sampled_text=fields.get("sampled_text"),
         # The first release did not mark its clients' text, so a row that looks as that did is taken for it.
         private=bool(_mark(fields.get("private", kind == "value" and generator is not None))),
     )
@@ -156,21 +157,26 @@ def _processbench(fields: Fields) -> Iterator[Labelled]:
     yield Labelled(fields["problem"], steps, labels, correct=wrong < 0)
 
 
+def tree_verdicts(tree: Mapping[str, Any]) -> dict[NodePath, bool]:
+    """Says whether each finished solution is right. Of a served tree, it has only those that feedback has labelled."""
+    texts, verdicts = {tuple(node["path"]): node["text"] for node in tree["nodes"]}, {}
+    for node in (node for node in tree["nodes"] if Stop(node["stop"]).finished):
+        end, given = tuple(node["path"]), node.get("correct")
+        if not (text := "".join(texts[end[:depth]] for depth in range(1, len(end) + 1))).strip():
+            continue
+        if given is None and "feedback" not in tree:  # earlier releases stored no verdicts for mathematics
+            answered = with_stated(text, node.get("cue") or "")
+            given = any(is_correct(gold, answered) for gold in tree.get("answers") or [tree["answer"]])
+        if given is not None:
+            verdicts[end] = bool(given)
+    return verdicts
+
+
 def _search_tree(fields: Fields) -> Iterator[Labelled]:
     """One row a finished solution. A step's value is the share of right ones among the solutions through it."""
-    texts = {tuple(node["path"]): node["text"] for node in fields["nodes"]}
-    ends = {tuple(node["path"]): node.get("correct") for node in fields["nodes"] if Stop(node["stop"]).finished}
-    ends = {
-        end: verdict for end, verdict in ends.items() if any(texts[end[:n]].strip() for n in range(1, len(end) + 1))
-    }
+    texts, ends = {tuple(node["path"]): node["text"] for node in fields["nodes"]}, tree_verdicts(fields)
     paths = [[end[:depth] for depth in range(1, len(end) + 1) if texts[end[:depth]].strip()] for end in ends]
-    cues = {tuple(node["path"]): node.get("cue") or "" for node in fields["nodes"]}
-    verdicts = []
-    for path, (end, given) in zip(paths, ends.items(), strict=True):
-        if given is None:  # `evaluate` leaves its verdicts for any task but the default one
-            answered = with_stated("".join(map(texts.__getitem__, path)), cues[end])
-            given = any(is_correct(gold, answered) for gold in fields.get("answers") or [fields["answer"]])
-        verdicts.append(bool(given))
+    cues, verdicts = {tuple(node["path"]): node.get("cue") or "" for node in fields["nodes"]}, ends.values()
     through: dict[tuple[int, ...], list[bool]] = defaultdict(list)
     for path, correct in zip(paths, verdicts, strict=True):
         for step in path:
@@ -186,8 +192,7 @@ def _search_tree(fields: Fields) -> Iterator[Labelled]:
 
 def _served_tree(fields: Fields) -> Iterator[Labelled]:
     """The solutions that feedback has labelled. Clients wrote the requests, so one that cannot teach is passed over."""
-    nodes = [node | {"stop": Stop.SEPARATOR} if node.get("correct") is None else node for node in fields["nodes"]]
-    for row in _search_tree(fields | {"nodes": nodes}):
+    for row in _search_tree(fields):
         if row.question.strip() and len(row.steps) <= MAX_STEPS:
             yield replace(row, private=True)
 

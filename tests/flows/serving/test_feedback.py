@@ -6,6 +6,7 @@ import pytest
 
 from branchwise.flows.cli import main
 from branchwise.flows.config.compose import compose_all
+from branchwise.flows.export import export
 from branchwise.flows.process.home import home
 from branchwise.flows.schedule import jobs
 from branchwise.flows.tracking.registry import resolve
@@ -54,6 +55,11 @@ def test_a_verifier_learns_from_feedback_and_replaces_the_served_one_under_load(
         blank = server.post({"model": "branchwise", "prompt": tiny_tokenizer().encode(" ")}, "completions").json()
         assert server.post({"id": blank["id"], "correct": True}, "feedback").status_code == 200
         assert {stat.S_IMODE(path.stat().st_mode) for path in (record, *record.iterdir())} == {0o700, 0o600}
+
+        rows = list(export(str(record), "kto"))  # which has no row for the raw prompt
+        assert {row["prompt"][0]["content"] for row in rows} == golds.keys()
+        for row in rows:
+            assert row["label"] == (row["completion"][0]["content"][1:] == golds[row["prompt"][0]["content"]])
 
         training = ["verifier=head", f"labels.path={record}", "gate.fraction=0.5", "registry.name=traffic"]
         jobs.save_job("weekly", compose_all([*common, *training, "deploy.on_promotion=true"])[0], None)
