@@ -149,10 +149,19 @@ cascade:
   stages: {} # by name, from cheap to dear. Each has `overrides`, and all but the last a `threshold` for a final answer
   max_loss: 0.01 # of the last stage's accuracy, when `evaluate` chooses a threshold
 
-choose: # a sweep names its most accurate run within these limits
+choose: # tune and a sweep name the most accurate way to answer within these limits
   max_gflop: null # a problem
   max_latency: null # p90, in seconds, at `concurrency`. It turns `reuse` off
   max_tokens: null # sampled for a problem, on average
+
+tune:
+  models: [] # presets, Hugging Face ids, folders, or sections as in {name: ID, url: http://HOST:PORT/v1}. []: the command's model
+  prompts: [] # presets. []: those that suit the task and the model, unless you set a prompt
+  verifiers: [confidence, head, builtin, tests] # tried where they fit, unless you set a verifier. head is one that tune fits
+  problems: null # of the training side, to choose on. null: data.limit, or else 200
+  solutions: 8 # the largest budget that is tried pays for about this many
+  max_tokens: null # the most that the whole run may sample
+  undecided: null # a run stores here the prompt, sampling and budget as you left them
 
 labels:
   path: null # a label file, or the folder of a gateway's record. null: label samples of the training problems

@@ -41,6 +41,11 @@ class Journal:
             (value,) = self._db.execute("SELECT value FROM entries WHERE position = ?", (position,)).fetchone()
             return json.loads(value)
 
+    def data(self, position: int) -> bytes:
+        with self._explaining():
+            (data,) = self._db.execute("SELECT data FROM entries WHERE position = ?", (position,)).fetchone()
+            return bytes(data or b"")
+
     def positions(self) -> set[int]:
         with self._explaining():
             return {position for (position,) in self._db.execute("SELECT position FROM entries")}

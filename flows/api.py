@@ -36,8 +36,9 @@ from branchwise.flows.runs.prefect_internals import own_temporary_server
 from branchwise.flows.runs.run import Run
 from branchwise.flows.tracking.tracker import outbox
 from branchwise.flows.train_prm import flow as training
+from branchwise.flows.tune import flow as tuning
 
-__all__ = ["compare", "deploy", "evaluate", "export", "pipeline", "quantize", "train_prm"]
+__all__ = ["compare", "deploy", "evaluate", "export", "pipeline", "quantize", "train_prm", "tune"]
 
 log = logging.getLogger(__name__)
 
@@ -153,6 +154,7 @@ def _logging_to_prefect() -> Iterator[None]:
 
 
 evaluate = _public("evaluate", "Measures the accuracy and cost of a search.", _evaluate)
+tune = _public("tune", "Finds the most accurate way to answer within a limit.", unwrap(tuning.tune_flow))
 train_prm = _public("train-prm", "Trains and gates a verifier.", unwrap(training.train_prm_flow), "verifier=head")
 quantize = _public("quantize", "Makes an FP8 version of a verifier.", unwrap(quantizing.quantize_flow), "verifier=prm")
 deploy = _public("deploy", "Tries a release on canaries, and serves it.", unwrap(deploying.deploy_flow))

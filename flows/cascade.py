@@ -16,10 +16,10 @@ from branchwise.flows.runs.run import Run, open_run
 
 
 @run_flow("cascade")
-def cascade_flow(settings: Settings) -> Run:
+def cascade_flow(settings: Settings, others_trained_on: evaluate.Families | None = None) -> Run:
     name = f"cascade {' > '.join(settings.cascade.stages)} on {settings.data.name}"
     with open_run("evaluate", name, settings) as run:
-        seen = evaluate.trained_on_by_any(settings.stages.values())
+        seen = evaluate.trained_on_by_any(settings.stages.values(), others_trained_on)
         parts = {  # even when finished, so that each checks that its data and its models are the same
             label: evaluate.evaluate_flow(
                 replace(own, output=str(run.folder / f"stage-{label}"), run_name=None), others_trained_on=seen

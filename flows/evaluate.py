@@ -63,9 +63,11 @@ def prepare(
     return problems, subject, _to_leave_out(settings, subject, problems, others)
 
 
-def trained_on_by_any(jobs: Iterable[Settings]) -> Families:
+def trained_on_by_any(jobs: Iterable[Settings], more: Families | None = None) -> Families:
     """Returns what runs must all leave out, to be on the same problems."""
-    return cache(lambda: frozenset[str]().union(*(trained_on(job) for job in jobs if not job.url)))
+    return cache(
+        lambda: (more() if more else frozenset[str]()).union(*(trained_on(job) for job in jobs if not job.url))
+    )
 
 
 def _to_leave_out(

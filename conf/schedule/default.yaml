@@ -3,7 +3,7 @@ work_pool: null # of your Prefect server, whose workers then run the jobs. null:
 # A job's overrides apply after the command's. Set a job to null to disable it.
 jobs:
   nightly-evaluation:
-    flow: evaluate
+    flow: evaluate # or retrain, or tune
     cron: "0 2 * * *"
     timezone: UTC
     overrides: []

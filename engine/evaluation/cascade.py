@@ -42,7 +42,9 @@ class StageResults:
         self.ids = dict.fromkeys(key for key in stages[0] if all(key in stage for stage in stages))
         self._problems = [[stage[key] for stage in stages] for key in self.ids]
         self._correct = np.array([[row["correct"] for row in rows] for rows in self._problems], bool)
-        self._scores = np.array([[_deciding_score(row) for row in rows] for rows in self._problems])
+        self._scores = np.array(
+            [[deciding_score(row["predicted"], row["score"]) for row in rows] for rows in self._problems]
+        )
 
     def choose(self, max_loss: float, among: NDArray[np.bool_] | slice = _ALL) -> float:
         """Returns the lowest threshold that, like all above it, loses at most `max_loss` against the last stage."""
@@ -68,7 +70,7 @@ class StageResults:
     def curve(self) -> list[dict[str, Any]]:
         points = []
         for threshold in self._candidates(_CURVE_POINTS):
-            lasts = self._answering(self.filled(threshold))
+            lasts = answering(self._scores, self.filled(threshold))
             ran = [row for rows, last in zip(self._problems, lasts, strict=True) for row in rows[: last + 1]]
             accuracy = proportion(int(self._right(threshold).sum()), len(self._problems))
             costs = {name: total([row[name] for row in ran]) for name in ("flops", "generated_tokens")}
@@ -82,7 +84,7 @@ class StageResults:
         tally, names, answered = Tally(task), list(self._folders), Counter(dict.fromkeys(self._folders, 0))
         stages = zip(*map(self._read, self._folders.values()), strict=True)
         with writing_lines(folder / PREDICTIONS) as write_row, writing_lines(folder / TREES) as write_tree:
-            for found, last in zip(stages, self._answering(thresholds), strict=True):
+            for found, last in zip(stages, answering(self._scores, thresholds), strict=True):
                 rows, trees = zip(*found, strict=True)
                 row = rows[last] | _costs(rows[: last + 1]) | {"stage": names[last]}
                 row["seen_in_training"] = any(each.get("seen_in_training") for each in rows)
@@ -97,21 +99,26 @@ class StageResults:
             yield from (pair for pair in zip(read_predictions(folder), trees, strict=True) if pair[0]["id"] in self.ids)
 
     def _candidates(self, count: int, among: NDArray[np.bool_] | slice = _ALL) -> list[float]:
-        scores = self._scores[among, :-1]
-        scores = scores[scores >= 0]
-        quantiles = np.quantile(scores, np.linspace(0, 1, count), method="lower").tolist() if len(scores) else []
-        return sorted({*quantiles, _NEVER})
-
-    def _answering(self, thresholds: Sequence[float]) -> NDArray[np.intp]:
-        """Returns each problem's first stage whose answer is final."""
-        return np.asarray((self._scores >= np.array([*thresholds, -np.inf])).argmax(axis=1))
+        return sorted({*thresholds_among(self._scores[among, :-1], count), _NEVER})
 
     def _right(self, threshold: float) -> NDArray[np.bool_]:
-        return self._correct[np.arange(len(self._correct)), self._answering(self.filled(threshold))]
+        return self._correct[np.arange(len(self._correct)), answering(self._scores, self.filled(threshold))]
 
 
-def _deciding_score(row: Row) -> float:
-    return float(row["score"]) if is_final(row["predicted"], row["score"], 0) else -np.inf
+def deciding_score(answer: str | None, score: float | None) -> float:
+    """Returns the score that a threshold is compared with. A stage with no answer reaches none."""
+    return score if score is not None and is_final(answer, score, 0) else -np.inf
+
+
+def thresholds_among(scores: NDArray[np.float64], count: int) -> list[float]:
+    """Returns evenly spaced quantiles of the deciding scores."""
+    scores = scores[scores >= 0]
+    return np.quantile(scores, np.linspace(0, 1, count), method="lower").tolist() if len(scores) else []
+
+
+def answering(scores: NDArray[np.float64], thresholds: Sequence[float]) -> NDArray[np.intp]:
+    """Returns each problem's first stage whose answer is final. `scores` has a column for each stage."""
+    return np.asarray((scores >= np.array([*thresholds, -np.inf])).argmax(axis=1))
 
 
 def _costs(rows: Sequence[Row]) -> dict[str, int | None]:

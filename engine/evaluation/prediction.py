@@ -62,7 +62,7 @@ class Predictor:
                 runtimes: Sequence[Runtime] = [model.runtime]
             else:
                 tree, runtimes = engine.tree(asked.question, strategy, tokens, asked.public), engine.generator.runtimes
-            return await self._search(asked, tree, runtimes, self._unshared(tokens, after))
+            return await self._search(asked, tree, runtimes, unshared_tokens(engine, tokens, after))
         except NotRecordedError:
             return None
         except TooLongError as error:
@@ -71,14 +71,6 @@ class Predictor:
     @cached_property
     def _shadow(self) -> LoadedModel:
         return shadow(self._engine.generator.model)
-
-    def _unshared(self, tokens: list[int], after: str) -> int:
-        """Counts the prompt's tokens, less the full pages that it shares with the prompt before it."""
-        shared, page = 0, self._engine.generator.page_size
-        with suppress(TooLongError):
-            if after and page:
-                shared = common_length(tokens[:-1], self._engine.encode(after)) // page * page
-        return len(tokens) - shared
 
     async def _search(self, problem: Problem, tree: Tree, runtimes: Sequence[Runtime], unshared: int) -> dict[str, Any]:
         started = time.time()
@@ -95,6 +87,15 @@ class Predictor:
         for cache in (runtime.cache for runtime in runtimes):  # a server has none, and its steps are not replayed
             found = replace(found, recording=record(tree), pages=(cache.peak_pages, cache.unshared_at_peak))
         return vars(replace(found, times=times))
+
+
+def unshared_tokens(engine: Engine, tokens: list[int], after: str) -> int:
+    """Counts a prompt's tokens, less the full pages that it shares with the prompt of the question before it."""
+    shared, page = 0, engine.generator.page_size
+    with suppress(TooLongError):
+        if after and page:
+            shared = common_length(tokens[:-1], engine.encode(after)) // page * page
+    return len(tokens) - shared
 
 
 async def graded(problem: Problem, result: Result, task: Task) -> Prediction:

@@ -95,6 +95,15 @@ def read_predictions(folder: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
+def sampled_tokens(folder: Path) -> int:
+    """Counts the tokens that the evaluations in a folder have sampled, less those that they replayed."""
+    tokens = 0
+    for path in folder.rglob(_JOURNAL):
+        with Journal(path) as journal:
+            tokens += sum(entry["row"]["generated_tokens"] for entry, _ in journal.entries() if not entry["reused"])
+    return tokens
+
+
 def _write_results(entries: Iterable[Any], folder: Path, solver: Solver) -> dict[str, Any]:
     tally, load, traces = Tally(solver.task), Load(), 0
     with (

@@ -94,6 +94,12 @@ _COMMANDS = {
         '"Ann has 3 bags of 4 pears. How many pears?" search=beam',
         arguments=_question,
     ),
+    "tune": _Command(
+        "tune:main",
+        "find the most accurate model, prompt and search within a limit, and write it to best.yaml",
+        "data.path=problems.csv tune.models=[smollm2-360m,olmo-2-1b] choose.max_gflop=1000",
+        uses_prefect=True,
+    ),
     "pipeline": _Command(
         "run_flows:run_pipeline",
         "train a verifier, then evaluate it beside greedy decoding and majority voting",

@@ -10,6 +10,7 @@ from branchwise.engine.runtime.loader import ModelConfig
 from branchwise.engine.runtime.requests import Sampling
 from branchwise.flows.config.cascade import CascadeSettings
 from branchwise.flows.config.decision import decided, unescape
+from branchwise.flows.config.tune import for_tuning
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import with_options
 
@@ -17,7 +18,7 @@ from branchwise.flows.config.verifier import with_options
 def completed(given: Mapping[str, Any], command: str) -> dict[str, Any]:
     """With a cascade, the sections that each stage has of its own are those of the last."""
     validate(CascadeSettings, given.get("cascade") or {}, "cascade")
-    config = decided(given, command)
+    config = decided(for_tuning(given) if command == "tune" else given, command)
     if stages := (config.get("cascade") or {}).get("stages"):
         config |= list(stages.values())[-1].get("sections") or {}
     for section, key in (("model", "name"), ("train", "backbone")):

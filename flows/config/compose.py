@@ -43,8 +43,12 @@ class Source(NamedTuple):
         return str((self.folder or Path()).absolute())
 
     def get_group_options(self, group: str, **_: Any) -> list[str]:
+        return sorted(self.presets(group))
+
+    def presets(self, group: str) -> dict[str, Path]:
+        """Returns a group's files by name. One of the user's takes the place of ours."""
         folders = Path(str(files(PACKAGE))), *([self.folder] if self.folder else [])
-        return sorted({path.stem for folder in folders for path in (folder / group).glob("*.yaml")})
+        return {path.stem: path for folder in folders for path in (folder / group).glob("*.yaml")}
 
     def for_hydra(self, overrides: Sequence[str]) -> list[str]:
         """Returns the overrides as Hydra must get them, with one search path for the user's configs and ours."""
@@ -105,7 +109,7 @@ def compose_all(
     source = Source(folder, name)
     with explaining():
         jobs = _jobs(overrides, multirun, source)
-        configs = _without_credentials([_with_stages(job, source) for job in jobs])
+        configs = _without_credentials([_with_models(_with_stages(job, source), source) for job in jobs])
     outputs = {line for job in jobs for line in job if line.lstrip("+").startswith("output=")}
     for number, config in enumerate(configs):
         if multirun and config.get("output") and len(outputs) <= 1:
@@ -193,6 +197,9 @@ def parse_override(text: str) -> Override:
     parser = OverridesParser.create()
     if key.lstrip("+") == "prompt.json_schema" and value.lstrip("{ \n").startswith('"') and value.startswith("{"):
         text = f"{key}={quoted(value.replace('${', chr(92) + '${'))}"  # plain JSON, whose keys Hydra's grammar refuses
+    if key == "tune.models" and not re.search(r"""[{'"]|^null$""", value):  # a path may have any character
+        names = value.removeprefix("[").removesuffix("]").split(",")
+        text = f"{key}=[{','.join(quoted(name.strip()) for name in names if name.strip())}]"
     try:
         return parser.parse_overrides([text])[0]
     except OverrideParseException:
@@ -243,6 +250,21 @@ def _with_stages(overrides: Sequence[str], source: Source) -> Config:
             ]:
                 raise InputError(f"The cascade's stage {label} changes {shared[0]}, which all stages share.")
             stage["sections"] = {key: own[key] for key in STAGE_SECTIONS}
+    return config
+
+
+def _with_models(config: Config, source: Source) -> Config:
+    """Makes each name in `tune.models` the fields that it stands for: those of a preset, or else `model.name`."""
+    if not (models := (config.get("tune") or {}).get("models")):
+        return config
+    presets = source.presets("model")
+
+    def section(model: Any) -> Any:
+        if isinstance(model, dict):
+            return model
+        return plain(DictConfig(OmegaConf.load(presets[model]))) if str(model) in presets else {"name": model}
+
+    config["tune"]["models"] = list(map(section, models if isinstance(models, list) else [models]))
     return config
 
 

@@ -16,7 +16,7 @@ from branchwise.flows.config.validation import validate
 AUTO = "auto"  # the value of a prompt's field that is still to be decided
 
 WITH_NO_TASK = "plan", "rollback", "schedule"  # commands. Each scheduled job decides for itself
-_ON_PROBLEMS = "evaluate", "pipeline", "train-prm", "bench"  # with no file, these use the built-in ones
+_ON_PROBLEMS = "evaluate", "tune", "pipeline", "train-prm", "bench"  # with no file, these use the built-in ones
 
 
 @dataclass(frozen=True)

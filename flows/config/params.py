@@ -20,6 +20,7 @@ _SECTIONS = {
     "quantize": ("verifier", "gate", "registry", "aggregation"),
     "deploy": (*_SEARCHING, "serve", "deploy"),
     "pipeline": (*_SEARCHING, *_TRAINING, "pipeline"),
+    "tune": (*_SEARCHING, "choose", "tune"),
     "bench": (*_SEARCHING, "workload", "bench"),
 }
 _OF_A_SERVER = "max_requests", "retry_seconds"
@@ -48,6 +49,7 @@ def used_settings(command: str, settings: Settings) -> dict[str, Any]:
         drop("verifier", *_OF_A_SEPARATE_MODEL)
     if kind == "head" and command == "train-prm":
         drop("train", *(set(config["train"]) - set(HEAD_SETTINGS)))
+    drop("tune", "undecided")
     if not settings.data.hub.id:
         drop("data", "hub")
     return _that_are_set(used)

@@ -11,7 +11,7 @@ from branchwise.flows.process.home import home
 
 @dataclass(frozen=True)
 class ScheduledJob:
-    flow: Literal["evaluate", "retrain"]
+    flow: Literal["evaluate", "retrain", "tune"]
     cron: str
     timezone: str = "UTC"
     overrides: tuple[str, ...] = ()

@@ -34,6 +34,7 @@ from branchwise.flows.config.plugins import instantiate, locate
 from branchwise.flows.config.reference import short_name
 from branchwise.flows.config.schedule import ScheduleConfig
 from branchwise.flows.config.task import make_task
+from branchwise.flows.config.tune import TuneSettings
 from branchwise.flows.config.validation import validate
 from branchwise.flows.config.verifier import VerifierKind, VerifierSettings
 
@@ -121,6 +122,7 @@ class Settings(SearchSettings):
     bench: Decisive[BenchConfig]
     plan: Neutral[PlanConfig]
     choose: Neutral[Limits] = field(default_factory=Limits)
+    tune: Decisive[TuneSettings] = field(default_factory=TuneSettings)
 
     def __post_init__(self) -> None:
         require_positive("", concurrency=self.concurrency)

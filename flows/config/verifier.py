@@ -60,6 +60,11 @@ class VerifierSettings(VerifierConfig):
         return self.kind in ("head", "prm", "orm") or (bool(self.uri) and self.kind != "judge")
 
     @property
+    def is_plain_confidence(self) -> bool:
+        """Whether it is the default, which needs nothing but the generator."""
+        return self.kind == "confidence" and not (self.uri or self._target_ or self.times)
+
+    @property
     def factors(self) -> "list[VerifierSettings]":
         """Returns the verifiers in `times`. Each is a kind, a class of the user's, or a whole section."""
         found = []

@@ -1,4 +1,4 @@
-"""Evaluation and labelling as jobs for a pool of workers: how this process describes one, and how a worker reads it."""
+"""Evaluation, labelling and sampling as jobs for workers: how this process describes one, and how they read it."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -16,6 +16,7 @@ from branchwise.engine.problem import Problem
 from branchwise.engine.search.generator import Capability, Generator
 from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.verifier import Verifier
+from branchwise.engine.tuning.sampler import Sampler
 from branchwise.engine.verifiers.head import choose_layers
 from branchwise.engine.verifiers.judge import Judge
 from branchwise.engine.verifiers.labels.sampling import label_as_entry, labelling_strategy
@@ -28,7 +29,7 @@ from branchwise.flows.resources.launch import launch
 from branchwise.flows.resources.models import cached, files_of, load_engine, load_judge
 from branchwise.flows.resources.verifiers import locate_verifier, open_verifier, open_verifier_workers
 
-Kind = Literal["evaluate", "label"]
+Kind = Literal["evaluate", "label", "sample"]
 
 
 def load_pool(settings: Settings) -> BatchPool:
@@ -67,7 +68,7 @@ def submit_to_pool(
     job = {"kind": kind, "config": config, "contents": _contents(settings, stored)}
     questions, count = [problem.question for problem in problems], len(pool.workers)
     pool.map_tasks("check", job, verifier, 1, ((n, questions[n::count]) for n in range(count)), lambda *_: None)
-    max_in_flight = settings.concurrency if kind == "evaluate" else settings.labels.max_in_flight(settings.concurrency)
+    max_in_flight = settings.labels.max_in_flight(settings.concurrency) if kind == "label" else settings.concurrency
     return partial(pool.map_tasks, "work", job, verifier, max_in_flight)
 
 
@@ -75,7 +76,7 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJo
     settings = Settings.parse(job["config"])
     engine, stored = (
         Engine(generator, settings.prompt),
-        locate_verifier(settings) if job["kind"] == "evaluate" else None,
+        locate_verifier(settings) if job["kind"] != "label" else None,
     )
     for name, found in _contents(settings, stored).items():
         if found != job["contents"][name]:
@@ -83,8 +84,19 @@ def read_job(generator: Generator, job: Any, remote: Verifier | None) -> BatchJo
     if job["kind"] == "label":
         strategy = strategy_for_labels(settings, generator)
         return BatchJob(engine, strategy, partial(label_as_entry, engine, settings.labels, strategy))
-    strategy = settings.strategy(remote or open_verifier(settings, stored))
+    verifier = remote or open_verifier(settings, stored)
+    if job["kind"] == "sample":
+        sampler = sampler_for(settings, engine, verifier)
+        return BatchJob(engine, sampler.strategy, sampler.sample)
+    strategy = settings.strategy(verifier)
     return BatchJob(engine, strategy, Predictor(engine, strategy).predict)
+
+
+def sampler_for(settings: Settings, engine: Engine, verifier: Verifier | None) -> Sampler:
+    layers = choose_layers(engine.generator, settings.train.layers) if "head" in settings.tune.verifiers else ()
+    given = None if settings.verifier.is_plain_confidence else verifier  # a server may have no confidence to give
+    strategy = replace(settings.strategy(verifier), verifier=given, vote="weighted")
+    return Sampler(engine, strategy, layers)
 
 
 def strategy_for_labels(settings: Settings, generator: Generator) -> Strategy:

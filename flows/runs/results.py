@@ -27,7 +27,7 @@ def find_sources(reference: str, downloads: Path, trees: bool) -> list[Source]:
 
         found = download(locate(reference), downloads, trees)
     if not found:
-        raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate` or `pipeline`.")
+        raise InputError(f"{reference} holds no evaluation. Give a run of `evaluate`, `tune` or `pipeline`.")
     return found
 
 

@@ -51,6 +51,7 @@ _OURS = (
     "progress.db",
     "labels.db",
 )
+_OF_TUNE = "best.yaml", "choice.json", "heads", "pools"
 _OUR_LINES = ("predictions", "trees", "traces", "labels", "gate")
 
 _REPORT = "The curve and the search trees are in **Artifacts**, in `report.html`."
@@ -228,7 +229,8 @@ def _exclusive(folder: Path) -> Iterator[None]:
 def _earlier_run(folder: Path, identity: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """Returns the state of the run in the folder, if any. Raises if that is a different run."""
     if not (folder / _STATE).exists():
-        for name in (*_OURS, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
+        own = _OF_TUNE if identity["command"] == "tune" else ()
+        for name in (*_OURS, *own, *(f"{stem}.jsonl" for stem in _OUR_LINES)):
             if (folder / name).exists():
                 raise InputError(f"{folder} holds a {name} that this run might replace. Choose another output.")
         return {}

@@ -43,6 +43,7 @@ from branchwise.flows.tracking.connection import MlflowUnavailableError
 from branchwise.flows.tracking.lookup import search_runs
 from branchwise.flows.tracking.tracker import Tracker, client
 from branchwise.flows.train_prm.flow import describe, train_prm_flow
+from branchwise.flows.tune.flow import tune_flow
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,11 @@ def evaluation(
 @flow(name="scheduled-retraining", validate_parameters=False)
 def retraining(name: str, seed: int | None = None, limit: Count | None = None) -> State | None:
     return _run_alone(name, "train-prm", _checked(None, seed, limit, None), _retrain)
+
+
+@flow(name="scheduled-tuning", validate_parameters=False)
+def tuning(name: str, seed: int | None = None, limit: Count | None = None) -> State | None:
+    return _run_alone(name, "tune", _checked(None, seed, limit, None), _tune)
 
 
 @validate_call
@@ -147,6 +153,11 @@ def _evaluate(name: str, settings: Settings, pinned: str | None) -> None:
         emit_event(ALARM, {"prefect.resource.id": f"branchwise.schedule.{name}"}, payload=figures | ids)
         raise RegressionError(f"Accuracy is significantly worse: {change}.")
     log.info("%s is %s: %s.", name, verdict, change)
+
+
+def _tune(name: str, settings: Settings, _: str | None) -> None:
+    run = tune_flow(settings)
+    log.info("%s\nFiles: %s", run.summary["recommendation"], run.folder)
 
 
 def _retrain(name: str, settings: Settings, _: str | None) -> State | None:

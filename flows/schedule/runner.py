@@ -32,6 +32,7 @@ from branchwise.flows.schedule import jobs
 from branchwise.flows.schedule.deployments import TAG, make_way, owner_tag, print_schedules
 from branchwise.flows.schedule.server import prefect_server
 from branchwise.flows.train_prm import flow as train_prm
+from branchwise.flows.tune.plan import prepare as prepare_tuning
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def serve(compose: Callable[[Sequence[str]], Config]) -> None:
         runner = Runner(name=TAG, limit=None, pause_on_shutdown=False)
         for name, job in wanted.items():
             jobs.save_job(name, configs[name], baselines[name])
-            flow: Any = jobs.evaluation if job.flow == "evaluate" else jobs.retraining
+            flow: Any = {"evaluate": jobs.evaluation, "retrain": jobs.retraining, "tune": jobs.tuning}[job.flow]
             deployment: dict[str, Any] = {
                 "name": name,
                 "schedule": times[name],
@@ -126,11 +127,11 @@ def _split_problems(
 def _check(name: str, job: ScheduledJob, config: Config) -> str | None:
     """Validates a job before it is scheduled, and returns its pinned baseline. An alias need not resolve yet."""
     with _naming(name):
-        settings = Settings.parse(config, "train-prm" if job.flow == "retrain" else "evaluate")
+        settings = Settings.parse(config, "train-prm" if job.flow == "retrain" else job.flow)
         if settings.cascade.stages:
             raise InputError("A cascade cannot be scheduled. Schedule the jobs of each stage.")
-        if job.flow == "retrain":
-            train_prm.prepare(settings)
+        if job.flow != "evaluate":
+            (train_prm.prepare if job.flow == "retrain" else prepare_tuning)(settings)
             return None
         problems = load_problems(settings)
         if not job.baseline:

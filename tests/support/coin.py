@@ -24,10 +24,11 @@ def save_coin(folder):
     return save_tiny(folder, model)
 
 
-def save_copier(folder):
+def save_copier(folder, guesses=0.0):
     """Replies `+D` with the digit of the question, or as often `$D` with a digit at random, from 1 to 4.
 
-    So a verifier can learn to trust the plus, and no ranking of the answers alone is of any use.
+    So a verifier can learn to trust the plus, and no ranking of the answers alone is of any use. With `guesses`
+    a little above 0, the greedy reply is a guess.
     """
     model, tokenizer = tiny_model(tie_word_embeddings=False), tiny_tokenizer()
     digits, marks = (tokenizer.convert_tokens_to_ids(list(text)) for text in ("1234", "+$"))
@@ -41,6 +42,7 @@ def save_copier(folder):
         attention.v_proj.weight[:4], attention.o_proj.weight[7:11, :4] = axes[1:5], 16 * torch.eye(4)
         logits[marks, 0] = logits[digits, 5] = logits[digits, 6] = logits[tokenizer.eos_token_id, 1:5] = 4
         logits[digits] += 4 * axes[7:11]
+        logits[[marks[1], digits[0]], [0, 6]] += guesses
     return save_tiny(folder, model)
 
 

@@ -1,0 +1,1 @@
+"""`tune`: the flow, the models and prompts that it tries, and the evaluations that confirm its pick."""

@@ -1,0 +1,140 @@
+"""`tune`, on a model whose greedy answer is a guess, and whose right answers a head can learn to tell."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from branchwise.engine import InputError
+from branchwise.engine.journal import Journal
+from branchwise.engine.tuning.candidates import Candidate
+from branchwise.engine.tuning.sampler import Sampler
+from branchwise.engine.verifiers.card import Card
+from branchwise.flows.cli import main
+from branchwise.flows.config.checks import check_servable
+from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.settings import Settings
+from branchwise.flows.tracking.tracker import client
+from branchwise.flows.tune.plan import prepare
+from branchwise.flows.tune.setups import settings_of
+from support.coin import copier_problems, save_coin, save_copier
+from support.labels import write_rows
+
+SYSTEM = "${oc.env:HOME}"
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    problems = write_rows(folder / "problems.jsonl", copier_problems(80))
+    return save_copier(folder / "copier", guesses=1 / 32), save_coin(folder / "coin"), problems
+
+
+def plan_of(*overrides):
+    return prepare(Settings.parse(compose_all(overrides)[0], "tune"))
+
+
+def test_a_stopped_run_resumes_and_leaves_a_config_with_its_head_for_evaluate(files, tmp_path, monkeypatch, capsys):
+    copier, coin, problems = files
+    command = [f"data.path={problems}", f"tune.models=[{coin}, {copier}]", f"output={tmp_path / 'run'}", "task=math"]
+    command += [f"prompt.system='\\{SYSTEM}'", "prompt.examples=[]", "prompt.max_tokens=8", "prompt.cue=false"]
+    command += ["choose.max_tokens=13", "tune.max_tokens=4000", "tune.problems=40", "tune.verifiers=[head]"]
+    sample, asked = Sampler.sample, []
+
+    async def stopping(self, problem, after, budget, greedy):
+        asked.append((self._engine.generator.name, problem["id"], greedy))
+        if stop and sum(not each[2] for each in asked) == 15:
+            raise InputError("Stopped.")
+        return await sample(self, problem, after, budget, greedy)
+
+    monkeypatch.setattr(Sampler, "sample", stopping)
+    stop = True
+    with pytest.raises(SystemExit):
+        main(["tune", *command])
+    stop, before, asked = False, set(asked), []
+    main(["tune", *command])
+    assert not [each for each in asked if each in before and each[2]]
+
+    run = tmp_path / "run"
+    summary = json.loads((run / "summary.json").read_text())
+    pick, greedy, majority = (summary["evaluations"][role] for role in (summary["best"], "greedy", "majority"))
+    assert pick["accuracy"] > max(greedy["accuracy"], majority["accuracy"])
+    assert pick["generated_tokens"] <= 13 * pick["problems"]
+    assert (pick["left_out_problems"], pick["problems_seen_in_training"]) == (0, 0)
+    pooled = 0
+    for path in run.glob("pools/*/*.db"):
+        with Journal(path) as journal:
+            pooled += sum(len(each["tokens"]) for entry, _ in journal.entries() for each in entry["solutions"])
+    assert pooled + pick["generated_tokens"] <= summary["sampled_tokens"] <= 4000
+
+    verdict = f"Use {pick['label']}."
+    assert "a fitted head" in verdict
+    assert verdict in " ".join(capsys.readouterr().out.split())
+    assert f"<h2><bdi>{verdict}" in (run / "report.html").read_text()
+    note = client().get_run(summary["mlflow_run_id"]).data.tags["mlflow.note.content"]
+    assert " ".join(note.split()).startswith(f"{verdict} The limit is 13 tokens a problem.")
+    assert "The frontier, on 40 training problems" in note
+    assert client().get_run(pick["mlflow_run_id"]).data.tags["mlflow.parentRunId"] == summary["mlflow_run_id"]
+
+    best = Settings.parse(compose_all([], folder=run, name="best")[0], "serve")
+    check_servable(best)
+    card = Card.find(Path(best.verifier.uri))
+    assert (best.prompt.system, card.prompt["system"], card.task) == (SYSTEM, SYSTEM, best.task)
+    main(["evaluate", "--config-dir", str(run), "--config-name", "best", f"output={tmp_path / 'again'}"])
+    again = json.loads((tmp_path / "again/summary.json").read_text())
+    assert (again["accuracy"], again["generated_tokens"]) == (pick["accuracy"], pick["generated_tokens"])
+
+    with pytest.raises(SystemExit):
+        main(["tune", *command, "choose.max_tokens=5"])
+    assert "holds a run with another limit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        ("[a/b,c]", ["a/b", "c"]),
+        ("[smollm2-135m, ~/my models/é(1)]", ["HuggingFaceTB/SmolLM2-135M-Instruct", "~/my models/é(1)"]),
+        ("a/b,7", ["a/b", "7"]),
+        ("[a,{name:b,url:'http://127.0.0.1:1/v1'}]", ["a", "b"]),
+    ],
+)
+def test_models_are_read_as_people_type_them(given, names):
+    assert [each["name"] for each in compose_all([f"tune.models={given}"])[0]["tune"]["models"]] == names
+
+
+def test_each_prompt_that_suits_the_task_keeps_what_the_user_set(files):
+    copier, _, problems = files
+    own = f"model.name={copier}", f"data.path={problems}", "task=math"
+    setups = plan_of(*own, "prompt.max_tokens=50", "sampling.temperature=0.3").setups
+    assert list(setups) == ["copier-small", "copier-boxed"]
+    assert {(each.prompt.max_tokens, each.sampling.temperature) for each in setups.values()} == {(50, 0.3)}
+    assert list(plan_of(*own, "prompt=chat").setups) == ["copier-chat"]
+
+
+def test_a_built_in_head_is_given_where_its_prompt_fits_and_it_has_not_seen_the_problems(files):
+    given = {name: own.verifier.uri for name, own in plan_of(f"data.path={files[2]}", "task=math").setups.items()}
+    assert given == {"smollm2-360m-small": "builtin", "smollm2-360m-boxed": None}
+
+
+def test_a_cascade_is_stored_with_each_stage_and_its_threshold(files, tmp_path):
+    copier, coin, problems = files
+    setups = plan_of(f"data.path={problems}", f"tune.models=[{coin},{copier}]", "task=math").setups
+    stages = Candidate("coin-small", "greedy", 384, "head", threshold=0.4), Candidate("copier-boxed", "greedy", 40000)
+    check_servable(settings := settings_of(stages, setups, tmp_path))
+    first, last = settings.stages.values()
+    assert (first.model_name, first.verifier.uri) == ("coin", str(tmp_path / "heads/coin-small"))
+    assert (last.model_name, last.prompt.step_separator, settings.cascade.thresholds) == ("copier", "\n\n", [0.4])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["search=beam"], "searches of whole solutions"),
+        (["data.split=all"], "Leave data.split unset"),
+        (["prompt=small", "tune.prompts=[boxed]"], "Leave out one of the two"),
+        (["model.url=http://127.0.0.1:1/v1", "choose.max_gflop=5"], "FLOPs are not known"),
+    ],
+)
+def test_what_cannot_be_tuned_is_refused_before_any_work(tiny, overrides, message):
+    with pytest.raises(InputError, match=message):
+        plan_of(f"model.name={tiny}", *overrides)
