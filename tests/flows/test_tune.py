@@ -5,21 +5,28 @@ from pathlib import Path
 
 import pytest
 
-from branchwise.engine import InputError
+from branchwise.engine import Engine, Greedy, InputError, Prompt, Strategy
 from branchwise.engine.journal import Journal
-from branchwise.engine.tuning.candidates import Candidate
 from branchwise.engine.tuning.sampler import Sampler
 from branchwise.engine.verifiers.card import Card
+from branchwise.flows import api
 from branchwise.flows.cli import main
 from branchwise.flows.config.checks import check_servable
 from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.config.settings import Settings
+from branchwise.flows.runs.prefect_api import connect
+from branchwise.flows.schedule import jobs
+from branchwise.flows.schedule.runner import _check
+from branchwise.flows.tracking.lookup import search_runs
 from branchwise.flows.tracking.tracker import client
 from branchwise.flows.tune.plan import prepare
-from branchwise.flows.tune.setups import settings_of
 from support.coin import copier_problems, save_coin, save_copier
 from support.labels import write_rows
+from support.mock_server import mock_server
+from support.models import tiny_tokenizer
 
+PLAIN = "task=math", "prompt.system=null", "prompt.examples=[]", "prompt.max_tokens=8", "prompt.cue=false"
 SYSTEM = "${oc.env:HOME}"
 
 
@@ -36,8 +43,8 @@ def plan_of(*overrides):
 
 def test_a_stopped_run_resumes_and_leaves_a_config_with_its_head_for_evaluate(files, tmp_path, monkeypatch, capsys):
     copier, coin, problems = files
-    command = [f"data.path={problems}", f"tune.models=[{coin}, {copier}]", f"output={tmp_path / 'run'}", "task=math"]
-    command += [f"prompt.system='\\{SYSTEM}'", "prompt.examples=[]", "prompt.max_tokens=8", "prompt.cue=false"]
+    command = [f"data.path={problems}", f"tune.models=[{coin}, {copier}]", f"output={tmp_path / 'run'}", *PLAIN]
+    command += [f"prompt.system='\\{SYSTEM}'"]
     command += ["choose.max_tokens=13", "tune.max_tokens=4000", "tune.problems=40", "tune.verifiers=[head]"]
     sample, asked = Sampler.sample, []
 
@@ -49,7 +56,7 @@ def test_a_stopped_run_resumes_and_leaves_a_config_with_its_head_for_evaluate(fi
 
     monkeypatch.setattr(Sampler, "sample", stopping)
     stop = True
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="Stopped"):
         main(["tune", *command])
     stop, before, asked = False, set(asked), []
     main(["tune", *command])
@@ -84,9 +91,35 @@ def test_a_stopped_run_resumes_and_leaves_a_config_with_its_head_for_evaluate(fi
     again = json.loads((tmp_path / "again/summary.json").read_text())
     assert (again["accuracy"], again["generated_tokens"]) == (pick["accuracy"], pick["generated_tokens"])
 
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match="holds a run with another limit"):
         main(["tune", *command, "choose.max_tokens=5"])
-    assert "holds a run with another limit" in capsys.readouterr().err
+
+
+def test_a_cascade_is_confirmed_and_can_be_served(files, tmp_path):
+    _, coin, problems = files
+    large = save_copier(tmp_path / "large", intermediate_size=8192)
+    own = [f"data.path={problems}", *PLAIN, "search=greedy", "verifier._target_=support.tuning.KnowsCopies"]
+    engine = Engine.load(str(large), Prompt(max_tokens=8))
+    limit = 0.9 * engine.solve(copier_problems(1)[0]["question"], Strategy(Greedy())).usage.flops / 1e9
+    summary = api.tune([*own, f"tune.models=[{coin},{large}]", f"choose.max_gflop={limit}", f"output={tmp_path / 'o'}"])
+    pick = summary["evaluations"][summary["best"]]
+    assert (pick["accuracy"], pick["thresholds"]) == (1, [0.9])
+    assert min(pick["answered_by"].values()) > 0
+    check_servable(best := Settings.parse(compose_all([], folder=tmp_path / "o", name="best")[0], "serve"))
+    assert ([each.model_name for each in best.stages.values()], best.cascade.thresholds) == (["coin", "large"], [0.9])
+
+
+def test_a_scheduled_job_tunes_a_served_model_and_recommends_no_constant_answer(files, tiny):
+    with mock_server(tiny_tokenizer(), tiny, ["It is\n4"], "sglang") as mock:
+        model = f"tune.models=[{{name:'{tiny}',url:'{mock.url}'}}]"
+        config = compose_all([f"data.path={files[2]}", "data.limit=8", *PLAIN, model, "verifier=head"])[0]
+        _check("tuning", ScheduledJob("tune", "0 3 1 * *"), config)
+        jobs.save_job("tuning", config, None)
+        connect()
+        jobs.tuning("tuning")
+    (run,) = search_runs("tags.schedule = 'tuning' AND tags.command = 'tune'")
+    assert run.data.tags["mlflow.note.content"].startswith("    Nothing is shown to beat the constant answer")
+    assert "best.yaml" not in [each.path for each in client().list_artifacts(run.info.run_id)]
 
 
 @pytest.mark.parametrize(
@@ -114,16 +147,6 @@ def test_each_prompt_that_suits_the_task_keeps_what_the_user_set(files):
 def test_a_built_in_head_is_given_where_its_prompt_fits_and_it_has_not_seen_the_problems(files):
     given = {name: own.verifier.uri for name, own in plan_of(f"data.path={files[2]}", "task=math").setups.items()}
     assert given == {"smollm2-360m-small": "builtin", "smollm2-360m-boxed": None}
-
-
-def test_a_cascade_is_stored_with_each_stage_and_its_threshold(files, tmp_path):
-    copier, coin, problems = files
-    setups = plan_of(f"data.path={problems}", f"tune.models=[{coin},{copier}]", "task=math").setups
-    stages = Candidate("coin-small", "greedy", 384, "head", threshold=0.4), Candidate("copier-boxed", "greedy", 40000)
-    check_servable(settings := settings_of(stages, setups, tmp_path))
-    first, last = settings.stages.values()
-    assert (first.model_name, first.verifier.uri) == ("coin", str(tmp_path / "heads/coin-small"))
-    assert (last.model_name, last.prompt.step_separator, settings.cascade.thresholds) == ("copier", "\n\n", [0.4])
 
 
 @pytest.mark.parametrize(

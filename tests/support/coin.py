@@ -24,13 +24,13 @@ def save_coin(folder):
     return save_tiny(folder, model)
 
 
-def save_copier(folder, guesses=0.0):
+def save_copier(folder, guesses=0.0, **sizes):
     """Replies `+D` with the digit of the question, or as often `$D` with a digit at random, from 1 to 4.
 
     So a verifier can learn to trust the plus, and no ranking of the answers alone is of any use. With `guesses`
     a little above 0, the greedy reply is a guess.
     """
-    model, tokenizer = tiny_model(tie_word_embeddings=False), tiny_tokenizer()
+    model, tokenizer = tiny_model(tie_word_embeddings=False, **sizes), tiny_tokenizer()
     digits, marks = (tokenizer.convert_tokens_to_ids(list(text)) for text in ("1234", "+$"))
     with torch.no_grad():
         for name, weight in model.named_parameters():

@@ -2,13 +2,20 @@
 
 from dataclasses import replace
 
-from branchwise.engine import Greedy, Math, Problem, Strategy
+from branchwise.engine import Greedy, Math, Problem, Strategy, Verifier
 from branchwise.engine.concurrency import map_locally
 from branchwise.engine.tuning.pool import Pool, Setup
 from branchwise.engine.tuning.sampler import Sampler
 from support.fakes import Rule, scripted_engine
 
 KNOWS_SEVEN = Rule(lambda node: 0.9 if "7" in node.text else 0.2)
+
+
+class KnowsCopies(Verifier):
+    """Trusts a reply that repeats the last word of its question."""
+
+    async def score(self, node):
+        return 0.9 if node.root.text.endswith(f" {node.response}") else 0.1
 
 
 def problems_with(answers):
