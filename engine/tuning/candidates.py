@@ -40,7 +40,7 @@ class Candidate:
         how = {"greedy": "greedy decoding", "best_of_n": "best_of_n" if scorer else "majority voting"}
         parts = [f"{setup.label} with {how.get(self.search, self.search)}"]
         parts += [f"scored by {scorer}"] if scorer else []
-        parts += [f"margin {self.options['margin']:g}"] if "margin" in self.options else []
+        parts += [f"{key} {self.options[key]:g}" for key in ("n", "margin") if self.options.get(key)]
         parts += [f"budget {self.budget}"] if (self.search, self.budget) != ("greedy", setup.greedy_budget) else []
         return ", ".join(parts) + ("" if self.threshold is None else f"; under a score of {self.threshold:g},")
 

@@ -1,13 +1,14 @@
 """What the training side has decided, as plain data: what to confirm, and what it was chosen from."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.tuning.candidates import Candidate, least_budget
 from branchwise.engine.tuning.outcomes import Outcome
 from branchwise.engine.tuning.pool import Pool
 from branchwise.engine.tuning.race import Race
+from branchwise.engine.tuning.sampler import GIVEN, NONE
 from branchwise.engine.tuning.selection import best_buy, frontier, picks
 
 FORMAT_VERSION = 1
@@ -87,6 +88,7 @@ def _option(outcome: Outcome, pools: Mapping[str, Pool], limits: Limits) -> Opti
 def _majority(outcome: Outcome, pool: Pool) -> Candidate:
     """A vote takes two solutions at least, so beside a cheaper pick it costs more."""
     (first, *others), (gflop, _, tokens) = outcome.stages, outcome.costs
-    if first.search == "best_of_n" and not others:
-        return Candidate(first.setup, "best_of_n", first.budget)
+    scores_for_free = first.verifier != GIVEN or not any(each.scoring_flops for each in pool.greedy)
+    if first.search == "best_of_n" and scores_for_free and not others:
+        return replace(first, verifier=NONE)
     return Candidate(first.setup, "best_of_n", max(round(pool.tokens_for(gflop) or tokens), least_budget(pool)))

@@ -60,6 +60,7 @@ class Race:
         for size in _rounds(len(self.pools[0].problems)):
             self._add_greedy(size)
             self._stop_losers()
+            self.problems = min((len(pool.greedy) for pool in self.running), default=self.problems)
             if self.problems < size or not self.running:
                 return
             self.running.reverse()  # the model that is loaded goes first
@@ -114,7 +115,7 @@ class Race:
         if short == self.running:
             raise InputError(
                 f"tune.max_tokens={self.rules.cap} is too few to be sure of {_LEAST_PROBLEMS} solutions from each "
-                "model and prompt. Raise it, or lower prompt.max_tokens."
+                "model and prompt. Raise it, or lower prompt.max_tokens, with another output."
             )
         for pool in short:
             self._stop(pool, "was not tried, since its longest solutions would not fit in tune.max_tokens")

@@ -43,4 +43,5 @@ def for_tuning(config: Mapping[str, Any]) -> dict[str, Any]:
     verifier = config["verifier"]
     if verifier.get("kind") == "head" and not verifier.get("uri"):
         verifier = verifier | {"kind": "confidence"}
-    return {**config, "verifier": verifier, "tune": config["tune"] | {"undecided": undecided}}
+    data = config["data"] | {"shuffle": True}  # a file may be sorted, and a first round or a cap takes only a few
+    return {**config, "data": data, "verifier": verifier, "tune": config["tune"] | {"undecided": undecided}}

@@ -1,10 +1,11 @@
 """Evaluates the pick on the test side, beside greedy decoding and majority voting."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from branchwise.engine.evaluation.comparison import Evaluation
+from branchwise.engine.evaluation.run import sampled_tokens
 from branchwise.engine.tuning.candidates import Candidate
 from branchwise.engine.tuning.choice import Choice, Option
 from branchwise.engine.tuning.pool import Setup
@@ -33,7 +34,7 @@ class Confirmation:
     def __init__(self, run: Run, plan: Plan, choice: Choice, setups: Mapping[str, Setup]) -> None:
         self._run, self._plan, self._choice, self._setups = run, plan, choice, setups
         self._left = plan.rules.cap - choice.sampled_tokens
-        self._problems = min(len(plan.test), self._left // self._most_tokens(choice.picks[:1]))
+        self._problems = min(len(plan.test), self._left // self._most_tokens(*choice.picks[:1]))
         self.done: dict[str, Confirmed] = {}  # by role: pick, pick-2, ..., greedy and majority
         self.pick: str | None = None  # the role of the one that keeps the limits
 
@@ -48,7 +49,7 @@ class Confirmation:
         for pick in self._choice.picks:
             if self.pick or len(tried) == _MOST_PICKS:
                 break
-            if pick.share <= most and self._problems * self._most_tokens([*tried, pick]) <= self._left:
+            if pick.share <= most and self._problems * self._most_tokens(pick) <= self._left:
                 tried.append(pick)
                 role = "greedy" if pick == greedy else "pick" + f"-{len(tried)}" * (len(tried) > 1)
                 share = limits.share_of(self._evaluate(role, pick.label, pick.stages))
@@ -63,13 +64,9 @@ class Confirmation:
             vote = tried[-1].majority
             self._evaluate("majority", vote.label(self._setups[vote.setup]), (vote,))
 
-    def _most_tokens(self, picks: Sequence[Option]) -> int:
-        """Returns the most that these picks and their baselines can sample for one problem."""
-        runs = {
-            self._choice.greedy.stages,
-            *(pick.stages for pick in picks),
-            *((pick.majority,) for pick in picks[-1:]),
-        }
+    def _most_tokens(self, pick: Option | None = None) -> int:
+        """Returns the most that a pick and its baselines can sample for one problem."""
+        runs = {self._choice.greedy.stages, *((pick.stages, (pick.majority,)) if pick else ())}
         return sum(stage.most_tokens(self._setups[stage.setup]) for stages in runs for stage in stages)
 
     def _evaluate(self, role: str, label: str, stages: tuple[Candidate, ...]) -> Evaluation:
@@ -83,6 +80,7 @@ class Confirmation:
             else:
                 run = evaluate.evaluate_flow(placed, self._replayable(), role, self._plan.seen)
             self.done[role] = Confirmed(label, stages, settings, run)
+            self._left -= sampled_tokens(run.folder)
         return Evaluation.read(self.done[role].run.folder, label)
 
     def _replayable(self) -> list[Run]:

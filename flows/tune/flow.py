@@ -67,7 +67,10 @@ def fit_heads(run: Run, race: Race) -> None:
 def _confirm(run: Run, plan: Plan, choice: Choice, setups: Mapping[str, Setup]) -> Confirmation:
     confirmation = Confirmation(run, plan, choice, setups)
     if not confirmation.is_affordable:
-        raise InputError(f"tune.max_tokens={plan.rules.cap} leaves too few tokens for one test problem. Raise it.")
+        raise InputError(
+            f"tune.max_tokens={plan.rules.cap} leaves too few tokens for one test problem. "
+            "Raise it, with another output."
+        )
     confirmation.evaluate_all()
     return confirmation
 

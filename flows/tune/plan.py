@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from random import Random
 from statistics import geometric_mean
 
 from branchwise.engine.data.dataset import digest
@@ -18,7 +17,7 @@ from branchwise.flows.config.settings import Settings
 from branchwise.flows.evaluate import Families, trained_on_by_any
 from branchwise.flows.resources.inputs import load_problems, plugin_digest, rows_digest
 from branchwise.flows.resources.verifiers import locate_verifier, verifier_digest
-from branchwise.flows.tune.setups import each_setup
+from branchwise.flows.tune.setups import each_setup, with_later_changes
 
 _PROBLEMS = 200  # to choose on, unless that is set
 _USUAL_SHARE = 0.2  # of prompt.max_tokens, that a solution takes
@@ -83,8 +82,8 @@ def prepare(settings: Settings) -> Plan:
             f"tune replays searches of whole solutions ({', '.join(SEARCHES)}), and {settings.search_name} is none. "
             "Leave out search, or compare budgets of this one with `evaluate --multirun`."
         )
+    settings = with_later_changes(settings)
     training, test = load_problems(settings, "train", settings.tune.problems), load_problems(settings, "test")
-    Random(settings.seed).shuffle(training)  # a file may be sorted, and the first round sees only the first few
     training = training[: settings.tune.problems or settings.data.limit or _PROBLEMS]
     setups = each_setup(settings, [*training, *test])
     if settings.choose.max_gflop and any(own.model.url or own.verifier.url for own in setups.values()):

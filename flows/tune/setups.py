@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from branchwise.engine.verifiers.head_training import CrossFit, cross_fit
 from branchwise.engine.verifiers.labels.labelled import LabelSource
 from branchwise.flows.config.cascade import STAGE_SECTIONS, CascadeSettings, StageSettings
 from branchwise.flows.config.checks import advice
+from branchwise.flows.config.compose import compose_all
 from branchwise.flows.config.decision import AUTO
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.config.tune import TuneSettings
@@ -42,6 +42,17 @@ HEADS = "heads"  # a folder of the run's
 _PRESETS = "small", "boxed", "choice", "label", "short", "code", "chat", "thinking"
 _OTHER_PROMPTS = {"math": ("small", "boxed"), "choice": ("short",), "text": ("chat",)}  # beside the task's own
 _MOST_SEEN = 0.1  # of the problems' families, that a built-in head may have been trained on. Those are left out
+
+
+def with_later_changes(settings: Settings) -> Settings:
+    """A stored config has sections both as they were left and as they were decided. What was changed since is set."""
+    undecided, now = dict(settings.tune.undecided or {}), asdict(settings)
+    then = asdict(Settings.parse(now | undecided | {"decided": None}))
+    for key in "prompt", "sampling":
+        undecided[key] = undecided[key] | {name: own for name, own in now[key].items() if own != then[key][name]}
+    if now["budget"] != then["budget"]:
+        undecided["budget"] = now["budget"]
+    return replace(settings, tune=replace(settings.tune, undecided=undecided))
 
 
 def each_setup(settings: Settings, problems: Sequence[Problem]) -> dict[str, Settings]:
@@ -111,11 +122,14 @@ def _with_each_prompt(settings: Settings, model: Mapping[str, Any]) -> Iterator[
     undecided = settings.tune.undecided or {}
     given = {key: value for key, value in undecided["prompt"].items() if value != AUTO}
 
-    def under(prompt: Mapping[str, Any]) -> Settings:
-        return Settings.parse(asdict(settings) | undecided | {"model": model, "prompt": prompt, "decided": None})
+    def under(**sections: Mapping[str, Any]) -> Settings:
+        return Settings.parse(asdict(settings) | undecided | sections | {"model": model, "decided": None})
 
     def under_preset(name: str) -> Settings:
-        return under(asdict(Prompt.preset(name)) | given)
+        prompt = asdict(Prompt.preset(name)) | given
+        usual, its = (compose_all(overrides)[0]["sampling"] for overrides in ([], [f"prompt={name}"]))
+        changed = {key: own for key, own in undecided["sampling"].items() if own != usual.get(key)}
+        return under(prompt=prompt, sampling=its | changed)
 
     has_wording = bool(given.keys() & {"system", "examples"})
     if settings.tune.prompts:
@@ -125,14 +139,21 @@ def _with_each_prompt(settings: Settings, model: Mapping[str, Any]) -> Iterator[
             )
         yield from map(under_preset, settings.tune.prompts)
         return
-    yield (first := under(undecided["prompt"]))
+    yield (first := under())
     if has_wording or first.prompt.json_schema is not None:
         return
     thinking = ["thinking"] if "thinking" not in given and _thinks(first) else []
     for name in (*_OTHER_PROMPTS.get(name_of(settings.task), ()), *thinking):
-        with suppress(InputError):  # the user's verifier was trained under another
-            if name != _prompt_name(first.prompt) and not advice(own := under_preset(name)):
-                yield own
+        if name == _prompt_name(first.prompt):
+            continue
+        try:
+            obstacles = advice(own := under_preset(name))
+        except InputError as error:  # as when the user's verifier was trained under another
+            obstacles = [str(error)]
+        if obstacles:
+            log.warning("%s is not tried with the prompt %s. %s", first.model_name, name, " ".join(obstacles))
+        else:
+            yield own
 
 
 def _thinks(own: Settings) -> bool:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from branchwise.engine import Greedy, InputError
+from branchwise.engine import BestOfN, Greedy, InputError
 from branchwise.engine.evaluation.decision import Limits
 from branchwise.engine.tuning.candidates import Candidate
 from branchwise.engine.tuning.choice import choose
@@ -82,6 +82,22 @@ def test_the_training_side_keeps_within_its_share_of_the_cap(tmp_path, cap):
     pools = [scripted_pool(tmp_path, name, ["so 8", "so 7"], PROBLEMS, KNOWS_SEVEN, max_tokens=12) for name in "ab"]
     choice = tuned(pools, cap)
     assert 0 < sum(sum(pool.sampled) for pool in pools) == choice.sampled_tokens <= 0.6 * cap
+
+
+def test_a_setup_that_has_stopped_does_not_hold_the_others_to_its_few_problems(tmp_path):
+    short = scripted_pool(tmp_path, "short", ["so 7"], PROBLEMS, max_tokens=8)
+    long = scripted_pool(tmp_path, "long", ["so it may well be that it is 1"], PROBLEMS, max_tokens=960)
+    long.setup = replace(long.setup, strategy=replace(long.setup.strategy, budget=960))
+    choice = tuned([long, short], cap=4400, search=Greedy(), max_tokens=8)
+    assert 8 <= len(long.greedy) < 16
+    assert choice.problems == 32
+
+
+def test_the_baseline_of_a_vote_of_n_takes_n_too(tmp_path):
+    pool = scripted_pool(tmp_path, "one", ["so 8", "so 7", "so 7"], problems_with("7" * 32))
+    pick = tuned([pool], search=BestOfN(3)).picks[0]
+    assert (pick.majority,) == pick.stages
+    assert "majority voting, n 3" in pick.label
 
 
 def test_a_cap_that_leaves_no_room_is_refused_before_any_sampling(tmp_path):
