@@ -13,31 +13,41 @@ from branchwise.engine.files import read_document
 from branchwise.engine.problem import family
 from branchwise.engine.search.decision import built_in, decide_task
 from branchwise.engine.verifiers.labels.record import is_record
+from branchwise.flows.config.validation import validate
 
 _STATE, _SUMMARY, _CONFIG, _FORMAT_VERSION = "run.json", "summary.json", "config.yaml", 1
+_LAYOUT = "columns", "template", "header", "seed", "answer_lists", "decimal_mark", "options_by"  # of `data`
 
 
 def export(reference: str, form: Format, test_files: Iterable[Path] = ()) -> Iterator[Json]:
     """`reference` is a folder, a record's file, or the id or name of a run in MLflow."""
-    path, tested = Path(reference).expanduser(), {key for file in test_files for key in _families(file)}
+    path = Path(reference).expanduser()
     with tempfile.TemporaryDirectory(prefix="branchwise-") as downloads:
         if (path / _STATE).is_file():
-            solutions = run_solutions(_in_folder(path), tested)
+            parts = _in_folder(path)
         elif is_record(path):
-            solutions = record_solutions(path, tested)
+            parts = None
         elif path.exists():
             raise InputError(f"{path} is neither a run nor a gateway's record. Give the folder of one.")
         else:
-            solutions = run_solutions(list(_in_mlflow(reference, Path(downloads))), tested)
-        yield from training_rows(solutions, form)
+            parts = list(_in_mlflow(reference, Path(downloads)))
+        tested = {key for file in test_files for key in _families(file, parts or ())}
+        yield from training_rows(
+            record_solutions(path, tested) if parts is None else run_solutions(parts, tested), form
+        )
 
 
-def _families(file: Path) -> set[str]:
+def _families(file: Path, parts: Iterable[Part]) -> set[str]:
+    """Reads the file as the run read its own problems, so that a template or a column gives the same questions."""
     from branchwise.flows.config.task import Problems  # which imports Hydra
 
-    data = DataConfig(str(file))
-    task = built_in(decide_task({}, (), Problems(data, False)).section)
-    return {family(problem.question) for problem in data.load("all", task=task)}
+    sections = [part.config["data"] for part in parts if "data" in part.config] or [{}]
+    layouts = ({key: own[key] for key in _LAYOUT if key in own} | {"path": str(file)} for own in sections)
+    found: set[str] = set()
+    for data in {validate(DataConfig, layout, "data") for layout in layouts}:
+        task = built_in(decide_task({}, (), Problems(data, False)).section)
+        found.update(family(problem.question) for problem in data.load("all", task=task))
+    return found
 
 
 def _in_folder(run: Path) -> list[Part]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from branchwise.engine.calls import Call, Json
 from branchwise.engine.models.tokenizer import CLOSE_THOUGHT, OPEN_THOUGHT, Message
-from branchwise.engine.search.node import Stop
+from branchwise.engine.search.node import Stop, with_stated
 from branchwise.engine.search.prompt import Prompt
 from branchwise.engine.search.thinking import CLOSING, split_thought
 from branchwise.engine.verifiers.labels.reading import tree_verdicts
@@ -34,9 +34,10 @@ def request_of(prompt: Prompt, question: str, history: Sequence[Message] = ()) -
     return {"prompt": messages, "tools": prompt.tools(question), "chat_template_kwargs": prompt.template_arguments}
 
 
-def message_of(prompt: Prompt, question: str, text: str, stopped: bool = False) -> Json | None:
+def message_of(prompt: Prompt, question: str, text: str, cue: str, stopped: bool = False) -> Json | None:
     """Returns a finished solution as the assistant's turn, or None if it has no reply to learn from.
 
+    It was graded with the answer that its `cue` drew out, so it ends with that.
     `stopped` says that it ended at a stop string, which its text still has.
     """
     thought, reply = split_thought(text.strip(), CLOSE_THOUGHT in text)
@@ -45,7 +46,7 @@ def message_of(prompt: Prompt, question: str, text: str, stopped: bool = False) 
         if not (cuts := [reply.index(stop) for stop in prompt.stop if stop in reply]):
             return None
         reply = reply[: min(cuts)].rstrip()
-    content, calls = prompt.split_calls(question, reply)
+    content, calls = prompt.split_calls(question, with_stated(reply, cue.strip()).strip())
     if not (content or calls):
         return None
     # A thought stays in the content, as the model wrote it: a template drops a field that it does not know.
@@ -57,7 +58,7 @@ def message_of(prompt: Prompt, question: str, text: str, stopped: bool = False) 
 
 
 def tree_solutions(tree: Mapping[str, Any], prompt: Prompt, chosen: Collection[Sequence[int]]) -> Iterator[Solution]:
-    """Yields the finished solutions that have a verdict. An answer cue is no node of the tree, so it is left out."""
+    """Yields the finished solutions that have a verdict."""
     nodes, question = {tuple(node["path"]): node for node in tree["nodes"]}, tree["question"]
     request = request_of(prompt, question, tree.get("history", ()))
     for end, correct in tree_verdicts(tree).items():
@@ -65,7 +66,8 @@ def tree_solutions(tree: Mapping[str, Any], prompt: Prompt, chosen: Collection[S
         texts, scores = [node["text"] for node in path], [node["score"] for node in path if node["score"] is not None]
         if any(left.endswith(_BROKEN) and right.startswith(_BROKEN) for left, right in pairwise(texts)):
             continue  # a step ended inside a character, which the stored texts have lost
-        if message := message_of(prompt, question, "".join(texts), nodes[end]["stop"] == Stop.STOP_STRING):
+        cue, stopped = nodes[end].get("cue") or "", nodes[end]["stop"] == Stop.STOP_STRING
+        if message := message_of(prompt, question, "".join(texts), cue, stopped):
             yield Solution(request, message, correct, list(end) in chosen, fmean(scores or [0]))
 
 

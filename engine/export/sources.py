@@ -94,7 +94,7 @@ class Part:
             is_lucky = row.correct and False in row.labels  # a right answer after a wrong step
             if row.finished and row.correct is not None and not (is_lucky or is_test(row.question)):
                 text = row.sampled_text or prompt.step_separator.join(row.steps)
-                if message := message_of(prompt, row.question, text):
+                if message := message_of(prompt, row.question, text, row.cue):
                     score = fmean([value for value in row.targets(soft=True) if value is not None] or [0])
                     yield Solution(request_of(prompt, row.question), message, row.correct, score=score)
 
@@ -127,8 +127,8 @@ def run_solutions(parts: Sequence[Part], tested: Collection[str] = ()) -> Iterat
     for part in usable:
         with _reading(part.folder):
             yield from part.solutions(is_test)
-    if left_out:
-        log.info("Left out: %d families of test problems. data.split=train searches none of them.", len(left_out))
+    if left_out or tested:
+        log.info("Left out: %d families of test problems.", len(left_out))
 
 
 def record_solutions(record: Path, tested: Collection[str] = ()) -> Iterator[Solution]:

@@ -71,7 +71,7 @@ def test_each_format_ranks_the_distinct_finished_solutions(tmp_path):
         node([8], "disputed", True, 1),
         node([9], "disputed", False, 1),
     ]
-    run, own = stored(tmp_path / "a", nodes, chosen=[0, 0]), "def f():\n\n    return 3"
+    run, own = stored(tmp_path / "a", nodes, chosen=[0, 0]), "def f():\n\n    return 3\nThe answer is 3"
     assert replies(run, "sft", "completion") == [(own,)]
     assert replies(run, "dpo", "chosen", "rejected") == [(own, "convincing"), ("best", "weak")]
     labelled = [(own, True), ("best", True), ("convincing", False), ("weak", False)]
@@ -129,6 +129,14 @@ def test_a_sweep_pools_its_solutions_and_leaves_out_variants_of_what_any_run_tes
     assert asked(run, [write_rows(tmp_path / "more.jsonl", [{"question": variants[1], "answer": 7}])]) == TRAINING[2:]
     stored(tmp_path / "3", test_fraction=0.6)
     assert asked(sweep(tmp_path)) == [each for each in TRAINING[1:] if not is_held_out(each, 0.6)] != TRAINING[1:]
+
+
+def test_a_file_of_test_problems_is_read_as_the_run_read_its_own(tmp_path):
+    template = "Context: {story} Now say: {question}"
+    rows = [{"story": story, "question": "How many?", "answer": 3} for story in ("It rains.", "Dogs bark.")]
+    questions = [template.format(**row) for row in rows]
+    run = stored(tmp_path / "run", questions=questions, template=template, train_path="train.csv")
+    assert asked(run, [write_rows(tmp_path / "test.jsonl", rows[:1])]) == questions[1:]
 
 
 def served(number, question, verdicts, **more):
