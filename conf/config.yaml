@@ -23,7 +23,7 @@
 
 defaults:
   - _self_
-  - model: smollm2-360m
+  - model: olmo-2-1b
   - prompt: auto
   - data: builtin
   - search: adaptive
@@ -115,8 +115,10 @@ data:
   options_by: null # how gold answers name options: text, from_0 or from_1. null: as the column shows
   split: null # train, test or all. null: what the command needs
   test_fraction: 0.25
-  limit: null
-  seed: 0 # of the built-in problems, and of options that are shuffled
+  limit: null # the first so many
+  shuffle: false # the problems before `limit` takes some, for a file that is sorted. Always true in tune
+  seed: 0 # of the built-in problems, and of problems and options that are shuffled
+  hard_share: null # of the built-in problems, that take four to six operations and not two or three. null: 0.75
 
 task:
   _target_: null # your own: FILE_STEM.CLASS of a Task. null: the verifier's, or what the problems show

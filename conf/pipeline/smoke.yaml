@@ -10,6 +10,7 @@ pipeline:
 budget: 128
 data:
   limit: 4
+  hard_share: 0
 prompt:
   max_tokens: 96
 train:

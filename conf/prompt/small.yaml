@@ -18,6 +18,6 @@ examples:
       The answer is 12.
 step_separator: "\n" # ends a step
 final_step: '[Tt]he answer is[\s:]*[^\s:]' # a step that matches ends the solution
-max_step_tokens: 64 # after which a step is ended, and the solution goes on
-max_steps: 12 # in one solution
-max_tokens: 192 # in one solution
+max_step_tokens: 96 # after which a step is ended, and the solution goes on
+max_steps: 20 # in one solution
+max_tokens: 320 # in one solution

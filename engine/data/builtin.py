@@ -1,4 +1,4 @@
-"""A seeded, endless source of word problems that take two or three operations."""
+"""A seeded, endless source of word problems that take two or three operations, or four to six if they are hard."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,16 +14,18 @@ _THINGS = (
 _HOLDERS = ("boxes", "bags", "baskets", "packs", "crates", "tins")
 _GAINS = ("buys {} more", "finds {} more", "gets {} more as a gift", "wins {} more")
 _LOSSES = ("gives away {}", "loses {}", "sells {}", "gives {} to a friend")
+_SHARES = ("half", 2), ("a third", 3), ("a quarter", 4), ("a fifth", 5)
 
 Story = tuple[str, int]
 
 
-def builtin_problems(seed: int) -> Iterator[Problem]:
-    rng = Random(seed)
+def builtin_problems(seed: int, hard_share: float = 0.0) -> Iterator[Problem]:
+    rng, difficulty = Random(seed), Random(f"difficulty {seed}")
     seen: set[str] = set()
     for number in itertools.count():
         name, other = rng.sample(_NAMES, 2)
-        question, answer = rng.choice(_STORIES)(rng, name, other, rng.choice(_THINGS))
+        stories = _HARD_STORIES if difficulty.random() < hard_share else _STORIES
+        question, answer = rng.choice(stories)(rng, name, other, rng.choice(_THINGS))
         if question not in seen:
             seen.add(question)
             yield Problem(f"builtin-{number}", question, str(answer))
@@ -97,12 +99,36 @@ def _goal(rng: Random, name: str, other: str, things: str) -> Story:
     return f"{start} {other} gives {name} {given} more. How many {things} does {name} still need?", missing
 
 
-_STORIES: tuple[Callable[[Random, str, str, str], Story], ...] = (
-    _ledger,
-    _packs,
-    _sharing,
-    _comparison,
-    _shopping,
-    _rate,
-    _goal,
-)
+def _trade(rng: Random, name: str, other: str, things: str) -> Story:
+    have, times, gap, given = rng.randint(12, 40), rng.randint(2, 4), rng.randint(2, 9), rng.randint(2, 9)
+    relation, theirs = rng.choice([("more", have * times + gap), ("fewer", have * times - gap)])
+    start = f"{other} has {gap} {relation} than {times} times as many {things} as {name}, who has {have}."
+    question = f"How many more {things} does {other} now have than {name}?"
+    return f"{start} {name} gives {other} {given} of them. {question}", theirs - have + 2 * given
+
+
+def _backwards(rng: Random, name: str, other: str, things: str) -> Story:
+    (share, parts), each = rng.choice(_SHARES), rng.randint(4, 20)
+    event, have = _change(rng, (parts - 1) * each)
+    start = f"{name} has some {things}, and gives {share} of them to {other}."
+    return f"{start} Then {name} {event}, and now has {have}. How many {things} did {other} get?", each
+
+
+def _market(rng: Random, name: str, other: str, things: str) -> Story:
+    (share, parts), packs, kept = rng.choice(_SHARES), rng.randint(2, 6), rng.randint(2, 5)
+    each, price = parts * rng.randint(3, 6), rng.randint(2, 9)
+    start = f"{name} has {packs} {rng.choice(_HOLDERS)} of {each} {things}, and {other} takes {share} of the {things}."
+    sale = f"{name} sells all but {kept} of the rest for {price} dollars each."
+    return f"{start} {sale} How many dollars does {name} get?", (packs * each // parts * (parts - 1) - kept) * price
+
+
+def _week(rng: Random, name: str, other: str, things: str) -> Story:
+    daily, more, weeks, times = rng.randint(3, 12), rng.randint(2, 6), rng.randint(2, 4), rng.randint(2, 3)
+    start = f"{name} packs {daily} {things} each weekday, {more} more than that on Saturday, and none on Sunday."
+    question = f"How many {things} do they pack together in {weeks} weeks?"
+    return f"{start} {other} packs {times} times as many. {question}", (6 * daily + more) * (1 + times) * weeks
+
+
+_Teller = Callable[[Random, str, str, str], Story]
+_STORIES: tuple[_Teller, ...] = _ledger, _packs, _sharing, _comparison, _shopping, _rate, _goal
+_HARD_STORIES: tuple[_Teller, ...] = _trade, _backwards, _market, _week

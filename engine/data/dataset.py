@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
+from random import Random
 from typing import Any, Literal, cast
 
 from branchwise.engine.data.builtin import builtin_problems
@@ -33,6 +34,7 @@ from branchwise.engine.tasks.task import Task
 Split = Literal["train", "test", "all"]
 
 _BUILTIN_SIZES = {"train": 56, "test": 40, "all": 96}  # what `make run` gets through in minutes on two cores
+_HARD_SHARE = 0.75  # so that the default model is often wrong, and a verifier has something to learn
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,15 @@ class DataConfig:
     decimal_mark: DecimalMark | None = None
     options_by: OptionsBy | None = None
     answers_path: str | None = None
+    hard_share: float | None = None  # of the built-in problems
+    shuffle: bool = False
 
     def __post_init__(self) -> None:
         require_positive("data", limit=self.limit)
         if not 0.01 <= self.test_fraction <= 0.99:
             raise InputError(f"data.test_fraction must be from 0.01 to 0.99, not {self.test_fraction}.")
+        if not 0 <= (self.hard_share or 0) <= 1:
+            raise InputError(f"data.hard_share must be from 0 to 1, not {self.hard_share}.")
         if self.template and self.columns.question:
             raise InputError("data.template and data.columns.question both build the question. Set one of them.")
         if self.train_path and not self.path:
@@ -157,12 +163,14 @@ class DataConfig:
                 f"No problem of {self.name} falls on the {split} side, since those that differ only in names and "
                 "numbers stay together. Add other kinds of problem, or change data.test_fraction."
             )
+        if self.shuffle:
+            Random(self.seed).shuffle(problems)
         return problems[:limit]
 
     def _builtin(self, split: Split, count: int) -> list[Problem]:
         if count > MAX_PROBLEMS:
             raise InputError(f"At most {MAX_PROBLEMS} built-in problems can be made, not {count}.")
-        made = builtin_problems(self.seed)
+        made = builtin_problems(self.seed, _HARD_SHARE if self.hard_share is None else self.hard_share)
         if split != "all":
             made = (each for each in made if is_held_out(each.question, self.test_fraction) == (split == "test"))
         return list(itertools.islice(made, count))

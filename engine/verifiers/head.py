@@ -22,14 +22,9 @@ HEAD_FILE = "head.safetensors"
 
 
 def encode(node: Node) -> NDArray[np.float32]:
-    """Returns the head's input: each tapped layer's mean over the solution's tokens so far."""
+    """Returns a head's input: the tapped layers' mean over the solution so far, and then over this step alone."""
     total = np.zeros(1, np.float32) if node.path_features is None else node.path_features
-    return np.ravel(total / np.float32(max(1, node.path_pooled)))
-
-
-def encode_step(node: Node) -> NDArray[np.float32]:
-    """Returns the input of a head with two outputs: the mean over the solution, and over this step alone."""
-    path = encode(node)
+    path = np.ravel(total / np.float32(max(1, node.path_pooled)))
     own = path if node.features is None or not node.pooled else np.ravel(node.features) / np.float32(node.pooled)
     return np.stack([path, own])
 
@@ -59,7 +54,8 @@ class Linear(NamedTuple):
     bias: float
 
     def chance(self, encoding: NDArray[np.float32]) -> float:
-        return float(expit(float((encoding.ravel() * self.weight).sum()) + self.bias))
+        """The weights may cover only the start of the input, which is the mean over the solution."""
+        return float(expit(float((encoding.ravel()[: len(self.weight)] * self.weight).sum()) + self.bias))
 
     def tensors(self, prefix: str = "") -> dict[str, NDArray[np.float32]]:
         return {f"{prefix}weight": self.weight, f"{prefix}bias": np.array([self.bias], np.float32)}
@@ -70,7 +66,7 @@ class Linear(NamedTuple):
 
 
 class Head(Verifier):
-    """With one output it reads `encode`. With `step`, the second output, both read `encode_step`."""
+    """`path` gives the chance that the solution ends right, and `step` the chance that this step is right."""
 
     def __init__(self, card: Card, path: Linear, step: Linear | None = None) -> None:
         self.card, self.path, self.step = replace(card, outputs=2 if step else 1), path, step
@@ -78,11 +74,10 @@ class Head(Verifier):
         self.threshold, self.trained_under = card.threshold, (card.training,)
 
     async def score(self, node: Node) -> float | None:
-        read = encode_step if self.step else encode
-        return self.path.chance(read(node)) if node.is_step and node.path_pooled else None
+        return self.path.chance(encode(node)) if node.is_step and node.path_pooled else None
 
     def soundness(self, node: Node) -> float | None:
-        return self.step.chance(encode_step(node)) if self.step and node.is_step and node.path_pooled else None
+        return self.step.chance(encode(node)) if self.step and node.is_step and node.path_pooled else None
 
     def check(self, generator: Generator) -> None:
         if generator.fingerprint != self.card.generator_fingerprint:

@@ -12,7 +12,7 @@ from branchwise.engine.engine import Engine
 from branchwise.engine.problem import family
 from branchwise.engine.verifiers.calibration import Array
 from branchwise.engine.verifiers.card import Card
-from branchwise.engine.verifiers.head import Head, Tap, encode, encode_step
+from branchwise.engine.verifiers.head import Head, Tap, encode
 from branchwise.engine.verifiers.labels.labelled import Labelled, LabelSource
 from branchwise.engine.verifiers.labels.survey import within
 from branchwise.engine.verifiers.offline import replay
@@ -62,17 +62,16 @@ def cross_fit(
 def _encoded(
     rows: Iterator[Labelled], engine: Engine, card: Card, total: int, progress: Progress
 ) -> Iterator[tuple[Labelled, Array]]:
-    """The generator reads the rows that lack this head's input, such as those from a file."""
-    read, dimensions = (encode_step, 3) if card.label_kind == "step" else (encode, 2)
+    """The generator reads the rows that lack both parts of a head's input, such as those from a file."""
     done = 0
     while chunk := list(islice(rows, _REPLAY_ROWS)):
         unread = []
         for row in chunk:
-            if row.encodings is not None and row.encodings.ndim == dimensions:
+            if row.encodings is not None and row.encodings.ndim == 3:
                 yield row, row.encodings
             else:
                 unread.append(row)
-        for row, steps in zip(unread, replay(Tap(card.layers), engine, unread, read), strict=True):
+        for row, steps in zip(unread, replay(Tap(card.layers), engine, unread, encode), strict=True):
             if known := [step for step in steps if step is not None]:  # the others lie beyond the context
                 yield row, np.stack(known)
         progress(done := done + len(chunk), total)

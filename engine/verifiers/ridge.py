@@ -11,7 +11,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.verifiers.calibration import Array, calibrate
 from branchwise.engine.verifiers.head import Linear
 
-_PENALTIES = (0.05, 0.15, 0.5, 1.5, 5.0)
+_PENALTIES = (0.15, 0.5, 1.5, 5.0, 15.0, 50.0)
 _BATCH_ROWS = 512  # added to the sums at once, since each addition rewrites all of them
 
 

@@ -1,6 +1,7 @@
 """`tune`, on a model whose greedy answer is a guess, and whose right answers a head can learn to tell."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from branchwise.engine.verifiers.card import Card
 from branchwise.flows import api
 from branchwise.flows.cli import main
 from branchwise.flows.config.checks import check_servable
-from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.compose import compose_all, to_yaml, versioned
 from branchwise.flows.config.schedule import ScheduledJob
 from branchwise.flows.config.settings import Settings
 from branchwise.flows.runs.prefect_api import connect
@@ -100,7 +101,7 @@ def test_a_cascade_is_confirmed_and_can_be_served(files, tmp_path):
     large = save_copier(tmp_path / "large", intermediate_size=8192)
     own = [f"data.path={problems}", *PLAIN, "search=greedy", "verifier._target_=support.tuning.KnowsCopies"]
     engine = Engine.load(str(large), Prompt(max_tokens=8))
-    limit = 0.9 * engine.solve(copier_problems(1)[0]["question"], Strategy(Greedy())).usage.flops / 1e9
+    limit = 0.5 * engine.solve(copier_problems(1)[0]["question"], Strategy(Greedy())).usage.flops / 1e9
     summary = api.tune([*own, f"tune.models=[{coin},{large}]", f"choose.max_gflop={limit}", f"output={tmp_path / 'o'}"])
     pick = summary["evaluations"][summary["best"]]
     assert (pick["accuracy"], pick["thresholds"]) == (1, [0.9])
@@ -144,9 +145,39 @@ def test_each_prompt_that_suits_the_task_keeps_what_the_user_set(files):
     assert list(plan_of(*own, "prompt=chat").setups) == ["copier-chat"]
 
 
+def test_both_sides_of_a_sorted_file_are_drawn_at_random(tiny, tmp_path):
+    words = [a + b + c for a in "abcdefgh" for b in "abcde" for c in "abcde"]
+    rows = [{"question": f"Is {word}x good?", "answer": "yes" if at < 100 else "no"} for at, word in enumerate(words)]
+    plan = plan_of(f"model.name={tiny}", f"data.path={write_rows(tmp_path / 'sorted.jsonl', rows)}", "data.limit=16")
+    assert {each.answer for each in plan.training} == {each.answer for each in plan.test} == {"yes", "no"}
+
+
+def test_a_stored_config_plans_the_same_and_takes_new_settings(files, tmp_path):
+    first = plan_of(f"model.name={files[0]}", f"data.path={files[2]}", "task=math")
+    (tmp_path / "config.yaml").write_text(to_yaml(versioned(asdict(first.settings))))
+
+    def again(*overrides):
+        return prepare(Settings.parse(compose_all(overrides, folder=tmp_path, name="config")[0], "tune"))
+
+    assert again().setups == first.setups
+    plan = again("budget=77", "prompt.max_tokens=50", "sampling.temperature=0.3")
+    assert list(plan.setups) == list(first.setups)
+    assert (
+        {(own.budget, own.prompt.max_tokens, own.sampling.temperature) for own in plan.setups.values()}
+        == {(plan.rules.most_budget, 50, 0.3)}
+        == {(77, 50, 0.3)}
+    )
+
+
+def test_thinking_is_tried_at_the_temperature_of_its_preset(files):
+    own = f"model.name={files[0]}", f"data.path={files[2]}", "task=math", "tune.prompts=[thinking]"
+    (tuned,) = plan_of(*own).setups.values()
+    assert tuned.sampling == Settings.parse(compose_all([*own, "prompt=thinking"])[0]).sampling
+
+
 def test_a_built_in_head_is_given_where_its_prompt_fits_and_it_has_not_seen_the_problems(files):
     given = {name: own.verifier.uri for name, own in plan_of(f"data.path={files[2]}", "task=math").setups.items()}
-    assert given == {"smollm2-360m-small": "builtin", "smollm2-360m-boxed": None}
+    assert given == {"olmo-2-0425-1b-small": "builtin", "olmo-2-0425-1b-boxed": None}
 
 
 @pytest.mark.parametrize(

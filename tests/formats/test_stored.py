@@ -14,7 +14,7 @@ from branchwise.engine.verifiers.labels.reading import read_labels
 from branchwise.engine.verifiers.labels.sampling import labelling_strategy, sample_labels
 from branchwise.engine.verifiers.offline import score_solutions
 from branchwise.flows.cli import main
-from branchwise.flows.config.compose import compose_all
+from branchwise.flows.config.compose import compose_all, upgraded
 from branchwise.flows.config.run_options import RunOptions
 from branchwise.flows.config.schedule import job_file
 from branchwise.flows.config.settings import Settings
@@ -65,6 +65,14 @@ def test_a_config_and_a_scheduled_job_give_their_settings():
     job_file("stored").parent.mkdir(exist_ok=True)
     shutil.copy("nightly.json", job_file("stored"))
     assert jobs._open_job("stored", RunOptions())[0].prompt.max_tokens == 12
+
+
+def test_a_stored_config_of_the_builtin_problems_gets_no_hard_ones():
+    config = json.loads(Path("nightly.json").read_text())["config"]
+    config["data"]["path"] = None
+    assert Settings.parse(upgraded(config)).data.load("all") == DataConfig(
+        hard_share=0, limit=config["data"]["limit"]
+    ).load("all")
 
 
 def test_calls_that_waited_for_mlflow_are_delivered():

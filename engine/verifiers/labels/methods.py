@@ -17,7 +17,7 @@ from branchwise.engine.search.strategy import Strategy
 from branchwise.engine.search.tree import Tree
 from branchwise.engine.tasks.grading import grade
 from branchwise.engine.verifiers.card import LabelKind
-from branchwise.engine.verifiers.head import encode, encode_step
+from branchwise.engine.verifiers.head import encode
 from branchwise.engine.verifiers.labels import first_error
 from branchwise.engine.verifiers.labels.corruption import broken_start, can_break
 from branchwise.engine.verifiers.labels.labelled import Labelled
@@ -130,7 +130,7 @@ class _Labeller:
 
     def _row(self, end: Node, correct: bool, values: Values) -> Labelled:
         steps, kind, verifier = end.steps(), self.labelling.kind, self.tree.strategy.verifier
-        least, read = (0.5, encode_step) if kind == "step" else (0.0, encode)
+        least = 0.5 if kind == "step" else 0.0
         return Labelled(
             question=self.problem.question,
             steps=tuple(step.text.strip() for step in steps),
@@ -142,7 +142,7 @@ class _Labeller:
             generator=self.generator,
             cue=end.stated.strip(),
             sampled_text=end.response,
-            encodings=np.stack([read(step) for step in steps]) if verifier and verifier.taps else None,
+            encodings=np.stack([encode(step) for step in steps]) if verifier and verifier.taps else None,
         )
 
 

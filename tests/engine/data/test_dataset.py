@@ -1,4 +1,5 @@
 import csv
+import re
 from dataclasses import astuple
 from itertools import islice
 
@@ -40,6 +41,24 @@ def test_builtin_problems_are_seeded_varied_and_split_by_family():
     assert len({family(problem.question) for problem in first}) > 150
     assert len(DataConfig().load("test")) >= 40
     assert_disjoint(DataConfig(limit=500))
+
+
+@pytest.mark.parametrize(
+    ("words", "solve"),
+    [
+        (r"more than \d times as many", lambda gap, times, have, given: gap + times * have + given - (have - given)),
+        (r"fewer than \d times as many", lambda gap, times, have, given: times * have - gap + given - (have - given)),
+        ("gives a third .* (loses|sells)", lambda lost, have: (have + lost) / 2),
+        ("gives a quarter .* (buys|finds)", lambda got, have: (have - got) / 3),
+        ("takes a fifth", lambda packs, each, kept, price: (0.8 * packs * each - kept) * price),
+        ("each weekday", lambda daily, more, times, weeks: (5 * daily + daily + more) * weeks * (times + 1)),
+    ],
+)
+def test_hard_builtin_problems_have_the_answers_that_their_words_give(words, solve):
+    found = [each for each in islice(builtin_problems(0, hard_share=1), 400) if re.search(words, each.question)]
+    assert found
+    for problem in found:
+        assert int(problem.answer) == pytest.approx(solve(*map(int, re.findall(r"\d+", problem.question))))
 
 
 def test_difficulty_changes_neither_the_digest_nor_the_split(tmp_path):

@@ -43,7 +43,8 @@ def test_the_encoding_is_the_mean_of_transformers_hidden_states_even_after_evict
 
     for node, prompt in asyncio.run(grow()):
         hidden = tiny_model()(torch.tensor([handle_of(node).branch.tokens]), output_hidden_states=True).hidden_states[1]
-        np.testing.assert_allclose(encode(node), hidden[0, prompt:].mean(0).detach(), atol=1e-4)
+        means = [hidden[0, start:].mean(0).detach() for start in (prompt, -node.pooled)]
+        np.testing.assert_allclose(encode(node), np.stack(means), atol=1e-4)
 
 
 def test_a_head_learns_is_calibrated_and_survives_saving(tiny, tmp_path):
@@ -102,6 +103,14 @@ def test_value_labels_give_one_output(tiny, tmp_path):
     assert (head.card.outputs, head.step) == (1, None)
 
 
+def test_labels_that_were_stored_with_the_solutions_mean_alone_are_read_again(tiny):
+    engine, rows = tiny_engine(tiny), [replace(row, kind="value") for row in learnable(12)]
+    stored = [replace(row, encodings=np.ones((len(row.steps), 64), np.float32)) for row in rows]
+    card = replace(card_for(engine, rows), label_kind="value")
+    first, second = (cross_fit(side.__iter__, card, engine).head for side in (rows, stored))
+    np.testing.assert_allclose(first.path.weight, second.path.weight, atol=1e-4)
+
+
 def test_a_head_from_shuffled_labels_does_not_replace_the_champion(tiny):
     engine = tiny_engine(tiny)
     assert not judge(judged(engine, shuffled(learnable()))[1], judged(engine, learnable())[1]).passed
@@ -116,12 +125,12 @@ def test_a_head_refuses_another_generator(tiny, tmp_path):
 @pytest.mark.model
 def test_training_search_and_the_gate_see_the_same_scores_on_a_real_model(smol):
     problem = Problem("0", "Ann has 3 pears and buys 4 more. How many pears has she?", "7")
-    weight = np.random.default_rng(0).normal(size=576).astype(np.float32) / 300
+    weight = np.random.default_rng(0).normal(size=2 * 576).astype(np.float32) / 300
     head, sampling = Head(card_for(smol, layers=(21,)), Linear(weight, 0.0)), Sampling(temperature=0)
     (row,) = asyncio.run(
         label_problem(smol, problem, Labelling(solutions=1), labelling_strategy(sampling, 0, Math(), (21,)))
     )
-    in_training = 1 / (1 + np.exp(-row.encodings @ weight))
+    in_training = 1 / (1 + np.exp(-row.encodings.reshape(len(row.steps), -1) @ weight))
     in_search = [step.score for step in smol.solve(problem.question, Strategy(Greedy(), head)).steps]
     assert np.ptp(in_training) > 0.01
     assert in_search == pytest.approx(in_training, abs=1e-4)
