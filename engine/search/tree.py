@@ -155,7 +155,7 @@ class Tree:
         return await asyncio.to_thread(consensus, list(self.ballots().values()), self.strategy.vote, self.task)
 
     async def lead(self) -> float:
-        """Returns the sum of the leading answer's scores, less that of the second's."""
+        """Returns the leading answer's support in a weighted vote, less the second's."""
         return await asyncio.to_thread(lead, list(self.ballots().values()), self.task)
 
     def room(self, node: Node) -> int:

@@ -58,8 +58,8 @@ def consensus(ballots: Sequence[Ballot], rule: str, task: Task) -> float:
 
 
 def lead(ballots: Sequence[Ballot], task: Task) -> float:
-    """Returns the sum of the leading answer's scores, less that of the second's."""
-    first, second, *_ = (*(support for support, _ in _standings(ballots, sum, task)), 0.0, 0.0)
+    """Returns the leading answer's support in a weighted vote, less the second's."""
+    first, second, *_ = (*(support for support, _ in _standings(ballots, VOTES["weighted"], task)), 0.0, 0.0)
     return first - second
 
 

@@ -21,10 +21,15 @@ def test_a_greedy_solution_that_convinces_the_verifier_is_all_that_is_sampled():
     assert (result.answer, result.usage.generated_tokens) == ("1", len(FORK[0]) + 1)
 
 
-@pytest.mark.parametrize("verifier", [None, Confidence()])
-def test_scores_that_are_no_probabilities_do_not_settle_it_at_once(verifier):
+def test_an_answer_that_is_as_likely_wrong_as_right_is_checked():
+    result = scripted_engine(["so 1"]).solve("?", math_strategy(Adaptive(), Rule(lambda node: 0.5), 28))
+    assert result.solutions == 2
+
+
+@pytest.mark.parametrize(("verifier", "solutions"), [(None, 3), (Confidence(), 6)])
+def test_scores_that_are_no_probabilities_do_not_settle_it_at_once(verifier, solutions):
     result = scripted_engine(["so 1"]).solve("?", math_strategy(Adaptive(), verifier, 100))
-    assert 1 < result.solutions < 6
+    assert result.solutions == solutions
 
 
 def test_a_problem_with_no_convincing_answer_gets_the_whole_budget():
