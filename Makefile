@@ -9,7 +9,8 @@ FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFF
 
 .PHONY: run test test-process lint setup bench gpu-check
 
-# Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100"
+# Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100". The default ones keep a CPU's run short.
+run: ARGS ?= $(if $(shell command -v nvidia-smi),,model.quantize=int8 labels.solutions=4 budget=512)
 run: .venv/.base
 	$(BIN)/branchwise pipeline $(ARGS)
 

@@ -14,7 +14,7 @@
 #   search=beam                         an algorithm in conf/search
 #   budget=2048                         the most tokens to sample for one problem
 #   sampling.temperature=1.0            how much the samples vary
-#   verifier=builtin                    what scores the steps: a preset in conf/verifier
+#   verifier=head                       what scores the steps: a preset in conf/verifier
 #   verifier.uri=models:/mine@champion  a verifier that you trained
 #   seed=1                              another sample of the same search
 #   replicas=2                          processes that each hold a generator
@@ -118,7 +118,7 @@ data:
   limit: null # the first so many
   shuffle: false # the problems before `limit` takes some, for a file that is sorted. Always true in tune
   seed: 0 # of the built-in problems, and of problems and options that are shuffled
-  hard_share: null # of the built-in problems, that take four to six operations and not two or three. null: 0.75
+  hard_share: null # of the built-in problems, that take four or five operations and not two or three. null: 0.75
 
 task:
   _target_: null # your own: FILE_STEM.CLASS of a Task. null: the verifier's, or what the problems show

@@ -9,6 +9,7 @@ model=$1 gsm8k=$2 here=$(dirname "$0")
 train() {
     python -P "$here/problems.py" "$gsm8k" "$1" "$2" "$3" >"$model.jsonl"
     branchwise train-prm "model=$model" model.quantize=int8 task=math prompt=small \
+        prompt.max_tokens=192 prompt.max_steps=12 prompt.max_step_tokens=64 \
         "data.path=$model.jsonl" data.split=all \
         labels.method=reference labels.corruptions=1 gate.fraction=0.15 "output=$model" "${@:4}"
     install -D -m 644 -t "$here/../engine/verifiers/heads/$model" "$model"/model/{branchwise.json,head.safetensors}

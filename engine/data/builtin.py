@@ -1,4 +1,4 @@
-"""A seeded, endless source of word problems that take two or three operations, or four to six if they are hard."""
+"""A seeded, endless source of word problems that take two or three operations, or four or five if they are hard."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -107,13 +107,6 @@ def _trade(rng: Random, name: str, other: str, things: str) -> Story:
     return f"{start} {name} gives {other} {given} of them. {question}", theirs - have + 2 * given
 
 
-def _backwards(rng: Random, name: str, other: str, things: str) -> Story:
-    (share, parts), each = rng.choice(_SHARES), rng.randint(4, 20)
-    event, have = _change(rng, (parts - 1) * each)
-    start = f"{name} has some {things}, and gives {share} of them to {other}."
-    return f"{start} Then {name} {event}, and now has {have}. How many {things} did {other} get?", each
-
-
 def _market(rng: Random, name: str, other: str, things: str) -> Story:
     (share, parts), packs, kept = rng.choice(_SHARES), rng.randint(2, 6), rng.randint(2, 5)
     each, price = parts * rng.randint(3, 6), rng.randint(2, 9)
@@ -122,13 +115,6 @@ def _market(rng: Random, name: str, other: str, things: str) -> Story:
     return f"{start} {sale} How many dollars does {name} get?", (packs * each // parts * (parts - 1) - kept) * price
 
 
-def _week(rng: Random, name: str, other: str, things: str) -> Story:
-    daily, more, weeks, times = rng.randint(3, 12), rng.randint(2, 6), rng.randint(2, 4), rng.randint(2, 3)
-    start = f"{name} packs {daily} {things} each weekday, {more} more than that on Saturday, and none on Sunday."
-    question = f"How many {things} do they pack together in {weeks} weeks?"
-    return f"{start} {other} packs {times} times as many. {question}", (6 * daily + more) * (1 + times) * weeks
-
-
 _Teller = Callable[[Random, str, str, str], Story]
 _STORIES: tuple[_Teller, ...] = _ledger, _packs, _sharing, _comparison, _shopping, _rate, _goal
-_HARD_STORIES: tuple[_Teller, ...] = _trade, _backwards, _market, _week
+_HARD_STORIES: tuple[_Teller, ...] = _trade, _market

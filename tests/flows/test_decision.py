@@ -17,6 +17,7 @@ from support.fakes import Rule, scripted_engine
 
 LABELS = ("billing", "shipping")
 TICKETS = [(f"Ticket {word} needs a look", LABELS[at % 2]) for at, word in enumerate("abcdefghijkl")]
+BUILTIN = ["model=smollm2-360m", "verifier=builtin"]
 FILES = {
     "sums": [(f"What is {n} + {n * n}?", n + n * n) for n in range(12)],
     "formulas": [(rf"Simplify $\frac{{{n}}}{{{n * 7}}} x^{n}$.", rf"\frac{{x^{n}}}{{7}}") for n in range(2, 14)],
@@ -97,9 +98,9 @@ def test_a_card_brings_its_task_and_its_prompt_and_a_stored_config_keeps_them(tm
     ],
 )
 def test_the_arithmetic_head_refuses_anything_else(override, message):
-    assert settings("verifier=builtin", "prompt.max_tokens=99", command="solve").active_task == Math()
+    assert settings(*BUILTIN, "prompt=small", "prompt.max_tokens=99", command="solve").active_task == Math()
     with pytest.raises(InputError, match=message):
-        settings("verifier=builtin", override)
+        settings(*BUILTIN, override)
 
 
 def test_a_card_chooses_no_code_and_cannot_turn_the_sandbox_off(tmp_path):
@@ -133,7 +134,7 @@ def test_a_schema_is_plain_json_or_a_file(tmp_path, encoding):
 
 
 def test_a_schema_votes_by_value_whatever_the_verifier_learned():
-    found = settings("verifier=builtin", 'prompt.json_schema={"type": "object"}', command="solve")
+    found = settings(*BUILTIN, 'prompt.json_schema={"type": "object"}', command="solve")
     assert found.active_task == Auto()
 
 

@@ -176,8 +176,9 @@ def test_thinking_is_tried_at_the_temperature_of_its_preset(files):
 
 
 def test_a_built_in_head_is_given_where_its_prompt_fits_and_it_has_not_seen_the_problems(files):
-    given = {name: own.verifier.uri for name, own in plan_of(f"data.path={files[2]}", "task=math").setups.items()}
-    assert given == {"olmo-2-0425-1b-small": "builtin", "olmo-2-0425-1b-boxed": None}
+    plan = plan_of(f"data.path={files[2]}", "task=math", "model=smollm2-360m")
+    given = {name: own.verifier.uri for name, own in plan.setups.items()}
+    assert given == {"smollm2-360m-small": "builtin", "smollm2-360m-boxed": None}
 
 
 @pytest.mark.parametrize(

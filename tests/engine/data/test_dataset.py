@@ -48,10 +48,7 @@ def test_builtin_problems_are_seeded_varied_and_split_by_family():
     [
         (r"more than \d times as many", lambda gap, times, have, given: gap + times * have + given - (have - given)),
         (r"fewer than \d times as many", lambda gap, times, have, given: times * have - gap + given - (have - given)),
-        ("gives a third .* (loses|sells)", lambda lost, have: (have + lost) / 2),
-        ("gives a quarter .* (buys|finds)", lambda got, have: (have - got) / 3),
         ("takes a fifth", lambda packs, each, kept, price: (0.8 * packs * each - kept) * price),
-        ("each weekday", lambda daily, more, times, weeks: (5 * daily + daily + more) * weeks * (times + 1)),
     ],
 )
 def test_hard_builtin_problems_have_the_answers_that_their_words_give(words, solve):

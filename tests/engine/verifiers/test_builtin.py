@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,13 +26,14 @@ def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(mod
     assert head.card.outputs == 2
     assert head.threshold >= 0.65
     assert head.card.task == {"_target_": "branchwise.engine.Math"}
-    assert validate(Prompt, head.card.prompt, "prompt") == Prompt.preset("small")
+    limits = {"max_step_tokens": 64, "max_steps": 12, "max_tokens": 192}
+    assert validate(Prompt, head.card.prompt, "prompt") == replace(Prompt.preset("small"), **limits)
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
 
 
 @pytest.mark.parametrize("override", ["verifier.uri=builtin", "verifier=builtin"])
 def test_a_run_records_the_head_by_a_name_that_holds_on_another_machine(override):
-    assert locate_verifier(Settings.parse(compose_all([override])[0])).uri == "builtin"
+    assert locate_verifier(Settings.parse(compose_all(["model=smollm2-360m", override])[0])).uri == "builtin"
 
 
 def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):
@@ -54,7 +56,8 @@ def test_the_shipped_head_finds_a_wrong_step(tmp_path, capsys):
         {"prompt": question, "completions": [first, f"She has 12 {sign} 5 = {left} pears left."], "labels": [True, ok]}
         for sign, left, ok in [("-", 7, True), ("*", 60, False)]
     ]
-    main(["score", str(write_rows(tmp_path / "rows.jsonl", rows)), "verifier.uri=builtin", "model.quantize=int8"])
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    main(["score", str(path), "model=smollm2-360m", "verifier.uri=builtin", "model.quantize=int8"])
     right, wrong = map(json.loads, capsys.readouterr().out.splitlines())
     assert right["step_scores"][0] == wrong["step_scores"][0]
     assert wrong["step_scores"][1] < min(right["step_scores"])
