@@ -10,6 +10,7 @@ from branchwise.engine.evaluation.comparison import FLOPS, curves, labels, unit_
 from branchwise.engine.evaluation.decision import Limits, best_within
 from branchwise.engine.evaluation.report import REPORT, Source, chart, paired, write_report
 from branchwise.engine.evaluation.run import PREDICTIONS
+from branchwise.engine.search.prompt import Prompt
 from branchwise.flows import evaluate
 from branchwise.flows.config.reference import short_name
 from branchwise.flows.config.settings import Settings
@@ -81,7 +82,9 @@ def _name(models: Sequence[str], data: Sequence[str]) -> str:
 
 def _labels(jobs: Sequence[Settings]) -> list[str]:
     """Returns each job's number, with the first few settings that vary and that a run's name lacks."""
-    configs = [dict(flatten(asdict(job))) for job in jobs]
+    presets = {prompt: {"prompt": name} for name, prompt in Prompt.presets().items()}
+    by_name = all(job.prompt in presets for job in jobs)
+    configs = [dict(flatten(asdict(job) | (presets[job.prompt] if by_name else {}))) for job in jobs]
     shared = (key for key in configs[0] if key not in _NAMED and all(key in config for config in configs))
     swept = [key for key in shared if len({config[key] for config in configs}) > 1][:3]
     return [" ".join([f"#{n}", *(f"{key}={own[key]:.30}" for key in swept)]) for n, own in enumerate(configs)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import Any
 
 import yaml
@@ -67,15 +68,15 @@ class Prompt:
     @cache
     def preset(cls, name: str) -> "Prompt":
         """One of the prompts that the command line offers as `prompt=NAME`."""
-        files = {
-            file.name.removesuffix(".yaml"): file for file in (resources.files("branchwise.conf") / "prompt").iterdir()
-        }
-        del files["auto"]  # which is no prompt, and leaves each field to be decided
-        if name not in files:
+        if name not in (files := _preset_files()):
             raise InputError(f"There is no prompt called {name!r}. Choose from {', '.join(sorted(files))}.")
         fields = yaml.safe_load(files[name].read_text(encoding="utf-8"))
         fields = fields.get("prompt", fields)  # a preset may have settings of other sections too
         return cls.of(fields)
+
+    @classmethod
+    def presets(cls) -> dict[str, "Prompt"]:
+        return {name: cls.preset(name) for name in _preset_files()}
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Prompt":
@@ -130,3 +131,9 @@ class Prompt:
             turns += [("user", example.question), ("assistant", example.solution)]
         opening: list[Message] = [{"role": role, "content": content} for role, content in turns]
         return opening + [turn for turn in given if turn["role"] != "system"]
+
+
+def _preset_files() -> dict[str, Traversable]:
+    """`auto` is no prompt: it leaves each field to be decided."""
+    files = (resources.files("branchwise.conf") / "prompt").iterdir()
+    return {file.name.removesuffix(".yaml"): file for file in files if file.name != "auto.yaml"}

@@ -206,6 +206,9 @@ def test_a_saved_config_composes_to_itself_and_its_text_stays_text(tmp_path):
 def test_a_sweep_adds_to_a_runs_name_only_the_settings_that_it_lacks():
     jobs = [settings("verifier=none"), settings("verifier=confidence", "seed=1")]
     assert sweep._labels(jobs) == ["#0 seed=0", "#1 seed=1"]
+    assert sweep._labels([settings("prompt=small"), settings("prompt=boxed")]) == ["#0 prompt=small", "#1 prompt=boxed"]
+    jobs = [settings("prompt=small"), settings("prompt=small", "prompt.max_steps=3")]
+    assert sweep._labels(jobs) == ["#0 prompt.max_steps=20", "#1 prompt.max_steps=3"]
 
 
 def test_a_users_verifier_gets_the_settings_that_name_a_server():
