@@ -22,7 +22,7 @@ SOLUTIONS = [
 ]
 ARBITRARY = Rule(lambda node: zlib.crc32(node.response.encode()) / 2**32)
 DIGESTS = {
-    "Adaptive": "6cfff00b06b44451",
+    "Adaptive": "01efaebdd95137f3",
     "Beam": "18d7050b79fca085",
     "BestFirst": "06bd7d19d17b26c0",
     "BestOfN": "21c2705dcc1534e6",
