@@ -20,6 +20,7 @@ from branchwise.engine.errors import InputError
 from branchwise.engine.evaluation import run as evaluation
 from branchwise.engine.files import atomic_write, read_document, short_digest, source_digest, write_document
 from branchwise.engine.marks import is_decisive
+from branchwise.engine.verifiers.builtin import BUILTIN
 from branchwise.flows.config.compose import to_yaml, versioned
 from branchwise.flows.config.params import used_settings
 from branchwise.flows.config.settings import Settings
@@ -247,9 +248,12 @@ def _earlier_run(folder: Path, identity: Mapping[str, Any], settings: Settings) 
 
 
 def _upgraded(identity: dict[str, Any]) -> dict[str, Any]:
-    """Migrates a stored run's identity, and drops a digest that a run from before the cue can no longer match."""
-    if "cue" not in identity["prompt"] and identity.get("task") == MATH:  # it went into the digest
-        identity.pop("plugins", None)
+    """Migrates a stored run's identity, and drops the digests that a run from before the cue can no longer match."""
+    if "cue" not in identity["prompt"]:
+        if identity.get("task") == MATH:  # it went into the digest
+            identity.pop("plugins", None)
+        if identity["verifier"].get("uri") == BUILTIN:  # the cards of those heads have gained fields
+            identity.pop("verifier_digest", None)
     return migrated(identity)
 
 
