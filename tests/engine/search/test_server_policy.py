@@ -184,7 +184,7 @@ def test_a_judge_can_be_on_a_server(hf, name, dialect, tiny, capsys):
                 "prompt=small",
                 "prompt.examples=[]",
                 "search=greedy",
-                "budget=70",
+                "budget=100",
                 *judge,
             ]
         )
