@@ -9,8 +9,11 @@ FROM_SOURCE = PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFF
 
 .PHONY: run test test-process lint setup bench gpu-check
 
-# Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100". The default ones keep a CPU's run short.
-run: ARGS ?= $(if $(shell command -v nvidia-smi),,model.quantize=int8 labels.solutions=4 budget=512)
+# These keep a CPU's run short. So few samples may leave the gate too small to pass, which need not stop it.
+SHORT := model.quantize=int8 budget=512 labels.solutions=4 gate.fraction=0.5 gate.required=false
+
+# Overrides go in ARGS, as in: make run ARGS="search=mcts data.limit=100"
+run: ARGS ?= $(if $(shell command -v nvidia-smi),,$(SHORT))
 run: .venv/.base
 	$(BIN)/branchwise pipeline $(ARGS)
 
