@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = evaluation.FORMAT_VERSION  # of a run's folder, which the engine reads too
 _STATE, _SUMMARY, _CONFIG = "run.json", "summary.json", "config.yaml"
+_RECARDED_HEAD = "b3ab15177043aca1"  # SmolLM2-360M's, before its card gained fields. Its weights are the same
 # What flows write. A folder of the user's that has any of these is refused, so that nothing of theirs is replaced.
 _OURS = (
     _SUMMARY,
@@ -252,8 +253,8 @@ def _upgraded(identity: dict[str, Any]) -> dict[str, Any]:
     if "cue" not in identity["prompt"]:
         if identity.get("task") == MATH:  # it went into the digest
             identity.pop("plugins", None)
-        if identity["verifier"].get("uri") == BUILTIN:  # the cards of those heads have gained fields
-            identity.pop("verifier_digest", None)
+        if identity["verifier"].get("uri") == BUILTIN and identity.get("verifier_digest") == _RECARDED_HEAD:
+            del identity["verifier_digest"]
     return migrated(identity)
 
 

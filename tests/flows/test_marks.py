@@ -75,21 +75,22 @@ def test_a_stored_run_has_the_label_of_a_new_one_with_its_settings():
 
 
 @pytest.mark.parametrize(
-    ("then", "digest", "stale"),
+    ("then", "digest", "was", "stale"),
     [
-        ({}, "plugins", False),
-        ({"task": {"_target_": "branchwise.engine.Math"}}, "plugins", True),
-        ({}, "verifier_digest", False),
-        ({"verifier": {"uri": "builtin"}}, "verifier_digest", True),
+        ({}, "plugins", "then", False),
+        ({"task": {"_target_": "branchwise.engine.Math"}}, "plugins", "then", True),
+        ({}, "verifier_digest", "b3ab15177043aca1", False),
+        ({"verifier": {"uri": "builtin"}}, "verifier_digest", "b3ab15177043aca1", True),  # the 360M head of 0cdb85d
+        ({"verifier": {"uri": "builtin"}}, "verifier_digest", "of a head that was replaced", False),
     ],
 )
-def test_a_run_from_before_the_cue_resumes_though_only_its_stale_digests_differ(tmp_path, then, digest, stale):
+def test_a_run_from_before_the_cue_resumes_though_only_its_stale_digests_differ(tmp_path, then, digest, was, stale):
     state = json.loads((STORED / "run.json").read_text())
     for section, changes in then.items():
         state["identity"][section] = state["identity"].get(section, {}) | changes
     now = json.loads(json.dumps(state["identity"] | asdict(again := settings(folder=STORED, name="config"))))
     now["verifier"] |= then.get("verifier", {})
-    state["identity"][digest], now[digest] = "then", "now"
+    state["identity"][digest], now[digest] = was, "now"
     (tmp_path / "run.json").write_text(json.dumps(state))
     if stale:
         assert run._earlier_run(tmp_path, now, again)["mlflow_run_id"] == state["mlflow_run_id"]
@@ -97,7 +98,7 @@ def test_a_run_from_before_the_cue_resumes_though_only_its_stale_digests_differ(
         with pytest.raises(InputError, match=f"another {digest}"):
             run._earlier_run(tmp_path, now, again)
     with pytest.raises(InputError, match=r"another prompt\.cue"):
-        run._earlier_run(tmp_path, now | {digest: "then", "prompt": now["prompt"] | {"cue": True}}, again)
+        run._earlier_run(tmp_path, now | {digest: was, "prompt": now["prompt"] | {"cue": True}}, again)
 
 
 def test_a_stored_run_is_not_resumed_with_a_later_setting_that_changes_results():
