@@ -71,7 +71,7 @@ def sample_labels_over(
 
         progress(len(done), len(problems))
         map_tasks(((at, {"problem": vars(problem)}) for at, problem in enumerate(problems) if at not in done), save)
-    return lambda: _read_journal(journal_path)
+    return lambda: read_journal(journal_path)
 
 
 async def label_as_entry(
@@ -88,7 +88,7 @@ async def label_as_entry(
     return {"rows": [row.to_row() for row in rows], "encodings": encodings, "error": error}
 
 
-def _read_journal(path: Path) -> Iterator[Labelled]:
+def read_journal(path: Path) -> Iterator[Labelled]:
     with Journal(path) as journal:
         for rows, data in journal.entries():
             arrays = np.load(io.BytesIO(data or b""), allow_pickle=False)
