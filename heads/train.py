@@ -1,6 +1,7 @@
 """Trains the heads of verifier=builtin: `train.py GSM8K_TRAIN.jsonl [MODEL ...]`, in a folder of its own.
 
-It takes about 80 minutes on two cores with AVX-512, and the same command resumes it. A head that fails its gate is not saved.
+It takes about 80 minutes on two cores with AVX-512, and the same command resumes it. A head that fails its gate is not
+saved. docs/results.md has the commands for SmolLM2-360M's head, which has learned from that model alone.
 """
 
 import logging
@@ -33,7 +34,7 @@ _FOREIGN_PROBLEMS = 160  # of each other pool, so that a head cannot take its ow
 
 
 def train(pool: Pool) -> None:
-    """The gate is the head's own samples, and the threshold is for other models'. Both have cross-validated scores."""
+    """The gate is the model's own samples, and the threshold is for every model's. Scores are cross-validated."""
     own, settings = list(pool.labels()), pool.settings
     foreign = [row for other in POOLS if other != pool for row in pool.read(other, _FOREIGN_PROBLEMS)]
     engine, rows = load_engine(settings), [*own, *foreign]
@@ -49,7 +50,7 @@ def train(pool: Pool) -> None:
         prompt=asdict(settings.prompt),
     )
     fitted = cross_fit(rows.__iter__, card, engine)
-    threshold = calibrate_threshold(foreign, _scored(fitted, foreign))
+    threshold = calibrate_threshold(rows, _scored(fitted, rows))
     report = measure(own, _scored(fitted, own), settings.active_task, threshold)
     verdict = judge(report, None)
     print(pool.model, verdict.reason, {"threshold": threshold} | report.metrics)

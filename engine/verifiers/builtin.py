@@ -1,4 +1,4 @@
-"""The heads that ship with Branchwise. `heads/train.py`, in the repository, makes them."""
+"""The heads that ship with Branchwise. `heads/`, in the repository, has their recipe."""
 
 from pathlib import Path
 

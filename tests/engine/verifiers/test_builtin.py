@@ -17,7 +17,12 @@ from branchwise.flows.resources.verifiers import locate_verifier
 from support.coin import save_coin, save_coin_head
 from support.labels import write_rows
 
-SHIPPED = ["smollm2-360m", "smollm2-1.7b", "smollm3-3b"]
+SHIPPED = {
+    "olmo-2-1b": Prompt.preset("boxed"),
+    "smollm2-360m": replace(Prompt.preset("small"), max_step_tokens=64, max_steps=12, max_tokens=192),
+    "smollm2-1.7b": Prompt.preset("small"),
+    "smollm3-3b": Prompt.preset("small"),
+}
 
 
 @pytest.mark.parametrize("model", SHIPPED)
@@ -26,8 +31,7 @@ def test_a_head_ships_for_the_preset_and_never_saw_the_builtin_test_problems(mod
     assert head.card.outputs == 2
     assert head.threshold >= 0.65
     assert head.card.task == {"_target_": "branchwise.engine.Math"}
-    limits = {"max_step_tokens": 64, "max_steps": 12, "max_tokens": 192}
-    assert validate(Prompt, head.card.prompt, "prompt") == replace(Prompt.preset("small"), **limits)
+    assert validate(Prompt, head.card.prompt, "prompt") == SHIPPED[model]
     assert not head.trained_on & {family(problem.question) for problem in DataConfig().load("test", 500)}
 
 
@@ -45,7 +49,7 @@ def test_a_copy_of_the_generator_finds_its_head(tiny, tmp_path, monkeypatch):
 
 
 def test_another_model_is_told_which_have_a_head():
-    with pytest.raises(SystemExit, match=r"only for model=smollm2-1\.7b, smollm2-360m, smollm3-3b\. .*train-prm"):
+    with pytest.raises(SystemExit, match=f"only for model={', '.join(sorted(SHIPPED))}. .*train-prm"):
         main(["solve", "Why?", "model=smollm2-135m", "verifier.uri=builtin"])
 
 
@@ -62,3 +66,18 @@ def test_the_shipped_head_finds_a_wrong_step(tmp_path, capsys):
     assert right["step_scores"][0] == wrong["step_scores"][0]
     assert wrong["step_scores"][1] < min(right["step_scores"])
     assert wrong["score"] < right["score"]
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("model", ["olmo-2-1b", "smollm2-1.7b"])
+def test_a_shipped_head_reads_correctness_in_a_style_that_is_not_its_models(model, tmp_path, capsys):
+    question = "Ann has 3 bags of 4 pears and eats 5. How many are left?"
+    first = "**Step 1.** We begin with the total, which is bags times pears per bag: \\( 3 \\times 4 = 12 \\)."
+    second = "**Step 2.** Now we account for the pears that she eats, which leaves \\( 12 {} \\) pears."
+    rows = [
+        {"prompt": question, "completions": [first, second.format(rest)], "labels": [True, right]}
+        for rest, right in [("- 5 = 7", True), ("\\times 5 = 60", False)]
+    ]
+    path = write_rows(tmp_path / "rows.jsonl", rows)
+    main(["score", str(path), f"model={model}", "verifier=builtin", "model.quantize=int8", "kv.memory_gb=0.5"])
+    assert [json.loads(line)["first_error"] for line in capsys.readouterr().out.splitlines()] == [None, 1]
