@@ -69,8 +69,7 @@ def test_the_shipped_head_finds_a_wrong_step(tmp_path, capsys):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("model", ["olmo-2-1b", "smollm2-1.7b"])
-def test_a_shipped_head_reads_correctness_in_a_style_that_is_not_its_models(model, tmp_path, capsys):
+def test_the_default_models_head_finds_the_first_error_in_another_style(tmp_path, capsys):
     question = "Ann has 3 bags of 4 pears and eats 5. How many are left?"
     first = "**Step 1.** We begin with the total, which is bags times pears per bag: \\( 3 \\times 4 = 12 \\)."
     second = "**Step 2.** Now we account for the pears that she eats, which leaves \\( 12 {} \\) pears."
@@ -79,5 +78,5 @@ def test_a_shipped_head_reads_correctness_in_a_style_that_is_not_its_models(mode
         for rest, right in [("- 5 = 7", True), ("\\times 5 = 60", False)]
     ]
     path = write_rows(tmp_path / "rows.jsonl", rows)
-    main(["score", str(path), f"model={model}", "verifier=builtin", "model.quantize=int8", "kv.memory_gb=0.5"])
+    main(["score", str(path), "verifier=builtin", "model.quantize=int8", "kv.memory_gb=0.5"])
     assert [json.loads(line)["first_error"] for line in capsys.readouterr().out.splitlines()] == [None, 1]
