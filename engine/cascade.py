@@ -1,5 +1,6 @@
 """Tries a question on cheap stages first, and goes on to a dearer one only when the verifier is unsure."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,8 +19,14 @@ class Stage:
     threshold: float | None = None  # the last stage has none
 
 
-def is_final(answer: str | None, score: float | None, threshold: float) -> bool:
-    return answer is not None and score is not None and score >= threshold
+def deciding_score(answer: str | None, score: float | None, consensus: float) -> float:
+    """Returns what a threshold is compared with: the score, with its odds multiplied by the answer's share of the vote.
+
+    So a stage whose solutions disagree is less sure than its best one is. One with no answer reaches no threshold.
+    """
+    if answer is None or score is None:
+        return -math.inf
+    return score if 1 in (score, consensus) else score * consensus / (score * consensus + 1 - score)
 
 
 def require_calibrated(stage: str, verifier: Verifier | None) -> None:
@@ -40,6 +47,7 @@ async def search_stages(
     for stage in stages:
         result = await search(stage, spent)
         spent += result.usage
-        if stage.threshold is None or is_final(result.answer, result.score, stage.threshold) or must_stop(spent):
+        score = deciding_score(result.answer, result.score, result.consensus)
+        if stage.threshold is None or score >= stage.threshold or must_stop(spent):
             break
     return stage, replace(result, usage=spent)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from branchwise.engine.cascade import is_final
+from branchwise.engine.cascade import deciding_score
 from branchwise.engine.evaluation.run import PREDICTIONS, TREES, read_predictions
 from branchwise.engine.evaluation.summary import Load, Summary, Tally
 from branchwise.engine.files import writing_lines
@@ -34,17 +34,11 @@ class StageResults:
 
     def __init__(self, folders: Mapping[str, Path], thresholds: Sequence[float | None]) -> None:
         self._folders, self._given = folders, thresholds
-        kept = ("predicted", "score", "correct", *_COSTS)
-        stages = [
-            {row["id"]: {key: row.get(key, 0) for key in kept} for row in read_predictions(each)}
-            for each in folders.values()
-        ]
+        stages = [{row["id"]: _figures(row) for row in read_predictions(each)} for each in folders.values()]
         self.ids = dict.fromkeys(key for key in stages[0] if all(key in stage for stage in stages))
         self._problems = [[stage[key] for stage in stages] for key in self.ids]
         self._correct = np.array([[row["correct"] for row in rows] for rows in self._problems], bool)
-        self._scores = np.array(
-            [[deciding_score(row["predicted"], row["score"]) for row in rows] for rows in self._problems]
-        )
+        self._scores = np.array([[row["deciding_score"] for row in rows] for rows in self._problems])
 
     def choose(self, max_loss: float, among: NDArray[np.bool_] | slice = _ALL) -> float:
         """Returns the lowest threshold that, like all above it, loses at most `max_loss` against the last stage."""
@@ -105,11 +99,6 @@ class StageResults:
         return self._correct[np.arange(len(self._correct)), answering(self._scores, self.filled(threshold))]
 
 
-def deciding_score(answer: str | None, score: float | None) -> float:
-    """Returns the score that a threshold is compared with. A stage with no answer reaches none."""
-    return score if score is not None and is_final(answer, score, 0) else -np.inf
-
-
 def thresholds_among(scores: NDArray[np.float64], count: int) -> list[float]:
     """Returns evenly spaced quantiles of the deciding scores."""
     scores = scores[scores >= 0]
@@ -119,6 +108,11 @@ def thresholds_among(scores: NDArray[np.float64], count: int) -> list[float]:
 def answering(scores: NDArray[np.float64], thresholds: Sequence[float]) -> NDArray[np.intp]:
     """Returns each problem's first stage whose answer is final. `scores` has a column for each stage."""
     return np.asarray((scores >= np.array([*thresholds, -np.inf])).argmax(axis=1))
+
+
+def _figures(row: Row) -> Row:
+    score = deciding_score(row["predicted"], row["score"], row.get("consensus", 1))
+    return {key: row.get(key, 0) for key in ("correct", *_COSTS)} | {"deciding_score": score}
 
 
 def _costs(rows: Sequence[Row]) -> dict[str, int | None]:

@@ -136,6 +136,7 @@ def _row(problem: Problem, result: Result, verdicts: dict[str, bool]) -> dict[st
         "chosen": result.path,
         "steps": [{"text": step.text, "score": step.score} for step in result.steps],
         "solutions": result.solutions,
+        "consensus": result.consensus,
         "attempts": sum(step.stop.terminal and step.stop != Stop.BUDGET and not step.pruned for step in result.tree),
         "correct_solutions": sum(map(verdicts.__getitem__, result.all_answered)),
         "unscored_steps": result.unscored_steps,

@@ -64,6 +64,7 @@ class Result:
     usage: Usage
     path: tuple[int, ...] = ()  # of the chosen node
     reasoning: str | None = None  # the chosen solution's thought, which `response` and `responses` leave out
+    consensus: float = 1.0  # the answer's share of the vote, if there was one
 
     @property
     def answered(self) -> str:

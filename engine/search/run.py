@@ -47,4 +47,5 @@ async def conclude(tree: Tree) -> Result:
         + Usage(generated_tokens=tree.budget.spent, scored_tokens=scored_tokens, flops=verifier_flops),
         path=chosen.path,
         reasoning=chosen.reasoning,
+        consensus=await tree.consensus() if len(ballots) > 1 else 1.0,
     )

@@ -93,6 +93,7 @@ class SearchReport(BaseModel):
     stop: Stop
     score: float | None
     solutions: int
+    consensus: float
     unscored_steps: int
     discarded_tokens: int
     usage: Usage

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from branchwise.engine.evaluation.cascade import deciding_score
+from branchwise.engine.cascade import deciding_score
 from branchwise.engine.kv.cache import common_length
 from branchwise.engine.problem import Problem
 from branchwise.engine.runtime.requests import Sampling
@@ -61,9 +61,8 @@ class Replayer:
         result = await search(tree)
         right, tokens = result.finished and self._solutions[int(result.response)].correct, tree.budget.spent
         flops = self._flops(policy.computed, tokens * (name == GIVEN))
-        return Replayed(
-            right, deciding_score(result.answer, result.score), tokens, flops, self._seconds(tokens, is_parallel)
-        )
+        score = deciding_score(result.answer, result.score, result.consensus)
+        return Replayed(right, score, tokens, flops, self._seconds(tokens, is_parallel))
 
     def _flops(self, computed: int, scored: int) -> float:
         own = self._greedy
