@@ -161,7 +161,7 @@ tune:
   prompts: [] # presets. []: those that suit the task and the model, unless you set a prompt
   verifiers: [confidence, head, builtin, tests] # tried where they fit, unless you set a verifier. head is one that tune fits
   problems: null # of the training side, to choose on. null: data.limit, or else 200
-  solutions: 8 # the samples' first budget pays for about this many. It grows if a search gains from it and the limit has room
+  solutions: 8 # the largest budget that is tried pays for about this many
   max_tokens: null # the most that the whole run may sample
   undecided: null # a run stores here the prompt, sampling and budget as you left them
 

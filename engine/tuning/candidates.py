@@ -85,7 +85,7 @@ def _searches(own: Any, budgets: Sequence[int]) -> Iterator[tuple[str, dict[str,
     if own is not None:
         yield next(name for name, kind in SEARCHES.items() if type(own) is kind), asdict(own), budgets
         return
-    few = budgets[:-4:-1]  # for the searches that decide for themselves how much of a budget to spend
+    few = budgets[::-2][:2]  # for the searches that decide for themselves how much of a budget to spend
     yield "best_of_n", {}, budgets
     yield "early_stop", {}, few
     for factor in _MARGINS:

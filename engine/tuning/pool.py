@@ -1,7 +1,6 @@
 """The solutions of one model under one prompt, kept in journals from which a stopped run resumes."""
 
 import base64
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +18,7 @@ from branchwise.engine.tuning.sampler import GIVEN, HEAD, Sampled
 from branchwise.engine.verifiers.head_training import CrossFit
 from branchwise.engine.verifiers.labels.labelled import LabelSource
 
-log = logging.getLogger(__name__)
-
-_GREEDY = "greedy.db"
+_GREEDY, _SAMPLES = "greedy.db", "samples.db"
 
 
 @dataclass(frozen=True)
@@ -55,11 +52,10 @@ class Pool:
         self.greedy: list[Sampled] = []
         self.samples: list[Sampled] = []
         self.budget = 0
-        self._dropped = 0  # tokens, of the samples at a smaller budget
 
     @property
     def tokens(self) -> int:
-        return self._dropped + sum(each.tokens for each in (*self.greedy, *self.samples))
+        return sum(each.tokens for each in (*self.greedy, *self.samples))
 
     @property
     def length(self) -> float:
@@ -89,24 +85,14 @@ class Pool:
 
     def add_samples(self, problems: int) -> None:
         """Takes `budget` tokens for each problem that has no samples yet."""
-        log.info("Sampling %d tokens for each of %d problems with %s", self.budget, problems, self.setup.label)
-        self._add(self.samples, self._samples_file, problems - len(self.samples), self.budget)
-
-    def start_again(self, budget: int) -> None:
-        """Drops the samples. Their journal stays, since a resumed run decides from it too."""
-        self._dropped += sum(each.tokens for each in self.samples)
-        self.samples, self.budget = [], budget
+        self._add(self.samples, _SAMPLES, problems - len(self.samples), self.budget)
 
     def with_features(self) -> Iterator[tuple[Problem, list[tuple[Sampled, list[Node]]]]]:
         """Yields each problem with its two searches, and their solutions as nodes. One problem is held at a time."""
-        with Journal(self.folder / _GREEDY) as greedy, Journal(self.folder / self._samples_file) as samples:
+        with Journal(self.folder / _GREEDY) as greedy, Journal(self.folder / _SAMPLES) as samples:
             for at, problem in enumerate(self.problems[: len(self.samples)]):
                 both = (self.greedy[at], greedy), (self.samples[at], samples)
                 yield problem, [(each, each.ends(problem.question, journal.data(at))) for each, journal in both]
-
-    @property
-    def _samples_file(self) -> str:
-        return f"samples-{self.budget}.db"
 
     def _add(self, searches: list[Sampled], file: str, count: int, budget: int) -> None:
         wanted = range(len(searches), len(searches) + count)

@@ -25,13 +25,12 @@ _GAIN_OF_DOUBLING = 0.05  # the accuracy that a search may add each time that it
 _GAIN_OF_HEAD = 0.05  # that a head which is not fitted yet may add
 _SETTLED = 0.7  # of the right greedy answers, that a verifier may accept with no samples
 _LEAST_SOLUTIONS = 1.3  # that a limit must allow on average, for a search to be worth its samples
-_LEAST_DEEPENING, _MOST_DEEPENING = 1.3, 4  # times a pool's budget. Less is not worth sampling again for
 
 
 @dataclass(frozen=True)
 class Rules:
     limits: Limits
-    solutions: int  # a pool's first budget pays for about this many
+    solutions: int  # a pool's budget pays for about this many
     cap: int  # on all sampled tokens, with those of the test side
     search: Algorithm | None = None  # if the user has set one
     most_budget: int | None = None  # if the user has set one
@@ -84,8 +83,7 @@ class Race:
             if places and (size < _LEAST_PROBLEMS or len(self.running) == 1):  # this round could decide nothing
                 continue
             for pool in entrants:
-                if not places:
-                    self._deepen(pool, problems)
+                log.info("Sampling %d tokens for each of %d problems with %s", pool.budget, size, pool.setup.label)
                 pool.add_samples(size)
             entrants = self._best_searchers(entrants, size, places) if places else entrants
         if entrants:
@@ -107,10 +105,6 @@ class Race:
         """Adds a sentence about a setup to the report."""
         self.notes.append(f"{pool.setup.label} {what.removesuffix('.')}.")
         log.info("%s", self.notes[-1])
-
-    @property
-    def _tokens_left(self) -> float:
-        return self.rules.cap * _TRAINING_SHARE - self.tokens
 
     def _add_greedy(self, size: int) -> None:
         allowance = int(self.rules.cap * (_GREEDY_SHARE if self.problems else _TRAINING_SHARE))
@@ -145,20 +139,6 @@ class Race:
             elif leader and is_clearly_behind(own, self.greedy(leader), self._gain(pool) - self._gain(leader) / 2):
                 self._stop(pool, f"stopped {found}: it is clearly behind {leader.setup.label}")
 
-    def _deepen(self, pool: Pool, problems: int) -> None:
-        """Raises the budget if, on the first problems, the best search takes all of it and is well under the limit."""
-        size = max(len(pool.samples), int(POOL_SHARES[-1] * problems))
-        if size < _LEAST_PROBLEMS or not self.greedy(pool).share(self.rules.limits):
-            return
-        pool.add_samples(size)
-        best = self._best_within(pool, size)
-        if not best or best.stages[0].search == "greedy" or best.stages[0].budget < pool.budget:
-            return
-        wanted = budget_for(pool.budget * min(1 / best.share(self.rules.limits), _MOST_DEEPENING))
-        budget = min(wanted, self.rules.most_budget or wanted, int(self._tokens_left / problems))
-        if budget >= _LEAST_DEEPENING * pool.budget:
-            pool.start_again(budget)
-
     def _best_searchers(self, entrants: Sequence[Pool], size: int, places: int) -> list[Pool]:
         """Ranks by the gain over greedy on these problems, added to the greedy accuracy on all."""
         best = {pool: self._best_within(pool, size) for pool in self.running}
@@ -181,7 +161,7 @@ class Race:
     def _best_within(self, pool: Pool, size: int) -> Outcome | None:
         outcomes = self.greedy(pool, size), *self._searches(pool, size)
         within = (each for each in outcomes if each.share(self.rules.limits) <= 1)
-        return max(within, key=lambda each: (each.accuracy, -each.share(self.rules.limits)), default=None)
+        return max(within, key=lambda each: each.accuracy, default=None)
 
     def _searches(self, pool: Pool, size: int) -> list[Outcome]:
         if len(pool.samples) < size:
@@ -200,7 +180,7 @@ class Race:
 
     def _problems_within_cap(self, entrants: Sequence[Pool]) -> int:
         each = max(pool.budget for pool in entrants) * sum(POOL_SHARES[: len(entrants)])
-        problems = min(self.problems, int(self._tokens_left / each))
+        problems = min(self.problems, int((self.rules.cap * _TRAINING_SHARE - self.tokens) / each))
         if problems < min(self.problems, _FIRST_ROUND):
             self.notes.append("No search was tried, since tune.max_tokens leaves too few tokens for samples.")
             return 0

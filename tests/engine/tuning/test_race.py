@@ -44,25 +44,6 @@ def test_a_search_is_picked_where_it_gains_and_a_setup_that_is_behind_or_too_dea
     assert not any(pool.sampled for pool in again)
 
 
-@pytest.mark.parametrize(
-    ("rules", "grows"),
-    [({}, True), ({"limits": Limits()}, False), ({"most_budget": 24}, False), ({"cap": 1800}, False)],
-    ids=["room under the limit", "no limit", "the user's budget", "the cap"],
-)
-def test_the_budget_grows_while_a_search_gains_and_the_limit_has_room(tmp_path, rules, grows):
-    def run():
-        pool = scripted_pool(tmp_path, "rare", [f"so {n}" for n in range(8)], problems_with("7" * 32), KNOWS_SEVEN)
-        race = Race([pool], replace(Rules(Limits(max_tokens=100), 5, 10**6), **rules))
-        race.decode_greedily()
-        race.sample()
-        return pool, choose(race)
-
-    (pool, choice), (resumed, again) = run(), run()
-    assert (choice.picks[0].stages[0].budget > 24, choice.picks[0].accuracy > 0.7) == (grows, grows)
-    assert choice.sampled_tokens == sum(pool.sampled)
-    assert (again, resumed.sampled) == (choice, [])
-
-
 def test_greedy_is_picked_where_no_search_gains(tmp_path):
     choice = tuned([scripted_pool(tmp_path, "sure", ["so 7"], PROBLEMS, KNOWS_SEVEN)])
     assert choice.picks == (choice.greedy,)
