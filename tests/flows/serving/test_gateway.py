@@ -222,6 +222,14 @@ def test_every_branch_follows_a_json_schema(server):
         jsonschema.validate(json.loads(response), wanted)
 
 
+def test_a_reply_says_how_split_its_vote_was(server):
+    def consensus(*answers):
+        body = chat(response_format=schema({"enum": answers}), strategy="best_of_n", budget=60, temperature=2)
+        return server.post(body).json()["search"]["consensus"]
+
+    assert 1 / 3 <= consensus(1, 2, 3) < consensus(1) == 1
+
+
 def test_a_solution_that_is_too_long_to_score_is_refused_before_any_of_it_is_read(server):
     rows = server.metric("rows_total")
     assert server.post({"question": QUESTION, "steps": ["a step"] * 1000}, "score").status_code == 400
